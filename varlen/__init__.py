@@ -1,0 +1,1 @@
+"""Batches of variable-length samples for PyTorch, from a short recipe."""

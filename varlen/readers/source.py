@@ -1,0 +1,27 @@
+"""An array that is read only when, and as far as, a batch needs it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+Steps = slice | np.ndarray
+"""Steps along the varying axis: `slice(start, stop)` within bounds, or rising integer indices."""
+
+
+class Source(ABC):
+    """A sample's array, of which only the shape is known so far. The varying axis comes first."""
+
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @abstractmethod
+    def take(self, steps: Steps) -> np.ndarray:
+        """Read these steps. The result may be a read-only view, of any numeric dtype or byte order."""
+
+    def read(self) -> np.ndarray:
+        """Read every step."""
+        return self.take(slice(0, len(self)))
