@@ -53,7 +53,7 @@ def in_order(frames: list[Frame], origin: Path, whole: bool) -> list[Frame]:
             "Remove the copy, or give each echo or time point as a series of its own",
             "wrong_shape",
         )
-    holes = _holes(frames, gaps, positioned) if whole else ()
+    holes = _holes(frames, gaps, positioned) if whole else np.empty(0, int)
     if len(holes):
         raise SampleError(
             f"{named(origin)} has a missing slice between {_pair(frames, holes[0])}. "
