@@ -75,6 +75,10 @@ class SampleError(VarlenError):
         return type(self), (self.cause, self.reason, self.field, self.position, self.index)
 
 
+class Rejection(SampleError):
+    """A sample that the recipe itself turns away. It is counted, never raised to the user."""
+
+
 class MissingExtraError(VarlenError, ImportError):
     """An optional package is absent or broken. It is never counted as a bad sample."""
 

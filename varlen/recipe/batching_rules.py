@@ -1,0 +1,71 @@
+"""What `batching` may say, and what packing asks of the fields."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from varlen.errors import RecipeError
+from varlen.recipe.field_rules import sequence_field
+from varlen.recipe.registry import KINDS
+from varlen.recipe.rules import Rules
+from varlen.recipe.schema import Batching, Recipe
+
+
+def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:
+    """Check `batching`, and turn `by` into the names of leading fields."""
+    batching, rules = recipe.batching, Rules("batching", written)
+    sequences = [name for name, field in recipe.fields.items() if KINDS[field.kind].sequence]
+    names = (batching.by,) if isinstance(batching.by, str) else batching.by
+    rules.need(names or rules.value("by") is None, "by", "expected a field's name, or a list of them")
+    named = [sequence_field(recipe.fields, name, "batching.by") for name in names or sequences[:1]]
+    by = tuple(field.follows or field.name for field in named)
+    rules.need(len(set(by)) == len(by), "by", "it counts one field's lengths twice")
+    keys = ["max_tokens", "max_padding", "buckets", "pack"]
+    rules.only_if(by, keys, "in a recipe with no sequence field")
+    _check_buckets(batching, rules)
+    if batching.pack is not None:
+        rules.need(len(by) == 1, "by", "packing takes one field, with its followers")
+        rules.only_if(False, ["buckets", "max_padding"], "with pack, which fills rows as well as it can")
+        rules.only_if(batching.pack != "flat", ["batch_size"], "with pack: flat, which max_tokens bounds")
+        if isinstance(batching.pack, int) and batching.max_tokens:
+            rules.need(batching.max_tokens >= batching.pack, "max_tokens", "it is less than one packed row")
+        _check_packed(recipe, by[0], sequences)
+    return replace(recipe, batching=replace(batching, by=by))
+
+
+def _check_buckets(batching: Batching, rules: Rules) -> None:
+    buckets, shares = batching.buckets, batching.bucket_shares
+    rules.only_if(buckets is None, ["max_padding"], "beside buckets")
+    rules.only_if(buckets is not None, ["bucket_shares"], "without buckets")
+    if buckets is None:
+        return
+    rising = isinstance(buckets, int) or all(low < high for low, high in pairwise(buckets))
+    rules.need(buckets and rising, "buckets", "expected a count of at least 1, or rising boundaries")
+    count = buckets if isinstance(buckets, int) else len(buckets) + 1
+    if shares is not None:
+        rules.need(len(shares) == count, "bucket_shares", f"expected a share for each of {count} buckets")
+        rules.need(any(shares), "bucket_shares", "no sample would be drawn")
+
+
+def _check_packed(recipe: Recipe, packed: str, sequences: list[str]) -> None:
+    for name in sequences:
+        if packed not in (name, recipe.fields[name].follows):
+            raise RecipeError(
+                f"fields.{name}: batching.pack packs {packed} and its followers, and can hold no other "
+                f"sequence field. Say follows: {packed}, or remove one of the two"
+            )
+    field = recipe.fields[packed]
+    for key, clashes in (
+        ("generate", field.generate),
+        ("pad.side", field.pad.side == "left"),
+        ("pad.to", field.pad.to != "longest"),
+        ("pad.multiple_of", field.pad.multiple_of > 1),
+        ("ctc", field.ctc),
+    ):
+        if clashes:
+            raise RecipeError(
+                f"fields.{packed}.{key}: cannot go with batching.pack, which sets the width and fills rows "
+                "from the left. Remove one of the two"
+            )

@@ -1,0 +1,70 @@
+"""From whatever the user has to a validated `Recipe`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from varlen.errors import RecipeError, brief
+from varlen.recipe import batching_rules, field_rules, outputs, yaml_text
+from varlen.recipe.parsing import parse
+from varlen.recipe.references import resolve
+from varlen.recipe.schema import VERSION, Recipe
+from varlen.recipe.shipped import shipped_text
+
+Config = str | os.PathLike[str] | Mapping[Any, Any] | Recipe
+
+
+def load_recipe(cfg: Config, overrides: Iterable[str] = ()) -> Recipe:
+    """Load and validate a recipe.
+
+    Args:
+        cfg: a YAML file's path, a shipped recipe's name, a dict, a `DictConfig` or a `Recipe`.
+        overrides: dotted items such as `"fields.scan.length.max=48"`; `KEY=null` removes a key.
+
+    Raises:
+        RecipeError: with the dotted key at fault, its value and what is allowed.
+    """
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
+    if isinstance(cfg, Recipe):
+        return _build(resolve(cfg.to_dict(), overrides, resolved=True)) if overrides else cfg
+    if isinstance(cfg, Mapping):
+        return _build(resolve(cfg, overrides, resolved=False))
+    if not isinstance(cfg, str | os.PathLike):
+        raise RecipeError(
+            f"found {brief(cfg)}; a recipe is a YAML path, a shipped name, a dict, a DictConfig or a Recipe"
+        )
+    path = Path(os.path.expanduser(cfg))
+    if not os.path.exists(path) or os.path.isdir(path):
+        return _build(
+            resolve(yaml_text.read_text(shipped_text(str(cfg)), str(cfg)), overrides, resolved=False)
+        )
+    data = resolve(yaml_text.read_file(path), overrides, resolved=False)
+    _locate_tokenizers(data, path.parent)
+    return _build(data)
+
+
+def _locate_tokenizers(data: dict[str, Any], folder: Path) -> None:
+    """A tokenizer file or folder that lies beside the recipe is found from any working directory."""
+    fields = data.get("fields")
+    for field in fields.values() if isinstance(fields, dict) else ():
+        name = field.get("tokenizer") if isinstance(field, dict) else None
+        if isinstance(name, str) and name not in ("", "bytes"):
+            beside = folder / name.replace("\\", "/")
+            if not os.path.exists(name) and os.path.exists(beside):
+                field["tokenizer"] = str(beside.absolute())
+
+
+def _build(data: dict[str, Any]) -> Recipe:
+    version = data.get("version")
+    if type(version) is int and version > VERSION:
+        raise RecipeError(f"version: found {brief(version)}; this varlen reads version {VERSION}. Upgrade it")
+    recipe = parse(Recipe, data)
+    recipe = field_rules.settle(recipe, data["fields"])
+    recipe = batching_rules.settle(recipe, data.get("batching") or {})
+    recipe = outputs.settle(recipe, data["fields"])
+    return dataclasses.replace(recipe, _written=json.dumps(data))

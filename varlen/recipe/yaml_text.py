@@ -1,0 +1,155 @@
+"""YAML text to plain data: no tags, no duplicate keys, bounded size, and literal text left as it is spelt."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from varlen import limits
+from varlen.errors import RecipeError
+
+KeyPath = tuple[str | int, ...]
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,40}")
+_FLOAT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?\.(inf|nan)", re.IGNORECASE)
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def is_literal(path: KeyPath) -> bool:
+    """Whether the value here is a template, an alphabet or a class name: text that nothing interprets."""
+    if len(path) < 4 or path[0] != "fields":
+        return False
+    return path[-1] in ("template", "alphabet") or path[-2] == "classes"
+
+
+def read_file(path: Path) -> Any:
+    """The data in a recipe file, which is UTF-8, or UTF-16 or UTF-32 as Windows tools save it."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limits.RECIPE_BYTES.value + 1)
+    except OSError as error:
+        raise RecipeError(f"{path}: cannot be read ({error.strerror}); give a recipe file's path") from None
+    if len(raw) > limits.RECIPE_BYTES.value:
+        raise RecipeError(limits.RECIPE_BYTES.refusal(f"{path}: the recipe"))
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
+    if b"\0" in raw[:2] and encoding == "utf-8-sig":
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    try:
+        return read_text(raw.decode(encoding), str(path))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise RecipeError(f"{path}, line {line}: the encoding is unknown; save the file as UTF-8") from None
+
+
+def read_text(text: str, origin: str, path: KeyPath = ()) -> Any:
+    """The data in YAML `text`, which stands at `path` of a recipe. `origin` names it in errors."""
+    try:
+        return _Builder(yaml.parse(text, Loader=yaml.SafeLoader), origin).document(path)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        line = mark.line + 1 if mark else 1
+        if "'\\t'" in str(error.problem):
+            raise RecipeError(f"{origin}, line {line}: YAML takes no tab here; use spaces") from None
+        raise RecipeError(
+            f"{origin}, line {line}: not valid YAML ({error.problem}). "
+            "Check the indentation, and quote text that holds any of : # { } [ ]"
+        ) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise RecipeError(
+            f"{origin}, line {line}: holds a control character; remove it, and save the file as UTF-8"
+        ) from None
+    except RecipeError:
+        raise
+    except (ValueError, OverflowError) as error:  # an escape such as "\UFFFFFFFF" that is no character
+        raise RecipeError(f"{origin}: not valid YAML ({error}); check its backslash escapes") from None
+
+
+def _scalar(text: str) -> Any:
+    """A plain scalar. Unlike YAML 1.1, 010 is ten, 1e-3 is a number, and 1:30 and dates are text."""
+    if text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text.replace("_", ""))
+    if _FLOAT.fullmatch(text):
+        return float(text.replace(".", "") if text[-1].isalpha() else text)
+    return text
+
+
+class _Builder:
+    """Builds data from the parser's events. An alias is shared, not copied, so a bomb costs nothing here."""
+
+    def __init__(self, events: Iterator[Any], origin: str) -> None:
+        self._events = events
+        self._origin = origin
+        self._anchors: dict[str, Any] = {}
+
+    def document(self, path: KeyPath) -> Any:
+        documents = []
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                documents.append(self._node(event, path))
+                if documents[-1] is None:
+                    documents.pop()
+                elif len(documents) > 1:
+                    raise self._error(event, "a second YAML document starts here; keep one recipe in a file")
+        return documents[0] if documents else None
+
+    def _error(self, event: Any, message: str) -> RecipeError:
+        return RecipeError(f"{self._origin}, line {event.start_mark.line + 1}: {message}")
+
+    def _node(self, event: Any, path: KeyPath) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._error(event, f"the alias *{event.anchor} has no finished anchor above it")
+            return self._anchors[str(event.anchor)]
+        if event.tag is not None:
+            raise self._error(event, f"the YAML tag {event.tag} is refused: a recipe is data. Remove it")
+        if len(path) > limits.RECIPE_DEPTH.value:
+            raise self._error(event, limits.RECIPE_DEPTH.refusal("the nesting"))
+        value: Any
+        if isinstance(event, yaml.MappingStartEvent):
+            value = self._mapping(path)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._node(item, (*path, at)) for at, item in enumerate(self._children())]
+        elif event.style is None and event.value in _NULLS and path[-2:-1] != ("classes",):
+            value = None
+        else:
+            value = event.value if event.style or is_literal(path) else _scalar(event.value)
+        if event.anchor:
+            self._anchors[event.anchor] = value
+        return value
+
+    def _children(self) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _mapping(self, path: KeyPath) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key in self._children():
+            if not isinstance(key, yaml.ScalarEvent) or key.tag is not None:
+                raise self._error(key, "a key must be plain text; quote text that holds braces or brackets")
+            if key.value in own:
+                raise self._error(key, f"duplicate key {key.value!r}; keep one of the two")
+            if key.value != "<<" or key.style:
+                own[key.value] = self._node(next(self._events), (*path, key.value))
+                continue
+            bases = self._node(next(self._events), (*path, "<<"))
+            for base in bases if isinstance(bases, list) else [bases]:
+                if not isinstance(base, dict):
+                    raise self._error(key, "<< merges mappings only")
+                merged = {**base, **merged}
+        return {**merged, **own}
