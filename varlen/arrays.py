@@ -1,0 +1,87 @@
+"""Values of any container as NumPy arrays, and casts that lose nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from varlen.errors import SampleError, brief
+
+
+def as_array(value: Any) -> np.ndarray:
+    """The value as a numeric array, which may share its memory."""
+    if isinstance(value, torch.Tensor):
+        return _from_tensor(value)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        value = [as_array(item) for item in value]
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and isinstance(value, np.ndarray):
+            array = np.asarray(value.tolist())
+    except (ValueError, TypeError, RuntimeError):
+        raise SampleError(
+            f"found {brief(value)}, whose steps differ in size; only the first axis of a list may vary",
+            "wrong_shape",
+        ) from None
+    if array.dtype.kind in "biuf":
+        return array
+    if array.size == 0:
+        return np.zeros(array.shape, dtype=np.uint8)
+    if array.dtype == object and all(type(item) is int for item in array.flat):
+        raise SampleError(f"found {brief(value)}, with an integer that no dtype holds", "lossy_cast")
+    raise SampleError(
+        f"found {brief(value)}; expected real numbers, in a list, an array or a tensor. "
+        "Text needs a tokenizer, and names need classes",
+        "wrong_type",
+    )
+
+
+def _from_tensor(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.is_complex() or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
+        raise SampleError(
+            f"found a {tensor.dtype} tensor without plain real values; convert it", "wrong_type"
+        )
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:  # bfloat16 and the float8 types, which float32 holds exactly
+        return tensor.float().numpy(force=True)
+
+
+def copy_exactly(target: np.ndarray, values: np.ndarray) -> None:
+    """Copy `values` into `target`. A float dtype rounds; any other change of a value is an error."""
+    if np.can_cast(values.dtype, target.dtype):
+        target[...] = values
+        return
+    overflows: list[object] = []
+    with np.errstate(all="ignore", over="call", call=lambda *flag: overflows.append(flag)):
+        target[...] = values
+    if target.dtype.kind != "f":
+        changed = target != values
+    elif overflows:
+        changed = np.isinf(target) & np.isfinite(values)
+    else:
+        return
+    if changed.any():
+        raise SampleError(
+            f"the {values.dtype.name} value {values[changed][0]} would change in the dtype {target.dtype.name}; "
+            "give the field a dtype that holds it, or mend the data",
+            "lossy_cast",
+        )
+
+
+def cast_exactly(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """`values` in `dtype`, by the rule of `copy_exactly`; they themselves if they have it already."""
+    if values.dtype == dtype:
+        return values
+    cast = np.empty(values.shape, dtype)
+    copy_exactly(cast, values)
+    return cast
+
+
+def storage_dtype(name: str | None) -> np.dtype[Any]:
+    """The NumPy dtype in which a field is filled. NumPy has no bfloat16, which is made from float32 at the end."""
+    return np.dtype("float32" if name == "bfloat16" else name or object)

@@ -1,0 +1,126 @@
+"""Chats through a tokenizer's own template, with the assistant's tokens marked."""
+
+from __future__ import annotations
+
+import os.path
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from varlen.errors import RecipeError, SampleError, brief
+from varlen.extras import require
+from varlen.readers.tokenizers.base import Ids, Tokenizer
+from varlen.readers.tokenizers.huggingface import Backend, Transformers
+
+_MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_STAND_IN = "\ue000"  # a private-use character, which no template writes and no filter trims
+
+Message = dict[str, Any]
+
+
+class Rendered(NamedTuple):
+    text: str
+    turns: list[tuple[int, int]]  # the span of characters of each assistant turn, with its closing
+    messages: list[Message]
+
+
+def _shared(first: str, second: str) -> int:
+    """The length of the two texts' common start."""
+    return len(second) if first.startswith(second) else len(os.path.commonprefix([first, second]))
+
+
+class Chat:
+    """Renders and encodes chats. With `generate`, a last assistant turn gives way to the generation prompt."""
+
+    def __init__(self, tokenizer: Tokenizer, generate: bool, where: str) -> None:
+        if not isinstance(tokenizer, Transformers) or not tokenizer.original.chat_template:
+            raise RecipeError(
+                f"{where}: the tokenizer has no chat template. Use an instruction-tuned model's tokenizer, "
+                "set its chat_template and pass it as tokenizer=, or write the format out with parts"
+            )
+        if not isinstance(tokenizer.encoder, Backend):
+            raise RecipeError(f"{where}: needs a fast tokenizer, which can say where each token stands")
+        require("jinja2", "text", where)
+        self._tokenizer = tokenizer.original
+        self._backend = tokenizer.encoder
+        added = [re.escape(token) for token in self._tokenizer.get_added_vocab() if token.strip()]
+        self._added = re.compile("|".join(sorted(added, key=len, reverse=True)) or "(?!)")
+        self._generate = generate
+        self._marked = bool(_MARKER.search(self._tokenizer.get_chat_template()))
+
+    def render(self, chat: Any) -> Rendered:
+        messages = _messages(chat)
+        if self._generate:
+            if messages[-1]["role"] == "assistant":
+                messages = messages[:-1]
+            return Rendered(self._apply(messages, tokenize=False, add_generation_prompt=True), [], messages)
+        text = self._apply(messages, tokenize=False)
+        answers = [
+            at for at, each in enumerate(messages) if each["role"] == "assistant" and _says_something(each)
+        ]
+        return Rendered(text, [self._turn(text, messages, at) for at in answers], messages)
+
+    def encode(self, chats: list[Rendered]) -> list[tuple[Ids, np.ndarray]]:
+        """Each chat's ids, and which of them are learned."""
+        encoded = self._backend.encode_spans([chat.text for chat in chats])
+        return [(ids, self._learned(chat, spans)) for chat, (ids, spans) in zip(chats, encoded)]
+
+    def _apply(self, messages: list[Message], **options: Any) -> Any:
+        try:
+            return self._tokenizer.apply_chat_template(messages, **options)
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise SampleError(f"the chat template refuses these messages ({error}); mend them") from error
+
+    def _turn(self, text: str, messages: list[Message], at: int) -> tuple[int, int]:
+        """Find a turn by rendering the chat with a stand-in for it: what differs is its content.
+
+        This asks neither that the content comes out unchanged nor that earlier turns are rendered
+        alike once later ones follow. It costs two renderings a turn.
+        """
+        stand_in = _STAND_IN
+        while stand_in in text:
+            stand_in += "\ue001"
+        swapped = [*messages[:at], {"role": "assistant", "content": stand_in}, *messages[at + 1 :]]
+        before, found, after = self._apply(swapped, tokenize=False).partition(stand_in)
+        if not found:
+            return 0, 0
+        start = _shared(text, before)
+        shared = len(after) if text.endswith(after) else _shared(text[::-1], after[::-1])
+        end = max(start, len(text) - shared)
+        closing = after
+        if at + 1 < len(messages):
+            closing = self._apply(swapped[: at + 1], tokenize=False).partition(stand_in)[2]
+        closing = closing[: _shared(text[end:], closing)]
+        # What follows the end-of-turn token is a line break, or the start of the next turn.
+        token = self._added.search(closing)
+        return start, end + (token.end() if token else len(closing.rstrip() or closing))
+
+    def _learned(self, chat: Rendered, spans: list[tuple[int, int]]) -> np.ndarray:
+        starts, ends = np.array(spans, dtype=np.int64).reshape(-1, 2).T
+        learned = np.zeros(len(spans), dtype=bool)
+        for start, end in chat.turns:
+            learned |= (ends > start) & (starts < end)
+        if self._marked and chat.turns:
+            options = {"return_dict": True, "return_assistant_tokens_mask": True}
+            learned |= np.array(self._apply(chat.messages, **options)["assistant_masks"], dtype=bool)
+        return learned
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message.get("content") or message.get("tool_calls"))
+
+
+def _messages(chat: Any) -> list[Message]:
+    chat = chat.tolist() if isinstance(chat, np.ndarray) else chat
+    if isinstance(chat, str) or not isinstance(chat, Sequence) or not chat:
+        raise SampleError(f"found {brief(chat)}; expected a list of at least one message", "wrong_type")
+    for at, message in enumerate(chat):
+        whole = isinstance(message, Mapping) and "role" in message
+        if not (whole and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))):
+            raise SampleError(
+                f"message {at} is {brief(message)}; expected a mapping with a 'role' and a 'content' text",
+                "wrong_type",
+            )
+    return [dict(message) for message in chat]
