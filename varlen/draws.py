@@ -1,0 +1,54 @@
+"""Random draws as a hash of seed, epoch, sample and field, so that no generator has a state to copy or lose."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+_BITS = 2**64 - 1
+
+
+def mix(key: Any, value: Any) -> Any:
+    """SplitMix64 output number `value` of the stream `key`, for Python integers or uint64 arrays."""
+    bits = (key + (((value + 1) * 0x9E3779B97F4A7C15) & _BITS)) & _BITS
+    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _BITS
+    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _BITS
+    return bits ^ (bits >> 31)
+
+
+class Draws:
+    """The source of one batch's draws.
+
+    Without data set indices, one number from torch's generator stands for the epoch. A `DataLoader`
+    seeds that generator apart in each worker, it moves on in persistent ones, and `torch.manual_seed`
+    repeats it. The number is taken only when something is drawn.
+    """
+
+    __slots__ = ("_epoch", "_indices", "_seed")
+
+    def __init__(self, seed: int, epoch: int, indices: Sequence[int] | None) -> None:
+        self._seed = seed
+        self._epoch = None if indices is None else epoch
+        self._indices = indices
+
+    def fixed(self, field: str) -> int:
+        """A key that depends on the seed and the field alone."""
+        return mix(self._seed, zlib.crc32(field.encode(errors="replace")))
+
+    def key(self, field: str, position: int) -> int:
+        """The key of the sample at `position` in the list that the collator was given."""
+        return mix(self._stream(field), position if self._indices is None else int(self._indices[position]))
+
+    def keys(self, field: str, positions: Sequence[int]) -> np.ndarray:
+        """`key` for each of `positions`."""
+        samples = positions if self._indices is None else [self._indices[at] for at in positions]
+        return mix(np.uint64(self._stream(field)), np.array(samples, dtype=np.uint64))
+
+    def _stream(self, field: str) -> int:
+        if self._epoch is None:
+            self._epoch = int(torch.randint(2**62, (), device="cpu"))
+        return mix(self.fixed(field), int(self._epoch))

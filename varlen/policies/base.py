@@ -1,0 +1,84 @@
+"""What a policy is, how one is added, and the factory that picks one for a field."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from varlen.draws import mix
+from varlen.errors import SampleError
+from varlen.recipe.registry import POLICIES, register
+from varlen.recipe.schema import Length
+
+
+@dataclass(slots=True)
+class Cut:
+    """What a policy is asked: which `keep` of `length` steps stay?
+
+    Special tokens, kept ends and protected steps are already set aside, so the steps are numbered
+    from 0 to `length - 1` among those that may go.
+
+    Attributes:
+        anchor: the recipe's `length.anchor`.
+        train: false in evaluation, where a policy should not draw.
+    """
+
+    length: int
+    keep: int
+    anchor: str = "center"
+    train: bool = True
+    _key: Callable[[], int] = int
+    _energy: Callable[[], np.ndarray] | None = None
+    _drawn: int = 0
+
+    def draw(self, count: int) -> int:
+        """A uniform whole number from 0 to `count - 1`, seeded by the recipe, the epoch and the sample."""
+        self._drawn += 1
+        return mix(self._key(), self._drawn) % int(count)
+
+    def energy(self) -> np.ndarray | None:
+        """Each step's loudness, where the field has `anchor: energy` and a batch is being made."""
+        return self._energy() if self._energy else None
+
+
+Choice = slice | Sequence[int] | np.ndarray | None
+_Choose = TypeVar("_Choose", bound=Callable[[Cut], Choice])
+
+
+class Policy(NamedTuple):
+    name: str
+    choose: Callable[[Cut], Choice]
+    random: bool
+
+
+def register_policy(name: str, *, random: bool = False) -> Callable[[_Choose], _Choose]:
+    """Add a policy that recipes may name as `length.policy`.
+
+    The decorated function gets a `Cut` for each sample that is too long. It returns at most `cut.keep`
+    steps, as a slice or as rising indices, or None to reject the sample. Say `random=True` if it
+    calls `cut.draw`; how many steps it keeps, and whether it rejects, must not depend on a draw.
+    """
+
+    def add(choose: _Choose) -> _Choose:
+        register(POLICIES, name, Policy(name, choose, random), choose)
+        return choose
+
+    return add
+
+
+def policy_for(length: Length, train: bool) -> Policy:
+    """The policy that a field's `length` asks for. Evaluation drops no sample unless told to in so many words."""
+    if not train and length.policy is None and length.chosen == "reject":
+        return Policy("reject", _refuse_in_evaluation, False)
+    return POLICIES[length.chosen]
+
+
+def _refuse_in_evaluation(cut: Cut) -> Choice:
+    raise SampleError(
+        "with train=False it would vanish from the evaluation. Raise length.max, choose a policy that cuts, "
+        "or write policy: reject out",
+        "too_long",
+    )
