@@ -1,1 +1,37 @@
-"""Batches of variable-length samples for PyTorch, from a short recipe."""
+"""Batches of variable-length samples for PyTorch, from a short recipe.
+
+The names here, in `varlen.testing` and in `varlen.integrations` are public. Every other module is private.
+"""
+
+from varlen.attention import block_mask
+from varlen.batch import Batch
+from varlen.collator import Collator, build_collator
+from varlen.errors import RecipeError, SampleError, VarlenError
+from varlen.kinds import Kind, register_kind
+from varlen.policies import Cut, register_policy
+from varlen.readers.corpus import TokenWindows, split_tail
+from varlen.readers.download import load_text
+from varlen.recipe.json_schema import recipe_schema
+from varlen.recipe.loading import load_recipe
+from varlen.recipe.schema import Recipe
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batch",
+    "Collator",
+    "Cut",
+    "Kind",
+    "Recipe",
+    "RecipeError",
+    "SampleError",
+    "TokenWindows",
+    "VarlenError",
+    "block_mask",
+    "build_collator",
+    "load_recipe",
+    "load_text",
+    "recipe_schema",
+    "register_kind",
+    "register_policy",
+    "split_tail",
+]

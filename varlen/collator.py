@@ -1,0 +1,68 @@
+"""The collator: a list of samples in, a `Batch` out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from varlen.batch import Batch
+from varlen.errors import VarlenError
+from varlen.lanes import Root, Transforms
+from varlen.pipeline import Pipeline
+from varlen.recipe.loading import Config, load_recipe
+from varlen.recipe.schema import Recipe
+from varlen.stats import Stats
+
+
+class Collator:
+    """A picklable `collate_fn`, as `build_collator` gives it."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def __call__(self, samples: Iterable[Any]) -> Batch:
+        if type(samples) is not list:
+            if isinstance(samples, Mapping | str | bytes) or not isinstance(samples, Iterable):
+                raise VarlenError(
+                    f"a collator takes a list of samples, and got a {type(samples).__name__}. "
+                    "Pass [sample], or give the DataLoader a batch_size or a batch_sampler"
+                )
+            samples = list(samples)
+        return self._pipeline.collate(samples)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}: {field.kind}" for name, field in self.recipe.fields.items())
+        return f"Collator({fields})"
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._pipeline.recipe
+
+    def stats(self) -> Stats:
+        """Totals over all workers, forked or spawned. They count batches that are prefetched, too."""
+        return self._pipeline.counters.snapshot()
+
+    def reset_stats(self) -> None:
+        self._pipeline.counters.reset()
+
+
+def build_collator(
+    cfg: Config,
+    *,
+    tokenizer: Any = None,
+    root: Root | None = None,
+    transforms: Transforms | None = None,
+    train: bool = True,
+) -> Collator:
+    """Compile a recipe into a `collate_fn`.
+
+    Args:
+        cfg: a YAML file's path, a shipped recipe's name, a dict, a `DictConfig` or a `Recipe`.
+        tokenizer: a ready tokenizer to use instead of the recipe's, or a dict of them by field.
+        root: where relative media paths start.
+        transforms: by field, a callable that gets a copy of its NumPy array, varying axis first,
+            after reading and before the policy.
+        train: false for evaluation. Windows become centre crops, token masking is fixed for each sample,
+            and a sample that is too long is an error unless `policy: reject` is written out.
+    """
+    return Collator(Pipeline(load_recipe(cfg), tokenizer, root, transforms, train))

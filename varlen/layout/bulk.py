@@ -1,0 +1,101 @@
+"""A column of like containers, copied in a few calls that also check it.
+
+These are shortcuts for `Writer`. Each raises one of `UNFIT` for whatever it is not sure of, and
+the writer then goes sample by sample, which either succeeds or names the fault.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from varlen.arrays import cast_exactly
+from varlen.layout.place import Placement
+
+UNFIT = (TypeError, ValueError, RuntimeError, ArithmeticError, struct.error)
+
+_TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int64", "float32", "float64")}
+
+
+class _Packers(dict[int, Callable[..., bytes]]):
+    """A compiled `struct` packer for each length. It converts a list several times faster than NumPy does."""
+
+    def __init__(self, code: str) -> None:
+        self._code = code
+
+    def __missing__(self, length: int) -> Callable[..., bytes]:
+        if len(self) > 8192:
+            self.clear()
+        self[length] = pack = struct.Struct(f"{length}{self._code}").pack
+        return pack
+
+
+_INTEGERS, _FLOATS = _Packers("q"), _Packers("d")
+
+
+def flatten(values: list[Any], form: type, dtype: np.dtype[Any]) -> np.ndarray:
+    """Sequences of single numbers, end to end in `dtype`."""
+    if form is list:
+        if type(values[0][0]) not in (int, float, bool):  # `struct` would take a row of one for a number
+            raise TypeError
+        packers, packed = (_FLOATS, np.float64) if dtype.kind == "f" else (_INTEGERS, np.int64)
+        flat = np.frombuffer(b"".join([packers[len(value)](*value) for value in values]), packed)
+    elif form is np.ndarray:
+        try:
+            flat = np.concatenate(values, dtype=dtype, casting="safe")
+        except TypeError:
+            flat = np.concatenate(values, dtype=values[0].dtype, casting="equiv")
+    else:
+        joined = torch.cat(values)
+        if joined.dtype is not _TORCH_DTYPES.get(dtype):  # else promotion has changed no value that matters
+            _one_dtype(values)
+        flat = joined.numpy()
+    if flat.ndim != 1 or flat.dtype.kind not in "biuf":
+        raise TypeError
+    return cast_exactly(flat, dtype)
+
+
+def interleave(values: list[Any], form: type, place: Placement, out: np.ndarray, pad: float) -> None:
+    """Fill `out` in one concatenation of the samples with views of one block of padding."""
+    steps = out.reshape(-1, *out.shape[2:])
+    views = _pad_views(form, out.shape[2:], out.dtype, pad, place.width.bit_length())
+    pieces = [None] * (2 * len(values))
+    pieces[place.left :: 2] = values
+    pieces[not place.left :: 2] = [views[gap] for gap in place.gaps()]
+    if form is np.ndarray:
+        with np.errstate(over="raise"):
+            np.concatenate(pieces, out=steps, casting="same_kind" if out.dtype.kind == "f" else "safe")  # type: ignore[arg-type]
+        return
+    target = torch.from_numpy(steps)
+    if _one_dtype(values) is not target.dtype:
+        raise TypeError
+    torch.cat(pieces, out=target)  # type: ignore[arg-type]
+
+
+def _one_dtype(tensors: list[torch.Tensor]) -> torch.dtype:
+    [dtype] = {tensor.dtype for tensor in tensors}
+    return dtype
+
+
+class _PadViews(dict[int, Any]):
+    """Views of a block of padding, by length. Slicing a tensor costs as much as copying a short sample."""
+
+    def __init__(self, block: Any) -> None:
+        self._block = block
+
+    def __missing__(self, length: int) -> Any:
+        if len(self) > 4096:
+            self.clear()
+        self[length] = view = self._block[:length]
+        return view
+
+
+@functools.lru_cache(maxsize=16)
+def _pad_views(form: type, step: tuple[int, ...], dtype: np.dtype[Any], pad: float, bits: int) -> _PadViews:
+    block = np.full((1 << bits, *step), pad, dtype)
+    return _PadViews(block if form is np.ndarray else torch.from_numpy(block))

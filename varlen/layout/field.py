@@ -1,0 +1,109 @@
+"""One field's way from a planned column to its keys of the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from varlen.arrays import storage_dtype
+from varlen.columns import Column, Faults, Plan
+from varlen.draws import Draws
+from varlen.kinds import Kind
+from varlen.layout import taking
+from varlen.layout.derive import EXTRAS, Scene
+from varlen.layout.fill import BadSamples, Filled, Writer
+from varlen.layout.memory import to_tensor
+from varlen.layout.place import Placement
+from varlen.layout.targets import Causal, Masked
+
+
+class Laid:
+    """A field once it is filled: what its followers take from it, and what the statistics count."""
+
+    __slots__ = ("column", "filled", "place", "plan", "unknown")
+
+    def __init__(self, column: Column, plan: Plan, place: Placement) -> None:
+        self.column = column
+        self.plan = plan
+        self.place = place
+        self.filled: Filled | None = None
+        self.unknown = 0
+
+
+class FieldLayout:
+    """Fills one field and derives its extras. `shift` says that it, or its leader, gives shifted inputs."""
+
+    def __init__(self, kind: Kind, shift: bool, train: bool) -> None:
+        field, tokenizer = kind.field, kind.tokenizer
+        self._kind = kind
+        self._name = field.name
+        self._shift = shift
+        self._bfloat16 = field.dtype == "bfloat16"
+        self._writer = Writer(kind)
+        self._targets: Causal | Masked | None = None
+        if targets := field.targets:
+            self._targets = (
+                Masked(kind, targets, train) if targets.objective == "masked" else Causal(kind, targets)
+            )
+        has_types = bool(tokenizer and tokenizer.has_token_types)
+        self._extras = [
+            (key, extra) for key, extra in field.extras.items() if extra != "own_token_types" or has_types
+        ]
+        # GPT-2 calls its end-of-text token unknown, though it has no unknown text.
+        known = tokenizer is None or tokenizer.unk in (tokenizer.pad, tokenizer.bos, tokenizer.eos)
+        self._unknown = None if known else getattr(tokenizer, "unk", None)
+
+    def lay(
+        self, batch: dict[str, Any], column: Column, leader: Laid, draws: Draws, positions: Sequence[int]
+    ) -> Laid:
+        """Add a sequence field's keys to `batch`. `leader` is the field's own, not yet filled, unless it follows."""
+        plan, place = leader.plan, leader.place
+        if column is leader.column:
+            laid, values, whole = leader, taking.kept_values(column, plan), True
+        else:
+            laid, values = Laid(column, plan, place), self._followed(column, leader)
+            whole = all(own or not steps for own, steps in zip(column.lengths, leader.column.lengths))
+        inputs = taking.shifted(values, 0) if self._shift else values
+        laid.filled = filled = self._writer.write(inputs, place, whole, leader.filled)
+        if self._unknown is not None:
+            laid.unknown = int(np.count_nonzero(filled.grid[place.mask] == self._unknown))
+        scene = Scene(self._kind, self._writer.allocator, leader.column, column.absent, plan, place, filled)
+        if self._targets:
+            scene.targets = self._targets.make(filled.grid, values, plan, place, draws, positions)
+        self._emit(batch, filled.out, scene)
+        return laid
+
+    def lay_singles(self, batch: dict[str, Any], column: Column) -> None:
+        """Add the keys of a field with one value for each sample, which is written as a sequence of one step."""
+        ones = [1] * len(column.values)
+        place = Placement(ones, ones, 1, False)
+        data: Any
+        if self._kind.field.dtype is None:
+            filled, data = (
+                None,
+                [None if at in column.absent else value for at, value in enumerate(column.values)],
+            )
+        else:
+            filled = self._writer.write(column.values, place, not column.absent)
+            data = filled.out[:, 0]
+        scene = Scene(
+            self._kind, self._writer.allocator, column, column.absent, Plan(ones, {}, {}), place, filled
+        )  # type: ignore[arg-type]
+        self._emit(batch, data, scene)
+
+    def _followed(self, column: Column, leader: Laid) -> list[Any]:
+        faults: Faults = {}
+        dtype = storage_dtype(self._kind.field.dtype)
+        values = taking.followed_values(column, leader.column, leader.plan, dtype, self._kind.pad, faults)
+        if faults:
+            raise BadSamples(faults)
+        return values
+
+    def _emit(self, batch: dict[str, Any], data: Any, scene: Scene) -> None:
+        data = to_tensor(data) if type(data) is np.ndarray else data
+        batch[self._name] = data.bfloat16() if self._bfloat16 else data
+        for key, extra in self._extras:
+            value = EXTRAS[extra](scene)
+            batch[key] = to_tensor(value) if type(value) is np.ndarray else value

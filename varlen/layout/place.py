@@ -1,0 +1,130 @@
+"""Place: rows, offsets and width. Padding and packing differ only here."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from varlen.recipe.schema import Field
+
+
+class Placement:
+    """Where each sample lies in a grid of `rows` × `width` steps.
+
+    The real steps of a row touch, so one masked store or one concatenation fills any grid:
+
+        padded right   padded left    packed
+        a a a . .      . . a a a      a a a b .
+        b . . . .      . . . . b      c c d d d
+
+    Attributes:
+        sizes: each sample's steps.
+        filled: each row's real steps.
+        row_of: each sample's row; None where each has its own.
+    """
+
+    __slots__ = ("_mask", "filled", "left", "row_of", "rows", "sizes", "width")
+
+    def __init__(
+        self, sizes: list[int], filled: list[int], width: int, left: bool, row_of: list[int] | None = None
+    ) -> None:
+        self.sizes = sizes
+        self.filled = filled
+        self.rows = len(filled)
+        self.width = width
+        self.left = left
+        self.row_of = row_of
+        self._mask: np.ndarray | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Placement, (self.sizes, self.filled, self.width, self.left, self.row_of)
+
+    @property
+    def mask(self) -> np.ndarray:
+        """`[rows, width]`, true on real steps. Each row is a window into one ramp, and is copied, not compared."""
+        if self._mask is None:
+            width = self.width
+            if self.left:
+                windows = np.ndarray((width + 1, width), bool, bytes(width) + b"\1" * width, 0, (1, 1))
+            else:
+                windows = np.ndarray((width + 1, width), bool, b"\1" * width + bytes(width), width, (-1, 1))
+            self._mask = windows[np.array(self.filled, dtype=np.intp)]
+        return self._mask
+
+    def take_mask(self) -> np.ndarray:
+        """The mask, for the caller to keep."""
+        mask, self._mask = self.mask, None
+        return mask
+
+    def slots(self) -> list[tuple[int, int]]:
+        """Each sample's row, and its first column there."""
+        if self.row_of is None:
+            return [(row, self.width - size if self.left else 0) for row, size in enumerate(self.sizes)]
+        used = [0] * self.rows
+        slots = []
+        for row, size in zip(self.row_of, self.sizes):
+            slots.append((row, used[row]))
+            used[row] += size
+        return slots
+
+    def gaps(self) -> list[int]:
+        """The padding that goes with each sample: before it on the left, else behind it."""
+        if self.row_of is None:
+            return [self.width - size for size in self.sizes]
+        nexts = [*self.row_of[1:], None]
+        return [
+            self.width - self.filled[row] if row != after else 0 for row, after in zip(self.row_of, nexts)
+        ]
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """One value for each sample, repeated for each of its steps."""
+        return np.repeat(values, self.sizes)
+
+    def offsets(self) -> np.ndarray:
+        """Where each sample starts among the real steps, and where the last ends."""
+        return np.cumsum([0, *self.sizes], dtype=np.int64)
+
+    def positions(self) -> np.ndarray:
+        """For each real step, its place in its sample."""
+        offsets = self.offsets()
+        return np.arange(offsets[-1]) - self.spread(offsets[:-1])
+
+
+class Placer:
+    """Places a leading field. `pack` is `batching.pack` for the packed field."""
+
+    def __init__(self, field: Field, pack: int | str | None) -> None:
+        self._pack = pack
+        self._left = field.pad.side == "left"
+        self._most = field.length.max
+        self._multiple = field.pad.multiple_of
+        to = field.pad.to
+        self._fixed = to == "max"
+        self._choices = np.unique([self._most] if to == "max" else [] if to == "longest" else to).astype(
+            np.int64
+        )
+        self._rounds = len(self._choices) > 0 or self._multiple > 1
+
+    def widths(self, longest: np.ndarray) -> np.ndarray:
+        """The width of a padded batch, for each length of its longest sample."""
+        width = np.asarray(longest, dtype=np.int64)
+        if len(self._choices):
+            width = self._choices.take(np.searchsorted(self._choices, width), mode="clip")
+        if self._multiple > 1:
+            width = -(-width // self._multiple) * self._multiple
+        return np.minimum(width, self._most) if self._most and self._rounds else width
+
+    def place(self, sizes: list[int]) -> Placement:
+        if self._pack is None:
+            width = max(sizes, default=0)
+            if self._rounds and (sizes or self._fixed):
+                width = int(self.widths(np.int64(width)))  # type: ignore[arg-type]
+            return Placement(sizes, sizes, width, self._left)
+        width = self._pack if isinstance(self._pack, int) else sum(sizes)
+        filled: list[int] = []
+        row_of = []
+        for size in sizes:
+            if not filled or filled[-1] + size > width:
+                filled.append(0)
+            filled[-1] += size
+            row_of.append(len(filled) - 1)
+        return Placement(sizes, filled, width, False, row_of)
