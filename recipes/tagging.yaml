@@ -1,0 +1,12 @@
+# A tag for each word: parts of speech, named entities.
+# Samples: {"tokens": ["From", "the", "AP"], "tags": [1, 5, 11]}
+version: 1
+fields:
+  tokens:
+    kind: text
+    tokenizer: google-bert/bert-base-cased
+    # Every word needs its tag, so nothing is cut.
+    length: {source: task, max: 512}
+  # A word's first sub-token gets its tag. The others, special tokens and padding get -100.
+  tags: {kind: sequence_label, follows: tokens}
+batching: {batch_size: 32}
