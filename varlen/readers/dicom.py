@@ -110,7 +110,7 @@ def _frames(path: Path, skip_others: bool) -> list[Frame]:
         )
         check_volume(path, (count, *shape), dtype)
         _check_pixels(path, dataset, key, count)
-        seekable = bool(dataset.preamble) and dataset.file_meta.TransferSyntaxUID != _DEFLATED
+        seekable = count > 1 and bool(dataset.preamble) and dataset.file_meta.TransferSyntaxUID != _DEFLATED
         number = dataset.get("InstanceNumber")
         common = {
             "path": path,

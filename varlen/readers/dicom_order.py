@@ -21,7 +21,7 @@ class Frame(NamedTuple):
 
     path: Path
     place: int  # in its file
-    seekable: bool
+    seekable: bool  # whether it is worth reading, and can be read, without the file's other frames
     shape: tuple[int, ...]
     dtype: np.dtype
     series: str

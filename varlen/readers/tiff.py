@@ -16,6 +16,7 @@ from varlen.readers.source import Source, Steps
 
 SUFFIXES = (".tif", ".tiff")
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_DESCRIPTION = 270  # the tag
 _PILLOW_CODECS = ("LZW", "JPEG", "CCITTRLE", "CCITTFAX3", "CCITTFAX4")
 
 
@@ -34,10 +35,15 @@ class Tiff(Source):
             if first.dtype is None or not first.size:
                 raise corrupt(path, "has a page without a size or a pixel type")
             self.dtype: np.dtype = first.dtype
+            check_volume(path, (len(pages), *first.shape), self.dtype)
+            for page in pages:
+                self._check_page(page, first)
             separate, depth, height, width, interleaved = self._page_shape = first.shaped
             described = not as_slice and (file.is_shaped or file.is_imagej or file.is_ome)
             self._grid = np.array([[page.index] for page in pages])  # page numbers, [slices, channels]
-            if described and len(file.series) == 1:
+            if not as_slice:
+                self._check_description(file, first)
+            if described and self._is_one_stack(file, pages):
                 self._grid = self._arrange(file, first, len(pages))
             slices, channels = len(self._grid), self._grid.shape[1] * separate * interleaved * depth
             # tifffile saves a stack of three or four slices as the colour planes of one page.
@@ -47,8 +53,6 @@ class Tiff(Source):
                 slices, channels = channels, 1
             self.shape = (slices, channels, height, width) if channels > 1 else (slices, height, width)
             check_volume(path, self.shape, self.dtype)
-            for page in pages:
-                self._check_page(page, first)
 
     def take(self, steps: Steps) -> np.ndarray:
         numbers = self._grid if self._planes else self._grid[steps]
@@ -75,6 +79,25 @@ class Tiff(Source):
         if following or not pages or len(pages) != len(file.pages):
             raise corrupt(self._path, f"is truncated or damaged: it breaks off after {len(pages)} pages")
         return [page for page in pages if not page.is_reduced] or pages
+
+    def _check_description(self, file: Any, page: Any) -> None:
+        """OME keeps its axes at the file's end. If they are cut off, tifffile drops the tag and reads on."""
+        form, handle = file.tiff, file.filehandle
+        handle.seek(page.offset)
+        (count,) = struct.unpack(form.tagnoformat, handle.read(form.tagnosize))
+        codes = np.frombuffer(handle.read(count * form.tagsize), f"{file.byteorder}u2")[:: form.tagsize // 2]
+        if _DESCRIPTION in codes and _DESCRIPTION not in page.tags:
+            raise corrupt(self._path, "is truncated or damaged: the description of its axes is lost")
+
+    def _is_one_stack(self, file: Any, pages: list[Any]) -> bool:
+        """False for pages that were appended bit by bit, which make a stack just as they come."""
+        sizes = [series.size for series in file.series if not series.keyframe.is_reduced]
+        if len(sizes) > 1 and (file.is_ome or sum(sizes) != len(pages) * pages[0].size):
+            raise SampleError(
+                f"{named(self._path)} holds {len(sizes)} series. Save each to a file of its own",
+                "wrong_shape",
+            )
+        return len(sizes) == 1
 
     def _arrange(self, file: Any, first: Any, count: int) -> np.ndarray:
         """The page numbers of a stack that ImageJ, OME or tifffile's own metadata describes."""
