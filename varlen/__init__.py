@@ -3,6 +3,9 @@
 The names here, in `varlen.testing` and in `varlen.integrations` are public. Every other module is private.
 """
 
+import importlib
+from types import ModuleType
+
 from varlen.attention import block_mask
 from varlen.batch import Batch
 from varlen.collator import Collator, build_collator
@@ -35,3 +38,9 @@ __all__ = [
     "register_policy",
     "split_tail",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("integrations", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -40,9 +40,7 @@ def as_array(value: Any) -> np.ndarray:
 
 def _from_tensor(tensor: torch.Tensor) -> np.ndarray:
     if tensor.is_complex() or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
-        raise SampleError(
-            f"found a {tensor.dtype} tensor without plain real values; convert it", "wrong_type"
-        )
+        raise SampleError(f"found a {tensor.dtype} tensor without plain real values; convert it", "wrong_type")
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     try:

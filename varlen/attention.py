@@ -22,18 +22,14 @@ def block_mask(segments: torch.Tensor, *, causal: bool = False, block_size: int 
         causal: a query sees no later key.
     """
     if not isinstance(segments, torch.Tensor) or segments.ndim != 2 or segments.is_floating_point():
-        raise VarlenError(
-            f"block_mask: found {brief(segments)}; expected a field's segments, [B, T] integers"
-        )
+        raise VarlenError(f"block_mask: found {brief(segments)}; expected a field's segments, [B, T] integers")
     from torch.nn.attention.flex_attention import create_block_mask
 
     rows, width = segments.shape
     # Kernels work on whole blocks, and may ask about steps past the end.
     padded = torch.nn.functional.pad(segments, (0, -width % block_size))
 
-    def allowed(
-        row: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor
-    ) -> torch.Tensor:
+    def allowed(row: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         together = (padded[row, query] == padded[row, key]) & (padded[row, query] > 0)
         return ((together & (key <= query)) if causal else together) | (query == key)
 

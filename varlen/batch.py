@@ -70,9 +70,7 @@ class Batch(dict[str, Any]):
         return len(self._kept)
 
     def _with(self, change: Callable[[Tensor], Tensor]) -> Batch:
-        batch = Batch(
-            {key: change(value) if isinstance(value, Tensor) else value for key, value in self.items()}
-        )
+        batch = Batch({key: change(value) if isinstance(value, Tensor) else value for key, value in self.items()})
         batch.__dict__.update(self.__dict__)
         return batch
 
@@ -105,9 +103,7 @@ class Batch(dict[str, Any]):
         """The values of `keys`, or all values in order."""
         for key in keys:
             if key not in self:
-                raise VarlenError(
-                    f"the batch has no key {key!r}, only {', '.join(self)}.{nearest(key, self)}"
-                )
+                raise VarlenError(f"the batch has no key {key!r}, only {', '.join(self)}.{nearest(key, self)}")
         return tuple(self[key] for key in keys or self)
 
     def _spot(self, key: str, what: str) -> Spot:

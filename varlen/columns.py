@@ -120,7 +120,7 @@ class Plan:
         return Plan([self.lengths[at] for at in places], cuts, {}, learned)
 
 
-def each(read: Callable[[Any], _T], values: Sequence[Any], faults: Faults, empty: _T) -> list[_T]:
+def each(read: Callable[[Any], _T], values: Sequence[Any], faults: Faults, empty: Any) -> list[_T]:
     """Apply `read` to every value. One that fails, or has failed before, is in `faults` and gives `empty`."""
     results = []
     for at, value in enumerate(values):

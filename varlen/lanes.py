@@ -85,9 +85,7 @@ def _tokenizers_by_field(recipe: Recipe, given: Any) -> Mapping[str, Any]:
     fields = [each for each in fields if not each.classes and not (each.follows and each.tokenizer is None)]
     names = [each.name for each in fields if not getattr(each.tokenizer, "alphabet", None)]
     if not fields:
-        raise RecipeError(
-            "tokenizer: one was given, but the recipe has no field that would use it. Leave it out"
-        )
+        raise RecipeError("tokenizer: one was given, but the recipe has no field that would use it. Leave it out")
     return dict.fromkeys(names or [each.name for each in fields], given)
 
 

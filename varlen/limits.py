@@ -24,9 +24,7 @@ class Limit:
         try:
             return int(text)
         except ValueError:
-            raise VarlenError(
-                f"{self.variable} is {text!r}; set it to a whole number of {self.unit}"
-            ) from None
+            raise VarlenError(f"{self.variable} is {text!r}; set it to a whole number of {self.unit}") from None
 
     def refusal(self, what: str, size: int | None = None) -> str:
         """The message for something past the limit; `size` is left out where reading stopped early."""

@@ -158,9 +158,7 @@ class Pipeline:
         if planner is None:
             raise VarlenError(f"{field!r} has no lengths of its own; name a leading sequence field")
         lengths, reasons, errors = planner.plan_lengths(raw, Draws(self.recipe.seed, 0, [0]))
-        self._raise_errors(
-            {at: SampleError(each.cause, each.reason, field, index=at) for at, each in errors.items()}
-        )
+        self._raise_errors({at: SampleError(each.cause, each.reason, field, index=at) for at, each in errors.items()})
         return Measured({field: lengths}, {field: raw}, reasons)
 
     def widths(self, field: str, lengths: np.ndarray) -> np.ndarray:
@@ -179,15 +177,11 @@ class Pipeline:
         facts = [list(fields), fields, recipe.on_error, recipe.batching.pack, self.train]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
-    def _read_and_plan(
-        self, samples: Sequence[Any], indices: Sequence[int] | None, epoch: int, listen: bool
-    ) -> _Work:
+    def _read_and_plan(self, samples: Sequence[Any], indices: Sequence[int] | None, epoch: int, listen: bool) -> _Work:
         work = _Work(len(samples), indices, Draws(self.recipe.seed, epoch, indices))
         types = set(map(type, samples))
         if _NONE in types:
-            work.lose(
-                None, {at: Rejection("is None", "none") for at, each in enumerate(samples) if each is None}
-            )
+            work.lose(None, {at: Rejection("is None", "none") for at, each in enumerate(samples) if each is None})
             work.drop_lost()
             samples = [samples[position] for position in work.kept]
             types.discard(_NONE)
@@ -251,7 +245,7 @@ class Pipeline:
                 work.lose(name, bad.faults)
                 return None
             place, cuts = own.place, own.plan.cuts
-            spots[name] = Spot(place, own.filled and own.filled.boxes, leader.column.lengths, cuts)
+            spots[name] = Spot(place, own.filled.boxes if own.filled else None, leader.column.lengths, cuts)
             amounts += (len(cuts), sum(place.filled), place.rows * place.width, own.unknown)
         if self._key_order:
             batch = Batch((key, batch[key]) for key in self._key_order if key in batch)
@@ -266,10 +260,7 @@ class Pipeline:
 
     def _on_empty(self, lost: Faults) -> None:
         reasons = dict(Counter(fault.reason for fault in lost.values()))
-        message = (
-            f"no sample is left in the batch: {len(lost)} were given"
-            + f", rejected as {reasons}" * bool(lost)
-        )
+        message = f"no sample is left in the batch: {len(lost)} were given" + f", rejected as {reasons}" * bool(lost)
         if self.recipe.on_empty == "raise":
             raise SampleError(f"{message}. Raise length.max, mend the data, or say on_empty: empty")
         warnings.warn(f"varlen: {message}. The batch is empty; skip it if batch.size is 0", stacklevel=4)

@@ -98,9 +98,7 @@ class Counters:
         if self._flags[_ANY_REJECTED] and not self._flags[_WARNED]:
             self._warn_of_drops()
 
-    def add_rejected(
-        self, reasons: Mapping[str, int], samples: int = 0, amounts: list[int] | None = None
-    ) -> None:
+    def add_rejected(self, reasons: Mapping[str, int], samples: int = 0, amounts: list[int] | None = None) -> None:
         """Count rejected samples, together with the kept ones of their batch if they had one."""
         if self._pid != os.getpid():
             self._claim_row()

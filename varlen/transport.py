@@ -25,9 +25,7 @@ except ImportError:  # Windows, where shared memory takes no descriptor
 
 
 def _is_plain(value: Any) -> bool:
-    return (
-        type(value) is Tensor and value.is_cpu and value.layout is torch.strided and not value.requires_grad
-    )
+    return type(value) is Tensor and value.is_cpu and value.layout is torch.strided and not value.requires_grad
 
 
 def _reduce(batch: Batch) -> tuple[Any, ...]:

@@ -69,7 +69,5 @@ def _is_frames(value: Any) -> bool:
         return value.ndim > 1
     if not isinstance(value, list | tuple) or not value:
         return False
-    is_row = [
-        isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0 for item in (value[0], value[-1])
-    ]
+    is_row = [isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0 for item in (value[0], value[-1])]
     return all(is_row) and as_array(value[0]).ndim > 0

@@ -18,7 +18,7 @@ from varlen.recipe.registry import KINDS, register
 from varlen.recipe.schema import Field, Key
 
 _Kind = TypeVar("_Kind", bound="type[Kind]")
-_CONTAINERS = (np.ndarray, Tensor, list)
+CONTAINERS = frozenset({np.ndarray, Tensor, list})
 
 
 class Setup(NamedTuple):
@@ -64,11 +64,9 @@ class Kind:
 
     def read_column(self, values: list[Any], types: set[type]) -> Column:
         """Read all values, which have `types`. Plain containers stay as they are, for fill to check."""
-        if self._untouched and len(types) == 1 and (form := next(iter(types))) in _CONTAINERS:
+        if self._untouched and len(types) == 1 and (form := next(iter(types))) in CONTAINERS:
             try:
-                return Column(
-                    values, [v.shape[0] for v in values] if form is Tensor else list(map(len, values))
-                )
+                return Column(values, [v.shape[0] for v in values] if form is Tensor else list(map(len, values)))
             except (TypeError, IndexError, RuntimeError):  # one has no axis, and is named below
                 pass
         faults: Faults = {}
@@ -115,9 +113,7 @@ def register_kind(name: str) -> Callable[[_Kind], _Kind]:
 
     def add(kind: _Kind) -> _Kind:
         if not (isinstance(kind, type) and issubclass(kind, Kind)):
-            raise VarlenError(
-                f"register_kind({name!r}) got {brief(kind)}; expected a subclass of varlen.Kind"
-            )
+            raise VarlenError(f"register_kind({name!r}) got {brief(kind)}; expected a subclass of varlen.Kind")
         register(KINDS, name, kind, kind)
         return kind
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from typing import Any
 
 from varlen.arrays import as_array
@@ -32,7 +31,7 @@ class Classes:
             return [self.id(item) for item in value]
         if hasattr(value, "tolist"):
             return self.id(value.tolist())
-        if isinstance(value, Integral | float) and value != -100 and not 0 <= value < len(self._ids):
+        if isinstance(value, int | float) and value != -100 and not 0 <= value < len(self._ids):
             raise SampleError(
                 f"found the id {value}; expected 0 to {len(self._ids) - 1}, or a class's name as text",
                 "out_of_range",

@@ -19,9 +19,7 @@ class Template:
             if tokenizer is None:
                 raise RecipeError(f"{where}.template: needs a tokenizer. Name one, or pass tokenizer=")
             try:
-                encoded = [
-                    tokenizer.encode([text])[0] for text in (self._before, self._before.rstrip(), self._after)
-                ]
+                encoded = [tokenizer.encode([text])[0] for text in (self._before, self._before.rstrip(), self._after)]
             except (SampleError, UnicodeError) as error:
                 raise RecipeError(f"{where}.template: {error}") from None
         self._opening, self._closing = encoded[0], encoded[2]

@@ -21,7 +21,10 @@ _ALWAYS_BARE = (str, bytes, list, np.ndarray, Tensor, Number, os.PathLike)
 
 
 class _Missing:
-    """Stands for a key that a sample lacks."""
+    """Stands for a key that a sample lacks, or with a `fault`, that it could not give."""
+
+    def __init__(self, fault: SampleError | None = None) -> None:
+        self.fault = fault
 
 
 _MISSING = _Missing()
@@ -30,7 +33,10 @@ _NOTHING = frozenset({type(None), _Missing})
 
 def _find(sample: Any, key: Key, slot: int, bare: bool) -> Any:
     if isinstance(sample, Mapping):
-        return sample[key] if key in sample else _MISSING  # noqa: SIM401 (a row may match keys its own way)
+        try:  # asked first, since a defaultdict would grow
+            return sample[key] if key in sample else _MISSING  # noqa: SIM401
+        except SampleError as fault:
+            return _Missing(fault)
     if isinstance(sample, tuple) or (isinstance(sample, list) and not bare):
         if key in getattr(sample, "_fields", ()):
             return getattr(sample, str(key))
@@ -87,6 +93,8 @@ class Reader:
             gaps = [(key, part) for key, part in zip(keys, parts) if type(part) in self._gaps]
             if not gaps:
                 present.append(at)
+            elif fault := getattr(gaps[0][1], "fault", None):
+                faults[at] = fault
             elif len(gaps) == len(keys) and (self._field.optional or at in excused):
                 absent.append(at)
             else:

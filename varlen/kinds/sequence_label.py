@@ -38,8 +38,7 @@ class SequenceLabel(Tokens):
         labels, blank = self._exact(sample[0]), self.field.ctc.blank if self.field.ctc else None
         if (labels == blank).any():
             raise SampleError(
-                f"its labels hold the id {blank}, which is CTC's blank; number them from another id, "
-                "or set ctc.blank",
+                f"its labels hold the id {blank}, which is CTC's blank; number them from another id, or set ctc.blank",
                 "out_of_range",
             )
         return replace(sample[1], repeats=int((labels[1:] == labels[:-1]).sum()))

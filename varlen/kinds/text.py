@@ -13,7 +13,7 @@ from varlen.kinds.base import Setup, register_kind
 from varlen.kinds.parts import Template
 from varlen.kinds.tokens import Ids, Tokens, in_one_call
 from varlen.readers.tokenizers import PairTemplate, Tokenizer
-from varlen.readers.tokenizers.chat import Chat
+from varlen.readers.tokenizers.chat import Chat, open_chat
 from varlen.recipe.rules import fits
 from varlen.recipe.schema import Field, Part
 
@@ -29,13 +29,9 @@ class Text(Tokens):
         for key in ("pair", "chat"):
             if getattr(field, key) and not tokenizer:
                 raise RecipeError(f"{self._where}.{key}: needs a tokenizer. Name one, or pass tokenizer=")
-        self._chat = (
-            Chat(tokenizer, field.generate, f"{self._where}.chat") if field.chat and tokenizer else None
-        )
+        self._chat = open_chat(tokenizer, field.generate, f"{self._where}.chat") if field.chat and tokenizer else None
         parts = field.parts or [Part(key) for key in field.pair or ()]
-        self._templates = [
-            Template(part, tokenizer, f"{self._where}.parts.{at}") for at, part in enumerate(parts)
-        ]
+        self._templates = [Template(part, tokenizer, f"{self._where}.parts.{at}") for at, part in enumerate(parts)]
         self._pair = tokenizer.pair if tokenizer and field.pair else PairTemplate()
         self.keys = tuple(part.key for part in parts) or self.keys
         if field.pair:
@@ -53,9 +49,7 @@ class Text(Tokens):
         if written is None:
             self.pad = next((each for each in (tokenizer.pad, tokenizer.eos) if each is not None), 0)
             if not fits(self.pad, str(self.field.dtype)):
-                raise RecipeError(
-                    f"{self._where}.dtype: {self.field.dtype} cannot hold the pad id {self.pad}"
-                )
+                raise RecipeError(f"{self._where}.dtype: {self.field.dtype} cannot hold the pad id {self.pad}")
         elif tokenizer.pad not in (None, written):
             raise RecipeError(
                 f"{self._where}.pad.value: found {written}, but the tokenizer pads with {tokenizer.pad}. Remove it"
@@ -64,11 +58,7 @@ class Text(Tokens):
     def _added_by(self, tokenizer: Tokenizer) -> tuple[Ids, Ids]:
         if self.field.chat:  # its template writes them
             return (), ()
-        return (
-            (tokenizer.pair.head, tokenizer.pair.tail)
-            if self.field.pair
-            else (tokenizer.head, tokenizer.tail)
-        )
+        return (tokenizer.pair.head, tokenizer.pair.tail) if self.field.pair else (tokenizer.head, tokenizer.tail)
 
     def read_column(self, values: list[Any], types: set[type]) -> Column:
         if self._chat:
@@ -136,9 +126,7 @@ class Text(Tokens):
             marks.answer = range(len(learned), len(learned) + len(piece))
             if template.key == self.field.length.cut_first and marks.spare is None:
                 marks.spare = template.value_span(piece, marks.answer, isinstance(value, str))
-            learns = (
-                template.learn and len(value) > 0
-            )  # an empty answer teaches nothing, nor does its template
+            learns = template.learn and len(value) > 0  # an empty answer teaches nothing, nor does its template
             learned += bytes([learns]) * len(piece)
             ids += piece
         marks.learned = np.frombuffer(learned + bytes([learns]) * marks.tail, dtype=bool)
@@ -162,9 +150,7 @@ class Text(Tokens):
         if tail and tail[0] in ids[-2:]:  # a line break may follow it
             stop -= 1 if ids[-1] == tail[0] else 2
         marks = Marks(len(head), len(tail))
-        marks.learned = np.concatenate(
-            [np.zeros(len(head), bool), learned[start:stop], np.full(len(tail), closed)]
-        )
+        marks.learned = np.concatenate([np.zeros(len(head), bool), learned[start:stop], np.full(len(tail), closed)])
         if closed:
             opening = np.flatnonzero(~learned[: answered[-1]]).max(initial=-1) + 1
             marks.answer = range(opening - start + len(head), stop - start + len(head))

@@ -10,7 +10,7 @@ import numpy as np
 from varlen.arrays import as_array, cast_exactly
 from varlen.columns import UNMARKED, Column, Faults, Marks, each
 from varlen.errors import RecipeError, SampleError, brief
-from varlen.kinds.base import Kind, Setup
+from varlen.kinds.base import CONTAINERS, Kind, Setup
 from varlen.readers.source import Source, Steps
 from varlen.readers.tokenizers import Tokenizer, open_tokenizer
 from varlen.recipe.rules import fits
@@ -54,9 +54,7 @@ class _Framed(Source):
         return np.concatenate(taken)
 
 
-def in_one_call(
-    encode: Callable[[list[Any]], list[_T]], items: dict[int, Any], faults: Faults
-) -> dict[int, _T]:
+def in_one_call(encode: Callable[[list[Any]], list[_T]], items: dict[int, Any], faults: Faults) -> dict[int, _T]:
     """Encode `items`, which are by place, all at once; singly only to find those that cannot be."""
     try:
         return dict(zip(items, encode(list(items.values())))) if items else {}
@@ -66,11 +64,7 @@ def in_one_call(
             cause = f"the tokenizer cannot encode {brief(item)} ({error}); clean the text"
             faults[at] = error if isinstance(error, SampleError) else SampleError(cause, "wrong_type")
             return {}
-    return {
-        at: ids
-        for place, item in items.items()
-        for at, ids in in_one_call(encode, {place: item}, faults).items()
-    }
+    return {at: ids for place, item in items.items() for at, ids in in_one_call(encode, {place: item}, faults).items()}
 
 
 def is_words(value: Any) -> bool:
@@ -106,9 +100,7 @@ class Tokens(Kind):
         token = wanted if type(wanted) is int else getattr(self.tokenizer, role, None)
         if token is None:
             lack = f"the tokenizer has no {role.upper()} token" if self.tokenizer else "there is no tokenizer"
-            raise RecipeError(
-                f"{self._where}.{role}: found {wanted!r}, but {lack}. Give the token's id instead"
-            )
+            raise RecipeError(f"{self._where}.{role}: found {wanted!r}, but {lack}. Give the token's id instead")
         self._check_id(role, token)
         return (token,)
 
@@ -119,14 +111,12 @@ class Tokens(Kind):
             raise RecipeError(f"{self._where}.{key}: the id {token} does not fit {bounds}. Widen them")
 
     def read_column(self, values: list[Any], types: set[type]) -> Column:
-        if self._untouched and len(types) == 1 and str not in types:
-            if not (self.tokenizer and any(map(is_words, values))):
-                return super().read_column(values, types)
+        alike = self._untouched and len(types) == 1 and types <= CONTAINERS
+        if alike and not (self.tokenizer and any(map(is_words, values))):
+            return super().read_column(values, types)
         faults: Faults = {}
         texts = {at: value for at, value in enumerate(values) if isinstance(value, str)}
-        words = (
-            {at: list(value) for at, value in enumerate(values) if is_words(value)} if types != {str} else {}
-        )
+        words = {at: list(value) for at, value in enumerate(values) if is_words(value)} if types != {str} else {}
         encoded: dict[int, Any] = {}
         if self.tokenizer:
             encoded = in_one_call(self.tokenizer.encode, texts, faults)
@@ -137,13 +127,11 @@ class Tokens(Kind):
                 return self._framed(self._ids(values[at]), self._for_ids)
             if at in texts:
                 return self._framed(encoded[at], self._for_text)
-            return self._words(*encoded[at], len(words[at]))
+            return self._words(encoded[at], len(words[at]))
 
         return self._column(read, range(len(values)), faults)
 
-    def _column(
-        self, read: Callable[[Any], tuple[Any, Marks]], items: Sequence[Any], faults: Faults
-    ) -> Column:
+    def _column(self, read: Callable[[Any], tuple[Any, Marks]], items: Sequence[Any], faults: Faults) -> Column:
         results = each(read, items, faults, ([], UNMARKED))
         ids = [result[0] for result in results]
         return Column(ids, list(map(len, ids)), [result[1] for result in results], faults)
@@ -185,10 +173,8 @@ class Tokens(Kind):
             )
         return result.tolist()
 
-    def _words(self, ids: list[int], word: list[int], words: int) -> tuple[Any, Marks]:
-        frame = self._for_text
+    def _words(self, encoded: tuple[list[int], list[int]], words: int) -> tuple[Any, Marks]:
+        (ids, word), frame = encoded, self._for_text
         head, tail = len(frame.head), len(frame.tail)
-        marks = Marks(
-            head, tail, word=np.array([-1] * head + word + [-1] * tail, dtype=np.int64), words=words
-        )
+        marks = Marks(head, tail, word=np.array([-1] * head + word + [-1] * tail, dtype=np.int64), words=words)
         return frame.around(self._in_place(ids)), marks

@@ -64,17 +64,17 @@ def interleave(values: list[Any], form: type, place: Placement, out: np.ndarray,
     """Fill `out` in one concatenation of the samples with views of one block of padding."""
     steps = out.reshape(-1, *out.shape[2:])
     views = _pad_views(form, out.shape[2:], out.dtype, pad, place.width.bit_length())
-    pieces = [None] * (2 * len(values))
+    pieces: list[Any] = [None] * (2 * len(values))
     pieces[place.left :: 2] = values
     pieces[not place.left :: 2] = [views[gap] for gap in place.gaps()]
     if form is np.ndarray:
         with np.errstate(over="raise"):
-            np.concatenate(pieces, out=steps, casting="same_kind" if out.dtype.kind == "f" else "safe")  # type: ignore[arg-type]
+            np.concatenate(pieces, out=steps, casting="same_kind" if out.dtype.kind == "f" else "safe")
         return
     target = torch.from_numpy(steps)
     if _one_dtype(values) is not target.dtype:
         raise TypeError
-    torch.cat(pieces, out=target)  # type: ignore[arg-type]
+    torch.cat(pieces, out=target)
 
 
 def _one_dtype(tensors: list[torch.Tensor]) -> torch.dtype:

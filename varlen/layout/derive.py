@@ -50,10 +50,14 @@ class Scene:
         return grid if self.kind.field.out_axis % 2 else np.ascontiguousarray(grid.T)
 
 
-def present(scene: Scene) -> np.ndarray:
-    flags = np.ones(len(scene.place.sizes), dtype=bool)
-    flags[list(scene.absent)] = False
+def present(samples: int, absent: frozenset[int]) -> np.ndarray:
+    flags = np.ones(samples, dtype=bool)
+    flags[list(absent)] = False
     return flags
+
+
+def _present(scene: Scene) -> np.ndarray:
+    return present(len(scene.place.sizes), scene.absent)
 
 
 def _has_holes(scene: Scene) -> bool:
@@ -62,9 +66,7 @@ def _has_holes(scene: Scene) -> bool:
 
 
 def mask(scene: Scene) -> np.ndarray:
-    return (
-        scene.grid(scene.place.spread(present(scene)), bool) if _has_holes(scene) else scene.place.take_mask()
-    )
+    return scene.grid(scene.place.spread(_present(scene)), bool) if _has_holes(scene) else scene.place.take_mask()
 
 
 def lengths(scene: Scene) -> np.ndarray:
@@ -138,7 +140,7 @@ def decoder_inputs(scene: Scene) -> np.ndarray:
 EXTRAS: dict[str, Callable[[Scene], Any]] = {
     "mask": mask,
     "lengths": lengths,
-    "present": present,
+    "present": _present,
     "targets": lambda scene: scene.like_data(scene.targets),
     "padding_mask": lambda scene: ~mask(scene),
     "int_mask": lambda scene: scene.place.mask.astype(np.int64),
@@ -155,7 +157,5 @@ EXTRAS: dict[str, Callable[[Scene], Any]] = {
 }
 """Each extra by its name in `Field.extras`."""
 
-STEPWISE = frozenset(
-    {"mask", "padding_mask", "int_mask", "positions", "segments", "token_types", "own_token_types"}
-)
+STEPWISE = frozenset({"mask", "padding_mask", "int_mask", "positions", "segments", "token_types", "own_token_types"})
 """The extras that are `[rows, width]`, whatever the field's `out_axis`."""

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from varlen.arrays import storage_dtype
 from varlen.columns import Column, Faults, Plan
 from varlen.draws import Draws
 from varlen.kinds import Kind
 from varlen.layout import taking
-from varlen.layout.derive import EXTRAS, Scene
+from varlen.layout.derive import EXTRAS, Scene, present
 from varlen.layout.fill import BadSamples, Filled, Writer
 from varlen.layout.memory import to_tensor
 from varlen.layout.place import Placement
@@ -44,20 +45,14 @@ class FieldLayout:
         self._writer = Writer(kind)
         self._targets: Causal | Masked | None = None
         if targets := field.targets:
-            self._targets = (
-                Masked(kind, targets, train) if targets.objective == "masked" else Causal(kind, targets)
-            )
+            self._targets = Masked(kind, targets, train) if targets.objective == "masked" else Causal(kind, targets)
         has_types = bool(tokenizer and tokenizer.has_token_types)
-        self._extras = [
-            (key, extra) for key, extra in field.extras.items() if extra != "own_token_types" or has_types
-        ]
+        self._extras = [(key, extra) for key, extra in field.extras.items() if extra != "own_token_types" or has_types]
         # GPT-2 calls its end-of-text token unknown, though it has no unknown text.
         known = tokenizer is None or tokenizer.unk in (tokenizer.pad, tokenizer.bos, tokenizer.eos)
         self._unknown = None if known else getattr(tokenizer, "unk", None)
 
-    def lay(
-        self, batch: dict[str, Any], column: Column, leader: Laid, draws: Draws, positions: Sequence[int]
-    ) -> Laid:
+    def lay(self, batch: dict[str, Any], column: Column, leader: Laid, draws: Draws, positions: Sequence[int]) -> Laid:
         """Add a sequence field's keys to `batch`. `leader` is the field's own, not yet filled, unless it follows."""
         plan, place = leader.plan, leader.place
         if column is leader.column:
@@ -72,26 +67,22 @@ class FieldLayout:
         scene = Scene(self._kind, self._writer.allocator, leader.column, column.absent, plan, place, filled)
         if self._targets:
             scene.targets = self._targets.make(filled.grid, values, plan, place, draws, positions)
-        self._emit(batch, filled.out, scene)
+        batch[self._name] = self._tensor(filled.out)
+        for key, extra in self._extras:
+            value = EXTRAS[extra](scene)
+            batch[key] = to_tensor(value) if type(value) is np.ndarray else value
         return laid
 
     def lay_singles(self, batch: dict[str, Any], column: Column) -> None:
         """Add the keys of a field with one value for each sample, which is written as a sequence of one step."""
-        ones = [1] * len(column.values)
-        place = Placement(ones, ones, 1, False)
-        data: Any
         if self._kind.field.dtype is None:
-            filled, data = (
-                None,
-                [None if at in column.absent else value for at, value in enumerate(column.values)],
-            )
+            batch[self._name] = [None if at in column.absent else value for at, value in enumerate(column.values)]
         else:
-            filled = self._writer.write(column.values, place, not column.absent)
-            data = filled.out[:, 0]
-        scene = Scene(
-            self._kind, self._writer.allocator, column, column.absent, Plan(ones, {}, {}), place, filled
-        )  # type: ignore[arg-type]
-        self._emit(batch, data, scene)
+            ones = [1] * len(column.values)
+            filled = self._writer.write(column.values, Placement(ones, ones, 1, False), not column.absent)
+            batch[self._name] = self._tensor(filled.out).squeeze_(1)
+        for key, _ in self._extras:
+            batch[key] = to_tensor(present(len(column.values), column.absent))
 
     def _followed(self, column: Column, leader: Laid) -> list[Any]:
         faults: Faults = {}
@@ -101,9 +92,5 @@ class FieldLayout:
             raise BadSamples(faults)
         return values
 
-    def _emit(self, batch: dict[str, Any], data: Any, scene: Scene) -> None:
-        data = to_tensor(data) if type(data) is np.ndarray else data
-        batch[self._name] = data.bfloat16() if self._bfloat16 else data
-        for key, extra in self._extras:
-            value = EXTRAS[extra](scene)
-            batch[key] = to_tensor(value) if type(value) is np.ndarray else value
+    def _tensor(self, data: np.ndarray) -> Tensor:
+        return to_tensor(data).bfloat16() if self._bfloat16 else to_tensor(data)

@@ -17,7 +17,7 @@ from varlen.kinds import Kind
 from varlen.layout import bulk
 from varlen.layout.memory import Allocator
 from varlen.layout.place import Placement
-from varlen.layout.planes import Box, Planes
+from varlen.layout.planes import Box, Planes, check_planes
 from varlen.readers.source import Source
 
 _FLATTEN_UNDER = 2048  # the width up to which a masked store beats a piece of padding for each row
@@ -61,9 +61,7 @@ class Writer:
         self._ignored = kind.pad if field.follows or "targets" not in kind.accepts else None
         self._bulk = self._out_axis == 1 and self._planes is None
 
-    def write(
-        self, values: list[Any], place: Placement, whole: bool = True, like: Filled | None = None
-    ) -> Filled:
+    def write(self, values: list[Any], place: Placement, whole: bool = True, like: Filled | None = None) -> Filled:
         """Write each value, which has its planned size or, unless `whole`, may be empty.
 
         An image takes the plane of `like`. Raises `BadSamples`.
@@ -108,12 +106,15 @@ class Writer:
     def _singly(self, values: list[Any], place: Placement, like: Filled | None) -> Filled:
         faults: Faults = {}
         arrays = each(self._shaped, values, faults, np.zeros(0))
-        step = self._common_step(arrays, faults)
+        step = self._common_step(arrays, faults) if any(map(len, arrays)) else self._step_of_empties(values)
         boxes = None
         if self._planes:
-            step, boxes = self._planes.fit(
-                arrays, step, like and like.boxes, like and like.grid.shape, faults
-            )
+            if like and like.boxes is not None:
+                plane, boxes = like.grid.shape[-2:], like.boxes
+                check_planes(arrays, boxes, faults)
+            else:
+                plane, boxes = self._planes.fit(arrays, step[-2:])
+            step = (*step[:-2], *plane)
         if faults:
             raise BadSamples(faults)
         out, grid, zeroed = self._allocate((place.rows, place.width, *step))
@@ -144,15 +145,15 @@ class Writer:
             )
         return array
 
+    def _step_of_empties(self, values: list[Any]) -> tuple[int, ...]:
+        """The recipe's `shape`, else what an empty array tells, else what the kind knows."""
+        told = [tuple(value.shape[1:]) for value in values if len(getattr(value, "shape", ())) in self._ranks]
+        return max(told, key=len) if told and self._field.shape is None else self._step
+
     def _common_step(self, arrays: list[Any], faults: Faults) -> tuple[int, ...]:
         """The sizes of a step: the recipe's, or those that most samples have. The others are at fault."""
         fixed = slice(-2) if self._planes else slice(None)
         steps = {at: array.shape[1:] for at, array in enumerate(arrays) if len(array)}
-        if not steps:
-            told = (
-                array.shape[1:] for array in arrays if array.shape[1:] and len(array.shape) in self._ranks
-            )
-            return self._step if self._field.shape is not None else next(told, self._step)
         [(common, _)] = Counter(step[fixed] for step in steps.values()).most_common(1)
         source = "the other samples'"
         if self._field.shape is not None:
@@ -191,9 +192,7 @@ class Writer:
 
     def _check(self, array: np.ndarray) -> None:
         if self._finite and not np.isfinite(array).all():
-            raise SampleError(
-                "holds NaN or infinity, and the field says finite: true. Mend the data", "not_finite"
-            )
+            raise SampleError("holds NaN or infinity, and the field says finite: true. Mend the data", "not_finite")
         if self._field.dtype == "bfloat16":
             wide = torch.from_numpy(np.array(array))
             if (wide.bfloat16().isinf() & wide.isfinite()).any():

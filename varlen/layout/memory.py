@@ -38,9 +38,7 @@ class Allocator:
         size = math.prod(shape) * itemsize
         if size > self._limit:
             what = f"field {self._name!r}: an output of the shape {list(shape)}"
-            raise VarlenError(
-                f"{limits.BATCH_BYTES.refusal(what, size)}; else lower length.max or the batch size"
-            )
+            raise VarlenError(f"{limits.BATCH_BYTES.refusal(what, size)}; else lower length.max or the batch size")
         return size
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[np.ndarray, bool]:
@@ -53,7 +51,7 @@ class Allocator:
                 pass
             else:
                 tensor = torch.empty(0, dtype=getattr(torch, dtype.name), device="cpu")
-                return tensor.set_(storage, 0, shape).numpy(), True
+                return tensor.set_(storage).view(shape).numpy(), True
         return (np.zeros(shape, dtype), True) if size >= _FRESH_FROM else (np.empty(shape, dtype), False)
 
     def full(self, shape: tuple[int, ...], dtype: np.dtype[Any], value: Any) -> np.ndarray:

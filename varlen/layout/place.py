@@ -71,9 +71,7 @@ class Placement:
         if self.row_of is None:
             return [self.width - size for size in self.sizes]
         nexts = [*self.row_of[1:], None]
-        return [
-            self.width - self.filled[row] if row != after else 0 for row, after in zip(self.row_of, nexts)
-        ]
+        return [self.width - self.filled[row] if row != after else 0 for row, after in zip(self.row_of, nexts)]
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """One value for each sample, repeated for each of its steps."""
@@ -99,9 +97,8 @@ class Placer:
         self._multiple = field.pad.multiple_of
         to = field.pad.to
         self._fixed = to == "max"
-        self._choices = np.unique([self._most] if to == "max" else [] if to == "longest" else to).astype(
-            np.int64
-        )
+        widths = to if isinstance(to, tuple) else [self._most] * self._fixed
+        self._choices = np.unique(np.array(widths, dtype=np.int64))
         self._rounds = len(self._choices) > 0 or self._multiple > 1
 
     def widths(self, longest: np.ndarray) -> np.ndarray:

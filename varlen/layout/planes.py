@@ -22,26 +22,11 @@ class Planes:
     def __init__(self, fixed: tuple[int, ...] | None) -> None:
         self._fixed = fixed
 
-    def fit(
-        self,
-        stacks: list[Any],
-        step: tuple[int, ...],
-        leaders: list[Box] | None,
-        leader_shape: tuple[int, ...] | None,
-        faults: Faults,
-    ) -> tuple[tuple[int, ...], list[Box]]:
-        """The step with the batch's plane in it, and each stack's box. A follower has its leader's boxes."""
+    def fit(self, stacks: list[Any], least: tuple[int, ...]) -> tuple[tuple[int, ...], list[Box]]:
+        """The batch's plane, which is at least `least` unless it is fixed, and each stack's box."""
         sizes = [tuple(stack.shape[-2:]) if len(stack) else (0, 0) for stack in stacks]
-        if leaders is not None and leader_shape:
-            for at, (size, leader) in enumerate(zip(sizes, leaders)):
-                if len(stacks[at]) and size != leader.size:
-                    cause = (
-                        f"its slices are {size}, and those it follows {leader.size}; they must be of one size"
-                    )
-                    faults.setdefault(at, SampleError(cause, "follower_length"))
-            return (*step[:-2], *leader_shape[-2:]), leaders
-        plane = self._fixed or tuple(map(max, zip(step[-2:], *sizes, (0, 0))))
-        return (*step[:-2], *plane), [self._box(size, plane) for size in sizes]
+        plane = self._fixed or tuple(max(side) for side in zip(least, *sizes))
+        return plane, [self._box(size, plane) for size in sizes]
 
     def _box(self, size: tuple[int, ...], plane: tuple[int, ...]) -> Box:
         source: list[Any] = [...]
@@ -52,3 +37,11 @@ class Planes:
                 start = (room - kept) // 2 if self._fixed else 0
                 index.append(slice(start, start + kept))
         return Box(size, tuple(source), tuple(target))
+
+
+def check_planes(stacks: list[Any], leaders: list[Box], faults: Faults) -> None:
+    """Note each follower whose slices are not the size of its leader's."""
+    for at, (stack, leader) in enumerate(zip(stacks, leaders)):
+        if len(stack) and stack.shape[-2:] != leader.size:
+            cause = f"its slices are {stack.shape[-2:]}, and those it follows {leader.size}; resample it to match"
+            faults.setdefault(at, SampleError(cause, "follower_length"))

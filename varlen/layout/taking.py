@@ -98,9 +98,7 @@ def followed_values(
     return values
 
 
-def _under(
-    value: Any, marks: Marks, length: int, steps: Steps | None, dtype: np.dtype[Any], pad: float
-) -> Any:
+def _under(value: Any, marks: Marks, length: int, steps: Steps | None, dtype: np.dtype[Any], pad: float) -> Any:
     if marks.word is None and marks.content(length) == length:
         return value if steps is None else take(value, steps)
     unit = marks.unit_of_step(length)

@@ -63,13 +63,9 @@ class Masked:
         mask_id = getattr(tokenizer, "mask", None) if options.mask_id is None else options.mask_id
         size = field.vocab_size or getattr(tokenizer, "size", None)
         if mask_id is None:
-            raise RecipeError(
-                f"{where}.targets.mask_id: is missing, and no tokenizer has a mask token. Give it"
-            )
+            raise RecipeError(f"{where}.targets.mask_id: is missing, and no tokenizer has a mask token. Give it")
         if not size:
-            raise RecipeError(
-                f"{where}.vocab_size: is missing, and masking needs it or a tokenizer. Give one"
-            )
+            raise RecipeError(f"{where}.vocab_size: is missing, and masking needs it or a tokenizer. Give one")
         if not fits(max(size - 1, mask_id), str(field.dtype)):
             raise RecipeError(f"{where}.dtype: {field.dtype} cannot hold every id that masking may write")
         special = {*getattr(tokenizer, "special", ()), mask_id, kind.pad, field.bos, field.eos}

@@ -7,7 +7,6 @@ from varlen.policies.base import Choice, Cut, register_policy
 @register_policy("pad")
 def pad(cut: Cut) -> Choice:
     raise SampleError(
-        "with source: task nothing is cut. Raise length.max, or say source: noise to crop "
-        "or source: outlier to reject",
+        "with source: task nothing is cut. Raise length.max, or say source: noise to crop or source: outlier to reject",
         "too_long",
     )

@@ -85,9 +85,7 @@ class Planner:
             if content < least and at not in column.absent:
                 faults[at] = Rejection(f"has {content} steps, fewer than length.min, {least}", "too_short")
 
-    def _shorten(
-        self, column: Column, plan: Plan, draws: Draws, positions: Sequence[int], listen: bool
-    ) -> None:
+    def _shorten(self, column: Column, plan: Plan, draws: Draws, positions: Sequence[int], listen: bool) -> None:
         limit = self._limit or 0
         plan.lengths = lengths = list(plan.lengths)
         for at in [at for at, length in enumerate(lengths) if length > limit]:
@@ -113,11 +111,7 @@ class Planner:
             ]
             idle = [at for at, learned in enumerate(plan.learned) if not learned[first:].any()]
             if self._policy.random:  # no rejection may depend on a draw: judge those by the whole sample
-                idle = [
-                    at
-                    for at in idle
-                    if not _learned(column.marks[at], column.lengths[at], None)[first:].any()
-                ]
+                idle = [at for at in idle if not _learned(column.marks[at], column.lengths[at], None)[first:].any()]
         else:
             idle = [at for at, length in enumerate(plan.lengths) if length <= first]
         error = {"reject": Rejection, "raise": SampleError}.get(targets.if_none)

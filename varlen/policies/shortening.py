@@ -22,9 +22,7 @@ class Shortener:
     steps that are kept and not the sample's length.
     """
 
-    def __init__(
-        self, options: Length, policy: Policy, limit: int, train: bool, eos_if_complete: bool
-    ) -> None:
+    def __init__(self, options: Length, policy: Policy, limit: int, train: bool, eos_if_complete: bool) -> None:
         self._options = options
         self._policy = policy
         self._limit = limit
@@ -60,9 +58,7 @@ class Shortener:
         elif marks.protected is not None:
             fixed = start + np.flatnonzero(marks.protected[start:stop])
             if len(fixed) > room:
-                raise Rejection(
-                    f"{len(fixed)} steps are protected, and only {room} fit", "too_many_protected"
-                )
+                raise Rejection(f"{len(fixed)} steps are protected, and only {room} fit", "too_many_protected")
             picked = pick(start + np.flatnonzero(~marks.protected[start:stop]), room - len(fixed))
             middle = [np.union1d(fixed, picked)]
         else:
@@ -118,8 +114,5 @@ def _joined(stretches: list[_Stretch]) -> Steps:
     if last - first + 1 == sum(map(len, stretches)):
         return slice(first, last + 1)
     return np.concatenate(
-        [
-            np.arange(each.start, each.stop, each.step) if isinstance(each, range) else each
-            for each in stretches
-        ]
+        [np.arange(each.start, each.stop, each.step) if isinstance(each, range) else each for each in stretches]
     )

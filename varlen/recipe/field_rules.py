@@ -43,13 +43,12 @@ def _alone(name: str, field: Field, rules: Rules) -> Field:
         if key not in kind.accepts and rules.value(key) is not None:
             takers = [other for other, cls in KINDS.items() if key in cls.accepts]
             rules.need(False, key, f"a {field.kind} field has no {key}. It is for: {', '.join(takers)}")
-    key = name if rules.value("key") is None else field.key
-    field = replace(field, name=name, key=key, dtype=field.dtype or kind.dtype)
+    field = replace(
+        field, name=name, key=name if rules.value("key") is None else field.key, dtype=field.dtype or kind.dtype
+    )
 
     if field.dtype and field.pad.value is not None:
-        rules.need(
-            fits(field.pad.value, field.dtype), "pad.value", f"it does not fit the dtype {field.dtype}"
-        )
+        rules.need(fits(field.pad.value, field.dtype), "pad.value", f"it does not fit the dtype {field.dtype}")
     elif field.dtype and kind.sequence:
         message = f"it cannot hold the default pad value {kind.pad}. Choose another dtype, or set pad.value"
         rules.need(fits(kind.pad, field.dtype), "dtype", message)
@@ -66,9 +65,7 @@ def _alone(name: str, field: Field, rules: Rules) -> Field:
         axes += max(kind.ranks)
         rules.need(-axes <= axis < axes, key, f"allowed for a {field.kind} field: {-axes} to {axes - 1}")
     if field.mfcc:
-        rules.need(
-            field.mfcc.n_mfcc <= field.mfcc.n_mels, "mfcc.n_mfcc", "it cannot be more than mfcc.n_mels"
-        )
+        rules.need(field.mfcc.n_mfcc <= field.mfcc.n_mels, "mfcc.n_mfcc", "it cannot be more than mfcc.n_mels")
         rules.only_if(False, ["shape"], "beside mfcc, which tells the size of a frame")
     _check_length(field, rules)
     _check_pad(field, rules)
@@ -83,9 +80,7 @@ def _check_length(field: Field, rules: Rules) -> None:
         message = "with source: task (the default) nothing is cut or dropped. Say source: noise or outlier"
         rules.need(policy == "pad", "length.policy", message)
     else:
-        message = (
-            f"source: {length.source} needs a policy that shortens or rejects. For pad, say source: task"
-        )
+        message = f"source: {length.source} needs a policy that shortens or rejects. For pad, say source: task"
         rules.need(policy != "pad", "length.policy", message)
         rules.need(length.max, "length.max", f"is missing; the policy {policy} needs it")
     rules.only_if(policy == "crop", ["length.anchor"], f"with the policy {policy}, only with crop")

@@ -22,10 +22,10 @@ def recipe_schema() -> dict[str, Any]:
 
 
 def _object(cls: Any) -> dict[str, Any]:
-    properties = {}
+    properties: dict[str, Any] = {}
     for key, option in options(cls).items():
         names = _REGISTERED.get((cls, key))
-        forms = [{"enum": list(names)}] if names else _forms(option.hint, option)
+        forms: list[Any] = [{"enum": list(names)}] if names else _forms(option.hint, option)
         if option.default is not dataclasses.MISSING and {"type": "null"} not in forms:
             forms.append({"type": "null"})
         properties[key] = {"description": option.doc, "anyOf": [*forms, _REFERENCE]}

@@ -40,9 +40,7 @@ def load_recipe(cfg: Config, overrides: Iterable[str] = ()) -> Recipe:
         )
     path = Path(os.path.expanduser(cfg))
     if not os.path.exists(path) or os.path.isdir(path):
-        return _build(
-            resolve(yaml_text.read_text(shipped_text(str(cfg)), str(cfg)), overrides, resolved=False)
-        )
+        return _build(resolve(yaml_text.read_text(shipped_text(str(cfg)), str(cfg)), overrides, resolved=False))
     data = resolve(yaml_text.read_file(path), overrides, resolved=False)
     _locate_tokenizers(data, path.parent)
     return _build(data)
@@ -53,7 +51,7 @@ def _locate_tokenizers(data: dict[str, Any], folder: Path) -> None:
     fields = data.get("fields")
     for field in fields.values() if isinstance(fields, dict) else ():
         name = field.get("tokenizer") if isinstance(field, dict) else None
-        if isinstance(name, str) and name not in ("", "bytes"):
+        if isinstance(name, str) and name not in ("", "bytes", "bytes_chat"):
             beside = folder / name.replace("\\", "/")
             if not os.path.exists(name) and os.path.exists(beside):
                 field["tokenizer"] = str(beside.absolute())

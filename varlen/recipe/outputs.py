@@ -72,9 +72,7 @@ def _huggingface(field: Field, pack: int | str | None, rules: Rules) -> list[tup
         return []
     extras = []
     if field.targets:
-        message = (
-            "transformers models shift the labels themselves, and would learn two steps ahead. Remove it"
-        )
+        message = "transformers models shift the labels themselves, and would learn two steps ahead. Remove it"
         rules.need(not field.targets.shift, "targets.shift", message)
         extras.append(("labels", "targets"))
     if pack is None:
@@ -85,9 +83,7 @@ def _huggingface(field: Field, pack: int | str | None, rules: Rules) -> list[tup
             extras.append(("position_ids", "positions"))
         return extras
     causal = not field.pair and not (field.targets and field.targets.objective == "masked")
-    rules.need(
-        causal, "outputs", "it keeps packed samples apart in causal models only. Name the attention output"
-    )
+    rules.need(causal, "outputs", "it keeps packed samples apart in causal models only. Name the attention output")
     extras += [("position_ids", "positions"), ("use_cache", "use_cache")]
     if pack == "flat":
         extras += [(f"cu_seq_lens_{side}", "cu_seqlens") for side in "qk"]

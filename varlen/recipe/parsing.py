@@ -41,9 +41,7 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
 
 def refuse(where: str, value: Any, allowed: Any) -> RecipeError:
     """The error for a name that is not among those allowed."""
-    return RecipeError(
-        f"{where}: found {brief(value)}; allowed: {', '.join(allowed)}.{nearest(value, allowed)}"
-    )
+    return RecipeError(f"{where}: found {brief(value)}; allowed: {', '.join(allowed)}.{nearest(value, allowed)}")
 
 
 def parse(cls: Any, data: dict[str, Any], where: str = "") -> Any:
@@ -70,9 +68,7 @@ def _value(hint: Any, value: Any, where: str, option: Option) -> Any:
     if chosen is None:
         raise _mismatch(hint, value, where)
     if isinstance(value, list):
-        return tuple(
-            _value(get_args(chosen)[0], item, f"{where}.{at}", option) for at, item in enumerate(value)
-        )
+        return tuple(_value(get_args(chosen)[0], item, f"{where}.{at}", option) for at, item in enumerate(value))
     if get_origin(chosen) is Mapping:
         return _mapping(chosen, value, where, option)
     if isinstance(value, dict):

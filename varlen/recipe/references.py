@@ -35,9 +35,7 @@ def resolve(data: Any, overrides: Iterable[str], *, resolved: bool) -> dict[str,
         found = "is empty" if plain is None else f"is {brief(data)}"
         raise RecipeError(f"the recipe {found}; expected a mapping with the key 'fields'")
     changes = [_split(item) for item in overrides]
-    values = [
-        copier.copy(read_text(text, f"override {key}", _path(key)), _path(key)) for key, text in changes
-    ]
+    values = [copier.copy(read_text(text, f"override {key}", _path(key)), _path(key)) for key, text in changes]
     if changes or copier.refers:
         try:
             config = OmegaConf.create(plain)
@@ -53,9 +51,7 @@ def resolve(data: Any, overrides: Iterable[str], *, resolved: bool) -> dict[str,
 def _from_omegaconf(error: Exception) -> RecipeError:
     where = getattr(error, "full_key", None) or "the recipe"
     cause = str(error).partition("\n")[0]
-    return RecipeError(
-        f"{where}: {cause}. Give the value, or refer to a key that exists; \\${{ is plain text"
-    )
+    return RecipeError(f"{where}: {cause}. Give the value, or refer to a key that exists; \\${{ is plain text")
 
 
 def _split(item: object) -> tuple[str, str]:

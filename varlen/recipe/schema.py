@@ -10,9 +10,7 @@ from typing import Any, Literal, TypeVar
 
 VERSION = 1
 
-Dtype = Literal[
-    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
-]
+Dtype = Literal["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
 Extra = Literal[
     "mask",
     "lengths",
@@ -85,9 +83,7 @@ class Length:
 @dataclass(frozen=True)
 class Pad:
     side: Literal["right", "left"] = option("The side on which padding goes.", "right")
-    value: bool | int | float | None = option(
-        "What fills the padding.", None, least=-float("inf"), most=float("inf")
-    )
+    value: bool | int | float | None = option("What fills the padding.", None, least=-float("inf"), most=float("inf"))
     to: Literal["longest", "max"] | tuple[int, ...] = option(
         "The width: the batch's longest, length.max, or the smallest of a list that fits.", "longest", least=1
     )
@@ -163,7 +159,7 @@ class Field:
     )
     attention: Attention = option("The form of the attention output.", Attention())
     tokenizer: str | Tokenizer | None = option(
-        "bytes, an alphabet, a tiktoken encoding, a Hugging Face name or folder, or a tokenizer.json.", None
+        "bytes, bytes_chat, an alphabet, a tiktoken encoding, a Hugging Face name or folder, or a tokenizer.json.", None
     )
     bos: bool | int | None = option("The first token: an id, true for the tokenizer's, or false.", None)
     eos: bool | int | Literal["if_complete"] | None = option(
@@ -187,7 +183,7 @@ class Field:
     name: str = ""
     # Each output key beside the data, and the extra that it holds. Besides those of `Extra` there are
     # "present", and for transformers "int_mask", "use_cache" and "own_token_types" (if the tokenizer has them).
-    extras: Mapping[str, str] = FrozenMap()  # noqa: RUF009
+    extras: Mapping[str, str] = FrozenMap()
 
 
 @dataclass(frozen=True)

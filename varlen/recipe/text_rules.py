@@ -20,9 +20,7 @@ def settle(field: Field, rules: Rules) -> Field:
     forms = [key for key in ("pair", "parts", "chat") if getattr(field, key) not in (None, False)]
     for form in forms[1:]:
         rules.need(False, form, f"a field takes one of pair, parts and chat, and this has {forms[0]}")
-    rules.only_if(
-        field.pair is None and field.parts is None, ["key"], "beside pair or parts, which name keys"
-    )
+    rules.only_if(field.pair is None and field.parts is None, ["key"], "beside pair or parts, which name keys")
     if field.pair is not None:
         rules.need(len(field.pair) == 2, "pair", "expected two keys")
         keys = ["length.keep_first", "length.keep_last", "length.protect", "generate"]

@@ -7,10 +7,12 @@ from typing import Any
 from varlen.errors import RecipeError, brief
 from varlen.readers.tokenizers.base import PairTemplate, Tokenizer
 from varlen.readers.tokenizers.huggingface import Backend, Transformers, load
-from varlen.readers.tokenizers.simple import Alphabet, Bytes, Encoder, Tiktoken
+from varlen.readers.tokenizers.simple import Alphabet, Bytes, BytesChat, Encoder, Tiktoken
 from varlen.recipe import schema
 
 __all__ = ["PairTemplate", "Tokenizer", "open_tokenizer"]
+
+_BUILT_IN = {"bytes": Bytes, "bytes_chat": BytesChat}
 
 
 def open_tokenizer(given: Any, where: str) -> Tokenizer:
@@ -20,7 +22,7 @@ def open_tokenizer(given: Any, where: str) -> Tokenizer:
     if isinstance(given, schema.Tokenizer):
         return Alphabet(given.alphabet) if given.alphabet else Tiktoken.named(str(given.tiktoken), where)
     if isinstance(given, str):
-        return Bytes() if given == "bytes" else load(given, where)
+        return _BUILT_IN[given]() if given in _BUILT_IN else load(given, where)
     if hasattr(given, "all_special_ids"):
         return Transformers(given)
     if hasattr(given, "post_processor"):

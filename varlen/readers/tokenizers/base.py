@@ -49,8 +49,7 @@ class Tokenizer(ABC):
         encoded = iter(self.encode([self.word_prefix + word for words in sentences for word in words]))
         grouped = [[next(encoded) for _ in words] for words in sentences]
         return [
-            (list(chain.from_iterable(words)), [at for at, ids in enumerate(words) for _ in ids])
-            for words in grouped
+            (list(chain.from_iterable(words)), [at for at, ids in enumerate(words) for _ in ids]) for words in grouped
         ]
 
     def identity(self) -> object:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os.path
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from varlen.errors import RecipeError, SampleError, brief
 from varlen.extras import require
 from varlen.readers.tokenizers.base import Ids, Tokenizer
 from varlen.readers.tokenizers.huggingface import Backend, Transformers
+from varlen.readers.tokenizers.simple import BytesChat
 
 _MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _STAND_IN = "\ue000"  # a private-use character, which no template writes and no filter trims
@@ -28,18 +29,71 @@ class Rendered(NamedTuple):
 
 def _shared(first: str, second: str) -> int:
     """The length of the two texts' common start."""
-    return len(second) if first.startswith(second) else len(os.path.commonprefix([first, second]))
+    if first.startswith(second):
+        return len(second)
+    return next((at for at, (one, other) in enumerate(zip(first, second)) if one != other), len(first))
 
 
-class Chat:
+class Chat(ABC):
     """Renders and encodes chats. With `generate`, a last assistant turn gives way to the generation prompt."""
 
-    def __init__(self, tokenizer: Tokenizer, generate: bool, where: str) -> None:
-        if not isinstance(tokenizer, Transformers) or not tokenizer.original.chat_template:
-            raise RecipeError(
-                f"{where}: the tokenizer has no chat template. Use an instruction-tuned model's tokenizer, "
-                "set its chat_template and pass it as tokenizer=, or write the format out with parts"
-            )
+    def __init__(self, generate: bool) -> None:
+        self._generate = generate
+
+    def render(self, chat: Any) -> Any:
+        """One chat, checked and ready for `encode`."""
+        messages = _messages(chat)
+        if not self._generate:
+            answers = [at for at, each in enumerate(messages) if each["role"] == "assistant" and _says_something(each)]
+            return self._render(messages, answers)
+        return self._render(messages[:-1] if messages[-1]["role"] == "assistant" else messages, [])
+
+    @abstractmethod
+    def _render(self, messages: list[Message], answers: list[int]) -> Any: ...
+
+    @abstractmethod
+    def encode(self, chats: list[Any]) -> list[tuple[Ids, np.ndarray]]:
+        """Each rendered chat's ids, and which of them are learned."""
+
+
+def open_chat(tokenizer: Tokenizer, generate: bool, where: str) -> Chat:
+    if isinstance(tokenizer, BytesChat):
+        return _PlainChat(generate)
+    if isinstance(tokenizer, Transformers) and tokenizer.original.chat_template:
+        return _TemplateChat(tokenizer, generate, where)
+    raise RecipeError(
+        f"{where}: the tokenizer has no chat template. Use an instruction-tuned model's tokenizer or bytes_chat, "
+        "set its chat_template and pass it as tokenizer=, or write the format out with parts"
+    )
+
+
+class _PlainChat(Chat):
+    """Each turn is the bytes of `ROLE: CONTENT`, and EOS."""
+
+    def _render(self, messages: list[Message], answers: list[int]) -> list[tuple[str, bool, bool]]:
+        """Stretches of text, each with whether it is learned and whether EOS closes it."""
+        stretches = []
+        for at, message in enumerate(messages):
+            stretches += [
+                (f"{message['role']}: ", False, False),
+                (str(message.get("content") or ""), at in answers, True),
+            ]
+        return stretches + [("assistant: ", False, False)] * self._generate
+
+    def encode(self, chats: list[Any]) -> list[tuple[Ids, np.ndarray]]:
+        encoded = []
+        for stretches in chats:
+            pieces = [text.encode() + bytes([BytesChat.eos]) * closed for text, _, closed in stretches]
+            learned = np.repeat([learn for _, learn, _ in stretches], list(map(len, pieces)))
+            encoded.append((list(b"".join(pieces)), learned))
+        return encoded
+
+
+class _TemplateChat(Chat):
+    """A transformers tokenizer's own template, with or without generation markers."""
+
+    def __init__(self, tokenizer: Transformers, generate: bool, where: str) -> None:
+        super().__init__(generate)
         if not isinstance(tokenizer.encoder, Backend):
             raise RecipeError(f"{where}: needs a fast tokenizer, which can say where each token stands")
         require("jinja2", "text", where)
@@ -47,23 +101,13 @@ class Chat:
         self._backend = tokenizer.encoder
         added = [re.escape(token) for token in self._tokenizer.get_added_vocab() if token.strip()]
         self._added = re.compile("|".join(sorted(added, key=len, reverse=True)) or "(?!)")
-        self._generate = generate
         self._marked = bool(_MARKER.search(self._tokenizer.get_chat_template()))
 
-    def render(self, chat: Any) -> Rendered:
-        messages = _messages(chat)
-        if self._generate:
-            if messages[-1]["role"] == "assistant":
-                messages = messages[:-1]
-            return Rendered(self._apply(messages, tokenize=False, add_generation_prompt=True), [], messages)
-        text = self._apply(messages, tokenize=False)
-        answers = [
-            at for at, each in enumerate(messages) if each["role"] == "assistant" and _says_something(each)
-        ]
+    def _render(self, messages: list[Message], answers: list[int]) -> Rendered:
+        text = self._apply(messages, tokenize=False, add_generation_prompt=self._generate)
         return Rendered(text, [self._turn(text, messages, at) for at in answers], messages)
 
     def encode(self, chats: list[Rendered]) -> list[tuple[Ids, np.ndarray]]:
-        """Each chat's ids, and which of them are learned."""
         encoded = self._backend.encode_spans([chat.text for chat in chats])
         return [(ids, self._learned(chat, spans)) for chat, (ids, spans) in zip(chats, encoded)]
 

@@ -117,9 +117,7 @@ class Backend(Tokenizer):
 
     def encode_spans(self, texts: list[str]) -> list[tuple[Ids, list[tuple[int, int]]]]:
         """Each text's ids, and for each id its span of characters."""
-        return [
-            (each.ids, each.offsets) for each in self.backend.encode_batch(texts, add_special_tokens=False)
-        ]
+        return [(each.ids, each.offsets) for each in self.backend.encode_batch(texts, add_special_tokens=False)]
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         decoded = [self._backend.decode([each], skip_special_tokens=False) for each in ids]
@@ -145,9 +143,7 @@ class _Slow(Tokenizer):
         single, pair = tokenizer("a", **flags), tokenizer("a", "a", **flags)
         count, start = len(self.encode(["a"])[0]), single["special_tokens_mask"].index(0)
         self.head, self.tail = tuple(single["input_ids"][:start]), tuple(single["input_ids"][start + count :])
-        self.pair = _stretches(
-            pair["input_ids"], pair["special_tokens_mask"], pair["token_type_ids"], count, count
-        )
+        self.pair = _stretches(pair["input_ids"], pair["special_tokens_mask"], pair["token_type_ids"], count, count)
 
     def encode(self, texts: list[str]) -> list[Ids]:
         return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []

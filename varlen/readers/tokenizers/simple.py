@@ -24,6 +24,10 @@ class Bytes(Tokenizer):
         return [names.get(each) or (chr(each) if 0 < each < 128 else f"<{each:02X}>") for each in ids]
 
 
+class BytesChat(Bytes):
+    """`Bytes` with a chat format of its own, for trying chats out without a download."""
+
+
 class Alphabet(Tokenizer):
     """One id for each character, from 1. Id 0 is the pad, and CTC's blank."""
 
@@ -68,9 +72,7 @@ class Tiktoken(Tokenizer):
         tiktoken = require("tiktoken", "text", f"{where}.tiktoken")
         known = tiktoken.list_encoding_names()
         if name not in known:
-            raise RecipeError(
-                f"{where}.tiktoken: found {name!r}; allowed: {', '.join(known)}.{nearest(name, known)}"
-            )
+            raise RecipeError(f"{where}.tiktoken: found {name!r}; allowed: {', '.join(known)}.{nearest(name, known)}")
         try:
             return cls(tiktoken.get_encoding(name))
         except (OSError, ValueError) as error:
@@ -96,9 +98,7 @@ class Encoder(Tokenizer):
             setattr(self, name, getattr(encoder, f"{name}_token_id", None))
         size = getattr(encoder, "vocab_size", None)
         self.size = size() if callable(size) else size
-        self.special = frozenset(
-            each for each in (self.pad, self.bos, self.eos, self.mask) if each is not None
-        )
+        self.special = frozenset(each for each in (self.pad, self.bos, self.eos, self.mask) if each is not None)
 
     def encode(self, texts: list[str]) -> list[Ids]:
         return [list(self._encoder.encode(text)) for text in texts]
