@@ -1,0 +1,109 @@
+"""Batches as two arrays of offsets into one array of samples, so that a plan holds no Python objects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+
+def positions(count: int) -> np.ndarray:
+    """0 to `count - 1`, in four bytes each where that is enough."""
+    return np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+
+
+def rising(keys: np.ndarray) -> np.ndarray:
+    """The stable order of keys that are not negative, in linear time: a radix sort, 16 bits a pass."""
+    order = positions(len(keys))
+    for shift in range(0, int(keys.max(initial=0)).bit_length(), 16):
+        digits = (keys[order] >> shift if shift else keys).astype(np.uint16)
+        order = order[np.argsort(digits, kind="stable")]
+    return order
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Batch `i` is `samples[starts[i]:stops[i]]`. Reordering or splitting batches moves no sample.
+
+    Attributes:
+        seams: where each packed row starts in `samples`; None when every sample is a row.
+    """
+
+    samples: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    seams: np.ndarray | None = None
+
+    @classmethod
+    def cut(cls, samples: np.ndarray, starts: np.ndarray, seams: np.ndarray | None = None) -> Batches:
+        """Batches that follow each other without a gap, to the end of `samples`."""
+        return cls(samples, starts, np.append(starts, len(samples))[1:], seams)
+
+    @classmethod
+    def join(cls, parts: Sequence[Batches]) -> Batches:
+        """The padded batches of these parts, in order."""
+        if len(parts) == 1:
+            return parts[0]
+        nothing = np.zeros(0, dtype=np.int32)
+        offsets = np.cumsum([0] + [len(part.samples) for part in parts])
+        return cls.cut(
+            np.concatenate([nothing] + [part.samples for part in parts]),
+            np.concatenate([nothing] + [part.starts + offset for part, offset in zip(parts, offsets)]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.samples[self.starts[index] : self.stops[index]]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The samples in each batch."""
+        return self.stops - self.starts
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The rows in each batch."""
+        if self.seams is None:
+            return self.sizes
+        return np.searchsorted(self.seams, self.stops) - np.searchsorted(self.seams, self.starts)
+
+    def take(self, which: np.ndarray | slice) -> Batches:
+        """These batches, in this order."""
+        return replace(self, starts=self.starts[which], stops=self.stops[which])
+
+    def costs(self, widths: np.ndarray) -> np.ndarray:
+        """Each batch's steps, given `[fields, samples]` widths: rows × width, or what is packed in it."""
+        edges = np.union1d(self.starts, self.stops)
+        edges = edges[edges < len(self.samples)]
+        place = np.searchsorted(edges, self.starts)
+        if self.seams is not None:
+            return np.add.reduceat(widths[0][self.samples], edges, dtype=np.int64)[place]
+        widest = [np.maximum.reduceat(field[self.samples], edges)[place] for field in widths]
+        return self.sizes * np.sum(widest, axis=0, dtype=np.int64)
+
+    def split(self, count: int) -> Batches:
+        """Halve the batches with most rows until there are `count`, or each is one sample.
+
+        The order of the samples is kept, and a packed row is cut only when no batch has two.
+        """
+        batches = self
+        while len(batches) < min(count, batches.sizes.sum()):
+            if batches.rows.max() == 1:
+                return batches._split_rows(count)
+            batches = batches._halve(count - len(batches))
+        return batches
+
+    def _split_rows(self, count: int) -> Batches:
+        pieces = replace(self, seams=None).split(count)
+        return replace(pieces, seams=np.sort(pieces.starts))
+
+    def _halve(self, most: int) -> Batches:
+        rows = self.rows
+        chosen = np.argsort(-rows, kind="stable")[:most]
+        chosen = np.sort(chosen[rows[chosen] > 1])
+        starts, half = self.starts[chosen], (rows[chosen] + 1) // 2
+        cuts = starts + half if self.seams is None else self.seams[np.searchsorted(self.seams, starts) + half]
+        return replace(self, starts=np.insert(self.starts, chosen + 1, cuts), stops=np.insert(self.stops, chosen, cuts))

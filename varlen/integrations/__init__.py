@@ -1,0 +1,1 @@
+"""varlen in training frameworks. Each module imports its framework, so this package imports none."""
