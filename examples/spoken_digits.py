@@ -20,22 +20,19 @@ import varlen
 
 
 class Recogniser(nn.Module):
-    def __init__(self, mean, deviation, width=96):
+    def __init__(self, features=39, width=96):
         super().__init__()
-        self.mean, self.deviation = mean, deviation
-        self.gru = nn.GRU(len(mean), width, batch_first=True)
+        self.gru = nn.GRU(features, width, batch_first=True)
         self.head = nn.Linear(width, 10)
 
     def forward(self, frames, mask):
-        states, _ = self.gru((frames - self.mean) / self.deviation)
+        states, _ = self.gru(frames)
         # Padding is on the right, where it reaches no real state; the mask keeps it out of the average.
         return self.head((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
 
 
 def train(rows, collate, epochs):
-    batch = collate(rows)
-    frames = batch["audio"][batch["audio_mask"]]
-    model = Recogniser(frames.mean(0), frames.std(0))
+    model = Recogniser()
     optimizer = torch.optim.AdamW(model.parameters())
     loader = DataLoader(rows, batch_size=16, shuffle=True, collate_fn=collate)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=epochs * len(loader))
@@ -53,9 +50,7 @@ def train(rows, collate, epochs):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path, default=os.environ.get("VARLEN_DATA", "."))
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)

@@ -68,9 +68,7 @@ def oversized_files(folder):
     header.set_data_shape((30000, 30000, 100))
     (folder / "huge.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(1000)))
     with (folder / "huge.npy").open("wb") as file:
-        np.lib.format.write_array_header_1_0(
-            file, {"descr": "<f4", "fortran_order": False, "shape": (9999,) * 3}
-        )
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (9999,) * 3})
     save(dicom(voxels(2, 4, 4), Rows=60000, Columns=60000), folder / "huge.dcm")
     tifffile.imwrite(folder / "huge.tif", voxels(8, 8), compression="zlib", metadata=None)
     with tifffile.TiffFile(folder / "huge.tif", mode="r+b") as file:
@@ -91,9 +89,7 @@ def oversized_files(folder):
 
 def read(path):
     audio = path.suffix in AUDIO
-    source = (
-        open_clip(path, root=None, sample_rate=16000, input_rate=None) if audio else open_volume(path, None)
-    )
+    source = open_clip(path, root=None, sample_rate=16000, input_rate=None) if audio else open_volume(path, None)
     return source.shape, source.read()
 
 

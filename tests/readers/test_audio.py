@@ -127,9 +127,7 @@ def test_a_decoder_object_gives_its_samples_and_rate():
 def test_only_what_is_kept_is_decoded(tmp_path, monkeypatch, suffix):
     path = sound_file(tmp_path / f"clip{suffix}", noise(50000))
     counts, read = [], soundfile.SoundFile.read
-    monkeypatch.setattr(
-        soundfile.SoundFile, "read", lambda f, n, **how: counts.append(n) or read(f, n, **how)
-    )
+    monkeypatch.setattr(soundfile.SoundFile, "read", lambda f, n, **how: counts.append(n) or read(f, n, **how))
     assert len(clip(path, 8000)) == 25000
     collated("audio", path, length={"source": "noise", "max": 100})
     assert counts == [100]
@@ -158,12 +156,7 @@ def test_an_mp3_that_does_not_state_its_length(tmp_path):
     source = clip(overestimated)
     assert len(source) == len(source.read()) < soundfile.info(io.BytesIO(overestimated)).frames
     assert len(source) >= 33000
-    refused(
-        "audio",
-        {"bytes": without_header(noise(90000) * np.geomspace(1, 1e-6, 90000))},
-        "corrupt_file",
-        "Xing",
-    )
+    refused("audio", {"bytes": without_header(noise(90000) * np.geomspace(1, 1e-6, 90000))}, "corrupt_file", "Xing")
 
 
 def test_a_file_that_shrinks_after_its_header_was_read(tmp_path):

@@ -24,10 +24,7 @@ def mapped(tmp_path):
 def test_the_last_window_is_not_lost(container):
     windows = TokenWindows(container(range(10)), 4)
     assert len(windows) == 6
-    assert items([windows[0], windows[-1]]) == [
-        ([0, 1, 2, 3], [1, 2, 3, 4], 0),
-        ([5, 6, 7, 8], [6, 7, 8, 9], 5),
-    ]
+    assert items([windows[0], windows[-1]]) == [([0, 1, 2, 3], [1, 2, 3, 4], 0), ([5, 6, 7, 8], [6, 7, 8, 9], 5)]
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3, 7])
@@ -81,9 +78,7 @@ def test_a_spawned_worker_reads_the_same_windows(mapped):
     assert items(loader) == items(windows)
 
 
-@pytest.mark.parametrize(
-    ("count", "ratio", "tail"), [(10, 0.1, 1), (10, 0.9, 9), (5, 0.1, 1), (9, 0, 0), (9, 1, 9)]
-)
+@pytest.mark.parametrize(("count", "ratio", "tail"), [(10, 0.1, 1), (10, 0.9, 9), (5, 0.1, 1), (9, 0, 0), (9, 1, 9)])
 def test_split_tail(count, ratio, tail):
     ids = list(range(count))
     assert split_tail(ids, ratio) == (ids[: count - tail], ids[count - tail :])

@@ -54,12 +54,7 @@ def test_enhanced_frames_are_ordered_and_rescaled_one_by_one(tmp_path):
 @pytest.mark.parametrize("z", [None, 7])
 @pytest.mark.parametrize(
     "syntax",
-    [
-        uid.ExplicitVRLittleEndian,
-        uid.ImplicitVRLittleEndian,
-        uid.DeflatedExplicitVRLittleEndian,
-        uid.RLELossless,
-    ],
+    [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian, uid.DeflatedExplicitVRLittleEndian, uid.RLELossless],
 )
 def test_frames_without_positions_keep_their_order_in_any_transfer_syntax(tmp_path, syntax, z):
     dataset = dicom(STACK, z)
@@ -141,12 +136,7 @@ def test_a_missing_slice_is_an_error_unless_the_files_are_listed(tmp_path, heigh
 
 @pytest.mark.parametrize(
     ("heights", "numbers"),
-    [
-        ([0, 2, 6, 8], [1, 2, 3, 4]),
-        ([0, 2, 4, 6], [1, 2, 5, 6]),
-        ([0, 1, 2, 3, 5, 7], None),
-        ([0, 1, 2, 10], None),
-    ],
+    [([0, 2, 6, 8], [1, 2, 3, 4]), ([0, 2, 4, 6], [1, 2, 5, 6]), ([0, 1, 2, 3, 5, 7], None), ([0, 1, 2, 10], None)],
 )
 def test_uneven_spacing_or_numbering_alone_is_no_missing_slice(tmp_path, heights, numbers):
     assert order(series(tmp_path / "ct", heights, numbers)) == list(range(len(heights)))

@@ -86,13 +86,7 @@ def test_every_failure_is_told(server, dataset, tmp_path):
 
 @pytest.mark.parametrize(
     ("page", "words"),
-    [
-        ("/cut", "996 bytes"),
-        ("/drip", "timed out"),
-        ("/page", "web page"),
-        ("/binary", "utf-8"),
-        ("/empty", "no text"),
-    ],
+    [("/cut", "996 bytes"), ("/drip", "timed out"), ("/page", "web page"), ("/binary", "utf-8"), ("/empty", "no text")],
 )
 def test_a_bad_download_leaves_nothing(server, tmp_path, page, words):
     with pytest.raises(VarlenError, match=words):

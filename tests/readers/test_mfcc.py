@@ -21,9 +21,7 @@ def reference(waveform, backend, rate=16000, n_mfcc=13, deltas=0, top_db=80, fmi
     if backend == "librosa":
         power = librosa.feature.melspectrogram(y=waveform, sr=rate, fmin=fmin, fmax=fmax, **sizes)
         frames = librosa.feature.mfcc(S=librosa.power_to_db(power, top_db=top_db), n_mfcc=n_mfcc)
-        return np.concatenate(
-            [frames, *(librosa.feature.delta(frames, order=k + 1) for k in range(deltas))]
-        ).T
+        return np.concatenate([frames, *(librosa.feature.delta(frames, order=k + 1) for k in range(deltas))]).T
     transform = torchaudio.transforms.MFCC(rate, n_mfcc, melkwargs={"f_min": fmin, "f_max": fmax, **sizes})
     transform.amplitude_to_DB.top_db = top_db
     parts = [transform(torch.from_numpy(waveform))]
@@ -119,12 +117,7 @@ def test_a_waveform_that_is_not_finite(backend, poison):
 @backends
 @pytest.mark.parametrize(
     ("options", "key"),
-    [
-        ({"fmax": 11000}, "fmax"),
-        ({"fmin": 4000}, "fmin"),
-        ({"n_fft": 32}, "n_mels"),
-        ({"n_mfcc": 41}, "n_mfcc"),
-    ],
+    [({"fmax": 11000}, "fmax"), ({"fmin": 4000}, "fmin"), ({"n_fft": 32}, "n_mels"), ({"n_mfcc": 41}, "n_mfcc")],
 )
 def test_filters_that_cannot_work_are_a_recipe_error(backend, options, key):
     with pytest.raises(varlen.RecipeError, match=f"fields.x.mfcc.{key}"):

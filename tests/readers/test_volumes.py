@@ -52,9 +52,7 @@ def test_nifti_ranks_scaling_and_colours(tmp_path, name):
     assert_reads_as(nifti(path, STACK[0]), STACK[:1])
     assert_reads_as(nifti(path, STACK, scale=(2.5, -3)), np.moveaxis(STACK, 2, 0) * 2.5 - 3)
     colours = voxels(4, 5, 2, 3)
-    assert_reads_as(
-        nifti(path, colours.view([(c, "u1") for c in "RGB"])[..., 0]), colours.transpose(2, 3, 0, 1)
-    )
+    assert_reads_as(nifti(path, colours.view([(c, "u1") for c in "RGB"])[..., 0]), colours.transpose(2, 3, 0, 1))
     ids = STACK.astype(np.int64) + 2**60
     assert_reads_as(nifti(path, ids), np.moveaxis(ids, 2, 0), dtype="int64")
     refused("image", nifti(path, STACK.astype(np.complex64)), "wrong_type", "complex64")

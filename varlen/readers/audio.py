@@ -102,17 +102,11 @@ def _numbers(value: Any) -> np.ndarray:
             value = [_numbers(channel) for channel in value]
         samples = np.asarray(value)
     except ValueError as error:
-        raise SampleError(
-            f"found channels or items of unequal length. Give {_FORMS}", "wrong_shape"
-        ) from error
+        raise SampleError(f"found channels or items of unequal length. Give {_FORMS}", "wrong_shape") from error
     except (TypeError, RuntimeError) as error:
-        raise SampleError(
-            f"the waveform is not a plain array ({error}). Give {_FORMS}", "wrong_type"
-        ) from error
+        raise SampleError(f"the waveform is not a plain array ({error}). Give {_FORMS}", "wrong_type") from error
     if samples.dtype.kind not in "iuf":
-        raise SampleError(
-            f"found {brief(value)}, which is not made of real numbers. Give {_FORMS}", "wrong_type"
-        )
+        raise SampleError(f"found {brief(value)}, which is not made of real numbers. Give {_FORMS}", "wrong_type")
     return samples
 
 

@@ -56,9 +56,7 @@ class Dicom(Source):
                 for (frame, target), pixels in zip(wanted, decoded, strict=True):
                     pixels = np.moveaxis(pixels, 2, 0) if pixels.ndim == 3 else pixels
                     if pixels.shape != target.shape:
-                        raise corrupt(
-                            path, f"has pixels of shape {pixels.shape}, and promises {target.shape}"
-                        )
+                        raise corrupt(path, f"has pixels of shape {pixels.shape}, and promises {target.shape}")
                     target[...] = pixels
                     if (frame.slope, frame.intercept) != (1, 0):
                         target *= frame.slope
@@ -105,9 +103,7 @@ def _frames(path: Path, skip_others: bool) -> list[Frame]:
         count = int(dataset.get("NumberOfFrames") or 1)
         channels = [int(dataset.SamplesPerPixel)] if dataset.SamplesPerPixel > 1 else []
         shape = (*channels, int(dataset.Rows), int(dataset.Columns))
-        dtype = require("pydicom.pixels.utils", "image", "Reading DICOM").pixel_dtype(
-            dataset, key != _PIXELS[0]
-        )
+        dtype = require("pydicom.pixels.utils", "image", "Reading DICOM").pixel_dtype(dataset, key != _PIXELS[0])
         check_volume(path, (count, *shape), dtype)
         _check_pixels(path, dataset, key, count)
         seekable = count > 1 and bool(dataset.preamble) and dataset.file_meta.TransferSyntaxUID != _DEFLATED
@@ -125,10 +121,7 @@ def _frames(path: Path, skip_others: bool) -> list[Frame]:
 
 def _geometry(path: Path, dataset: Any, place: int) -> dict[str, Any]:
     """A frame's position, orientation and scale. Enhanced files hold them by frame, or for all in a group."""
-    own, shared = (
-        dataset.get("PerFrameFunctionalGroupsSequence"),
-        dataset.get("SharedFunctionalGroupsSequence"),
-    )
+    own, shared = (dataset.get("PerFrameFunctionalGroupsSequence"), dataset.get("SharedFunctionalGroupsSequence"))
     groups = ([own[place]] if own else []) + ([shared[0]] if shared else [])
 
     def numbers(sequence: str, key: str, count: int) -> tuple[float, ...] | None:

@@ -22,8 +22,7 @@ def named(origin: Path | str) -> str:
 def corrupt(origin: Path | str, cause: str) -> SampleError:
     """The error for a file that is damaged or is not what it seems."""
     return SampleError(
-        f"{named(origin)} {cause}. Replace the file, or skip such samples with on_error: reject",
-        "corrupt_file",
+        f"{named(origin)} {cause}. Replace the file, or skip such samples with on_error: reject", "corrupt_file"
     )
 
 
@@ -41,8 +40,7 @@ def decoding(origin: Path | str, form: str) -> Iterator[None]:
         ) from error
     except MemoryError as error:
         raise SampleError(
-            f"{named(origin)} needs more memory than there is. Check that it is sound, or split it",
-            "too_large",
+            f"{named(origin)} needs more memory than there is. Check that it is sound, or split it", "too_large"
         ) from error
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):

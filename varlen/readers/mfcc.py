@@ -45,19 +45,13 @@ class Mfcc:
                 f"the FFT's bins of {sample_rate / options.n_fft:g} Hz. Lower n_mels, or raise n_fft"
             )
         # With each row twice, the bank's product also adds the squares of real and imaginary parts.
-        self._arrays = (
-            window,
-            bank.repeat(2, axis=0).astype(window.dtype),
-            (dct * _DECIBELS).astype(np.float32),
-        )
+        self._arrays = (window, bank.repeat(2, axis=0).astype(window.dtype), (dct * _DECIBELS).astype(np.float32))
 
     def frames(self, clip: Source) -> Source:
         """The clip's [T, features] frames. Nothing is decoded until they are taken."""
         options = self.options
         count = 1 + (len(clip) - options.n_fft % 2) // options.hop_length if len(clip) else 0
-        check_size(
-            CLIP_BYTES, f"a clip of {count:,} MFCC frames", 4 * count * max(self.features, options.n_mels)
-        )
+        check_size(CLIP_BYTES, f"a clip of {count:,} MFCC frames", 4 * count * max(self.features, options.n_mels))
         return _Frames(self, clip, count)
 
     def compute(self, waveform: np.ndarray) -> np.ndarray:
@@ -83,9 +77,7 @@ class Mfcc:
         windows = torch.from_numpy(padded).unfold(0, options.n_fft, options.hop_length)
         count, block = windows.shape[0], _BLOCK // options.n_fft
         power = bank.new_empty((count, options.n_mels))
-        for some, out in (
-            zip(windows.split(block), power.split(block)) if count > block else [(windows, power)]
-        ):
+        for some, out in zip(windows.split(block), power.split(block)) if count > block else [(windows, power)]:
             parts = torch.fft.rfft(some * window).view(window.dtype)
             torch.mm(parts.mul_(parts), bank, out=out)
         return power
@@ -133,9 +125,7 @@ def _check_options(options: schema.Mfcc, sample_rate: int, where: str) -> None:
 def _librosa_matrices(options: schema.Mfcc, rate: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The window [n_fft], the filter bank [bins, n_mels] and the DCT [n_mels, n_mfcc]."""
     filters = require("librosa.filters", "audio", "MFCC")
-    bank = filters.mel(
-        sr=rate, n_fft=options.n_fft, n_mels=options.n_mels, fmin=options.fmin, fmax=options.fmax
-    )
+    bank = filters.mel(sr=rate, n_fft=options.n_fft, n_mels=options.n_mels, fmin=options.fmin, fmax=options.fmax)
     dct = require("scipy.fft", "audio", "MFCC").dct(np.eye(options.n_mels), norm="ortho")
     # librosa's FFT is in float64. float32 follows it down to the usual floor, but not far under it.
     deep = options.top_db is None or options.top_db > 80
@@ -156,8 +146,7 @@ def _torchaudio_matrices(options: schema.Mfcc, rate: int) -> tuple[np.ndarray, n
     mfcc = torchaudio.transforms.MFCC(rate, options.n_mfcc, melkwargs=sizes)
     mel = mfcc.MelSpectrogram
     window, bank, dct = (
-        tensor.float().numpy(force=True)
-        for tensor in (mel.spectrogram.window, mel.mel_scale.fb, mfcc.dct_mat)
+        tensor.float().numpy(force=True) for tensor in (mel.spectrogram.window, mel.mel_scale.fb, mfcc.dct_mat)
     )
     return window, bank, dct
 

@@ -61,7 +61,5 @@ class Nifti(Source):
             content = file.read(self._size)
             file.read(1 << 20)  # gzip compares its checksum only on reaching the end
         if len(content) < self._size:
-            raise corrupt(
-                self._path, f"is truncated: it has {len(content):,} of {self._size:,} bytes of voxels"
-            )
+            raise corrupt(self._path, f"is truncated: it has {len(content):,} of {self._size:,} bytes of voxels")
         return np.frombuffer(content, self.dtype).reshape(self._layout)

@@ -94,8 +94,7 @@ class Tiff(Source):
         sizes = [series.size for series in file.series if not series.keyframe.is_reduced]
         if len(sizes) > 1 and (file.is_ome or sum(sizes) != len(pages) * pages[0].size):
             raise SampleError(
-                f"{named(self._path)} holds {len(sizes)} series. Save each to a file of its own",
-                "wrong_shape",
+                f"{named(self._path)} holds {len(sizes)} series. Save each to a file of its own", "wrong_shape"
             )
         return len(sizes) == 1
 

@@ -81,9 +81,7 @@ def _open_file(path: Path) -> Source:
         return pictures.Picture(path)
     stack = open_npy(path)
     if len(stack.shape) not in (3, 4):
-        raise SampleError(
-            f"{named(path)} has shape {stack.shape}. Save [S, H, W] or [S, C, H, W]", "wrong_shape"
-        )
+        raise SampleError(f"{named(path)} has shape {stack.shape}. Save [S, H, W] or [S, C, H, W]", "wrong_shape")
     return stack
 
 
@@ -115,8 +113,7 @@ def _open_slices(paths: list[Path], formats: list[str | None], origin: Path, who
         return _Slices(paths, formats, origin)
     if set(formats) - {"dicom", None}:
         raise SampleError(
-            f"the slices in {named(origin)} mix DICOM with other formats. Keep one stack's files together",
-            "wrong_type",
+            f"the slices in {named(origin)} mix DICOM with other formats. Keep one stack's files together", "wrong_type"
         )
     return dicom.Dicom(paths, origin, whole)
 
