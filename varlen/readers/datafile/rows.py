@@ -1,0 +1,82 @@
+"""What every format gives: rows, and errors that name a line."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn, Protocol
+
+from varlen.errors import SampleError, VarlenError
+
+
+class DataError(VarlenError):
+    """A data file, or one line of it, cannot be read. Raise it without `path`: `DataFile` adds that."""
+
+    def __init__(self, cause: str, line: int | None = None, path: object = None) -> None:
+        place = ", ".join(str(part) for part in (path, line and f"line {line}") if part)
+        super().__init__(f"{place}: {cause}" if place else cause)
+        self.cause, self.line, self.path = cause, line, path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cause, self.line, self.path)
+
+
+class Rows(Protocol):
+    """One format's view of a file."""
+
+    def __len__(self) -> int: ...
+
+    def row(self, index: int) -> Any:
+        """Parse one row, or raise `DataError`."""
+
+    def line(self, index: int) -> int | None:
+        """The line on which a row starts, where the format has lines."""
+
+
+@functools.lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """A column's name without the differences that people do not mean: `Sample Rate ` is `sample_rate`."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+class Row(dict[str, Any]):
+    """A dict in which a key that is absent finds the one column that differs only in case or spaces."""
+
+    __slots__ = ()
+
+    def _match(self, key: object) -> str | None:
+        matches = [name for name in self if fold(name) == fold(key)] if isinstance(key, str) else []
+        return matches[0] if len(matches) == 1 else None
+
+    def __missing__(self, key: str) -> Any:
+        name = self._match(key)
+        if name is None:
+            raise KeyError(key)
+        return self[name]
+
+    def __contains__(self, key: object) -> bool:
+        return dict.__contains__(self, key) or self._match(key) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+class BadRow(Mapping[str, Any]):
+    """Stands in a batch for a row that cannot be parsed, so that the recipe's `on_error` decides its fate."""
+
+    def __init__(self, error: DataError) -> None:
+        self.error = error
+
+    def _fail(self) -> NoReturn:
+        raise SampleError(str(self.error), "corrupt_file")
+
+    def __getitem__(self, key: str) -> Any:
+        self._fail()
+
+    def __iter__(self) -> Iterator[str]:
+        self._fail()
+
+    def __len__(self) -> int:
+        self._fail()
