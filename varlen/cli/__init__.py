@@ -1,0 +1,5 @@
+"""The `varlen` command."""
+
+from varlen.cli.arguments import main
+
+__all__ = ["main"]

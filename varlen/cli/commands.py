@@ -1,0 +1,120 @@
+"""Each command calls one public function and prints its result. A docstring here is the command's help."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from varlen import inspection
+from varlen.cli import reports
+from varlen.cli.demo_data import write_clinic
+from varlen.cli.terminal import Terminal, working
+from varlen.errors import VarlenError
+from varlen.inspection.data import imported
+from varlen.recipe.json_schema import recipe_schema
+from varlen.recipe.loading import load_recipe
+from varlen.recipe.schema import Recipe
+from varlen.recipe.shipped import shipped_names, shipped_text
+
+
+@contextlib.contextmanager
+def _writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise VarlenError(f"{path} cannot be written ({error.strerror}). Choose another place") from None
+
+
+def _inputs(arguments: Namespace) -> tuple[Recipe, Any]:
+    data = imported(arguments.data)
+    return load_recipe(arguments.recipe, arguments.overrides), data
+
+
+def suggest(arguments: Namespace) -> int:
+    """Show the data's lengths and what each policy costs, and write a recipe."""
+    output = arguments.output
+    if output and os.path.lexists(output) and not arguments.force:
+        raise VarlenError(f"{output} exists. Choose another name, or add --force to overwrite it")
+    terminal = Terminal("" if output or sys.stdout.isatty() else "# ")
+    with working("Reading") as progress:
+        suggestion = inspection.suggest(arguments.data, root=arguments.root, progress=progress)
+    reports.print_suggestion(terminal, suggestion)
+    if not output:
+        print(suggestion.text, end="")
+        return 0
+    with _writing(output), open(output, "w" if arguments.force else "x", encoding="utf-8") as file:
+        file.write(suggestion.text)
+    terminal.say(f"Wrote {output}. Read its comments, then run varlen check on it.")
+    return 0
+
+
+def check(arguments: Namespace) -> int:
+    """Run all the data through a recipe, and report what would go wrong in training."""
+    terminal = None if arguments.json else Terminal()
+    with working("Checking") as progress:
+        recipe, data = _inputs(arguments)
+        report = inspection.check(recipe, data, root=arguments.root, spawn=arguments.spawn, progress=progress)
+    if terminal:
+        reports.print_report(terminal, report)
+    else:
+        print(json.dumps(report.to_dict(), indent=2))
+    return 0 if report.ok else 1
+
+
+def show(arguments: Namespace) -> int:
+    """Show one batch: its tokens and targets, and what is padding and what was cut."""
+    terminal = Terminal()
+    with working("Reading"):
+        recipe, data = _inputs(arguments)
+        view = inspection.show(recipe, data, root=arguments.root, samples=arguments.samples, start=arguments.start)
+    reports.print_batch(terminal, view)
+    reports.print_tokens(terminal, view, whole=arguments.all)
+    return _plot(terminal, view, arguments.plot)
+
+
+def _plot(terminal: Terminal, view: inspection.View, path: str | None) -> int:
+    if path:
+        with _writing(path):
+            view.plot(path)
+        terminal.say(f"Wrote {path}.")
+    return 0
+
+
+def demo(arguments: Namespace) -> int:
+    """Batch generated text, audio files and volumes through a shipped recipe."""
+    recipe, terminal = load_recipe("clinic", arguments.overrides), Terminal()
+    with tempfile.TemporaryDirectory() as folder, working("Generating"):
+        manifest = write_clinic(Path(folder), load_recipe("clinic"))
+        view = inspection.show(recipe, manifest)
+        report = inspection.check(recipe, manifest, spawn=False)
+    terminal.say(f"{report.samples} generated samples (made-up reports, tones in WAV files, NIfTI phantoms)", "bold")
+    terminal.say("through the shipped recipe clinic. To read it: varlen recipes clinic")
+    terminal.say()
+    reports.print_batch(terminal, view)
+    reports.print_report(terminal, report)
+    return _plot(terminal, view, arguments.plot) or int(not report.ok)
+
+
+def recipes(arguments: Namespace) -> int:
+    """List the shipped recipes, or print one."""
+    if arguments.name:
+        print(shipped_text(arguments.name), end="")
+        return 0
+    width = max(map(len, shipped_names()))
+    for name in shipped_names():
+        opening = shipped_text(name).partition("\n")[0]
+        print(f"{name:<{width}}  {opening.lstrip('# ') if opening.startswith('#') else ''}".rstrip())
+    return 0
+
+
+def schema(arguments: Namespace) -> int:
+    """Print the JSON Schema of recipes, for completion in editors."""
+    print(json.dumps(recipe_schema(), indent=2))
+    return 0

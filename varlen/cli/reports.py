@@ -1,0 +1,205 @@
+"""How a suggestion, a report and a batch look in a terminal."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from varlen.cli.terminal import Terminal
+from varlen.errors import brief
+from varlen.inspection import Report, Suggestion, View
+from varlen.inspection.strips import Strip
+
+_BAR = 36
+_RUN = 24  # of steps that are alike, the most that are printed
+
+
+def _share(value: float | None) -> str:
+    return "" if value is None else f"{value:.1%}"
+
+
+def _count(number: int, noun: str, ending: str = "s") -> str:
+    return f"{number:,} {noun}{ending * (number != 1)}"
+
+
+def _bytes(size: int) -> str:
+    power = min((len(str(size)) - 1) // 3, 3)
+    return f"{size:,} bytes" + f" ({size / 1000**power:.1f} {' kMG'[power]}B)" * (power > 0)
+
+
+def print_suggestion(terminal: Terminal, suggestion: Suggestion) -> None:
+    terminal.say(_count(suggestion.samples, "sample"))
+    rows = [(name, each.kind, each.found, each.policy or "") for name, each in suggestion.fields.items()]
+    terminal.table(["field", "kind", "found", "policy"], rows, "<<<<")
+    for name, profile in suggestion.fields.items():
+        if not profile.costs:
+            continue
+        terminal.say()
+        terminal.say(f"{name}: length in {profile.unit}", "bold")
+        terminal.table(profile.quantiles, [[f"{value:,}" for value in profile.quantiles.values()]], ">" * 6)
+        terminal.say()
+        most = max(count for _, _, count in profile.histogram)
+        bars = [
+            (f"{low:,}", "to", f"{high:,}", f"{count:,}", "█" * round(_BAR * count / most) or "▏" * bool(count))
+            for low, high, count in profile.histogram
+        ]
+        terminal.table([""] * 5, bars, "><>><")
+        terminal.say()
+        costs = [
+            (
+                cost.policy,
+                f"{cost.max:,}" if cost.max else "",
+                *map(_share, (cost.padding, cost.steps_lost, cost.samples_cut, cost.samples_dropped)),
+                "suggested" * (cost.policy == profile.policy),
+            )
+            for cost in profile.costs
+        ]
+        terminal.table(["policy", "max", "padding", "data lost", "samples cut", "dropped", ""], costs, "<>>>>><")
+    terminal.say()
+    terminal.say(
+        f"Padding is that of random batches of {suggestion.recipe.batching.batch_size}; build_loader's have far less."
+    )
+    if suggestion.warning:
+        terminal.say(f"Warning: {suggestion.warning}", "yellow")
+    terminal.say()
+
+
+def print_report(terminal: Terminal, report: Report) -> None:
+    reasons = ", ".join(f"{reason} {count:,}" for reason, count in report.reasons.items())
+    terminal.say(
+        f"{_count(report.samples, 'sample')}, {report.rejected:,} rejected" + f" ({reasons})" * bool(reasons), "bold"
+    )
+    rows = [
+        (
+            name,
+            each["kind"],
+            each.get("policy", ""),
+            *(each.get("lengths", {}).get(at, "") for at in ("min", "median", "max")),
+            each.get("cropped", ""),
+            _share(each.get("padding_rate")),
+            _share(each.get("unknown_rate")),
+        )
+        for name, each in report.fields.items()
+    ]
+    if rows:
+        terminal.table(
+            ["field", "kind", "policy", "min", "median", "max", "cut", "padding", "unknown"], rows, "<<<>>>>>>"
+        )
+    if (batches := report.batches).get("count"):
+        count, shapes = _count(batches["count"], "batch", "es"), _count(batches["shapes"], "distinct shape")
+        terminal.say(f"An epoch has {count} of {shapes}; the largest batch takes {_bytes(batches['largest_bytes'])}.")
+        if batches["assumed"]:
+            terminal.say(f"Assumed: {batches['assumed']}.")
+    terminal.say()
+    totals = {"error": 0, "warning": 0}
+    for finding in report.findings:
+        terminal.say(finding, "red" if finding.level == "error" else "yellow")
+        if finding.more:
+            terminal.say(f"  ... and {finding.more:,} more like it")
+        totals[finding.level] += 1 + finding.more
+    terminal.say(
+        ", ".join(_count(count, level) for level, count in totals.items()), "bold green" if report.ok else "bold red"
+    )
+
+
+def print_batch(terminal: Terminal, view: View) -> None:
+    terminal.say(f"A batch of {_count(view.batch.size, 'sample')}", "bold")
+    rows: list[tuple[object, ...]] = []
+    for key, value in view.batch.items():
+        if isinstance(value, torch.Tensor):
+            values = brief(value.tolist()) if value.ndim == 1 else ""
+            rows.append((key, list(value.shape), str(value.dtype).removeprefix("torch."), values))
+        else:
+            rows.append((key, "", type(value).__name__, brief(value)))
+    terminal.table(["key", "shape", "dtype", "values"], rows, "<<<<")
+    for place, cause in view.left_out:
+        terminal.say(f"Left out, {place}: {cause}", "yellow")
+    for name, strips in view._strips.items():
+        if strips and not view.recipe.fields[name].follows:
+            terminal.say()
+            terminal.say(f"{name}: mask (█ real, · padding)", "bold")
+            masks = [
+                (
+                    each.place,
+                    _mask(each),
+                    f"{len(each.values):,} of {each.width:,}",
+                    f"{each.cut:,} cut" * bool(each.cut),
+                )
+                for each in strips
+            ]
+            terminal.table([""] * 4, masks, "<<><")
+    terminal.say()
+
+
+def _mask(strip: Strip) -> str:
+    cells = min(strip.width, 40)
+    edges = [at * strip.width / cells for at in range(cells + 1)] if cells else []
+    return "".join(
+        "█" if max(low, strip.start) < min(high, strip.stop) else "·" for low, high in itertools.pairwise(edges)
+    )
+
+
+def print_tokens(terminal: Terminal, view: View, whole: bool) -> None:
+    """A table for each sample of each field of ids. Tags stand beside the tokens that they follow."""
+    fields = view.recipe.fields
+    ids = {name: strips for name, strips in view._strips.items() if strips and strips[0].tokens is not None}
+    for name, strips in ids.items():
+        if fields[name].follows in ids:
+            continue
+        followers = [other for other in ids if fields[other].follows == name]
+        for at, strip in enumerate(strips):
+            terminal.say(f"{name}, {strip.place}", "bold")
+            tags = {other: ids[other][at] for other in followers}
+            # The first tags are the targets of a field that has none of its own.
+            taught = next((other for other, each in tags.items() if each.targets and not strip.targets), None)
+            targets = tags.pop(taught).targets if taught else strip.targets
+            rows = list(_token_rows(strip, targets, list(tags.values()), whole, view.recipe.batching.pack is None))
+            styles = ["green" if row[4] == "yes" else "" if row[1] != "" else "dim" for row in rows]
+            terminal.table(
+                ["position", "id", "token", "target", "learned", *tags], rows, ">><<<" + "<" * len(tags), styles
+            )
+            terminal.say()
+    if any(each.targets and each.targets.objective == "causal" and not each.targets.shift for each in fields.values()):
+        terminal.say("Targets are not shifted: the model predicts each from the tokens before it.")
+
+
+def _token_rows(
+    strip: Strip, targets: list[str | None] | None, others: list[Strip], whole: bool, padded: bool
+) -> Iterator[tuple[object, ...]]:
+    def note(position: str, text: str) -> tuple[str, ...]:
+        return (position, "", text, "", "", *[""] * len(others))
+
+    def padding(start: int, stop: int) -> list[tuple[str, ...]]:
+        span = f"{start}-{stop - 1}" if stop - start > 1 else str(start)
+        return [note(span, "(padding)")] * (padded and stop > start)
+
+    size, gaps = len(strip.values), dict(strip.gaps())
+    learned = [each is not None for each in targets or [None] * size]
+    shown = [whole or size <= 4 * _RUN] * size
+    for edge in (0, size, *gaps, *[at for at in range(1, size) if learned[at] != learned[at - 1]][:8]):
+        shown[max(edge - _RUN // 2, 0) : edge + _RUN // 2] = [True] * (
+            min(edge + _RUN // 2, size) - max(edge - _RUN // 2, 0)
+        )
+    yield from padding(0, strip.start)
+    for is_shown, run in itertools.groupby(range(size), shown.__getitem__):
+        steps = list(run)
+        if not is_shown:
+            yield note("...", f"({len(steps):,} more; --all prints them)")
+        for at in steps if is_shown else ():
+            if at in gaps:
+                yield note("", f"({gaps[at]:,} cut)")
+            target = (targets[at] if targets else None) or "-"
+            tags = [(other.tokens or [])[at] or "-" for other in others]
+            yield (
+                strip.start + at,
+                int(strip.values[at]),
+                (strip.tokens or [])[at] or "-",
+                target,
+                "yes" if learned[at] else "no",
+                *tags,
+            )
+    if size in gaps:
+        yield note("", f"({gaps[size]:,} cut)")
+    yield from padding(strip.stop, strip.width)

@@ -1,0 +1,68 @@
+"""Printing through rich, with every string taken as plain text."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from varlen.extras import require
+from varlen.inspection.data import Progress
+from varlen.inspection.visible import visible
+
+
+def _rich(module: str) -> Any:
+    return require(f"rich.{module}", "cli", "Printing tables")
+
+
+class Terminal:
+    """`prefix` opens every line: `# ` keeps a report out of the way of the YAML that follows it."""
+
+    def __init__(self, prefix: str = "") -> None:
+        width = None if sys.stdout.isatty() else 200
+        self._console = _rich("console").Console(markup=False, emoji=False, highlight=False, width=width)
+        self._prefix = prefix
+
+    def _text(self, text: object, style: str = "") -> Any:
+        return _rich("text").Text(visible(text), style)
+
+    def _print(self, thing: Any, **options: Any) -> None:
+        with self._console.capture() as captured:
+            self._console.print(thing, **options)
+        for line in captured.get().split("\n")[:-1]:
+            print((self._prefix + line).rstrip())
+
+    def say(self, text: object = "", style: str = "") -> None:
+        self._print(self._text(text, style), soft_wrap=True)
+
+    def table(
+        self, header: Iterable[str], rows: Iterable[Iterable[object]], align: str, styles: Iterable[str] = ()
+    ) -> None:
+        """`align` has `<` or `>` for each column; `styles` has one for each row."""
+        table = _rich("table").Table(
+            box=None,
+            header_style="bold",
+            padding=(0, 0, 0, 2),
+            row_styles=list(styles),
+            show_header=any(header := list(header)),
+        )
+        for name, side in zip(header, align):
+            table.add_column(self._text(name), justify="left" if side == "<" else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*map(self._text, row))
+        self._print(table)
+
+
+@contextlib.contextmanager
+def working(title: str) -> Iterator[Progress | None]:
+    """A progress bar, on a terminal only. Whatever a user's data set prints goes to stderr meanwhile."""
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"varlen: {visible(message)}", file=sys.stderr)
+        if not sys.stderr.isatty():
+            yield None
+            return
+        with _rich("progress").Progress(console=_rich("console").Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(title, total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)

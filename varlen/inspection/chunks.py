@@ -1,0 +1,124 @@
+"""The data on its way through a recipe, a few samples at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from varlen.batch import Batch
+from varlen.errors import MissingExtraError, SampleError, VarlenError
+from varlen.inspection.data import Data
+from varlen.kinds.reader import _find
+from varlen.pipeline import Pipeline
+from varlen.readers.datafile.rows import BadRow
+
+_ROWS = {"text": 256, "sequence_label": 256, "label": 256, "meta": 256, "image": 1}
+_OTHER_ROWS = 32
+_STEPS = 1 << 20  # a chunk is halved while one long sample would pad it to more steps than this
+
+
+@dataclass
+class Chunk:
+    """A batch, with the `samples` that it holds and their `indices`, and the `faults` of those it does not."""
+
+    pipeline: Pipeline
+    batch: Batch
+    samples: list[Any]
+    indices: list[int]
+    faults: list[SampleError]
+
+    def given(self, name: str) -> list[Any]:
+        """Each sample's value for a field, as the data set gave it; of several parts, the first."""
+        return _given(self.pipeline, name, self.samples)
+
+    def read(self, name: str, at: int) -> Any:
+        """One sample's value as its kind reads it, before any cut or cast."""
+        return self.pipeline._lanes[name].reader.read([self.samples[at]], False).values[0]
+
+    def sizes(self, name: str) -> np.ndarray:
+        return np.array(self.batch._spots[name].place.sizes, dtype=np.int64)
+
+    def count(self, key: str, flags: torch.Tensor) -> np.ndarray:
+        """For each sample, how many of its real steps are flagged. `flags` has the shape of `batch[key]`, of rank 2."""
+        name, axis, _ = self.batch._keys[key]
+        place = self.batch._spots[name].place
+        hits = np.flatnonzero(flags.movedim(axis, 1).numpy()[place.mask])
+        return np.diff(np.searchsorted(hits, place.offsets()))
+
+
+def _given(pipeline: Pipeline, name: str, samples: list[Any], part: int = 0) -> list[Any]:
+    reader = pipeline._lanes[name].reader
+    key = reader.kind.keys[part]
+    if all(issubclass(form, dict) for form in set(map(type, samples))):
+        try:
+            return [sample[key] for sample in samples]
+        except KeyError:
+            pass
+    return [_find(sample, key, reader._slot + part, reader._bare) for sample in samples]
+
+
+def chunks(pipeline: Pipeline, data: Data) -> Iterator[Chunk]:
+    fields = pipeline.recipe.fields.values()
+    size = min(_ROWS.get(field.kind, _OTHER_ROWS) for field in fields)
+    if any("attention" in field.extras.values() for field in fields):
+        size = min(size, 4)  # its mask is square
+    numbered = enumerate(data.samples())
+    while some := list(itertools.islice(numbered, size)):
+        yield from _bounded(pipeline, some)
+
+
+def _bounded(pipeline: Pipeline, some: list[tuple[int, Any]]) -> Iterator[Chunk]:
+    """The samples as one chunk, or in halves: to keep it small, or to find the one that no batch can hold."""
+    chunk = None
+    try:
+        if len(some) == 1 or len(some) * _longest(pipeline, some) <= _STEPS:
+            chunk = collated(pipeline, some)
+    except MissingExtraError:
+        raise
+    except Exception as error:
+        if len(some) == 1:
+            cause = (
+                str(error) if isinstance(error, VarlenError) else f"it raised {error!r}. Mend the code that reads it"
+            )
+            chunk = Chunk(pipeline, Batch(), [], [], [Unbatchable(cause, index=some[0][0])])
+    if chunk:
+        yield chunk
+    else:
+        yield from _bounded(pipeline, some[: len(some) // 2])
+        yield from _bounded(pipeline, some[len(some) // 2 :])
+
+
+class Unbatchable(SampleError):
+    """A sample on which the collator fails in a way that `on_error: reject` does not catch."""
+
+
+def _longest(pipeline: Pipeline, some: list[tuple[int, Any]]) -> int:
+    """About the most steps in a sample, from a look at the values alone."""
+    samples = [sample for _, sample in some if sample is not None and type(sample) is not BadRow]
+    longest = 0
+    for name, lane in pipeline._lanes.items():
+        if lane.planner and not lane.field.length.max:
+            for part in range(len(lane.kind.keys)):
+                values = _given(pipeline, name, samples, part)
+                sized = (len(value) for value in values if type(value) in (str, list) or getattr(value, "ndim", 0) > 0)
+                longest = max(longest, max(sized, default=0))
+    return longest
+
+
+def collated(pipeline: Pipeline, some: list[tuple[int, Any]]) -> Chunk:
+    """A batch of numbered samples, in which nothing that is wrong with one of them is raised."""
+    faults = []
+    for index, sample in some:
+        if type(sample) is BadRow:
+            faults.append(SampleError(sample.error.cause, "corrupt_file", index=index))
+            faults[-1].__cause__ = sample.error
+    indices = [index for index, sample in some if type(sample) is not BadRow]
+    samples = [sample for _, sample in some if type(sample) is not BadRow]
+    batch = pipeline.collate(samples, indices=indices, report=faults)
+    faults.sort(key=lambda fault: fault.index or 0)
+    return Chunk(pipeline, batch, [samples[at] for at in batch.kept], batch.indices or [], faults)
