@@ -1,0 +1,177 @@
+"""`check_batch`: a slow, plain second opinion on a batch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from varlen.errors import brief
+from varlen.recipe.loading import Config
+from varlen.recipe.schema import Field
+from varlen.testing.contract import Contract, Root, Transforms, is_sequence
+from varlen.testing.extras import check_extra
+from varlen.testing.numbers import filled, to_array
+from varlen.testing.sequences import Family
+from varlen.testing.sizes import binding, step_sizes, told
+from varlen.testing.verdicts import Verdict, judge
+from varlen.testing.witness import Witness
+
+
+def check_batch(
+    cfg: Config,
+    samples: Iterable[Any],
+    batch: Mapping[str, Any],
+    *,
+    tokenizer: Any = None,
+    root: Root = None,
+    transforms: Transforms = None,
+    train: bool = True,
+) -> None:
+    """Raise `AssertionError` unless `batch` is what the recipe makes of `samples`.
+
+    Every key, dtype, size and value is worked out again from the samples, one at a time. Where a draw
+    decides, as under `window`, one draw must explain a field, its followers and its targets together.
+
+    Args:
+        cfg: the recipe, in any form that `build_collator` takes.
+        samples: the list that the collator was given, rejected samples included.
+        batch: a `Batch`, or any mapping with its keys.
+        tokenizer, root, transforms, train: as the collator got them. A transform must not be random.
+    """
+    contract = Contract(cfg, tokenizer, root, transforms, train)
+    _check_keys(contract, batch)
+    verdicts = [judge(contract, sample, position) for position, sample in enumerate(samples)]
+    first = None
+    for kept in _possible(contract, verdicts, batch):
+        try:
+            return _check(contract, verdicts, kept, batch)
+        except AssertionError as error:
+            first = first or error
+    raise AssertionError(str(first))
+
+
+def _check_keys(contract: Contract, batch: Any) -> None:
+    if not isinstance(batch, Mapping):
+        raise AssertionError(f"found {brief(batch)}, expected a batch: a mapping of the recipe's outputs")
+    expected = []
+    for field in contract.fields:
+        typed = getattr(contract.tokenizers[field.name], "has_token_types", False)
+        extras = [key for key, extra in field.extras.items() if typed or extra != "own_token_types"]
+        for key in (field.name, *extras):
+            if key not in batch:
+                raise AssertionError(f"field {field.name!r}, key {key!r}: the batch lacks it")
+            expected.append(key)
+    for key in batch:
+        if key not in expected:
+            raise AssertionError(f"key {key!r}: the recipe has no such output, only {', '.join(expected)}")
+
+
+def _possible(contract: Contract, verdicts: list[Verdict], batch: Any) -> Iterator[list[Verdict]]:
+    """The lists of samples that the batch may hold. For valid samples there is exactly one."""
+    for field in contract.fields:
+        _refuse_misfits(field, [each for each in verdicts if not (each.rejected or each.invalid)], batch)
+    sound = [each for each in verdicts if not (each.rejected or each.invalid)]
+    if contract.recipe.on_error == "raise":
+        for verdict in verdicts:
+            if verdict.invalid and not verdict.rejected:
+                raise AssertionError(f"sample {verdict.position} should be a SampleError: {verdict.invalid}")
+        yield sound
+        return
+    doubtful = [verdict.position for verdict in sound if verdict.doubtful]
+    if (claimed := getattr(batch, "kept", None)) is not None:
+        yield [each for each in sound if not each.doubtful or each.position in claimed]
+        return
+    for count in range(len(doubtful), -1, -1):
+        for gone in combinations(doubtful, count):
+            yield [each for each in sound if each.position not in gone]
+
+
+def _refuse_misfits(field: Field, verdicts: list[Verdict], batch: Any) -> None:
+    """Of steps that differ in size, the batch may hold any one size. The other samples are invalid."""
+    steps = [(each, told(field, each.values.get(field.name))) for each in verdicts]
+    sizes = [(verdict, binding(field, step)) for verdict, step in steps if step is not None]
+    allowed = [size for _, size in sizes] + ([] if field.shape is None else [binding(field, field.shape)])
+    if len(set(allowed)) < 2:
+        return
+    shape = list(getattr(batch[field.name], "shape", ()))
+    if is_sequence(field) and -len(shape) <= field.out_axis < len(shape):
+        del shape[field.out_axis]
+    held = binding(field, tuple(shape[1:]))
+    right = held if held in allowed else allowed[0]
+    for verdict, size in sizes:
+        if size != right:
+            verdict.invalid = f"field {field.name!r}: it has the sizes {size} in a batch of {right}"
+
+
+def _check(contract: Contract, verdicts: list[Verdict], kept: list[Verdict], batch: Any) -> None:
+    positions = [verdict.position for verdict in kept]
+    dropped = [
+        f"sample {each.position} is dropped ({each.rejected or each.invalid or 'it has a bad value'})"
+        for each in verdicts
+        if each.position not in positions
+    ]
+    witness = Witness(batch, positions, dropped)
+    if list(getattr(batch, "kept", positions)) != positions:
+        raise AssertionError(f"the batch says that it kept the samples {batch.kept}. {witness.holds()}")
+    if not kept and contract.recipe.on_empty == "raise":
+        raise AssertionError("no sample is left, which is an error under on_empty: raise")
+    for leader in contract.leaders:
+        family = Family(contract, leader, kept, witness)
+        family.check()
+        for field in family.fields:
+            for key, extra in field.extras.items():
+                if key in batch and extra not in ("targets", "present"):
+                    check_extra(family, field, key, extra)
+    for field in contract.fields:
+        values = [verdict.values.get(field.name) for verdict in kept]
+        if field.kind == "meta":
+            _check_meta(field, values, witness)
+        elif not is_sequence(field):
+            _check_labels(field, values, contract.pad_value(field), witness)
+        if field.optional:
+            present = np.array([value is not None for value in values], bool)
+            witness.expect(field, f"{field.name}_present", present, witness.sample)
+
+
+def _check_labels(field: Field, labels: list[Any], absent: float, witness: Witness) -> None:
+    found = witness.array(field, field.name, field.dtype)
+    expected = filled((len(labels), *step_sizes(field, labels, found.shape[1:])), absent, field)
+    for number, label in enumerate(labels):
+        if label is not None:
+            expected[number] = label
+    witness.compare(field, field.name, found, expected, witness.sample)
+
+
+def _check_meta(field: Field, values: list[Any], witness: Witness) -> None:
+    found = witness.batch[field.name]
+    if not isinstance(found, list) or len(found) != len(values):
+        what = f"found {brief(found)}, expected a list of {len(values)}. {witness.holds()}"
+        witness.fail(field, field.name, what)
+    for number, (item, value) in enumerate(zip(found, values)):
+        if not _equal(item, value):
+            what = f"found {brief(item)}, expected {brief(value)}"
+            witness.fail(field, field.name, what, witness.sample((number,)))
+
+
+def _equal(first: Any, second: Any) -> bool:
+    """Whether two values are alike, though one may be a copy that a worker made."""
+    if first is second:
+        return True
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(_equal(first[key], second[key]) for key in first)
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(_equal, first, second))
+    if isinstance(first, Tensor):
+        return _equal(to_array(first), to_array(second))
+    if isinstance(first, np.ndarray):
+        return _equal(first.tolist(), second.tolist())
+    if hasattr(first, "__dict__") and (dataclasses.is_dataclass(first) or type(first).__eq__ is object.__eq__):
+        return _equal(vars(first), vars(second))
+    return bool(first == second or (first != first and second != second))

@@ -1,0 +1,142 @@
+"""Values of a chosen length for each kind of field. Their content comes from a seed."""
+
+from __future__ import annotations
+
+import bisect
+import random
+from typing import Any
+
+import numpy as np
+
+from varlen.errors import SampleError
+from varlen.recipe.schema import Field
+from varlen.testing.containers import CONTAINERS, stored
+from varlen.testing.contract import IGNORED, TOKEN_KINDS, Contract
+from varlen.testing.numbers import is_float, whole_range
+from varlen.testing.reading import is_slices
+
+_WORDS = (
+    "a the of and cat sat on mat I it is hello unbelievably tokenization Zürich 用户 🙂 42 3.14 , ? {} ${x} don't"
+).split()
+_LARGEST_ID = 70_000  # past 16 bits
+
+
+class Maker:
+    """Makes the values of one sample. With the seed 0 they are lists, and strings where those may be."""
+
+    def __init__(self, contract: Contract, seed: int) -> None:
+        self.contract = contract
+        self._plain = seed == 0
+        self._random = random.Random(seed)
+        self._numbers = np.random.default_rng(seed)
+
+    def pick(self, *options: Any) -> Any:
+        return options[0] if self._plain else self._random.choice(options)
+
+    def values(self, field: Field, length: int, step: tuple[int, ...]) -> dict[Any, Any]:
+        """The field's values by key. A follower's have `length` steps, and a leader's about as many."""
+        if field.parts or field.pair:
+            keys = field.pair or [part.key for part in field.parts or ()]
+            shares = self._shares(length, len(keys))
+            return {key: self._tokens(field, share, words=False) for key, share in zip(keys, shares)}
+        if field.chat:
+            return {field.key: self._chat(field, length)}
+        if field.kind in TOKEN_KINDS:
+            return {field.key: self._tokens(field, length, words=field.follows is None)}
+        if field.kind == "audio" and (field.mfcc or not step):
+            return {field.key: self._clip(field, length)}
+        steps = self._array(field, (length, *step))
+        value = self._contained(np.moveaxis(steps, 0, field.axis).copy())
+        return {field.key: list(steps) if len(value) and is_slices(value, field) else value}
+
+    def label(self, field: Field, step: tuple[int, ...]) -> Any:
+        if field.kind == "meta":
+            return self.pick("note", 7, {"id": [1, 2]}, 0.5, ("a", None))
+        label = self._array(field, step)
+        if step:
+            return self._contained(label)
+        if field.classes and self.pick(True, False):
+            return field.classes[int(label)]
+        return self.pick(np.ndarray.item, lambda array: array[()], CONTAINERS["tensor"])(label)
+
+    def marks(self, count: int) -> Any:
+        marks = self._numbers.random(count) < self.pick(0.1, 0, 0.4, 1)
+        return self.pick(*CONTAINERS.values())(marks)
+
+    def _contained(self, array: np.ndarray) -> Any:
+        return self.pick(*CONTAINERS.values())(stored(array, self.pick(0, 0, *range(24))))
+
+    def _shares(self, total: int, count: int) -> list[int]:
+        cuts = [self.pick(total // 2, 0, total, *self._random.choices(range(total + 1), k=4)) for _ in range(count - 1)]
+        return np.diff([0, *sorted(cuts), total]).tolist()
+
+    def _array(self, field: Field, shape: tuple[int, ...]) -> np.ndarray:
+        """Numbers that the field accepts. Some equal its pad value, which must not pass for padding."""
+        counted = field.kind in TOKEN_KINDS or field.classes
+        if is_float(field.dtype) and not counted and self.pick(True, True, False):
+            return np.asarray(self._numbers.normal(scale=10, size=shape))
+        tokenizer = self.contract.tokenizers[field.name]
+        low, high = whole_range(field.dtype)
+        sizes = (len(field.classes or ()), field.vocab_size, tokenizer and tokenizer.size)
+        high = min(high, _LARGEST_ID if counted else 1000, *(size - 1 for size in sizes if size))
+        low = 0 if counted or field.kind == "label" else max(low, -1000)
+        array = np.asarray(self._numbers.integers(low, self.pick(high, high, min(high, low + 2)) + 1, shape))
+        pad = self.contract.pad_value(field)
+        if pad != IGNORED and low <= pad <= high and self.pick(False, True):
+            array[self._numbers.random(shape) < 0.25] = pad
+        if field.ctc:
+            array[array == field.ctc.blank] = field.ctc.blank - 1 if field.ctc.blank else 1
+        return array
+
+    def _tokens(self, field: Field, length: int, words: bool) -> Any:
+        if self.contract.tokenizers[field.name] and (form := self.pick("text", "text", "ids", "words")) != "ids":
+            text = self._text(field, length)
+            if form == "words" and words and field.kind == "text":
+                return text.split()
+            if field.follows is None or self._count(field, text) == length:
+                return text
+        ids = self._array(field, (length,))
+        if field.classes and self.pick(True, False):
+            return [field.classes[each] for each in ids]
+        return self._contained(ids)
+
+    def _count(self, field: Field, text: str) -> int:
+        """The text's tokens, or -1 if the tokenizer refuses it."""
+        try:
+            return len(self.contract.tokenizers[field.name].encode([text])[0])  # type: ignore[union-attr]
+        except SampleError:
+            return -1
+
+    def _text(self, field: Field, length: int) -> str:
+        """A text of `length` tokens, or of just under where no cut between characters gives that many."""
+        alphabet = getattr(field.tokenizer, "alphabet", None)
+        pool = list(alphabet) if alphabet else [word + " " for word in _WORDS]
+        pool = [piece for piece in pool if self._count(field, piece) > 0]
+        text = "".join(self._random.choices(pool, k=length)) if pool else ""
+        end = bisect.bisect(range(1, len(text) + 1), length, key=lambda end: self._count(field, text[:end]))
+        return text[:end]
+
+    def _chat(self, field: Field, length: int) -> list[dict[str, str]]:
+        roles = self.pick([], [], ["system"]) + ["user", "assistant"] * self.pick(1, 1, 2)
+        roles = roles[: self.pick(None, None, None, -1)]
+        shares = self._shares(length, len(roles))
+        return [{"role": role, "content": self._text(field, share)} for role, share in zip(roles, shares)]
+
+    def _clip(self, field: Field, length: int) -> Any:
+        count = length
+        if field.mfcc and length:
+            hop = field.mfcc.hop_length
+            count = max(1, (length - 1) * hop + field.mfcc.n_fft % 2 + self.pick(hop // 2, 0, hop - 1))
+        # Resampling needs the audio extra, which only a recipe with mfcc or an input_rate surely has.
+        rates = [field.sample_rate, field.input_rate or field.sample_rate]
+        rates += [field.sample_rate * 2] if field.mfcc else []
+        rate = field.sample_rate if field.follows else self.pick(*rates)
+        count = count * rate // field.sample_rate
+        swell = np.interp(np.arange(count), np.linspace(0, count, 5), self._numbers.random(5))
+        waveform = self._numbers.uniform(-1, 1, count) * swell * self.pick(1, 1, 1, 1e-3, 0)
+        if self.pick(False, False, True):
+            waveform = self.pick(np.array, CONTAINERS["tensor"])((waveform * 32767).astype(np.int16))
+        else:
+            waveform = self._contained(waveform)
+        forms = [(waveform, rate), {"array": waveform, "sampling_rate": rate}]
+        return self.pick(*([waveform] * 3 if rate == (field.input_rate or field.sample_rate) else []), *forms)

@@ -1,0 +1,109 @@
+"""What one field of one sample holds, before any cut."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from varlen.errors import SampleError
+from varlen.readers.audio import open_clip
+from varlen.readers.mfcc import Mfcc
+from varlen.readers.paths import resolve
+from varlen.readers.source import Source
+from varlen.readers.volumes import open_npy, open_volume
+from varlen.recipe.schema import Field
+from varlen.testing.contract import BUILT_IN_KINDS, TOKEN_KINDS, Contract
+from varlen.testing.numbers import to_array
+from varlen.testing.tokens import Reading, class_ids, read_tokens
+
+_mfcc = functools.lru_cache(maxsize=16)(Mfcc)
+
+
+def read_sequence(contract: Contract, field: Field, sample: Any) -> Reading:
+    """The field's steps and marks. A `SampleError` says why the collator must refuse the sample."""
+    if field.kind in TOKEN_KINDS:
+        reading = read_tokens(contract, field, sample)
+    elif field.kind == "audio":
+        reading = _audio(contract, field, contract.need(sample, field.key))
+    else:
+        reading = Reading(_steps(_opened(contract, field, contract.need(sample, field.key)), field))
+    if field.name in contract.transforms:
+        reading = replace(reading, steps=_transformed(contract, field, reading.steps))
+    steps = reading.steps
+    ranks = {"text": (1,), "sequence_label": (1,), "audio": (1, 2), "image": (3, 4)}.get(field.kind)
+    if steps.ndim == 0 or (ranks and steps.ndim not in ranks and steps.shape != (0,)):
+        raise SampleError(f"its shape, {steps.shape}, is not one of {field.kind}")
+    if any(marks is not None and len(marks) != len(steps) for marks in (reading.learned, reading.words)):
+        raise SampleError("the transform changed its length, so its words or parts no longer fit")
+    if field.length.anchor == "energy" and not field.mfcc:
+        squares = np.square(steps.astype(np.float64))
+        reading = replace(reading, energies=[squares.sum(axis=tuple(range(1, steps.ndim)))])
+    return reading
+
+
+def read_label(contract: Contract, field: Field, sample: Any) -> np.ndarray:
+    value = contract.need(sample, field.key)
+    label = to_array(class_ids(value, field) if field.kind == "label" else _opened(contract, field, value))
+    return _transformed(contract, field, label) if field.name in contract.transforms else label
+
+
+def _transformed(contract: Contract, field: Field, array: np.ndarray) -> np.ndarray:
+    return to_array(contract.transforms[field.name](array.copy()))
+
+
+def is_slices(value: Any, field: Field) -> bool:
+    """Whether the value is a list of slices, to which `axis` does not apply."""
+    return field.kind == "image" and isinstance(value, list | tuple) and hasattr(value[0], "shape")
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _opened(contract: Contract, field: Field, value: Any) -> Any:
+    if field.kind not in BUILT_IN_KINDS:
+        return contract.own_kind(field).read(value)
+    listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    if field.kind == "image" and (_is_path(value) or (listed and len(value) and _is_path(value[0]))):
+        return open_volume(value, contract.root)
+    return open_npy(resolve(value, contract.root)) if _is_path(value) else value
+
+
+def _steps(value: Any, field: Field) -> np.ndarray:
+    """The value with its varying axis first."""
+    if isinstance(value, Source):
+        return to_array(value.read())
+    array = to_array(value)
+    if array.shape == (0,) or is_slices(value, field):
+        return array
+    if not -array.ndim <= field.axis < array.ndim:
+        raise SampleError(f"its shape, {array.shape}, has no axis {field.axis}")
+    return np.moveaxis(array, field.axis, 0)
+
+
+def _audio(contract: Contract, field: Field, value: Any) -> Reading:
+    if field.mfcc is None:
+        try:
+            plain = to_array(value)
+        except SampleError:
+            plain = None  # a file, or a waveform with its rate
+        if plain is not None and (plain.ndim != 1 or not plain.size):
+            return Reading(_steps(plain, field))
+    clip = open_clip(value, root=contract.root, sample_rate=field.sample_rate, input_rate=field.input_rate)
+    if field.mfcc is None:
+        return Reading(to_array(clip.read()))
+    frames = _mfcc(field.mfcc, field.sample_rate, f"fields.{field.name}.mfcc").frames(clip).read()
+    if field.length.anchor != "energy":
+        return Reading(frames)
+    # "Around a frame" is its hop or its window; the loudest stretch by either is right.
+    total = np.concatenate([[0], np.cumsum(np.square(clip.read().astype(np.float64)))])
+    centres = np.arange(len(frames)) * field.mfcc.hop_length
+    energies = []
+    for size in (field.mfcc.hop_length, field.mfcc.n_fft):
+        starts = centres - size // 2
+        energies.append(total.take(starts + size, mode="clip") - total.take(starts, mode="clip"))
+    return Reading(frames, energies=energies)

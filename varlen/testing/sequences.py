@@ -1,0 +1,171 @@
+"""Check a leading field, its followers and its targets."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from varlen.recipe.schema import Field
+from varlen.testing.contract import IGNORED, Contract
+from varlen.testing.cutting import own_places, shifts
+from varlen.testing.explaining import explanations
+from varlen.testing.grid import lay_out
+from varlen.testing.numbers import filled, flaw, same
+from varlen.testing.sizes import in_plane, plane_boxes, step_sizes
+from varlen.testing.verdicts import Verdict
+from varlen.testing.witness import Witness
+
+
+class Family:
+    """A leader and its followers in one batch. Samples go by their number among those that are kept."""
+
+    def __init__(self, contract: Contract, leader: Field, verdicts: list[Verdict], witness: Witness) -> None:
+        self.contract, self.leader, self.verdicts, self.witness = contract, leader, verdicts, witness
+        self.fields = [leader, *contract.followers(leader)]
+        self.tracks = [verdict.tracks[leader.name] for verdict in verdicts]
+        self.grid = lay_out(leader, [track.size for track in self.tracks], contract.recipe.batching.pack)
+        self.masked = bool(leader.targets and leader.targets.objective == "masked")
+        self.found: dict[str, np.ndarray] = {}
+        for field in self.fields:
+            self.found[field.name] = self._found(field)
+        self.target_key = next((key for key, extra in leader.extras.items() if extra == "targets"), None)
+        self.targets = None
+        if self.target_key:
+            self.targets = witness.array(leader, self.target_key, "int64", leader.out_axis)
+            witness.need_shape(leader, self.target_key, self.targets, (self.grid.rows, self.grid.width))
+        self.kept = [self._explain(number) for number in range(len(verdicts))]
+
+    def place(self, index: tuple[int, ...]) -> str:
+        """Names the sample in the cell `[row, step, ...]`."""
+        owner = self.grid.owners()[index[:2]]
+        if owner >= 0:
+            return self.witness.sample((owner,))
+        return f"the padding in {self.row(index)}"
+
+    def row(self, index: tuple[int, ...]) -> str:
+        numbers = [number for number, slot in enumerate(self.grid.slots) if slot[0] == index[0]]
+        return "the row of " + " and ".join(self.witness.sample((number,)) for number in numbers)
+
+    def check(self) -> None:
+        """Compare the data and the targets."""
+        for field in self.fields:
+            found = self.found[field.name]
+            expected = filled(found.shape, self.contract.pad_value(field), field)
+            for number, (track, kept) in enumerate(zip(self.tracks, self.kept)):
+                expected[self.grid.cells(number)] = self._values(field, number, kept[: track.size])
+                self._refuse_flaws(field, number)
+            if self.masked and field is self.leader:
+                self._check_masking(found, expected)
+            why = ""
+            if field.follows:
+                why = f". A follower takes the steps of {field.follows!r}"
+            elif any(track.plan.choices for track in self.tracks):
+                why = ". No cut that the policy allows explains the field and its followers together"
+            self.witness.compare(field, field.name, found, expected, self.place, why)
+        if self.targets is not None and not self.masked:
+            expected = np.full(self.targets.shape, IGNORED)
+            for number, (track, kept) in enumerate(zip(self.tracks, self.kept)):
+                expected[self.grid.cells(number)] = track.causal_targets(kept)
+            self.witness.compare(self.leader, str(self.target_key), self.targets, expected, self.place)
+
+    def real_pixels(self, field: Field) -> np.ndarray:
+        plane = self.found[field.name].shape[-2:]
+        mask = np.zeros((self.grid.rows, self.grid.width, *plane), bool)
+        for number, verdict in enumerate(self.verdicts):
+            if len(stack := verdict.values.get(field.name, ())):
+                mask[self.grid.cells(number)][plane_boxes(field, stack.shape[-2:], plane)[1]] = True
+        return mask
+
+    def _found(self, field: Field) -> np.ndarray:
+        found = self.witness.array(field, field.name, field.dtype, field.out_axis)
+        step = step_sizes(field, [each.values.get(field.name) for each in self.verdicts], found.shape[2:])
+        if field is not self.leader and field.kind == self.leader.kind == "image":
+            step = (*step[:-2], *self.found[self.leader.name].shape[-2:])
+        self.witness.need_shape(field, field.name, found, (self.grid.rows, self.grid.width, *step))
+        return found
+
+    def _sources(self, field: Field, number: int, steps: np.ndarray) -> np.ndarray:
+        """Which of the field's values stands at each of `steps`; -1 for none."""
+        reading = self.tracks[number].reading
+        sources = np.full(len(reading.steps) + reading.specials, -1)
+        if field.follows and reading.words is not None:
+            first = np.diff(reading.words, prepend=-1) != 0
+            sources[own_places(reading)] = np.where(first, reading.words, -1)
+        else:
+            sources[own_places(reading)] = np.arange(len(reading.steps))
+        return sources[steps]
+
+    def _values(self, field: Field, number: int, steps: np.ndarray) -> np.ndarray:
+        """What the field holds at `steps` of a sample, in the batch's sizes."""
+        track, own = self.tracks[number], self.verdicts[number].values.get(field.name)
+        if field is self.leader and track.reading.specials:
+            return track.ids()[steps]
+        values = filled((len(steps), *self.found[field.name].shape[2:]), self.contract.pad_value(field), field)
+        if own is not None:
+            sources = self._sources(field, number, steps)
+            values[sources >= 0] = in_plane(field, own[sources[sources >= 0]], values[sources >= 0])
+        return values
+
+    def _refuse_flaws(self, field: Field, number: int) -> None:
+        own = self.verdicts[number].values.get(field.name)
+        if self.verdicts[number].doubtful and own is not None and len(own):
+            sources = self._sources(field, number, self.kept[number][: self.tracks[number].size])
+            taken = own[sources[sources >= 0]]
+            if field.crop_or_pad:
+                taken = taken[plane_boxes(field, own.shape[-2:], field.crop_or_pad)[0]]
+            if why := flaw(field, taken):
+                self.witness.fail(field, field.name, f"it is kept, but {why}", self.witness.sample((number,)))
+
+    def _explain(self, number: int) -> np.ndarray:
+        """The kept steps that explain the most of what the batch holds for a sample."""
+        track = self.tracks[number]
+        if not track.plan.choices:
+            return track.plan.sure
+        closest, fewest = track.plan.sure, np.inf
+        for kept in explanations(track.plan, lambda places, steps: self._agrees(number, places, steps)):
+            misses = (~self._agrees(number, np.arange(len(kept)), kept)).sum()
+            if self.targets is not None and not self.masked:
+                misses += (self.targets[self.grid.cells(number)] != track.causal_targets(kept)).sum()
+            if misses == 0:
+                return kept
+            if misses < fewest:
+                closest, fewest = kept, misses
+        return closest
+
+    def _agrees(self, number: int, places: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        track, cells = self.tracks[number], self.grid.cells(number)
+        agrees = np.ones(len(steps), bool)
+        shown = places < track.size  # a shift leaves the last step to the targets
+        for field in self.fields[self.masked :]:
+            found = self.found[field.name][cells][places[shown]]
+            equal = same(found, self._values(field, number, steps[shown]), field)
+            agrees[shown] &= equal.all(axis=tuple(range(1, equal.ndim)))
+        if self.targets is None or not track.size:
+            return agrees
+        targets, ids, learned = self.targets[cells], track.ids()[steps], track.learned(steps)[steps]
+        if self.masked:
+            untouched = (self.found[self.leader.name][cells][places] == ids) & (targets[places] == IGNORED)
+            if (targets == IGNORED).all():
+                return agrees & untouched & ~learned
+            return agrees & (untouched | (learned & (targets[places] == ids)))
+        taught = targets[places - shifts(self.leader)] == np.where(learned, ids, IGNORED)
+        return agrees & (taught | (places == 0) | ~np.isin(steps, own_places(track.reading)))
+
+    def _check_masking(self, found: np.ndarray, expected: np.ndarray) -> None:
+        """Check masked-token targets, and let `expected` take whatever stands where a token was chosen."""
+        eligible = np.zeros(found.shape, bool)
+        for number, (track, kept) in enumerate(zip(self.tracks, self.kept)):
+            eligible[self.grid.cells(number)] = track.learned(kept)[kept]
+        chosen = eligible
+        if self.targets is not None:
+            key, chosen = str(self.target_key), eligible & (self.targets != IGNORED)
+            why = ". A target is the token that was masked, and never a special token or padding"
+            targets = np.where(chosen, expected, IGNORED)
+            self.witness.compare(self.leader, key, self.targets, targets, self.place, why)
+            for number in range(len(self.tracks)):
+                if eligible[self.grid.cells(number)].any() and not chosen[self.grid.cells(number)].any():
+                    self.witness.fail(self.leader, key, "no token is masked", self.witness.sample((number,)))
+        tokenizer = self.contract.tokenizers[self.leader.name]
+        size = self.leader.vocab_size or (tokenizer and tokenizer.size) or np.inf
+        mask_id = self.leader.targets and self.leader.targets.mask_id
+        token = ((found >= 0) & (found < size)) | (found == mask_id)
+        expected[chosen & token] = found[chosen & token]

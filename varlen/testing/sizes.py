@@ -1,0 +1,68 @@
+"""The sizes of one step, and how a stack's plane is brought to the batch's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from varlen.recipe.schema import Field
+from varlen.testing.contract import is_sequence
+
+Shape = tuple[int, ...]
+
+
+def told(field: Field, value: Any) -> Shape | None:
+    """The sizes of the value's step, or of a label. None if it is absent, or as bare as `[]`."""
+    if value is None or field.kind == "meta":
+        return None
+    if not is_sequence(field):
+        return value.shape
+    return None if value.shape == (0,) else value.shape[1:]
+
+
+def binding(field: Field, step: Shape) -> Shape:
+    """The sizes that all samples of a batch must share."""
+    return step[:-2] if field.kind == "image" else step
+
+
+def step_sizes(field: Field, values: list[Any], found: Shape) -> Shape:
+    """The sizes of a step in the batch. `found` settles only the rank of a field that nothing describes."""
+    steps = [step for value in values if (step := told(field, value)) is not None]
+    if field.kind == "image" and (field.shape or any(value is not None and len(value) for value in values)):
+        steps = [value.shape[1:] for value in values if value is not None and len(value)]  # no slice, no plane
+    if steps:
+        step = tuple(map(max, zip(*steps)))
+    elif field.mfcc:
+        step = (field.mfcc.n_mfcc * (1 + field.mfcc.deltas),)
+    elif field.shape is not None:
+        step = field.shape
+    else:
+        ranks = {"text": [0], "sequence_label": [0], "label": [0], "audio": [1, 0], "image": [2]}
+        allowed = ranks.get(field.kind, [len(found)])
+        step = (0,) * (len(found) if len(found) in allowed else allowed[0])
+    return (*step[:-2], *field.crop_or_pad) if field.crop_or_pad else step
+
+
+def plane_boxes(field: Field, own: Shape, plane: Shape) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Indices of what is taken from a stack with the plane `own`, and of where it goes in `plane`."""
+    source: list[Any] = [...]
+    target: list[Any] = [...]
+    for have, want in zip(own, plane):
+        start = abs(have - want) // 2 if field.crop_or_pad else 0
+        inner = slice(start, start + min(have, want))
+        source.append(inner if have > want else slice(None))
+        target.append(slice(None) if have > want else inner)
+    return tuple(source), tuple(target)
+
+
+def in_plane(field: Field, steps: np.ndarray, onto: np.ndarray) -> np.ndarray:
+    """Write `steps` onto as many steps of the batch's sizes."""
+    if not len(steps):
+        return onto
+    source, target = (...,), (...,)
+    if field.kind == "image":
+        source, target = plane_boxes(field, steps.shape[-2:], onto.shape[-2:])  # type: ignore[assignment]
+    with np.errstate(invalid="ignore"):  # a value that no integer holds has been judged already
+        onto[target] = steps[source]
+    return onto

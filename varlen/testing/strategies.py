@@ -1,0 +1,188 @@
+"""`samples`: a Hypothesis strategy of valid samples for any recipe."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from varlen.errors import SampleError, VarlenError, nearest
+from varlen.extras import require
+from varlen.recipe.loading import Config
+from varlen.recipe.schema import Field
+from varlen.testing.contract import (
+    BUILT_IN_KINDS,
+    TOKEN_KINDS,
+    Contract,
+    Root,
+    Transforms,
+    is_sequence,
+    value_keys,
+)
+from varlen.testing.cutting import shifts
+from varlen.testing.making import Maker
+from varlen.testing.numbers import is_float
+from varlen.testing.reading import read_sequence
+from varlen.testing.verdicts import judge
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+_SHORT = 12
+_MOST_NUMBERS = 1 << 22  # in one value: boundaries that lie further out are not visited
+_ATTEMPTS = 8
+
+
+def samples(
+    cfg: Config,
+    *,
+    tokenizer: Any = None,
+    root: Root = None,
+    transforms: Transforms = None,
+    train: bool = True,
+    values: Mapping[str, SearchStrategy[Any]] | None = None,
+) -> SearchStrategy[Any]:
+    """A Hypothesis strategy of one sample that the recipe's collator takes without an error.
+
+    A sample is a dict, or a tuple where all the recipe's keys are numbers. Lengths are empty, short, or at
+    and around each limit, so the recipe may reject some. Those drawn in one test fit in one batch.
+
+    Args:
+        cfg: the recipe, in any form that `build_collator` takes.
+        tokenizer, root, transforms, train: as the collator gets them.
+        values: by field, a strategy for its values, instead of the made-up ones. A kind of your own
+            needs one, unless it takes plain arrays.
+    """
+    hypothesis = require("hypothesis", "testing", "varlen.testing.samples")
+    st = require("hypothesis.strategies", "testing", "varlen.testing.samples")
+    contract = Contract(cfg, tokenizer, root, transforms, train)
+    for name in values or {}:
+        if name not in contract.recipe.fields:
+            raise VarlenError(f"values: the recipe has no field {name!r}.{nearest(name, contract.recipe.fields)}")
+    drawer = _Drawer(contract, values or {}, st)
+
+    @st.composite
+    def sample(draw: Callable[[Any], Any]) -> Any:
+        for attempt in range(_ATTEMPTS):
+            made = drawer.sample(draw, attempt)
+            verdict = judge(contract, made, 0)
+            fault = verdict.invalid or (contract.recipe.on_empty == "raise" and verdict.rejected)
+            if not (fault or verdict.doubtful):
+                return made
+        own = [field for field in contract.fields if field.kind not in BUILT_IN_KINDS]
+        for field in own:
+            if field.name not in drawer.given and str(fault).startswith(f"field {field.name!r}"):
+                raise VarlenError(f"{fault}. Say what its kind takes: values={{{field.name!r}: STRATEGY}}")
+        return hypothesis.reject()
+
+    return sample()
+
+
+class _Drawer:
+    """Hypothesis draws, and so shrinks, the lengths, the sizes and which fields are absent; a seed the rest."""
+
+    def __init__(self, contract: Contract, given: Mapping[str, Any], st: Any) -> None:
+        self.contract, self.given = contract, given
+        self._seeds = st.integers(0, 2**32)
+        self._absent = st.sampled_from([False, False, False, "left out", None])
+        self._steps = {
+            field.name: st.shared(st.sampled_from(steps), key=("varlen", field.name, *steps))
+            for field in contract.fields
+            if (steps := _step_choices(field))
+        }
+        self._lengths = {field.name: st.sampled_from(self._length_choices(field)) for field in contract.leaders}
+
+    def sample(self, draw: Callable[[Any], Any], attempt: int) -> Any:
+        """One sample, which may yet be invalid."""
+        maker, sample = Maker(self.contract, draw(self._seeds) + attempt), {}  # type: Maker, dict[Any, Any]
+        for field in self.contract.fields:
+            if field.follows is not None or self._lacks(draw, field, sample):
+                continue
+            if is_sequence(field):
+                self._family(draw, maker, field, sample, attempt)
+            elif field.name in self.given:
+                sample.setdefault(field.key, draw(self.given[field.name]))
+            else:
+                sample.setdefault(field.key, maker.label(field, draw(self._steps[field.name])))
+        if all(isinstance(key, int) for key in self.contract.keys):
+            return tuple(sample.get(place) for place in range(max(map(int, self.contract.keys)) + 1))
+        return sample
+
+    def _lacks(self, draw: Callable[[Any], Any], field: Field, sample: dict[Any, Any]) -> bool:
+        absent = field.optional and draw(self._absent)
+        if absent is None:
+            sample.update({key: None for key in value_keys(field) if key not in sample})
+        return absent is not False
+
+    def _family(
+        self, draw: Callable[[Any], Any], maker: Maker, leader: Field, sample: dict[Any, Any], attempt: int
+    ) -> None:
+        step = draw(self._steps[leader.name])
+        plane = tuple(maker.pick(*_side_choices(leader, axis)) for axis in (0, 1))
+        if math.prod(plane) > 1000:  # one long side at a time keeps stacks small
+            plane = maker.pick((plane[0], 2), (2, plane[1]))
+
+        def make(field: Field, length: int, step: tuple[int, ...]) -> dict[Any, Any]:
+            if field.name not in self.given:
+                return maker.values(field, length, (*step, *plane) if field.kind == "image" else step)
+            value, keys = draw(self.given[field.name]), value_keys(field)
+            return dict(zip(keys, value if len(keys) > 1 else [value]))
+
+        # Later attempts count up from the least, in case the test's simplest draws give no valid sample.
+        length = draw(self._lengths[leader.name]) if attempt < _ATTEMPTS // 2 else leader.length.min + attempt - 2
+        made = make(leader, length, step)
+        try:
+            reading = read_sequence(self.contract, leader, {**made, **sample})
+            if (leader.parts or leader.chat) and len(reading.steps) > length > _SHORT:
+                made = make(leader, max(0, 2 * length - len(reading.steps)), step)  # less the templates
+                reading = read_sequence(self.contract, leader, {**made, **sample})
+            units = reading.units
+        except SampleError:
+            units = length
+        if leader.length.protect is not None:
+            made[leader.length.protect] = maker.marks(units)
+        for field in self.contract.followers(leader):
+            if not self._lacks(draw, field, made):
+                made = {**make(field, units, draw(self._steps[field.name])), **made}
+        sample.update({key: value for key, value in made.items() if key not in sample})
+
+    def _length_choices(self, field: Field) -> list[int]:
+        """Short lengths, and those around each limit, with and without special tokens."""
+        length, pack = field.length, self.contract.recipe.batching.pack
+        tokenizer = self.contract.tokenizers[field.name]
+        specials = {0, bool(field.bos) + bool(field.eos)}
+        if tokenizer:
+            specials.add(sum(map(len, tokenizer.pair[:3] if field.pair else (tokenizer.head, tokenizer.tail))))
+        widths = [length.max, pack, field.pad.multiple_of, *(() if isinstance(field.pad.to, str) else field.pad.to)]
+        limits = [each - count + shifts(field) for each in widths if isinstance(each, int) for count in specials]
+        edges = {limit + off for limit in (*limits, length.min) for off in (-1, 0, 1)}
+        if length.max and length.chosen != "pad":
+            edges |= {length.max + 2, length.max + 5, length.max * 2 + 1}
+        most = _MOST_NUMBERS // (field.mfcc.hop_length if field.mfcc else math.prod(field.shape or ()) or 1)
+        if length.max and length.chosen == "pad":
+            most = min(most, length.max + shifts(field))
+        return [each for each in (*range(_SHORT), *sorted(edges)) if 0 <= each <= most]
+
+
+def _step_choices(field: Field) -> list[tuple[int, ...]]:
+    """The step sizes that a test may settle on. Those of a stack leave out its plane."""
+    if field.shape is not None:
+        return [field.shape[:-2] if field.kind == "image" else field.shape]
+    if field.kind in TOKEN_KINDS or field.mfcc or field.classes:
+        return [()]
+    if not is_sequence(field):
+        return [(), (3,)]
+    # Both axes must exist: `axis` in the value, and `out_axis` in the batch, which has one more.
+    rank = max(field.axis + 1, -field.axis, field.out_axis, -field.out_axis - 1)
+    if field.kind == "image":
+        return [step for step in [(), (1,), (3,)] if len(step) + 3 >= rank]
+    if field.kind == "audio":
+        return [(3,), (1,), (13,), *([()] if rank == 1 and field.axis == 0 and is_float(field.dtype) else [])]
+    return [(2,) * (rank - 1), (3,) * rank, (1,) * rank, (2,) * rank + (3,)]
+
+
+def _side_choices(field: Field, axis: int) -> list[int]:
+    if field.crop_or_pad:
+        size = field.crop_or_pad[axis]
+        return [2, 3, size, size + 1, size + 2, max(size - 1, 1)]
+    return [field.shape[axis - 2]] if field.kind == "image" and field.shape else [2, 1, 3, 4]

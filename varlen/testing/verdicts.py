@@ -1,0 +1,185 @@
+"""Whether a sample belongs in the batch, and what it brings there."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from varlen.errors import Rejection, SampleError
+from varlen.recipe.schema import Field
+from varlen.testing.contract import IGNORED, MISSING, Contract, is_sequence
+from varlen.testing.cutting import Plan, own_places, plan, shifts
+from varlen.testing.numbers import flaw, to_array
+from varlen.testing.reading import read_label, read_sequence
+from varlen.testing.tokens import Reading
+
+
+@dataclass
+class Track:
+    """One sample's steps in a leading field, which its followers share."""
+
+    field: Field
+    reading: Reading
+    plan: Plan
+    special_ids: frozenset[int]
+
+    @property
+    def size(self) -> int:
+        """How many steps of a row it takes."""
+        return max(self.plan.count - shifts(self.field), 0)
+
+    def framed(self, own: Any, head: Any, seam: Any, tail: Any) -> np.ndarray:
+        """`own` at the sample's own steps, and the other three at its special tokens."""
+        frame, count = self.reading.frame, len(self.reading.steps)
+        whole = np.zeros(count + self.reading.specials, np.int64)
+        seam_at = len(frame.head) + (self.reading.seam_at or 0)
+        whole[: len(frame.head)] = head
+        whole[seam_at : seam_at + len(frame.seam)] = seam
+        whole[len(whole) - len(frame.tail) :] = tail
+        with np.errstate(invalid="ignore"):  # a step that no integer holds has been judged already
+            whole[own_places(self.reading)] = own
+        return whole
+
+    def ids(self) -> np.ndarray:
+        return self.framed(self.reading.steps, *self.reading.frame[:3])
+
+    def learned(self, kept: np.ndarray) -> np.ndarray:
+        """For every step, whether it can be a target, given that the steps `kept` are in the batch."""
+        reading = self.reading
+        own = True if reading.learned is None else reading.learned
+        if self.field.targets and self.field.targets.objective == "masked":
+            return self.framed(own, 0, 0, 0).astype(bool) & ~np.isin(self.ids(), list(self.special_ids))
+        answered = reading.answer is None or self.framed(reading.answer, 0, 0, 0)[kept].any()
+        return self.framed(own, 0, 1, answered).astype(bool)
+
+    def causal_targets(self, kept: np.ndarray) -> np.ndarray:
+        targets = np.where(self.learned(kept), self.ids(), IGNORED)[kept]
+        targets[:1] = IGNORED
+        return targets[1:] if shifts(self.field) else targets
+
+
+@dataclass
+class Verdict:
+    """One sample as the contract sees it. `values` has no entry for an absent field."""
+
+    position: int
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tracks: dict[str, Track] = dataclasses.field(default_factory=dict)
+    rejected: str | None = None  # why the recipe drops it
+    invalid: str | None = None  # why it is a SampleError
+    doubtful: bool = False  # it has a bad value that a cut may remove unseen
+
+    @contextmanager
+    def judging(self, field: Field) -> Iterator[None]:
+        try:
+            yield
+        except Rejection as error:
+            self.rejected = self.rejected or f"field {field.name!r}: {error.cause}"
+        except SampleError as error:
+            self.invalid = self.invalid or f"field {field.name!r}: {error.cause}"
+
+
+def judge(contract: Contract, sample: Any, position: int) -> Verdict:
+    verdict = Verdict(position)
+    if sample is None:
+        verdict.rejected = "it is None"
+        return verdict
+    for field in sorted(contract.fields, key=lambda field: field.follows is not None):
+        with verdict.judging(field):
+            if not is_sequence(field):
+                _single(contract, field, sample, verdict)
+            elif field.follows is None:
+                _lead(contract, field, sample, verdict)
+            elif field.follows in verdict.tracks:
+                _follow(contract, field, sample, verdict)
+    for field in contract.leaders:
+        if field.name in verdict.values:
+            with verdict.judging(field):
+                _check_ctc(contract, field, verdict)
+                _check_row(contract, verdict.tracks[field.name])
+    return verdict
+
+
+def _single(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> None:
+    if field.optional and contract.lacks(sample, field):
+        return
+    if field.kind == "meta":
+        value = contract.find(sample, field.key)
+        verdict.values[field.name] = contract.need(sample, field.key) if value is MISSING else value
+        return
+    verdict.values[field.name] = label = read_label(contract, field, sample)
+    if why := flaw(field, label):
+        raise SampleError(why)
+
+
+def _lead(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> None:
+    tokenizer = contract.tokenizers[field.name]
+    special_ids = tokenizer.special if tokenizer else frozenset()
+    if field.optional and contract.lacks(sample, field):
+        verdict.tracks[field.name] = Track(field, Reading(np.zeros(0)), Plan(np.arange(0), []), special_ids)
+        return
+    reading = read_sequence(contract, field, sample)
+    protected = np.zeros(len(reading.steps), bool)
+    if field.length.protect is not None:
+        marks = to_array(contract.need(sample, field.length.protect))
+        if marks.shape != (reading.units,) or not np.isin(marks, (0, 1)).all():
+            raise SampleError(f"{field.length.protect!r} is not a boolean for each of {reading.units} steps")
+        protected = marks.astype(bool) if reading.words is None else marks.astype(bool)[reading.words]
+    steps = plan(field, reading, protected, contract.train)
+    verdict.tracks[field.name] = track = Track(field, reading, steps, special_ids)
+    _admit(field, reading.steps, track, verdict)
+
+
+def _follow(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> None:
+    track = verdict.tracks[str(field.follows)]
+    if contract.lacks(sample, field) and (field.optional or field.follows not in verdict.values):
+        return
+    steps = read_sequence(contract, field, sample).steps
+    if len(steps) != track.reading.units:
+        raise SampleError(f"it has {len(steps)} values for the {track.reading.units} of {field.follows!r}")
+    planes = field.kind == track.field.kind == "image" and len(steps)
+    if planes and steps.shape[-2:] != track.reading.steps.shape[-2:]:
+        raise SampleError(f"its plane is not that of {field.follows!r}")
+    _admit(field, steps, track, verdict)
+
+
+def _admit(field: Field, steps: np.ndarray, track: Track, verdict: Verdict) -> None:
+    verdict.values[field.name] = steps
+    if why := flaw(field, steps):
+        if not (track.plan.cut or field.crop_or_pad or shifts(track.field)):
+            raise SampleError(why)
+        verdict.doubtful = True
+
+
+def _check_ctc(contract: Contract, field: Field, verdict: Verdict) -> None:
+    if field.ctc is None:
+        return
+    frames = verdict.tracks.get(contract.recipe.fields[field.ctc.input].follows or field.ctc.input)
+    labels = verdict.tracks[field.name].ids()
+    if (labels == field.ctc.blank).any():
+        raise SampleError("the blank is among its labels")
+    needed = len(labels) + (labels[1:] == labels[:-1]).sum()
+    if frames and frames.size // field.ctc.subsampling < needed:
+        raise Rejection(f"CTC needs {needed} steps, and {frames.size} frames give fewer")
+
+
+def _check_row(contract: Contract, track: Track) -> None:
+    targets, pack = track.field.targets, contract.recipe.batching.pack
+    if targets and targets.if_none != "keep" and not _teaches(track):
+        raise (Rejection if targets.if_none == "reject" else SampleError)("it has nothing to learn")
+    if isinstance(pack, int) and track.size > pack:
+        raise SampleError(f"its {track.size} steps are wider than a row")
+
+
+def _teaches(track: Track) -> bool:
+    """Whether any target is left. No rejection depends on a draw, so one start speaks for all."""
+    kept = track.plan.taking([0, 0])
+    if track.field.targets and track.field.targets.objective == "causal":
+        return bool((track.causal_targets(kept) != IGNORED).any())
+    reachable = np.concatenate([kept, *(free for free, count, _ in track.plan.choices if count)])
+    return bool(track.learned(kept)[reachable].any())
