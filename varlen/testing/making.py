@@ -15,9 +15,7 @@ from varlen.testing.contract import IGNORED, TOKEN_KINDS, Contract
 from varlen.testing.numbers import is_float, whole_range
 from varlen.testing.reading import is_slices
 
-_WORDS = (
-    "a the of and cat sat on mat I it is hello unbelievably tokenization Zürich 用户 🙂 42 3.14 , ? {} ${x} don't"
-).split()
+_PROSE = "a the of and cat sat on mat I it is hello unbelievably tokenization Zürich 用户 🙂 42 3.14 , ? {} ${x} it's"
 _LARGEST_ID = 70_000  # past 16 bits
 
 
@@ -110,7 +108,7 @@ class Maker:
     def _text(self, field: Field, length: int) -> str:
         """A text of `length` tokens, or of just under where no cut between characters gives that many."""
         alphabet = getattr(field.tokenizer, "alphabet", None)
-        pool = list(alphabet) if alphabet else [word + " " for word in _WORDS]
+        pool = list(alphabet) if alphabet else [word + " " for word in _PROSE.split()]
         pool = [piece for piece in pool if self._count(field, piece) > 0]
         text = "".join(self._random.choices(pool, k=length)) if pool else ""
         end = bisect.bisect(range(1, len(text) + 1), length, key=lambda end: self._count(field, text[:end]))

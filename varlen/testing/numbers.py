@@ -68,7 +68,7 @@ def flaw(field: Field, array: np.ndarray) -> str | None:
         return f"{field.dtype} would change one of its values"
     count = len(field.classes) if field.classes else field.vocab_size
     ids = array if field.kind == "text" else array[array != -100]
-    if count and ids.size and not (int(ids.min()) >= 0 and int(ids.max()) < count):
+    if count and ids.size and not (ids.min().item() >= 0 and ids.max().item() < count):
         return f"it has an id outside 0 to {count - 1}"
     return None
 

@@ -66,13 +66,8 @@ def samples(
         for attempt in range(_ATTEMPTS):
             made = drawer.sample(draw, attempt)
             verdict = judge(contract, made, 0)
-            fault = verdict.invalid or (contract.recipe.on_empty == "raise" and verdict.rejected)
-            if not (fault or verdict.doubtful):
+            if not (verdict.invalid or verdict.doubtful or (verdict.rejected and contract.recipe.on_empty == "raise")):
                 return made
-        own = [field for field in contract.fields if field.kind not in BUILT_IN_KINDS]
-        for field in own:
-            if field.name not in drawer.given and str(fault).startswith(f"field {field.name!r}"):
-                raise VarlenError(f"{fault}. Say what its kind takes: values={{{field.name!r}: STRATEGY}}")
         return hypothesis.reject()
 
     return sample()
@@ -94,7 +89,8 @@ class _Drawer:
 
     def sample(self, draw: Callable[[Any], Any], attempt: int) -> Any:
         """One sample, which may yet be invalid."""
-        maker, sample = Maker(self.contract, draw(self._seeds) + attempt), {}  # type: Maker, dict[Any, Any]
+        maker = Maker(self.contract, draw(self._seeds) + attempt)
+        sample: dict[Any, Any] = {}
         for field in self.contract.fields:
             if field.follows is not None or self._lacks(draw, field, sample):
                 continue
@@ -123,10 +119,13 @@ class _Drawer:
             plane = maker.pick((plane[0], 2), (2, plane[1]))
 
         def make(field: Field, length: int, step: tuple[int, ...]) -> dict[Any, Any]:
-            if field.name not in self.given:
-                return maker.values(field, length, (*step, *plane) if field.kind == "image" else step)
-            value, keys = draw(self.given[field.name]), value_keys(field)
-            return dict(zip(keys, value if len(keys) > 1 else [value]))
+            if field.name in self.given:
+                value, keys = draw(self.given[field.name]), value_keys(field)
+                return dict(zip(keys, value if len(keys) > 1 else [value]))
+            made = maker.values(field, length, (*step, *plane) if field.kind == "image" else step)
+            if field.kind not in BUILT_IN_KINDS:
+                _try_own_kind(self.contract, field, made[field.key])
+            return made
 
         # Later attempts count up from the least, in case the test's simplest draws give no valid sample.
         length = draw(self._lengths[leader.name]) if attempt < _ATTEMPTS // 2 else leader.length.min + attempt - 2
@@ -162,6 +161,16 @@ class _Drawer:
         if length.max and length.chosen == "pad":
             most = min(most, length.max + shifts(field))
         return [each for each in (*range(_SHORT), *sorted(edges)) if 0 <= each <= most]
+
+
+def _try_own_kind(contract: Contract, field: Field, value: Any) -> None:
+    try:
+        contract.own_kind(field).read(value)
+    except Exception as error:  # a user's code, given what it may never have expected
+        raise VarlenError(
+            f"field {field.name!r}: its kind, {field.kind}, does not take plain arrays ({error}). "
+            f"Say what it takes: samples(..., values={{{field.name!r}: STRATEGY}})"
+        ) from error
 
 
 def _step_choices(field: Field) -> list[tuple[int, ...]]:

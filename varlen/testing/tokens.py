@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os.path
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -146,15 +145,18 @@ def _part(field: Field, tokenizer: Tokenizer | None, part: Part, value: Any) -> 
 
 
 def _shared(first: np.ndarray, second: np.ndarray) -> int:
-    return len(os.path.commonprefix([first.tolist(), second.tolist()]))
+    """The length of their common start."""
+    return next(
+        (at for at, (one, other) in enumerate(zip(first, second)) if one != other), min(len(first), len(second))
+    )
 
 
 def _chat(field: Field, tokenizer: Tokenizer, messages: Any) -> Reading:
     chat = open_chat(tokenizer, field.generate, f"fields.{field.name}.chat")
     ((ids, learned),) = chat.encode([chat.render(messages)])
     # A BOS or EOS that the template wrote is the sample's special token, and is not added again.
-    start = int(ids[:1] == [tokenizer.bos])
-    stop = len(ids) - int(bool(field.eos) and ids[start:][-1:] == [tokenizer.eos])
+    start = int(tuple(ids[:1]) == (_special(field.bos, (), tokenizer.bos) or (tokenizer.bos,)))
+    stop = len(ids) - int(len(ids) > start and (ids[-1],) == _special(field.eos, (), tokenizer.eos))
     learned = learned[start:stop]
     frame = PairTemplate(head=tuple(ids[:start]))
     return Reading(np.array(ids[start:stop], np.int64), frame, learned=learned, answer=learned)
