@@ -52,6 +52,7 @@ FAULTS = [
     ({"ids": IDS, "tags": TAGS}, {"tags": [-100] * 3}, "warning no_targets"),
     (CTC, {"ids": [4, 4, 5]}, "warning ctc"),
     ({"q": IDS | {"tokenizer": "bytes", "length": {"max": 5}}}, {"q": "too long"}, "error too_long"),
+    ({"x": {"kind": "array"}}, {"x": []}, "warning empty"),
     ({"ids": IDS}, {"ids": None}, "error missing_key"),
     ({"x": {"kind": "audio"}}, {"x": "absent.wav"}, "error missing_file"),
 ]  # fmt: skip

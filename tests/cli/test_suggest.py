@@ -68,6 +68,7 @@ def test_prompts_chats_and_translations():
     ]
     turns = [[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}] for text in texts]
     assert fields_of([{"messages": each} for each in turns])["messages"]["chat"]
+    assert len(fields_of([{"chosen": each, "rejected": each} for each in turns])) == 2
     pairs = fields_of([{"source": text, "target": text.upper()} for text in texts])
     assert (pairs["target"]["kind"], "follows" in pairs["target"]) == ("sequence_label", False)
     assert set(pairs["source"]["length"]) == set(pairs["target"]["length"]) == {"source", "max"}
@@ -91,11 +92,12 @@ def test_audio_is_never_cut_under_a_transcript(tmp_path, sizes):
     ("sample", "kinds"),
     [
         (lambda size: [1] * size, ["text"]),
+        (lambda size: {"a": {"array": np.zeros(size * 100), "sampling_rate": 8000}}, ["audio"]),
         (lambda size: (torch.ones(size, 3), torch.tensor(1)), ["array", "label"]),
         (lambda size: SimpleNamespace(ct=np.ones((size, 4, 4)), seg=np.ones((size, 4, 4), bool)), ["image", "image"]),
         (lambda size: {"clip": (np.zeros(size * 100), 8000), "labels": [0, 1, 1]}, ["audio", "label"]),
         (lambda size: {"mel": np.ones((size, 8)), "tokens": [1, 2][: size % 2 + 1]}, ["audio", "sequence_label"]),
-        (lambda size: {"x": [1] * size, "x_mask": "yes", "extra": {"a": 1}}, ["text", "label", "meta"]),
+        (lambda size: {"x": [1] * size, "x_mask": "ab"[size % 2], "extra": {"a": 1}}, ["text", "label", "meta"]),
     ],
 )
 def test_python_data_sets(sample, kinds):
@@ -149,6 +151,7 @@ def test_samples_that_cannot_be_read_are_never_passed_over_in_silence(write, tmp
     soundfile.write(tmp_path / "a.wav", np.zeros(800), 16000)
     suggestion = suggest(write("d.jsonl", [{"wav": "a.wav"}, {"wav": "b.wav"}]))
     assert ("line 2" in suggestion.warning, suggestion.recipe.on_error) == (True, "reject")
+    assert "line 4" in suggest(write("d.csv", "text,score\na,0.5\nb,1.5\nc,#DIV/0!\nd,2.5\n")).warning
     for content, message in ([{"wav": "b.wav"}], "no sample can be read"), ('{"a": 1}\n{', "line 2"), ("", "no rows"):
         with pytest.raises(VarlenError, match=message):
             suggest(write("d.jsonl", content))

@@ -14,7 +14,7 @@ def column(tmp_path, cells, field=None, delimiter=","):
 @pytest.mark.parametrize(
     ("cells", "values"),
     [
-        (["1", " -2 ", "1e3", "１２", "−4"], [1, -2, 1000.0, 12, -4]),
+        (["1", " -2 ", "1e3", "１２．５", "−4"], [1, -2, 1000.0, 12.5, -4]),
         (["42", "007"], ["42", "007"]),
         (["42", "a word", ""], ["42", "a word", ""]),
         (["1", "", "n/a", "NaN"], [1, None, None, float("nan")]),

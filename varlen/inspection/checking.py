@@ -12,7 +12,7 @@ from varlen.inspection.data import Data, Progress, imported
 from varlen.inspection.epoch import Epoch
 from varlen.inspection.number_checks import Agreement, check_floats
 from varlen.inspection.report import Finding, Findings, Level, Report
-from varlen.inspection.token_checks import check_companions, check_tokens
+from varlen.inspection.token_checks import check_companions, check_empty, check_tokens
 from varlen.inspection.worker import worker_fault
 from varlen.lanes import Root, Transforms
 from varlen.pipeline import Pipeline
@@ -79,8 +79,8 @@ class _Run:
                 self._reject(fault)
             if chunk.indices:
                 for lane in self._pipeline._lanes.values():
-                    check_tokens(self._findings, chunk, lane)
-                    check_floats(self._findings, chunk, lane)
+                    for look in (check_empty, check_tokens, check_floats):
+                        look(self._findings, chunk, lane)
                 check_companions(self._findings, chunk)
                 for agreement in self._agreements:
                     agreement.add(chunk)

@@ -40,14 +40,19 @@ class Chunk:
         """One sample's value as its kind reads it, before any cut or cast."""
         return self.pipeline._lanes[name].reader.read([self.samples[at]], False).values[0]
 
+    def array(self, key: str) -> np.ndarray:
+        """An output for NumPy, which unlike torch wakes no threads for one quick look."""
+        tensor = self.batch[key]
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
     def sizes(self, name: str) -> np.ndarray:
         return np.array(self.batch._spots[name].place.sizes, dtype=np.int64)
 
-    def count(self, key: str, flags: torch.Tensor) -> np.ndarray:
+    def count(self, key: str, flags: np.ndarray) -> np.ndarray:
         """For each sample, how many of its real steps are flagged. `flags` has the shape of `batch[key]`, of rank 2."""
         name, axis, _ = self.batch._keys[key]
         place = self.batch._spots[name].place
-        hits = np.flatnonzero(flags.movedim(axis, 1).numpy()[place.mask])
+        hits = np.flatnonzero(np.moveaxis(flags, axis, 1)[place.mask])
         return np.diff(np.searchsorted(hits, place.offsets()))
 
 

@@ -24,7 +24,8 @@ def check_floats(findings: Findings, chunk: Chunk, lane: Lane) -> None:
         return
     exact = 2 / torch.finfo(values.dtype).eps  # every whole number up to here has a value of its own
     suspects: set[int] = set()
-    if not (values.abs() < exact).all():
+    array = chunk.array(lane.name)
+    if not (-exact < array.min() and array.max() < exact):  # NaN fails both
         rows = chunk.batch.unpad(lane.name) if lane.kind.sequence else values
         suspects = {at for at, row in enumerate(rows) if not (row.abs() < exact).all()}
     leader = chunk.pipeline.recipe.fields[lane.field.follows or lane.name]

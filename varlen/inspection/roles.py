@@ -10,8 +10,25 @@ import numpy as np
 
 from varlen.inspection import names
 from varlen.inspection.survey import MOST_NAMES, Survey
+from varlen.readers.datafile.cells import number
 
 _SEQUENCES = ("words", "ints", "floats", "frames", "image")
+# For a form that leads: what it is called, its kind, its unit, its options and its notes.
+_LEADERS: dict[str, tuple[str, str, str, dict[str, Any], list[str]]] = {
+    "string": ("text", "text", "bytes", {"tokenizer": "bytes"}, []),
+    "words": ("words", "text", "bytes", {"tokenizer": "bytes"}, []),
+    "ints": ("token ids", "text", "ids", {}, ["Padding is 0. Set pad.value to your tokenizer's pad id."]),
+    "chat": (
+        "chat",
+        "text",
+        "bytes",
+        {"tokenizer": "bytes_chat", "chat": True, "targets": {"objective": "causal"}},
+        [],
+    ),
+    "image": ("scans", "image", "slices", {}, []),
+    "floats": ("numbers", "array", "steps", {}, []),
+    "frames": ("numbers", "array", "steps", {}, []),
+}
 _AGREE = 0.9  # of rows, in which a follower has its leader's length; `check` names the others
 
 
@@ -47,7 +64,10 @@ class Roles:
         order = {id(column): at for at, column in enumerate(self._columns)}
         drafts = sorted(self._drafts, key=lambda draft: order[id(draft.columns[0])])
         taken = {f"{draft.name}_{extra}" for draft in drafts for extra in ("mask", "lengths", "present")}
-        taken |= {"labels" for draft in drafts if "targets" in draft.options}
+        learning = [draft for draft in drafts if "targets" in draft.options]
+        for draft in learning if len(learning) > 1 else ():
+            draft.options["outputs"] = {"targets": f"{draft.name}_labels"}
+        taken |= {draft.options.get("outputs", {}).get("targets", "labels") for draft in learning}
         for draft in drafts:
             if draft.name in taken:
                 self._rename(draft, drafts)
@@ -76,8 +96,9 @@ class Roles:
         if column.key not in (None, draft.name):
             draft.options["key"] = column.key
         empty_is_value = column.form in ("string", *_SEQUENCES[:4]) and kind != "label"
-        if column.forms.total() + column.blank * empty_is_value < self._rows:
+        if absent := self._rows - column.forms.total() - column.blank * empty_is_value:
             options["optional"] = True
+            draft.notes.append(f"Absent from {absent:,} of the rows. Without optional, varlen check names them.")
         draft.options.update(options)
         self._free.remove(column)
         self._drafts.append(draft)
@@ -176,49 +197,48 @@ class Roles:
         return not names.ABOUT(column.word) and not self._is_category(column)
 
     def _alone(self, column: Survey) -> None:
-        form = column.form
-        leads = [
-            each
-            for each in self._drafts
-            if "follows" not in each.options and each.options["kind"] not in ("label", "meta")
-        ]
-        leaders = [
-            each for each in leads if each.columns[0].form in _SEQUENCES and self._agree(column, each.columns[0])
-        ]
-        if form in ("int", "ints") and names.DERIVED(column.word) and (leaders or form == "int") and leads:
+        kinds = ("text", "audio", "image", "array")
+        leads = [each for each in self._drafts if each.options["kind"] in kinds and "follows" not in each.options]
+        leader = next((each for each in leads if self._may_follow(column, each.columns[0])), None)
+        if names.DERIVED(column.word) and (leader if column.form == "ints" else leads and column.form == "int"):
             self._free.remove(column)  # the batch makes its own, and `check` compares them
-        elif form in _SEQUENCES and leaders and not (names.ABOUT(column.word) and not self._varies(column)):
-            self._follower(column, leaders[0])
-        elif form == "image":
-            self._add(column, "scans", "image", "slices")
-        elif form == "chat":
-            self._add(
-                column, "chat", "text", "bytes", tokenizer="bytes_chat", chat=True, targets={"objective": "causal"}
-            )
-        elif form == "other" or (
-            names.ABOUT(column.word) and not (names.LABEL(column.word) or (form == "ints" and self._varies(column)))
-        ):
+        elif leader:
+            self._follower(column, leader)
+        elif self._is_about(column):
             self._add(column, "other", "meta")
-        elif form in ("int", "float") or (
-            form in ("ints", "floats") and names.LABEL(column.word) and not self._varies(column)
-        ):
-            self._add(column, "label", "label", **({"dtype": "float32"} if "float" in form else {}))
-        elif form == "string" and self._is_category(column):
-            self._add(column, "label", "label", classes=sorted(column.names))
-        elif form in ("string", "words"):
-            self._add(column, "text" if form == "string" else "words", "text", "bytes", tokenizer="bytes")
-        elif form == "ints":
-            self._add(column, "token ids", "text", "ids").notes.append(
-                "Padding is 0. Set pad.value to your tokenizer's pad id."
-            )
+        elif (options := self._label_options(column)) is not None:
+            self._add(column, "label", "label", **options)
         else:
-            self._add(column, "numbers", "array")
+            found, kind, unit, options, notes = _LEADERS[column.form]
+            self._add(column, found, kind, unit, **options).notes += notes
+
+    def _may_follow(self, column: Survey, leader: Survey) -> bool:
+        fixed_fact = names.ABOUT(column.word) and not self._varies(column)  # as a shape is
+        sequences = column.form in _SEQUENCES and leader.form in _SEQUENCES
+        return sequences and not fixed_fact and column.planes <= leader.planes and self._agree(column, leader)
+
+    def _is_about(self, column: Survey) -> bool:
+        """Whether the column tells about the samples, and is not what a model sees or learns."""
+        if column.form in ("image", "chat") or (column.form == "ints" and self._varies(column)):
+            return False
+        constant = column.form == "string" and len(column.names) == 1 and self._is_category(column)
+        return column.form == "other" or (bool(names.ABOUT(column.word) or constant) and not names.LABEL(column.word))
+
+    def _label_options(self, column: Survey) -> dict[str, Any] | None:
+        """The options of the column as a label, if it is one."""
+        vector = column.form in ("ints", "floats") and names.LABEL(column.word) and not self._varies(column)
+        if column.form in ("int", "float") or vector:
+            return {"dtype": "float32"} if "float" in column.form else {}
+        if column.form != "string" or not self._is_category(column):
+            return None
+        fractions = sum(type(number(name)) is float for name in column.names)
+        if self._tabular and fractions > len(column.names) / 2:  # numbers with a slip among them, not classes
+            return {"dtype": "float32"}
+        return {"classes": sorted(column.names)}
 
     def _follower(self, column: Survey, leader: Draft) -> None:
         form, follows = column.form, leader.name
-        if form == "image" and not column.planes <= leader.columns[0].planes:
-            self._add(column, "scans", "image", "slices")
-        elif form == "image" and names.SEGMENTATION(column.word):
+        if form == "image" and names.SEGMENTATION(column.word):
             self._add(column, "segmentation", "image", follows=follows, dtype="int64", pad={"value": -100})
         elif form == "ints":
             self._add(column, "per-step tags", "sequence_label", follows=follows)

@@ -99,8 +99,12 @@ class Survey:
             return self._array(value)
         if isinstance(value, list | tuple):
             return self._list(value) if value else ("", 0)
-        if isinstance(value, Mapping) and (str(value.get("path")).lower().endswith(_AUDIO) or "array" in value):
-            return "audio", -1
+        if isinstance(value, bytes):
+            return "audio" if value.startswith((b"RIFF", b"fLaC", b"OggS", b"ID3")) else "other", -1
+        if isinstance(value, Mapping):  # as `datasets` holds audio
+            held = [self._look(value["bytes"])[0]] if isinstance(value.get("bytes"), bytes) else []
+            named = str(value.get("path")).lower().endswith(_AUDIO)
+            return "audio" if named or held == ["audio"] or "array" in value else "other", -1
         return "audio" if hasattr(value, "get_all_samples") else "other", -1
 
     def _string(self, text: str) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""Faults of ids and labels that the collator lets pass, and that training would not thank it for."""
+"""Faults of ids, labels, masks and lengths that the collator lets pass."""
 
 from __future__ import annotations
 
@@ -23,10 +23,18 @@ def _flag(findings: Findings, chunk: Chunk, lane: Lane, level: Level, kind: str,
         findings.add(level, kind, lane.name, chunk.indices[at], message)
 
 
+def check_empty(findings: Findings, chunk: Chunk, lane: Lane) -> None:
+    if lane.planner and not lane.field.optional and lane.field.kind != "sequence_label":
+        message = (
+            "it is empty, so its mask hides everything, which attention may turn into NaN. Drop it with length.min"
+        )
+        _flag(findings, chunk, lane, "warning", "empty", chunk.sizes(lane.name) == 0, message)
+
+
 def check_tokens(findings: Findings, chunk: Chunk, lane: Lane) -> None:
     if not isinstance(lane.kind, Tokens):
         return
-    ids, tokenizer = chunk.batch[lane.name], lane.kind.tokenizer
+    ids, tokenizer = chunk.array(lane.name).astype(np.int64, copy=False), lane.kind.tokenizer
     if lane.kind.pad != IGNORE:
         _check_pad(findings, chunk, lane)
     if (unknown := lane.layout._unknown) is not None:
@@ -36,10 +44,9 @@ def check_tokens(findings: Findings, chunk: Chunk, lane: Lane) -> None:
         )
         _flag(findings, chunk, lane, "warning", "unknown_tokens", chunk.count(lane.name, ids == unknown), message)
     size = getattr(tokenizer, "size", None)
-    wide = ids.long()
-    outside = (wide < 0) | (wide >= size) if size else wide < 0
+    outside = (ids < 0) | (ids >= size) if size else ids < 0
     if lane.field.follows or lane.field.kind != "text":
-        outside &= (wide != IGNORE) & (wide != lane.kind.pad)
+        outside &= (ids != IGNORE) & (ids != lane.kind.pad)
     if outside.any():
         known = f"the tokenizer's 0 to {size - 1}" if size else "those from 0 up"
         message = (
@@ -52,7 +59,7 @@ def check_tokens(findings: Findings, chunk: Chunk, lane: Lane) -> None:
 
 def _check_pad(findings: Findings, chunk: Chunk, lane: Lane) -> None:
     pad, field = lane.kind.pad, lane.field
-    hits: Any = chunk.count(lane.name, chunk.batch[lane.name] == pad)
+    hits: Any = chunk.count(lane.name, chunk.array(lane.name) == pad)
     if field.follows:  # special tokens and later sub-tokens get the pad value by design
         hits = [count and pad in chunk.read(lane.name, at) for at, count in enumerate(hits)]
     remedy = (
@@ -67,9 +74,9 @@ def _check_pad(findings: Findings, chunk: Chunk, lane: Lane) -> None:
 def _check_learned(findings: Findings, chunk: Chunk, lane: Lane) -> None:
     targets = [key for key, extra in lane.field.extras.items() if extra == "targets"]
     for key in targets or [lane.name] * (lane.field.kind == "sequence_label" and not lane.field.ctc):
-        idle = chunk.count(key, chunk.batch[key].long() != IGNORE) == 0
+        idle = chunk.count(key, chunk.array(key) != IGNORE) == 0
         if lane.field.optional:
-            idle &= chunk.batch[f"{lane.name}_present"].numpy()
+            idle &= chunk.array(f"{lane.name}_present")
         message = "it has nothing to learn, and a batch of such rows has a NaN loss. Give it a target, or drop it"
         _flag(
             findings,
@@ -84,8 +91,8 @@ def _check_learned(findings: Findings, chunk: Chunk, lane: Lane) -> None:
 
 def check_companions(findings: Findings, chunk: Chunk) -> None:
     """Compare masks and lengths that came with the data to the values that they describe."""
-    rows = [sample for sample in chunk.samples if isinstance(sample, Mapping)]
-    if len(rows) < len(chunk.samples):
+    rows = chunk.samples
+    if not all(issubclass(form, Mapping) for form in set(map(type, rows))):
         return
     columns = {fold(key): key for key in set().union(*rows) if isinstance(key, str)}
     fields = chunk.pipeline.recipe.fields.values()

@@ -6,7 +6,6 @@ import ast
 import dataclasses
 import json
 import re
-import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from varlen.recipe.schema import Field, Recipe
 _MOST = 0.9  # of a column's cells; the others stay text, so that the error names their lines
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none"})
 _WORDS = {"true": True, "false": False, **{w: float(w) for w in ("nan", "inf", "-inf", "infinity", "-infinity")}}
+_TYPESET = str.maketrans("０１２３４５６７８９．，＋－−", "0123456789.,+--")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,300}")
 _CODE = re.compile(r"0[0-9]+")
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -35,9 +35,7 @@ def number(cell: str, point: str = ".") -> float | None:
     """The cell's number, or None. `point` settles `1,234` and `1.234`; the other forms settle themselves."""
     if _INTEGER.fullmatch(cell):
         return int(cell)
-    cell = cell.strip().replace("−", "-")
-    if not cell.isascii():
-        cell = "".join(str(unicodedata.decimal(symbol, symbol)) for symbol in cell)  # type: ignore[arg-type]
+    cell = cell.strip().translate(_TYPESET)
     for mark in (point, "," if point == "." else "."):
         if _DECIMAL[mark].fullmatch(cell):
             plain = re.sub(rf"[^0-9eE+\-{mark}]", "", cell).replace(mark, ".")
