@@ -8,11 +8,14 @@ from types import ModuleType
 
 from varlen.attention import block_mask
 from varlen.batch import Batch
+from varlen.batching import build_loader, build_sampler, measure
 from varlen.collator import Collator, build_collator
 from varlen.errors import RecipeError, SampleError, VarlenError
+from varlen.inspection import check, show, suggest
 from varlen.kinds import Kind, register_kind
 from varlen.policies import Cut, register_policy
 from varlen.readers.corpus import TokenWindows, split_tail
+from varlen.readers.datafile import DataFile
 from varlen.readers.download import load_text
 from varlen.recipe.json_schema import recipe_schema
 from varlen.recipe.loading import load_recipe
@@ -23,6 +26,7 @@ __all__ = [
     "Batch",
     "Collator",
     "Cut",
+    "DataFile",
     "Kind",
     "Recipe",
     "RecipeError",
@@ -31,12 +35,18 @@ __all__ = [
     "VarlenError",
     "block_mask",
     "build_collator",
+    "build_loader",
+    "build_sampler",
+    "check",
     "load_recipe",
     "load_text",
+    "measure",
     "recipe_schema",
     "register_kind",
     "register_policy",
+    "show",
     "split_tail",
+    "suggest",
 ]
 
 

@@ -87,7 +87,7 @@ class Counters:
         self._row = self._table[row].data
 
     def add_batch(self, samples: int, amounts: list[int]) -> None:
-        """Count kept samples. `amounts` holds cropped samples, real steps, all steps and unknown tokens of each field."""
+        """Count kept samples. `amounts` has each field's cropped samples, real steps, all steps and unknowns."""
         if self._pid != os.getpid():
             self._claim_row()
         row = self._row

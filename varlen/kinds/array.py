@@ -1,8 +1,24 @@
 """Any `[T, ...]` array: pen strokes, sensor rows."""
 
+from __future__ import annotations
+
+import os
+from typing import Any
+
 from varlen.kinds.base import Kind, register_kind
+from varlen.readers.npy import open_npy
+from varlen.readers.paths import resolve
 
 
 @register_kind("array")
 class Array(Kind):
-    """Takes values as they are."""
+    """Takes arrays as they are, and the paths of `.npy` files."""
+
+    def read(self, value: Any) -> Any:
+        if not isinstance(value, str | os.PathLike) or not os.fspath(value).lower().endswith(".npy"):
+            return value
+        stored = open_npy(resolve(value, self.root))
+        return stored.read() if self.field.axis else stored
+
+    def _reads_arrays(self) -> bool:
+        return False

@@ -48,7 +48,7 @@ def _find(sample: Any, key: Key, slot: int, bare: bool) -> Any:
 
 
 class Reader:
-    """Reads one field. Its keys are items `slot`, `slot + 1`, ... of a tuple; with `bare`, a sample may be the value."""
+    """Reads one field. In a tuple its keys are the items from `slot` on. With `bare`, a sample may be the value."""
 
     def __init__(self, kind: Kind, slot: int, bare: bool) -> None:
         self.kind = kind

@@ -73,15 +73,20 @@ def lengths(scene: Scene) -> np.ndarray:
     return mask(scene).sum(1, np.int64) if _has_holes(scene) else np.array(scene.place.filled, dtype=np.int64)
 
 
+def _real_only(scene: Scene, grid: np.ndarray) -> np.ndarray:
+    return grid * mask(scene) if _has_holes(scene) else grid
+
+
 def positions(scene: Scene) -> np.ndarray:
-    return scene.grid(scene.place.positions(), np.int64)
+    return _real_only(scene, scene.grid(scene.place.positions(), np.int64))
 
 
 def segments(scene: Scene) -> np.ndarray:
     rows = scene.place.row_of
     if rows is None:
-        return scene.place.mask.astype(np.int32)
-    return scene.grid(scene.place.spread(np.arange(len(rows)) - np.searchsorted(rows, rows) + 1), np.int32)
+        return mask(scene).astype(np.int32)
+    numbers = np.arange(len(rows)) - np.searchsorted(rows, rows) + 1
+    return _real_only(scene, scene.grid(scene.place.spread(numbers), np.int32))
 
 
 def token_types(scene: Scene) -> np.ndarray:

@@ -18,6 +18,7 @@ from varlen.layout import bulk
 from varlen.layout.memory import Allocator
 from varlen.layout.place import Placement
 from varlen.layout.planes import Box, Planes, check_planes
+from varlen.layout.taking import Spread
 from varlen.readers.source import Source
 
 _FLATTEN_UNDER = 2048  # the width up to which a masked store beats a piece of padding for each row
@@ -117,7 +118,7 @@ class Writer:
             step = (*step[:-2], *plane)
         if faults:
             raise BadSamples(faults)
-        out, grid, zeroed = self._allocate((place.rows, place.width, *step))
+        out, grid, zeroed = self._allocate((place.rows, place.width, *step), known=any(map(len, arrays)))
         pads = bool(self._pad) or not zeroed
 
         for at, (array, (row, start), size) in enumerate(zip(arrays, place.slots(), place.sizes)):
@@ -146,31 +147,35 @@ class Writer:
         return array
 
     def _step_of_empties(self, values: list[Any]) -> tuple[int, ...]:
-        """The recipe's `shape`, else what an empty array tells, else what the kind knows."""
+        """The recipe's `shape`, else the largest that the empty arrays tell, else what the kind knows."""
         told = [tuple(value.shape[1:]) for value in values if len(getattr(value, "shape", ())) in self._ranks]
-        return max(told, key=len) if told and self._field.shape is None else self._step
+        if not told or self._field.shape is not None:
+            return self._step
+        rank = max(map(len, told))
+        return tuple(max(sizes) for sizes in zip(*(step for step in told if len(step) == rank)))
 
     def _common_step(self, arrays: list[Any], faults: Faults) -> tuple[int, ...]:
         """The sizes of a step: the recipe's, or those that most samples have. The others are at fault."""
         fixed = slice(-2) if self._planes else slice(None)
         steps = {at: array.shape[1:] for at, array in enumerate(arrays) if len(array)}
         [(common, _)] = Counter(step[fixed] for step in steps.values()).most_common(1)
-        source = "the other samples'"
+        source, aside = "the other samples'", " before the plane" * bool(self._planes)
         if self._field.shape is not None:
             common, source = self._field.shape[fixed], "the recipe's"
         for at, step in steps.items():
             if step[fixed] != common:
                 faults[at] = SampleError(
-                    f"its steps have the shape {step}, and {source} {common}{' before the plane' * bool(self._planes)}. "
+                    f"its steps have the shape {step}, and {source} {common}{aside}. "
                     "Only one axis may vary: name it with axis, or mend the data",
                     "wrong_shape",
                 )
         return (*common, 0, 0) if self._planes else common
 
-    def _allocate(self, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, bool]:
+    def _allocate(self, shape: tuple[int, ...], known: bool) -> tuple[np.ndarray, np.ndarray, bool]:
+        """The output, its grid and whether it holds zeros. A step that is not `known` gets the axes it needs."""
         axis = self._out_axis
         if not -len(shape) <= axis < len(shape):
-            if shape[0] and shape[1]:
+            if known:
                 raise VarlenError(
                     f"fields.{self._field.name}.out_axis: found {axis}, but the output has only {len(shape)} axes"
                 )
@@ -188,7 +193,7 @@ class Writer:
             raise SampleError(f"its header promised {slot.shape}, and it holds {array.shape}", "corrupt_file")
         copy_exactly(slot, array)
         if self._checks:
-            self._check(slot)
+            self._check(slot[value.places] if isinstance(value, Spread) else slot)
 
     def _check(self, array: np.ndarray) -> None:
         if self._finite and not np.isfinite(array).all():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -54,11 +55,11 @@ def shifted(values: list[Any], by: int) -> list[Any]:
     return [take(value, slice(by, len(value) - 1 + by)) if len(value) else value for value in values]
 
 
-class _Spread(Source):
+class Spread(Source):
     """A follower's values at the `places` of a longer sequence, and its pad value between them."""
 
     def __init__(self, values: Any, places: np.ndarray, dtype: np.dtype[Any], pad: float) -> None:
-        self._values, self._places, self._dtype, self._pad = values, places, dtype, pad
+        self._values, self.places, self._dtype, self._pad = values, places, dtype, pad
         self.shape = (len(places), *values.shape[1:])
 
     def take(self, steps: Steps) -> np.ndarray:
@@ -66,7 +67,7 @@ class _Spread(Source):
         exact = np.empty(values.shape, self._dtype)
         copy_exactly(exact, values)
         spread = np.full(self.shape, self._pad, self._dtype)
-        spread[self._places] = exact
+        spread[self.places] = exact
         return spread[steps]
 
 
@@ -108,8 +109,8 @@ def _under(value: Any, marks: Marks, length: int, steps: Steps | None, dtype: np
     if steps is not None:
         unit = unit[steps]
     if isinstance(value, list):
-        if type(value[0]) in (int, float):
+        if type(value[0]) in (int, float) and math.isfinite(pad):  # else a check would take the pad for data
             return take([*value, pad], unit)
         value = as_array(value)
     places = unit >= 0
-    return _Spread(take(value, unit[places]), places, dtype, pad)
+    return Spread(take(value, unit[places]), places, dtype, pad)

@@ -9,9 +9,8 @@ from varlen.policies.base import Choice, Cut, register_policy
 def crop(cut: Cut) -> Choice:
     spare = cut.length - cut.keep
     energy = cut.energy()
-    if energy is None:
-        start = {"head": 0, "tail": spare}.get(cut.anchor, spare // 2)
-    else:
+    start = {"head": 0, "tail": spare}.get(cut.anchor, spare // 2)
+    if energy is not None:
         start = _loudest(energy, cut.keep)
     return slice(start, start + cut.keep)
 

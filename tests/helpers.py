@@ -1,0 +1,28 @@
+import json
+
+import varlen
+
+
+def one(kind="text", /, *, top=None, options=None, **field):
+    """A collator of one field, `x`. `top` holds the recipe's other keys, and `options` go to build_collator."""
+    return varlen.build_collator({"fields": {"x": {"kind": kind, **field}}, **(top or {})}, **(options or {}))
+
+
+def many(*, top=None, options=None, **fields):
+    return varlen.build_collator({"fields": fields, **(top or {})}, **(options or {}))
+
+
+def crop(most, **more):
+    return {"source": "noise", "max": most, **more}
+
+
+def window(most, **more):
+    return {"source": "outlier", "policy": "window", "max": most, **more}
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def lists(batch, key="x"):
+    return [sample.tolist() for sample in batch.unpad(key)]

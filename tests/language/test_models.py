@@ -1,0 +1,133 @@
+"""Real models give each sample, in a batch, the logits and the loss that it gets alone. `-s` prints the differences."""
+
+import functools
+
+import pytest
+import torch
+import transformers as hf
+
+from tests.helpers import many
+
+SAMPLES = [
+    {"prompt": "What is the capital of France?", "completion": "Paris."},
+    {"prompt": "Hi", "completion": "Hello there, how can I help you on this fine and sunny day?"},
+    {"prompt": "Name three colours that a rainbow has, in order.", "completion": "Red, orange and yellow."},
+    {"prompt": "2+2", "completion": "4"},
+]
+PARTS = [
+    {"key": "prompt", "template": "User: {}\nAssistant:", "learn": False},
+    {"key": "completion", "template": " {}"},
+]
+INSTRUCT = {"kind": "text", "parts": PARTS, "eos": True, "targets": {"objective": "causal"}, "outputs": "huggingface"}
+LAYOUTS = {
+    "right": ({}, {}),
+    "left": ({"pad": {"side": "left"}}, {}),
+    "rows": ({}, {"batching": {"pack": 48}}),
+    "flat": ({}, {"batching": {"pack": "flat"}}),
+}
+# Weights this large make a leak between samples, or a wrong position, show in the logits.
+SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL["initializer_range"] = 0.2
+KERNELS = pytest.mark.parametrize("kernel", ["eager", "sdpa"])
+
+
+@functools.cache
+def model_of(family, kernel, size):
+    torch.manual_seed(0)
+    if family == "distilgpt2":
+        # Its logits are near -100, where float32 rounding alone reaches 1.2e-4 and would hide a small leak.
+        return hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", attn_implementation=kernel).double()
+    auto, config = {
+        "llama": (hf.AutoModelForCausalLM, hf.LlamaConfig(**SMALL, num_key_value_heads=2)),
+        "mistral": (hf.AutoModelForCausalLM, hf.MistralConfig(**SMALL, num_key_value_heads=2, sliding_window=5)),
+        "bert": (hf.AutoModelForMaskedLM, hf.BertConfig(**SMALL)),
+        "roberta": (hf.AutoModelForMaskedLM, hf.RobertaConfig(**SMALL, type_vocab_size=1)),
+        "t5": (hf.AutoModelForSeq2SeqLM, hf.T5Config(d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4)),
+    }[family]
+    config.vocab_size, config.decoder_start_token_id = size, 0
+    return auto.from_config(config, attn_implementation=kernel).eval()
+
+
+@torch.no_grad()
+def difference(model, batch, field, alone, shift):
+    """The largest logit difference, once the loss is seen to be the token-weighted mean of the single ones."""
+    together = model(**batch)
+    singles = [model(**inputs) for inputs in alone]
+    weights = torch.tensor([(inputs["labels"][:, shift:] != -100).sum() for inputs in alone])
+    expected = (torch.stack([each.loss for each in singles]) * weights).sum() / weights.sum()
+    logits = batch.copy()
+    logits[field] = together.logits
+    largest = max(
+        (own - each.logits[0]).abs().max().item() for own, each in zip(logits.unpad(field), singles, strict=True)
+    )
+    return largest, abs(together.loss.item() - expected.item())
+
+
+def assert_same(name, *arguments):
+    logits, loss = difference(*arguments)
+    print(f"\n{name}: logits differ by {logits:.1e}, the loss by {loss:.1e}")
+    assert logits < 1e-4
+    assert loss < 1e-4
+
+
+def by_hand(tokenizer, sample):
+    prompt = tokenizer.encode(f"User: {sample['prompt']}\nAssistant:")
+    answer = [*tokenizer.encode(f" {sample['completion']}"), tokenizer.eos_token_id]
+    return {"input_ids": torch.tensor([prompt + answer]), "labels": torch.tensor([[-100] * len(prompt) + answer])}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@KERNELS
+@pytest.mark.parametrize("family", ["distilgpt2", "llama", "mistral"])
+def test_causal_models(gpt2, family, kernel, layout):
+    field, top = LAYOUTS[layout]
+    batch = many(input_ids={**INSTRUCT, **field}, top=top, options={"tokenizer": gpt2})(SAMPLES)
+    assert len(batch["input_ids"]) == {"rows": 2, "flat": 1}.get(layout, 4)
+    alone = [by_hand(gpt2, sample) for sample in SAMPLES]
+    assert_same(f"{family} {kernel} {layout}", model_of(family, kernel, len(gpt2)), batch, "input_ids", alone, 1)
+
+
+def test_the_proof_notices_samples_that_see_each_other(gpt2):
+    batch = many(input_ids=INSTRUCT, top=LAYOUTS["flat"][1], options={"tokenizer": gpt2})(SAMPLES)
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    alone = [by_hand(gpt2, sample) for sample in SAMPLES]
+    assert difference(model_of("llama", "sdpa", len(gpt2)), batch, "input_ids", alone, 1)[0] > 0.1
+
+
+@KERNELS
+@pytest.mark.parametrize(("family", "layout"), [("bert", "right"), ("bert", "left"), ("roberta", "right")])
+def test_encoders(request, family, kernel, layout):
+    tokenizer = request.getfixturevalue(family)
+    field = {"kind": "text", "pair": ["prompt", "completion"], "targets": {"objective": "masked"}, **LAYOUTS[layout][0]}
+    collate = many(input_ids={**field, "outputs": "huggingface"}, options={"tokenizer": tokenizer, "train": False})
+    batch = collate(SAMPLES)
+    alone = [
+        {
+            **tokenizer(sample["prompt"], sample["completion"], return_tensors="pt"),
+            "input_ids": ids[None],
+            "labels": y[None],
+        }
+        for sample, ids, y in zip(SAMPLES, batch.unpad("input_ids"), batch.unpad("labels"))
+    ]
+    assert_same(f"{family} {kernel} {layout}", model_of(family, kernel, len(tokenizer)), batch, "input_ids", alone, 0)
+
+
+@KERNELS
+@pytest.mark.parametrize("layout", ["right", "left"])
+def test_t5(t5, kernel, layout):
+    source = {"kind": "text", "key": "prompt", "outputs": "huggingface", **LAYOUTS[layout][0]}
+    target = {"kind": "sequence_label", "key": "completion", "outputs": "huggingface"}
+    batch = many(input_ids=source, labels=target, options={"tokenizer": t5})(SAMPLES)
+    alone = [t5(sample["prompt"], text_target=sample["completion"], return_tensors="pt") for sample in SAMPLES]
+    assert_same(f"t5 {kernel} {layout}", model_of("t5", kernel, len(t5)), batch, "labels", alone, 0)
+
+
+@pytest.mark.parametrize("family", ["distilgpt2", "llama"])
+def test_batched_generation_equals_generation_one_by_one(gpt2, family):
+    model = model_of(family, "sdpa", len(gpt2))
+    batch = many(input_ids={**INSTRUCT, "generate": True}, options={"tokenizer": gpt2})(SAMPLES)
+    assert list(batch) == ["input_ids", "attention_mask"]
+    greedy = {"do_sample": False, "max_new_tokens": 6, "min_new_tokens": 6, "pad_token_id": gpt2.eos_token_id}
+    together = model.generate(**batch, **greedy)[:, -6:]
+    prompts = [gpt2(f"User: {sample['prompt']}\nAssistant:", return_tensors="pt") for sample in SAMPLES]
+    assert together.tolist() == [model.generate(**prompt, **greedy)[0, -6:].tolist() for prompt in prompts]
