@@ -1,0 +1,105 @@
+"""Cases that take a whole epoch: planning it, packing it and training on it."""
+
+import itertools
+import json
+
+import numpy as np
+import torch
+
+import varlen
+from benchmarks.collating import by_hand, tokenizer
+from benchmarks.harness import Case, real_data
+from examples.tiny_gpt import TinyGPT
+
+TEXT = {"x": {"kind": "text"}}
+
+
+def instruction_lengths():
+    lengths = np.load(real_data("lengths/instruct_gpt2.npy"))
+    return lengths[lengths <= 1024]
+
+
+def planning():
+    """From lengths to every batch's indices, building the sampler included."""
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    lengths = np.random.default_rng(0).choice(instruction_lengths(), 10**6)
+    as_list = lengths.tolist()
+
+    def ours(_):
+        return list(varlen.build_sampler({"fields": TEXT, "batching": {"batch_size": 32}}, lengths))
+
+    def peer(_):
+        return list(torch.utils.data.BatchSampler(LengthGroupedSampler(32, lengths=as_list), 32, False))
+
+    def each_sample_once(*epochs):
+        assert all(sorted(itertools.chain(*epoch)) == list(range(10**6)) for epoch in epochs)
+
+    name = "LengthGroupedSampler"
+    return Case(ours, {name: peer}, [None], {name: 2}, same=each_sample_once)
+
+
+def packing():
+    """From id lists to packed rows of 1,024. TRL's rows stay in Arrow, and ours are tensors with positions."""
+    import datasets
+    from trl import pack_dataset
+
+    datasets.disable_progress_bars()
+    rng = np.random.default_rng(0)
+    samples = [rng.integers(1, 50257, length).tolist() for length in instruction_lengths()]
+    table = datasets.Dataset.from_dict({"input_ids": samples})
+    fields = {"x": {"kind": "text", "outputs": {"mask": None, "positions": "positions"}}}
+    recipe = {"fields": fields, "batching": {"pack": 1024, "batch_size": 8}}
+    tokens = sum(map(len, samples))
+
+    def same_tokens(batches, packed):
+        rows = packed["input_ids"][:]
+        assert sum(batch["x"].sum().item() for batch in batches) == sum(map(sum, rows)) == sum(map(sum, samples))
+        fills = [tokens / 1024 / count for count in (sum(len(batch["x"]) for batch in batches), len(rows))]
+        print("  rows are {:.2%} full, and TRL's {:.2%}".format(*fills))
+
+    peers = {"TRL pack_dataset": lambda _: pack_dataset(table, 1024)}
+    return Case(lambda _: list(varlen.build_loader(recipe, samples)), peers, [None], same=same_tokens)
+
+
+def training():
+    """An epoch of the real instructions through a small GPT: the ratio of times is that of real tokens a second."""
+    vocabulary, size = 2048, 32
+    rows = map(json.loads, real_data("instruct/data.jsonl").read_text(encoding="utf-8").splitlines())
+    encoded = tokenizer()([f"{row['prompt']}\n{row['completion']}" for row in rows], verbose=False)["input_ids"]
+    # Folding the ids keeps the output layer of a model this small from being all of its cost.
+    samples = [{"x": np.array(ids) % vocabulary} for ids in encoded if len(ids) <= 1024]
+    model = TinyGPT(vocabulary, 1024)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def train(batches):
+        tokens = 0
+        for ids, targets in batches:
+            optimizer.zero_grad()
+            model(ids, targets).backward()
+            optimizer.step()
+            tokens += (targets != -100).sum()
+        return (tokens,)
+
+    def shifted_by_hand(samples):
+        ids, mask, _ = by_hand(samples, torch.from_numpy)
+        return ids[:, :-1], ids.masked_fill(~mask, -100)[:, 1:]
+
+    recipe = {"fields": {"x": {"kind": "text", "targets": {"shift": True}}}, "batching": {"batch_size": size}}
+    ours = varlen.build_loader(recipe, samples)
+    peer = torch.utils.data.DataLoader(samples, size, shuffle=True, collate_fn=shifted_by_hand)
+    peers = {"random batches": lambda _: train(peer)}
+    return Case(
+        lambda _: train(batch.astuple("x", "labels") for batch in ours),
+        peers,
+        [None],
+        dict.fromkeys(peers, 4),
+        least_rounds=1,
+    )
+
+
+CASES = {
+    "planning a million samples": planning,
+    "packing 15,000 instructions": packing,
+    "an epoch of a small GPT": training,
+}
