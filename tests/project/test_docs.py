@@ -1,0 +1,75 @@
+"""The manual's examples run, its links lead somewhere, and its recipe reference is whole."""
+
+import dataclasses
+import re
+import shlex
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import varlen
+from varlen.cli import main
+from varlen.errors import REASONS
+from varlen.recipe import schema
+from varlen.recipe.parsing import options
+from varlen.recipe.shipped import shipped_names
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+@each_page
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
+    """Blocks run in order, in one module. An `output` block is what the block before it printed."""
+    monkeypatch.chdir(tmp_path)
+    module = types.ModuleType(f"page_{page.stem.replace('-', '_')}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
+        printed = capsys.readouterr().out
+        if language == "output":
+            assert printed == code
+        elif language == "python":
+            exec(compile(code, str(page), "exec"), vars(module))
+        elif language == "yaml":
+            named = re.match(r"# (\S+\.yaml)\b", code)
+            path = Path(named[1] if named else "unnamed.yaml")
+            path.write_text(code, encoding="utf-8")
+            varlen.load_recipe(path)
+        elif language == "console":
+            for command in re.findall(r"^\$ varlen (.*)", code, re.MULTILINE):
+                assert main(shlex.split(command, comments=True)) == 0, command
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    text = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8")
+
+
+def dotted_keys(cls, prefix=""):
+    """Every key that a recipe may write, with its option; a field's keys stand without `fields.NAME.`."""
+    for key, option in options(cls).items():
+        yield prefix + key, option
+        for name, inner in vars(schema).items():
+            if dataclasses.is_dataclass(inner) and re.search(rf"schema\.{name}\b", str(option.hint)):
+                yield from dotted_keys(inner, "" if inner is schema.Field else f"{prefix}{key}.")
+
+
+def test_the_recipe_reference_is_the_schema():
+    text = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+    reference = text.partition("## Keys")[2].partition("## Outputs")[0]
+    documented = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) ?\|", reference, re.MULTILINE))
+    keys = dict(dotted_keys(schema.Recipe))
+    assert set(documented) == {key for key, option in keys.items() if not dataclasses.is_dataclass(option.default)}
+    for key, default in documented.items():
+        if isinstance(keys[key].default, bool | int | float | str) and keys[key].default != "":
+            assert default.strip("`") == str(keys[key].default).lower().removesuffix(".0"), key
+    for name in (*schema.Extra.__args__, *schema.Dtype.__args__, *shipped_names()):
+        assert f"`{name}`" in text, name
+    assert all(f"`{reason}`" in (ROOT / "docs/batches.md").read_text(encoding="utf-8") for reason in REASONS[1:])

@@ -1,0 +1,40 @@
+"""The core stands on torch, NumPy and OmegaConf alone."""
+
+import subprocess
+import sys
+
+import pytest
+
+import varlen
+from tests.helpers import one
+
+EXTRAS = "librosa torchaudio soundfile soxr scipy nibabel pydicom tifffile PIL transformers tokenizers tiktoken"
+EXTRAS += " datasets jinja2 hypothesis rich matplotlib pyarrow accelerate lightning"
+
+
+def test_importing_and_batching_ids_loads_no_extra():
+    program = """
+import sys, torch
+before = set(sys.modules)
+import varlen
+assert varlen.build_collator("logs")(["ab", [1]])["text_lengths"].tolist() == [2, 1]
+print(*{name.partition(".")[0] for name in set(sys.modules) - before})
+"""
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert "varlen" in loaded
+    assert not set(loaded) & set(EXTRAS.split())
+
+
+@pytest.mark.parametrize(
+    ("module", "field", "extra"),
+    [
+        ("transformers", {"kind": "text", "tokenizer": "gpt2"}, "text"),
+        ("tokenizers", {"kind": "text", "tokenizer": "tokenizer.json"}, "text"),
+        ("tiktoken", {"kind": "text", "tokenizer": {"tiktoken": "p50k_base"}}, "text"),
+        ("librosa.filters", {"kind": "audio", "mfcc": {}}, "audio"),
+    ],
+)
+def test_a_missing_package_names_its_extra(monkeypatch, module, field, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(varlen.VarlenError, match=rf"varlen\[{extra}\]"):
+        one(field["kind"], **field)

@@ -1,0 +1,91 @@
+"""Each shipped recipe over its whole real data set, through workers, against the independent checker."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import varlen
+from tests.helpers import rows
+from varlen.recipe.shipped import shipped_names
+from varlen.testing import check_batch
+
+
+def chats(data):
+    turns = [("user", "prompt"), ("assistant", "completion")]
+    pairs = rows(data / "instruct/data.jsonl")
+    return [
+        {"messages": [{"role": role, "content": row[key]} for row in pairs[at : at + 2] for role, key in turns]}
+        for at in range(0, len(pairs), 2)
+    ]
+
+
+def clinic(data):
+    """No real set has all three, so real clips, texts and scans are paired at will."""
+    scans = [data / "volumes" / row["image"] for row in rows(data / "volumes/manifest.jsonl")[:24]] + [None] * 8
+    clips, texts = rows(data / "digits/manifest.jsonl"), rows(data / "reviews/data.jsonl")
+    return [
+        {"wav": data / "digits" / clip["audio"], "report": text["text"], "scan": scan, "diagnosis": text["label"]}
+        for clip, text, scan in zip(clips, texts, scans)
+    ]
+
+
+def strokes(data):
+    """Generated: there are no real pen strokes in the collection."""
+    rng = np.random.default_rng(0)
+    return [{"strokes": rng.normal(size=(n, 3)), "label": n % 10} for n in rng.integers(20, 300, 500)]
+
+
+def shakespeare(data):
+    return (data / "shakespeare/input.txt").read_text()
+
+
+SETS = {
+    "spoken_digits": "digits/manifest.jsonl",
+    "speech_ctc": "speech/manifest.jsonl",
+    "ct_series": "volumes/manifest.jsonl",
+    "mri_segmentation": lambda data: [
+        {key: data / "volumes" / row[key] for key in ("image", "mask")}
+        for row in rows(data / "volumes/manifest.jsonl")[:24]
+    ],
+    "tagging": "tagging/data.jsonl",
+    "long_reviews": "reviews/data.jsonl",
+    "masked_tokens": "reviews/data.jsonl",
+    "instruct": "instruct/data.jsonl",
+    "packed_finetuning": "instruct/data.jsonl",
+    "instruct_chinese": "instruct/chinese.jsonl",
+    "translation": "translation/data.jsonl",
+    "logs": lambda data: shakespeare(data).strip().split("\n\n"),
+    "corpus_windows": lambda data: varlen.TokenWindows(shakespeare(data).encode(), 256, stride=256),
+    "chat": chats,
+    "clinic": clinic,
+    "pen_strokes": strokes,
+}
+
+
+@pytest.mark.filterwarnings("ignore:varlen has rejected")
+@pytest.mark.parametrize("name", shipped_names())
+def test_a_shipped_recipe(data, name):
+    source = SETS[name]
+    samples, root = (source(data), None) if callable(source) else (rows(data / source), (data / source).parent)
+    loader, seen = varlen.build_loader(name, samples, root=root, num_workers=2), []
+    for step, batch in enumerate(loader):
+        seen += batch.indices
+        if step % 4 == 0:
+            check_batch(name, [samples[index] for index in batch.indices], dict(batch), root=root)
+    stats = loader.stats()
+    print(f"\n{name}: {stats}")
+    assert len(set(seen)) == len(seen) == stats.samples - stats.rejected
+    assert stats.samples == len(samples)
+    assert stats.drop_rate < 0.06
+
+
+@pytest.mark.parametrize("task", ["corpus shakespeare/input.txt", "pairs instruct/chinese.jsonl"])
+def test_the_tiny_gpt_learns(data, task):
+    script = Path(__file__).parents[2] / "examples/tiny_gpt.py"
+    command = [sys.executable, script, *task.split(), "--steps", "24"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    first, *_, last = (float(line.split()[-1]) for line in lines)
+    assert last < first - 1
