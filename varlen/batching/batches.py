@@ -8,17 +8,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 
+def _index_type(count: int) -> np.dtype:
+    return np.result_type(np.int32, np.min_scalar_type(-count))
+
+
 def positions(count: int) -> np.ndarray:
     """0 to `count - 1`, in four bytes each where that is enough."""
-    return np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+    return np.arange(count, dtype=_index_type(count))
 
 
 def rising(keys: np.ndarray) -> np.ndarray:
     """The stable order of keys that are not negative, in linear time: a radix sort, 16 bits a pass."""
-    order = positions(len(keys))
-    for shift in range(0, int(keys.max(initial=0)).bit_length(), 16):
-        digits = (keys[order] >> shift if shift else keys).astype(np.uint16)
-        order = order[np.argsort(digits, kind="stable")]
+    order = np.argsort(keys.astype(np.uint16), kind="stable").astype(_index_type(len(keys)))
+    for shift in range(16, int(keys.max(initial=0)).bit_length(), 16):
+        order = order[np.argsort((keys[order] >> shift).astype(np.uint16), kind="stable")]
     return order
 
 
@@ -64,6 +67,11 @@ class Batches:
         return self.stops - self.starts
 
     @property
+    def size(self) -> int:
+        """The samples in all the batches."""
+        return int(self.sizes.sum())
+
+    @property
     def rows(self) -> np.ndarray:
         """The rows in each batch."""
         if self.seams is None:
@@ -90,7 +98,7 @@ class Batches:
         The order of the samples is kept, and a packed row is cut only when no batch has two.
         """
         batches = self
-        while len(batches) < min(count, batches.sizes.sum()):
+        while len(batches) < min(count, batches.size):
             if batches.rows.max() == 1:
                 return batches._split_rows(count)
             batches = batches._halve(count - len(batches))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import compress, islice
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data._utils import worker as torch_worker
 
 from varlen.batching import digests
 from varlen.batching.lengths import Lengths, joined
@@ -56,17 +56,13 @@ def read_buffers(pipeline: Pipeline, source: Any, size: int, mark: dict[str, Any
 
 
 @contextmanager
-def as_sole_worker() -> Iterator[None]:
-    """Make a source that splits itself among workers give this one everything."""
-    info = get_worker_info()
-    own = {"id": info.id, "num_workers": info.num_workers} if info else {}
+def seen_as(info: Any) -> Iterator[None]:
+    """Make `get_worker_info()` give `info`. With None, a source that splits itself among workers gives everything."""
+    own, torch_worker._worker_info = torch_worker._worker_info, info
     try:
-        for name, value in zip(own, (0, 1)):
-            object.__setattr__(info, name, value)
         yield
     finally:
-        for name, value in own.items():
-            object.__setattr__(info, name, value)
+        torch_worker._worker_info = own
 
 
 def is_hugging_face(source: Any) -> bool:
@@ -87,7 +83,7 @@ class _Reader:
         self._exhausted = False
         if self._state is not None:
             source.load_state_dict(copy.deepcopy(self._state))
-        with as_sole_worker():
+        with seen_as(None):
             self._items = iter(source)
             if self._state is None:
                 next(islice(self._items, self._start, self._start), None)
@@ -125,7 +121,7 @@ class _Reader:
     def _take(self, count: int) -> list[Any]:
         taken, self._ahead = self._ahead[:count], self._ahead[count:]
         if not self._exhausted:
-            with as_sole_worker():
+            with seen_as(None):
                 taken.extend(islice(self._items, count - len(taken)))
             self._exhausted = len(taken) < count
         return taken

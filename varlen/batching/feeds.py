@@ -3,41 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
 from varlen.batch import Batch
-from varlen.batching.planner import Share
+from varlen.batching.lengths import promised
 from varlen.batching.progress import Position, Progress
 from varlen.batching.sampler import BatchSampler
+from varlen.batching.share import Note
 from varlen.batching.workers import Job
 from varlen.pipeline import Pipeline
 
 Run = Callable[[Iterable[Any]], Iterator[Any]]
 """Hands tickets to the workers, and gives their results in order."""
-
-
-@dataclass(frozen=True)
-class Note:
-    """What the loader records when a step is handed over.
-
-    Attributes:
-        position: just after the step.
-        rejected: the reasons of samples left out of the plan that count at this step.
-    """
-
-    position: Position
-    rejected: np.ndarray
-    repeated: int = 0
-    dropped: int = 0
-
-    @classmethod
-    def of(cls, share: Share, step: int, position: Position) -> Note:
-        """A plan's repeats and drops count at its last step."""
-        last = step + 1 >= share.steps
-        return cls(position, share.rejected_at(step), share.repeated * last, share.dropped * last)
 
 
 class Feed(Protocol):
@@ -70,16 +47,12 @@ class PlannedFeed:
 
     def steps(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, Note]]:
         share, lengths = self._sampler._share(start), self._sampler._lengths
-        if not share.steps:
-            yield None, Note.of(share, 0, Position(start.epoch, ended=True))
+        if not share.batches:
+            yield None, share.note(Position(start.epoch, share.legs, ended=True))
             return
-        tickets = (
-            (indices.tolist(), start.epoch, {name: lengths[name][indices].tolist() for name in lengths.fields})
-            for _, indices in share
-        )
-        for step, batch in enumerate(run(tickets), share.first):
-            position = Position(start.epoch, share.legs_after(step), step + 1 == share.steps)
-            yield batch, Note.of(share, step, position)
+        tickets = ((indices, start.epoch, promised(lengths, indices)) for indices, _ in share)
+        for batch, (_, position) in zip(run(tickets), share):
+            yield batch, share.note(position)
 
 
 class _Collating(Job):

@@ -69,6 +69,11 @@ def joined(pipeline: Pipeline, parts: Sequence[Any]) -> Lengths:
     return measured_by(pipeline, by_field, np.concatenate([part.reasons for part in parts]))
 
 
+def promised(lengths: Lengths, indices: list[int]) -> dict[str, list[int]]:
+    """The lengths that these samples were planned with, for the collator to hold them to."""
+    return {name: lengths[name][indices].tolist() for name in lengths.fields}
+
+
 def agree(first: Lengths, second: Lengths, indices: Sequence[int]) -> bool:
     """Whether `second` holds what `first` has at `indices`."""
     return (

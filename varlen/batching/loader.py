@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from varlen.batch import Batch
-from varlen.batching.feeds import Feed, Note, PlannedFeed
+from varlen.batching.feeds import Feed, PlannedFeed
 from varlen.batching.forming import budget_of
 from varlen.batching.lengths import as_lengths, count_reasons
 from varlen.batching.measuring import measure_dataset, sized
@@ -18,6 +19,7 @@ from varlen.batching.options import check_options
 from varlen.batching.progress import Position
 from varlen.batching.ranks import Ranks
 from varlen.batching.sampler import BatchSampler
+from varlen.batching.share import Note
 from varlen.batching.streams import StreamFeed
 from varlen.batching.workers import Workers
 from varlen.collator import Collator
@@ -120,14 +122,10 @@ class Loader(DataLoader[Any]):
             workers = self._workers or Workers(self._feed.job, **{n: getattr(self, n) for n in self._options})
             self._workers = workers
             seed = mix(mix(torch.initial_seed(), start.epoch), self._ranks.current()[0])
-            try:
-                for batch, note in self._feed.steps(start, lambda tickets: workers.run(tickets, seed)):
-                    self._record(note)
-                    if batch is not None:
-                        yield batch
-            except Exception:
-                self._workers = None  # a persistent worker may be dead; the next pass starts new ones
-                raise
+            for batch, note in self._feed.steps(start, partial(workers.run, seed=seed)):
+                self._record(note)
+                if batch is not None:
+                    yield batch
         progress.finish(start)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -59,8 +59,7 @@ def measure_dataset(pipeline: Pipeline, dataset: Any, cache: str | os.PathLike[s
     size, job = sized(dataset), _Measuring(pipeline, dataset)
     if cache is None:
         return job.measure(range(size), options)
-    # Hugging Face data sets change their fingerprint with their contents.
-    key = f"{pipeline.fingerprint()}-{getattr(dataset, 'fingerprint', getattr(dataset, '_fingerprint', ''))}"
+    key = f"{pipeline.fingerprint()}-{_fingerprint(dataset)}"
     path = Path(cache).expanduser()
     if os.path.isdir(path) or os.fspath(cache).endswith(("/", os.sep)):
         path /= f"lengths-{size}-{digests.of_json(key)}.npz"
@@ -84,6 +83,12 @@ def sized(dataset: Any) -> int:
             "such as a list, or for a stream a torch IterableDataset"
         )
     return len(dataset)
+
+
+def _fingerprint(dataset: Any) -> str:
+    """What a data set says of its own contents, if anything. Hugging Face's call it `_fingerprint`."""
+    said = (getattr(dataset, name, None) for name in ("fingerprint", "_fingerprint"))
+    return next((text for text in said if isinstance(text, str)), "")
 
 
 class _Measuring(Job):

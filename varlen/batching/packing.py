@@ -9,8 +9,10 @@ from varlen.batching.budget import Budget
 
 # A large data set repeats each row's pattern of lengths, so that about this many are searched for.
 PATTERNS = 2048
-# How many samples the subset sum may choose from.
-CANDIDATES = 256
+# The subset sum chooses from this many samples, drawn at random; from fewer in a row so wide that
+# their sums would pass SEARCH_BITS.
+CANDIDATES = 1024
+SEARCH_BITS = 2**24
 
 
 class Packs:
@@ -86,8 +88,8 @@ def _row(first: int, lengths: np.ndarray, counts: np.ndarray, width: int, rng: n
         fitting = np.cumsum(counts[: lengths.searchsorted(room, side="right")])
         if not fitting.any():
             return np.concatenate(row)
-        drawn = rng.choice(fitting[-1], min(fitting[-1], CANDIDATES), replace=False)
-        drawn = fitting.searchsorted(drawn, side="right")
+        most = min(CANDIDATES, 16 + SEARCH_BITS // (room + 1), fitting[-1])
+        drawn = fitting.searchsorted(rng.choice(fitting[-1], most, replace=False), side="right")
         # Only the end of a wide row needs a search.
         outright = np.cumsum(lengths[drawn]) <= max(room - 4 * int(lengths[first]), 0)
         if outright.any():

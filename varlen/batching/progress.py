@@ -6,10 +6,12 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from varlen.batching.planner import Legs
 from varlen.errors import VarlenError, brief
 
 STATE_VERSION = 1
+
+Legs = tuple[tuple[int, int], ...]
+"""How far an epoch has come: a world size and the steps taken with it, for each size it has had."""
 
 
 class Position(NamedTuple):

@@ -18,6 +18,7 @@ class Ranks:
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._rank = None if rank is None else whole_number("rank", rank)
         self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
+        self.sharded = world_size != 1
         self.current()
 
     def current(self) -> tuple[int, int]:
@@ -34,3 +35,10 @@ class Ranks:
         if rank >= world_size:
             raise VarlenError(f"rank is {rank} and world_size is {world_size}; ranks go from 0 to world_size - 1")
         return rank, world_size
+
+    def agree(self, name: str, value: str) -> bool:
+        """Whether the first rank to get here had the same `value`. Nobody waits, so it cannot hang."""
+        if self.current()[1] == 1 or not (dist.is_available() and dist.is_initialized()):
+            return True
+        store = dist.distributed_c10d._get_default_store()
+        return store.compare_set(f"varlen/{name}", "", value).decode() == value

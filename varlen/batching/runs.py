@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 
 import numpy as np
-import torch
 
 from varlen.batching.batches import rising
 
@@ -38,7 +37,7 @@ class Runs:
     def expected_widths(self, bounds: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """For each stretch between `bounds`, the mean width of a batch of `rows` drawn from it.
 
-        It is exact: b of m samples all lie among the narrowest x with probability C(x, b) / C(m, b).
+        It takes no draw: b of m samples all lie among the narrowest x with probability C(x, b) / C(m, b).
         Costs a sort of the runs, however many samples they hold.
         """
         cuts = np.union1d(self.edges, bounds)
@@ -59,7 +58,7 @@ class Runs:
 
     def shuffled_ties(self, bounds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The line, with a fresh order inside each run that one of the `bounds` cuts in two."""
-        order = self.order.copy()
+        order = self.order.astype(np.intp)  # the size that NumPy shuffles fastest
         after = np.searchsorted(self.edges, bounds)
         for run in np.unique(after[self.edges[after] != bounds]).tolist():
             rng.shuffle(order[self._edges[run - 1] : self._edges[run]])
@@ -68,8 +67,14 @@ class Runs:
 
 def _log_ways(pool: np.ndarray, drawn: np.ndarray) -> np.ndarray:
     """The logarithm of `pool! / (pool - drawn)!`, and minus infinity where the pool is too small."""
-    whole, rest = torch.lgamma(torch.from_numpy(np.stack([pool, pool - drawn]) + 1.0)).numpy()
-    return whole - rest
+    ways = _log_factorial(pool) - _log_factorial(np.maximum(pool - drawn, 0))
+    return np.where(pool < drawn, -np.inf, ways)
+
+
+def _log_factorial(number: np.ndarray) -> np.ndarray:
+    """Stirling's series, without its constant. The error is 0.0005 at 0 and falls fast."""
+    z = number + 1.0
+    return (z - 0.5) * np.log(z) - z + (1 / 12 - 1 / (360 * z * z)) / z
 
 
 def _line_up(widths: np.ndarray, batches: float) -> np.ndarray:

@@ -10,9 +10,10 @@ from torch.utils.data import Sampler
 
 from varlen.batching import digests
 from varlen.batching.lengths import Lengths, as_lengths, planner_inputs
-from varlen.batching.planner import Planner, Share, warn_of_losses
+from varlen.batching.planner import Planner
 from varlen.batching.progress import Position, Progress
 from varlen.batching.ranks import Ranks
+from varlen.batching.share import Share
 from varlen.pipeline import Pipeline
 from varlen.recipe.loading import Config, load_recipe
 
@@ -69,10 +70,9 @@ class BatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         start = self._progress.start
         if not start.ended:
-            share = self._share(start)
-            for step, indices in share:
-                self._progress.reach(Position(start.epoch, share.legs_after(step), step + 1 == share.steps))
-                yield indices.tolist()
+            for indices, position in self._share(start):
+                self._progress.reach(position)
+                yield indices
         self._progress.finish(start)
 
     @property
@@ -106,5 +106,4 @@ class BatchSampler(Sampler[list[int]]):
     def _share(self, start: Position) -> Share:
         share = self._planner.share(start.epoch, *self._ranks.current(), start.legs)
         self.repeated, self.dropped = share.repeated, share.dropped
-        warn_of_losses(share, self._recipe.batching, self._planner.never_full)
         return share

@@ -9,25 +9,31 @@ sample is lost or repeated, and one small state serves any number of workers and
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
+
+from torch.utils.data import get_worker_info
 
 from varlen.batch import Batch
 from varlen.batching import digests
-from varlen.batching.buffers import Buffer, as_sole_worker, is_hugging_face, read_buffers
-from varlen.batching.feeds import Note, Run, collate
+from varlen.batching.buffers import Buffer, is_hugging_face, read_buffers, seen_as
+from varlen.batching.feeds import Run, collate
 from varlen.batching.forming import budget_of
-from varlen.batching.lengths import planner_inputs
-from varlen.batching.planner import Planner, warn_of_losses
+from varlen.batching.lengths import planner_inputs, promised
+from varlen.batching.planner import Planner
 from varlen.batching.progress import Position, Progress, whole_number
 from varlen.batching.ranks import Ranks
+from varlen.batching.share import Note
 from varlen.batching.workers import Job, chunk_size
 from varlen.errors import VarlenError
 from varlen.pipeline import Pipeline
 
 CHUNKS_IN_A_BUFFER = 16
+_BUILT: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,10 @@ class StreamFeed:
         self._job = _Streaming(pipeline, source)
         self.job: Job = self._job
         self.progress, self._ranks, self._passes = Progress(), ranks, 0
+        # The same on every rank that builds its streams of this recipe in the same order.
+        recipe = self.identity()["recipe"]
+        self._name = f"{recipe}/{_BUILT[recipe]}"
+        _BUILT[recipe] += ranks.sharded
 
     def identity(self) -> dict[str, str]:
         pipeline = self.job.pipeline
@@ -70,9 +80,19 @@ class StreamFeed:
                         "the stream gave two workers different samples, so some would be lost and others "
                         "repeated. It must give the same samples wherever it is read: seed its shuffling"
                     )
+                if before is None:
+                    self._compare_ranks(result[1].position)
                 yield result
                 if (before := result[1].position).ended:
                     return
+
+    def _compare_ranks(self, position: Any) -> None:
+        mark = position.buffer
+        if not self._ranks.agree(f"{self._name}/{position.epoch}/{mark['start']}", mark["check"]):
+            raise VarlenError(
+                "the stream gives this rank other samples than another. build_loader shards it, so it must not "
+                "split itself by rank, and its shuffling must have the same seed on every rank"
+            )
 
 
 def _follows(before: Any, after: Any) -> bool:
@@ -93,8 +113,10 @@ class _Streaming(Job):
         self._pass = self._next = 0
 
     def start_worker(self, init: Callable[[int], None], worker: int) -> None:
-        with as_sole_worker():
-            init(worker)
+        """A `worker_init_fn` that narrows the source to its worker's part is told that there is one part."""
+        info: Any = get_worker_info()
+        with seen_as(SimpleNamespace(id=0, num_workers=1, seed=info.seed, dataset=self.dataset)):
+            init(0)
 
     def run(self, ticket: tuple[_Pass, int]) -> tuple[Batch | None, Note] | None:
         this, step = ticket
@@ -108,9 +130,9 @@ class _Streaming(Job):
         buffer, places, note = found
         if places is None:
             return None, note
-        samples = [buffer.samples[place] for place in places.tolist()]
-        indices = [buffer.mark["start"] + place for place in places.tolist()]
-        return collate(self.pipeline, samples, indices, this.start.epoch, None), note
+        samples = [buffer.samples[place] for place in places]
+        indices = [buffer.mark["start"] + place for place in places]
+        return collate(self.pipeline, samples, indices, this.start.epoch, promised(buffer.lengths, places)), note
 
     def close(self) -> None:
         if self._steps is not None:
@@ -128,13 +150,11 @@ class _Streaming(Job):
             key = [recipe.seed, start]
             planner = Planner(recipe.batching, *inputs, key, train=pipeline.train, trials=[epoch], offset=start)
             share = planner.share(epoch, this.rank, this.world_size, legs)
-            warn_of_losses(share, recipe.batching, planner.never_full)
-            for step, places in share:
-                ended = buffer.last and step + 1 == share.steps
-                yield buffer, places, Note.of(share, step, Position(epoch, share.legs_after(step), ended, buffer.mark))
-            if buffer.last and not share.steps:
-                yield buffer, None, Note.of(share, 0, Position(epoch, legs, True, buffer.mark))
-            elif not (share.steps or legs):
+            for places, after in share:
+                yield buffer, places, share.note(Position(epoch, after.legs, after.ended and buffer.last, buffer.mark))
+            if buffer.last and not share.batches:
+                yield buffer, None, share.note(Position(epoch, share.legs, True, buffer.mark))
+            elif not (share.batches or legs):
                 raise VarlenError(
                     f"a buffer of {len(buffer.samples)} samples does not make one round of batches, so "
                     "batching.drop_last would drop the whole stream. Raise buffer_size"

@@ -69,6 +69,9 @@ class Workers:
         self._tickets.items = tickets
         if self._own_generator:
             self._own_generator.manual_seed(seed)
+        persistent = getattr(self._loader._iterator, "_workers", ())
+        if not all(worker.is_alive() for worker in persistent):
+            self._loader._iterator = None  # one was killed in an earlier pass: start new ones
         for result in self._loader:
             if isinstance(result, VarlenError):
                 raise result

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from lightning.pytorch import LightningDataModule
 
+from varlen.batch import Batch
 from varlen.batching import build_loader
+from varlen.batching.loader import Loader
 from varlen.errors import VarlenError
-from varlen.extras import require
 from varlen.recipe.loading import Config, load_recipe
 
 __all__ = ["DataModule"]
 
-_lightning = require("lightning.pytorch", "dev", "varlen's DataModule")
 
-
-class DataModule(_lightning.LightningDataModule):  # type: ignore[name-defined]
+class DataModule(LightningDataModule):
     """Loaders for the data sets given, all but `train` in evaluation order.
 
-    A loader from `build_loader` can also be handed to Lightning as it is. It is sharded once,
-    gets its epoch and is saved in checkpoints either way.
+    A loader from `build_loader` can also be handed to `fit` as it is. This module is needed to
+    predict, and to resume a stream.
 
     Args:
         cfg: a recipe, in any form that `load_recipe` takes.
@@ -44,7 +44,12 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[name-defined]
                 setattr(self, f"{name}_dataloader", None)
 
     def train_dataloader(self) -> Any:
-        return self._loader("train")
+        loader = self._loader("train")
+        if loader.batch_sampler is not None:
+            return loader
+        # Lightning fetches a stream's first batch before it sets the epoch.
+        loader.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
+        return _ReadAhead(loader)
 
     def val_dataloader(self) -> Any:
         return self._loader("val")
@@ -55,7 +60,7 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[name-defined]
     def predict_dataloader(self) -> Any:
         return _Opaque(self._loader("predict"))
 
-    def _loader(self, name: str) -> Any:
+    def _loader(self, name: str) -> Loader:
         if self._datasets[name] is None:
             raise VarlenError(f"the DataModule has no {name} data set. Pass one as {name}=")
         return build_loader(self._recipe, self._datasets[name], train=name == "train", **self._options)
@@ -64,11 +69,31 @@ class DataModule(_lightning.LightningDataModule):  # type: ignore[name-defined]
 class _Opaque:
     """To predict, Lightning rebuilds whatever is a DataLoader around a sampler of its own. This is none."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: Loader) -> None:
         self._loader = loader
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Batch]:
         return iter(self._loader)
 
     def __len__(self) -> int:
         return len(self._loader)
+
+
+class _ReadAhead:
+    """Lightning holds one batch of a stream in hand, so a checkpoint needs the state from before it."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self.sampler = loader, loader.sampler
+        self._state = loader.state_dict()
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._state = self._loader.state_dict()
+        for batch in self._loader:
+            yield batch
+            self._state = self._loader.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loader.load_state_dict(state)

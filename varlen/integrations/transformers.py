@@ -46,6 +46,7 @@ class RecipeMixin:
         kwargs["data_collator"] = build_collator(self._recipe, train=False, **reading)
         super().__init__(*args, **kwargs)
         self.args.remove_unused_columns = False  # the recipe reads columns that the model does not take
+        self.add_callback(_EpochSetter())  # type: ignore[attr-defined]
 
     def get_train_dataloader(self) -> Loader:
         options = {
@@ -64,6 +65,14 @@ class RecipeMixin:
             return _AfterSteps(dataloader, num_batches)
         dataloader._skip(int(self.state.epoch), num_batches)
         return dataloader
+
+
+class _EpochSetter(_transformers.TrainerCallback):  # type: ignore[name-defined]
+    """Versions without `get_resumed_dataloader` resume through a copy of the loader, which gets no epoch."""
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **others: Any) -> None:
+        if isinstance(train_dataloader, Loader) and train_dataloader.batch_sampler is not None:
+            train_dataloader.set_epoch(int(state.epoch or 0))
 
 
 class _AfterSteps:

@@ -1,0 +1,40 @@
+from itertools import combinations, pairwise
+
+import numpy as np
+import pytest
+
+from varlen.batching.runs import Runs
+
+
+def test_one_field_is_lined_up_widest_first():
+    runs = Runs(np.array([[3, 9, 3, 1, 9, 3]]), 2)
+    assert (runs.order.tolist(), runs.edges.tolist()) == ([1, 4, 0, 2, 5, 3], [0, 2, 5, 6])
+    assert runs.widths.tolist() == [[9, 3, 1]]
+    assert [runs.width(start, 6) for start in range(6)] == [9, 9, 3, 3, 3, 1]
+
+
+def test_two_fields_are_lined_up_in_strips_that_run_down_and_up():
+    grid = np.array([(10 * a, 11 * b) for a in range(4) for b in range(4)]).T
+    runs = Runs(grid, 16)
+    strips = (runs.widths.T // [10, 11]).reshape(4, 4, 2)
+    assert strips[:, :, 1].tolist() == [[3] * 4, [2] * 4, [1] * 4, [0] * 4]
+    assert strips[:, :, 0].tolist() == [[3, 2, 1, 0], [0, 1, 2, 3]] * 2
+    assert [runs.width(3, 4), runs.width(3, 5), runs.width(3, 6), runs.width(4, 6)] == [33, 33, 43, 32]
+
+
+@pytest.mark.parametrize("fields", [1, 2, 3])
+def test_expected_width_is_the_mean_over_every_possible_batch(fields):
+    widths = np.random.default_rng(fields).integers(1, 7, (fields, 19)) ** 2
+    runs, bounds, rows = Runs(widths, 4), np.array([0, 2, 9, 16, 19]), np.array([3, 4, 2, 1])
+    expected = [
+        np.mean([widths[:, batch].max(axis=1).sum() for batch in combinations(runs.order[a:b], min(size, b - a))])
+        for (a, b), size in zip(pairwise(bounds), rows)
+    ]
+    assert runs.expected_widths(bounds, rows) == pytest.approx(expected, rel=2e-4)
+
+
+def test_only_runs_that_a_bound_cuts_are_shuffled():
+    runs = Runs(np.repeat([[3, 2, 1]], 20, axis=1), 3)
+    order = runs.shuffled_ties(np.array([0, 20, 30, 60]), np.random.default_rng(0)).tolist()
+    assert order[:20] + sorted(order[20:40]) + order[40:] == runs.order.tolist() == list(range(60))
+    assert order[20:40] != sorted(order[20:40])

@@ -1,0 +1,143 @@
+"""Run under torchrun by test_frameworks.py: each framework trains for two epochs, then again from checkpoints."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import accelerate
+import datasets
+import lightning
+import torch
+import transformers
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from tests.batching.helpers import Stream, small_set
+from varlen.batching import build_loader
+from varlen.integrations.accelerate import prepare_loader
+from varlen.integrations.lightning import DataModule
+from varlen.integrations.transformers import Trainer
+
+SAMPLES = small_set(75)
+FIELD = {"kind": "text", "key": "ids", "length": {"source": "outlier", "policy": "window", "max": 12}}
+RECIPE = {"fields": {"input_ids": {**FIELD, "outputs": "huggingface"}}, "batching": {"max_tokens": 60}}
+STEPS = len(build_loader(RECIPE, SAMPLES, rank=0, world_size=2))
+# Mid-way through either epoch, and at the last batch of the first.
+RESUME_AT = (2, STEPS + 2, STEPS)
+
+
+class Model(torch.nn.Module):
+    """Notes each row's first token, which tells the sample and the window."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.seen, self.evaluated = torch.nn.Embedding(97, 1), [], []
+
+    def forward(self, input_ids, attention_mask, return_loss=True):
+        (self.seen if self.training else self.evaluated).append(input_ids[:, 0].tolist())
+        return {"loss": (self.table(input_ids % 97)[..., 0] * attention_mask).square().mean()}
+
+    def result(self):
+        return {"seen": self.seen, "weights": self.table.weight.tolist(), "evaluated": self.evaluated}
+
+
+def with_accelerate(folder, step=None):
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=STEPS + 1 if step == "summed" else 1)
+    plain = Model()
+    loader = build_loader(RECIPE, SAMPLES)
+    model, optimizer, same = accelerator.prepare(plain, torch.optim.SGD(plain.parameters(), lr=0.1), loader)
+    loader, synced = prepare_loader(accelerator, same), []
+    if isinstance(step, int):
+        accelerator.load_state(str(folder / str(step)))
+    for epoch in range(loader.epoch, 2):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch)["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
+            synced.append(accelerator.sync_gradients)
+            if step is None and len(plain.seen) in RESUME_AT:
+                accelerator.save_state(str(folder / str(len(plain.seen))))
+    accelerator.wait_for_everyone()
+    return {**plain.result(), "synced": synced}
+
+
+def with_trainer(folder, step=None, stream=False):
+    arguments = transformers.TrainingArguments(
+        str(folder),
+        num_train_epochs=2,
+        max_steps=2 * STEPS if stream else -1,
+        save_steps=1,
+        save_strategy="steps" if step is None else "no",
+        optim="sgd",
+        learning_rate=0.1,
+        use_cpu=True,
+        ddp_backend="gloo",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    dataset, model = datasets.Dataset.from_list(SAMPLES), Model()
+    trainer = Trainer(model, arguments, train_dataset=Stream(SAMPLES) if stream else dataset, recipe=RECIPE)
+    trainer.train(resume_from_checkpoint=step and str(folder / f"checkpoint-{step}"))
+    loss = trainer.evaluate(dataset)["eval_loss"]
+    torch.distributed.barrier()
+    return {**model.result(), "loss": loss}
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = Model()
+
+    def training_step(self, batch):
+        return self.model(**batch)["loss"]
+
+    def validation_step(self, batch):
+        self.model(**batch)
+
+    def predict_step(self, batch):
+        return (batch["input_ids"][:, 0] // 1000).tolist()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def with_lightning(folder, step=None, bare=False, stream=False):
+    saving = [
+        ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(folder, "step=end{epoch}", auto_insert_metric_name=False, save_top_k=-1),
+    ]
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp",
+        max_epochs=2,
+        callbacks=saving if step is None else [],
+        enable_checkpointing=step is None,
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    module = Module()
+    dataset = Stream(SAMPLES) if stream else SAMPLES
+    data = build_loader(RECIPE, dataset) if bare else DataModule(RECIPE, dataset, val=dataset, predict=SAMPLES)
+    trainer.fit(module, data, ckpt_path=step and folder / f"step={step}.ckpt")
+    return {**module.model.result(), "predicted": None if bare else trainer.predict(module, data)}
+
+
+if __name__ == "__main__":
+    root, results = Path(sys.argv[1]), {}
+    for name, run, steps, options in (
+        ("accelerate", with_accelerate, (*RESUME_AT, "summed"), {}),
+        ("trainer", with_trainer, RESUME_AT, {}),
+        ("trainer on a stream", with_trainer, RESUME_AT, {"stream": True}),
+        ("lightning", with_lightning, (*RESUME_AT, "end0"), {}),
+        ("lightning on a bare loader", with_lightning, (*RESUME_AT, "end0"), {"bare": True}),
+        ("lightning on a stream", with_lightning, (*RESUME_AT, "end0"), {"stream": True}),
+    ):
+        results[name] = {str(step): run(root / name, step, **options) for step in (None, *steps)}
+    (root / f"{os.environ['RANK']}.json").write_text(json.dumps({"steps": STEPS, **results}))
+    torch.distributed.barrier()

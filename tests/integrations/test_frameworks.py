@@ -1,0 +1,67 @@
+"""Trainer, Accelerate and Lightning on two processes: sharded once, reshuffled, nothing dropped, resumed."""
+
+import json
+import math
+
+import pytest
+
+from tests.batching.helpers import flat, torchrun
+
+pytestmark = pytest.mark.xdist_group("frameworks")
+frameworks = pytest.mark.parametrize(
+    "name",
+    [
+        "accelerate",
+        "trainer",
+        "trainer on a stream",
+        "lightning",
+        "lightning on a bare loader",
+        "lightning on a stream",
+    ],
+)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frameworks")
+    run = torchrun("tests.integrations.job", folder)
+    assert run.returncode == 0, run.stderr[-6000:]
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def samples(batches):
+    return sorted(token // 1000 for token in flat(batches))
+
+
+@frameworks
+def test_two_epochs_give_each_sample_once_in_a_new_order(ranks, name):
+    steps, (zero, one) = ranks[0]["steps"], (rank[name]["None"]["seen"] for rank in ranks)
+    assert len(zero) == len(one) == 2 * steps
+    assert samples(zero[:steps] + one[:steps]) == samples(zero[steps:] + one[steps:]) == list(range(75))
+    assert samples(zero[:steps]) != samples(zero[steps:])
+
+
+@frameworks
+def test_a_resumed_run_sees_the_same_windows_and_ends_with_the_same_weights(ranks, name):
+    steps = ranks[0]["steps"]
+    checkpoints = {"2": 2, str(steps): steps, str(steps + 2): steps + 2} | ({"end0": steps} if "light" in name else {})
+    for rank in ranks:
+        unbroken = rank[name]["None"]
+        for checkpoint, taken in checkpoints.items():
+            assert rank[name][checkpoint]["seen"] == unbroken["seen"][taken:], checkpoint
+            assert rank[name][checkpoint]["weights"] == unbroken["weights"], checkpoint
+
+
+def test_accelerate_steps_the_optimizer_at_an_epochs_last_batch(ranks):
+    assert ranks[0]["accelerate"]["summed"]["synced"] == ([False] * (ranks[0]["steps"] - 1) + [True]) * 2
+
+
+def test_trainer_evaluates_through_the_recipe(ranks):
+    assert math.isfinite(ranks[0]["trainer"]["None"]["loss"])
+    assert set(samples(flat(rank["trainer"]["None"]["evaluated"] for rank in ranks))) == set(range(75))
+
+
+def test_lightning_validates_and_predicts_each_sample_once(ranks):
+    runs = [rank["lightning"]["None"] for rank in ranks]
+    assert samples(flat(run["evaluated"] for run in runs)) == sorted(2 * list(range(75)))
+    assert flat(flat(zip(*(run["predicted"] for run in runs)))) == list(range(75))
