@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 _BITS = 2**64 - 1
 
@@ -50,5 +51,6 @@ class Draws:
 
     def _stream(self, field: str) -> int:
         if self._epoch is None:
-            self._epoch = int(torch.randint(2**62, (), device="cpu"))
+            # The worker's own seed keeps workers apart even if the user has seeded them alike.
+            self._epoch = int(torch.randint(2**62, (), device="cpu")) ^ getattr(get_worker_info(), "seed", 0)
         return mix(self.fixed(field), int(self._epoch))

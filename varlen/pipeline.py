@@ -137,6 +137,8 @@ class Pipeline:
         """Read and plan, and no more. Files are read only as far as their length needs."""
         work = self._read_and_plan(samples, indices, 0, listen=False)
         self._raise_errors(work.lost)
+        if self.recipe.on_error == "reject":
+            self._try_out(work)
         reasons = np.zeros(len(samples), dtype=np.uint8)
         for position, fault in work.lost.items():
             reasons[position] = REASONS.index(fault.reason)
@@ -206,6 +208,16 @@ class Pipeline:
                 reject_unaligned(field, work.columns[field.name], work.plans[frames.follows or frames.name]),
             )
         return work
+
+    def _try_out(self, work: _Work) -> None:
+        """Find now what fill would reject among the values in memory, so that it shortens no planned batch."""
+        for lane in self._order:
+            work.drop_lost()
+            leader = lane.field.follows or lane.name
+            try:
+                lane.layout.try_out(work.columns[lane.name], work.columns[leader], work.plans.get(leader))
+            except BadSamples as bad:
+                work.lose(lane.name, bad.faults)
 
     def _hold_to(self, measured: Mapping[str, Any], work: _Work) -> None:
         for name, promised in measured.items():

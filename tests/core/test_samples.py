@@ -90,6 +90,8 @@ def test_a_bad_sample_is_named_or_counted(kind, field, bad, reason, words):
     batch = lenient(samples)
     assert (batch.kept, lenient.stats().reasons) == ([0, 3], {"none": 1, reason: 1})
     assert torch.equal(batch["x"], lenient([good, good])["x"])
+    if "other samples" not in str(caught.value):  # that is known only in a batch
+        assert varlen.measure(lenient.recipe, samples).rejected.tolist() == [False, True, True, False]
 
 
 def test_a_bad_sample_leaves_every_field_and_its_width():

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from varlen.arrays import storage_dtype
-from varlen.columns import Column, Faults, Plan
+from varlen.columns import Column, Faults, Plan, each
 from varlen.draws import Draws
 from varlen.kinds import Kind
 from varlen.layout import taking
@@ -55,10 +55,9 @@ class FieldLayout:
     def lay(self, batch: dict[str, Any], column: Column, leader: Laid, draws: Draws, positions: Sequence[int]) -> Laid:
         """Add a sequence field's keys to `batch`. `leader` is the field's own, not yet filled, unless it follows."""
         plan, place = leader.plan, leader.place
-        if column is leader.column:
-            laid, values, whole = leader, taking.kept_values(column, plan), True
-        else:
-            laid, values = Laid(column, plan, place), self._followed(column, leader)
+        laid, values, whole = leader, self._kept(column, leader.column, plan), True
+        if column is not leader.column:
+            laid = Laid(column, plan, place)
             whole = all(own or not steps for own, steps in zip(column.lengths, leader.column.lengths))
         inputs = taking.shifted(values, 0) if self._shift else values
         laid.filled = filled = self._writer.write(inputs, place, whole, leader.filled)
@@ -84,10 +83,20 @@ class FieldLayout:
         for key, _ in self._extras:
             batch[key] = to_tensor(present(len(column.values), column.absent))
 
-    def _followed(self, column: Column, leader: Laid) -> list[Any]:
+    def try_out(self, column: Column, leader: Column, plan: Plan | None) -> None:
+        """Raise `BadSamples` for what fill would find wrong with the kept values that are in memory."""
+        faults: Faults = {}
+        if self._kind.field.dtype:
+            each(self._writer.try_out, self._kept(column, leader, plan) if plan else column.values, faults, None)
+        if faults:
+            raise BadSamples(faults)
+
+    def _kept(self, column: Column, leader: Column, plan: Plan) -> list[Any]:
+        if column is leader:
+            return taking.kept_values(column, plan)
         faults: Faults = {}
         dtype = storage_dtype(self._kind.field.dtype)
-        values = taking.followed_values(column, leader.column, leader.plan, dtype, self._kind.pad, faults)
+        values = taking.followed_values(column, leader, plan, dtype, self._kind.pad, faults)
         if faults:
             raise BadSamples(faults)
         return values

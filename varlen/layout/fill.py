@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from varlen.arrays import as_array, copy_exactly, storage_dtype
+from varlen.arrays import as_array, cast_exactly, copy_exactly, storage_dtype
 from varlen.columns import Faults, each
 from varlen.errors import SampleError, VarlenError
 from varlen.kinds import Kind
@@ -79,6 +79,11 @@ class Writer:
                 if out is not None:
                     return Filled(out, out)
         return self._singly(values, place, like)
+
+    def try_out(self, value: Any) -> None:
+        """Raise what writing this value would, without reading a file."""
+        if not isinstance(value, Source):
+            self._check(cast_exactly(as_array(self._shaped(value)), self._dtype))
 
     def _in_bulk(self, values: list[Any], place: Placement) -> np.ndarray | None:
         real = values if all(place.sizes) else [value for value, size in zip(values, place.sizes) if size]
