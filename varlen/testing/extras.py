@@ -14,7 +14,7 @@ from varlen.testing.sequences import Family
 def check_extra(family: Family, field: Field, key: str, extra: str) -> None:
     witness = family.witness
     grid = family.grid.without([field.name not in verdict.values for verdict in family.verdicts])
-    sizes = [size for _, _, size in grid.slots]
+    sizes = [size for _, _, size in family.grid.slots]
     if extra in ("use_cache", "max_seqlen"):
         found, expected = witness.batch[key], False if extra == "use_cache" else max(sizes, default=0)
         if type(found) is not type(expected) or found != expected:

@@ -40,8 +40,9 @@ def read_sequence(contract: Contract, field: Field, sample: Any) -> Reading:
     if any(marks is not None and len(marks) != len(steps) for marks in (reading.learned, reading.words)):
         raise SampleError("the transform changed its length, so its words or parts no longer fit")
     if field.length.anchor == "energy" and not field.mfcc:
-        squares = np.square(steps.astype(np.float64))
-        reading = replace(reading, energies=[squares.sum(axis=tuple(range(1, steps.ndim)))])
+        with np.errstate(over="ignore"):
+            energy = np.square(steps.astype(np.float64)).sum(axis=tuple(range(1, steps.ndim)))
+        reading = replace(reading, energies=[energy])
     return reading
 
 

@@ -155,8 +155,12 @@ def _chat(field: Field, tokenizer: Tokenizer, messages: Any) -> Reading:
     chat = open_chat(tokenizer, field.generate, f"fields.{field.name}.chat")
     ((ids, learned),) = chat.encode([chat.render(messages)])
     # A BOS or EOS that the template wrote is the sample's special token, and is not added again.
+    # White space behind that EOS goes with it.
     start = int(tuple(ids[:1]) == (_special(field.bos, (), tokenizer.bos) or (tokenizer.bos,)))
-    stop = len(ids) - int(len(ids) > start and (ids[-1],) == _special(field.eos, (), tokenizer.eos))
-    learned = learned[start:stop]
+    last = next((at for at in range(len(ids) - 1, start, -1) if tokenizer.pieces([ids[at]])[0].strip()), start)
+    stop = last if tuple(ids[last : last + 1]) == _special(field.eos, (), tokenizer.eos) else len(ids)
+    turns = np.cumsum(np.diff(learned.astype(int), prepend=0) == 1)
+    answered = messages[-1]["role"] == "assistant" and bool(messages[-1].get("content"))
+    answer = learned & (turns == turns.max(initial=0)) & answered
     frame = PairTemplate(head=tuple(ids[:start]))
-    return Reading(np.array(ids[start:stop], np.int64), frame, learned=learned, answer=learned)
+    return Reading(np.array(ids[start:stop], np.int64), frame, learned=learned[start:stop], answer=answer[start:stop])

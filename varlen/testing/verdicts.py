@@ -119,8 +119,8 @@ def _single(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> 
 
 def _lead(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> None:
     tokenizer = contract.tokenizers[field.name]
-    special_ids = frozenset(each for each in (field.bos, field.eos) if type(each) is int)
-    special_ids |= tokenizer.special if tokenizer else frozenset()
+    written = frozenset(each for each in (field.bos, field.eos) if type(each) is int)
+    special_ids = tokenizer.special if tokenizer else written
     if field.optional and contract.lacks(sample, field):
         verdict.tracks[field.name] = Track(field, Reading(np.zeros(0)), Plan(np.arange(0), []), special_ids)
         return

@@ -1,0 +1,245 @@
+"""Hypothesis strategies of recipes. Each is valid by construction, so a `RecipeError` is a failure."""
+
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+
+import varlen
+from tests.properties import extensions  # noqa: F401 (it registers its policies and kind)
+from tests.properties.vocabularies import ready
+from varlen.testing import samples
+
+FLOATS = ["float32", "float64", "float16", "bfloat16"]
+WHOLE = ["int64", "int32", "int16"]
+NARROW = ["int8", "uint8", "bool"]
+POLICIES = ["pad", "crop", "window", "subsample", "reject", "every_other", "scatter"]
+MFCC = {"n_mfcc": 3, "n_fft": 64, "hop_length": 16, "n_mels": 6}
+FAMILIES = ["arrays", "audio", "images", "tokens", "language", "packed", "mixed"]
+
+
+class Case(NamedTuple):
+    """A recipe as a dict, and the keyword arguments that go with it."""
+
+    cfg: dict
+    tokenizers: dict
+    train: bool = True
+    transformed: tuple = ()
+
+    @property
+    def options(self):
+        return {
+            "tokenizer": {field: ready(name) for field, name in self.tokenizers.items()},
+            "transforms": dict.fromkeys(self.transformed, reverse),
+            "train": self.train,
+        }
+
+    def build(self, **top):
+        """The collator, and a strategy of its samples."""
+        recipe = varlen.load_recipe({**self.cfg, **top})
+        return varlen.build_collator(recipe, **self.options), samples(recipe, **self.options)
+
+
+def reverse(array):
+    array[...] = array[::-1].copy()  # in place, which must not reach the sample
+    return array
+
+
+class _Writer:
+    """Writes one recipe. The first of any choices is the plainest, which is where Hypothesis shrinks to."""
+
+    def __init__(self, draw, pack):
+        self.draw, self.pack = draw, pack
+        self.fields, self.tokenizers = {}, {}
+
+    def pick(self, *options):
+        return options[self.draw(st.integers(0, len(options) - 1))]
+
+    def sometimes(self, one_in=3):
+        return self.draw(st.integers(1, one_in)) == one_in
+
+    def maybe(self, into, one_in=3, **choices):
+        for key, options in choices.items():
+            if self.sometimes(one_in):
+                into[key] = self.pick(*options)
+
+    def leader(self, name, kind, language=False):
+        field = self.fields[name] = {"kind": kind, "pad": {}, "length": {}, "outputs": {}}
+        specials = self.text(name, field, language) if kind in ("text", "sequence_label") else self.numbers(field)
+        self.length(name, field, specials)
+        if language:
+            self.targets(name, field)
+        self.maybe(field, 4, optional=[True])
+        if not self.pack:
+            self.maybe(field["pad"], side=["left"], multiple_of=[2, 4, 8])
+            if most := field["length"].get("max"):
+                self.maybe(field["pad"], 4, to=["max", [2, most], [1, 3, 6, most + 3]])
+        self.extras(name, field)
+        for number in range(self.pick(0, 1, 0, 1, 2)):
+            self.follower(f"{name}_follower{number}", name)
+
+    def follower(self, name, leader):
+        kind = self.pick("sequence_label", "array", "text", "image", "audio")
+        if self.fields[leader]["kind"] == "image" and self.sometimes(2):
+            kind = "image"
+        field = self.fields[name] = {"kind": kind, "follows": leader, "pad": {}, "outputs": {}}
+        if kind in ("text", "sequence_label"):
+            self.maybe(field, 4, dtype=[*WHOLE, "float32"], out_axis=[0])
+            self.maybe(field["pad"], value=[-1, 7])
+            self.maybe(field, 4, **({"classes": [["B", "I", "O"]]} if kind != "text" else {"vocab_size": [9]}))
+        else:
+            self.numbers(field)
+            field.pop("crop_or_pad", None)
+        self.maybe(field, 4, optional=[True])
+        if self.sometimes():
+            self.extras(name, field)
+
+    def numbers(self, field):
+        kind = field["kind"]
+        self.maybe(field, 2, dtype=FLOATS + WHOLE + NARROW)
+        dtype = field.get("dtype", "float32")
+        if kind == "audio" and dtype in FLOATS and self.sometimes():
+            field.update(sample_rate=8000, mfcc={**MFCC, "deltas": self.pick(0, 2), "normalize": self.sometimes()})
+        elif kind == "audio" and dtype in FLOATS:
+            self.maybe(field, 6, input_rate=[8000])
+        if "mfcc" not in field:
+            shapes = {"image": [[2, 3], [2, 3, 2]], "audio": [[2]]}.get(kind, [[2], [1, 3]])
+            self.maybe(field, 4, axis=[1, -1], shape=shapes)
+        self.maybe(field, 4, out_axis=[0, -1, 2], finite=[True])
+        pads = [-1024, 0.1, float("nan"), float("-inf")] if dtype in FLOATS else [1] if dtype in NARROW else [-100]
+        self.maybe(field["pad"], value=pads)
+        if kind == "image":
+            self.maybe(field, crop_or_pad=[[2, 3], [4, 1], [3, 3]])
+        return 0
+
+    def text(self, name, field, language):
+        """Gives the most special tokens that a sample can get."""
+        forms = ["plain", "parts", "parts", "chat", "pair"] if language else ["plain"]
+        form = self.pick(*forms)
+        names = ["bytes", "wordpiece", "roberta", "gpt", *([] if form == "pair" else [None, "alphabet"])]
+        tokenizer = self.pick(*(["bytes_chat", "chatty", "chatml"] if form == "chat" else names))
+        if tokenizer in ("bytes", "bytes_chat", "alphabet"):
+            field["tokenizer"] = {"alphabet": "ab Q:A"} if tokenizer == "alphabet" else tokenizer
+        elif tokenizer:
+            self.tokenizers[name] = tokenizer
+        own = [] if tokenizer in (None, "alphabet") else [True, False]
+        self.maybe(field, bos=[*own, 1], eos=[*own, *(["if_complete"] if own else []), 2])
+        self.maybe(field, 4, dtype=WHOLE, out_axis=[0, -1])
+        if tokenizer is None:
+            self.maybe(field["pad"], value=[2, -1])
+            self.maybe(field, 4, vocab_size=[5, 300])
+        if form == "parts":
+            templates = ["{}", "Q: {} A:", " {}"] if tokenizer else ["{}"]
+            field["parts"] = [
+                {"key": f"{name}_part{at}", "template": self.pick(*templates), "learn": learn}
+                for at, learn in enumerate(self.pick([False, True], [True], [False, True, False], [True, False, True]))
+            ]
+        elif form != "plain":
+            field[form] = form == "chat" or [f"{name}_first", f"{name}_second"]
+        return 4 if form == "pair" else 2
+
+    def length(self, name, field, specials):
+        length, policy = field["length"], self.pick(*POLICIES)
+        room = self.draw(st.integers(1, 9)) + (self.pick(0, 12, 30) if "chat" in field or "parts" in field else 0)
+        if policy != "pad" or self.sometimes(2):
+            length["max"] = room + specials
+            if isinstance(self.pack, int):
+                length["max"] = min(length["max"], self.pack)
+                room = length["max"] - specials
+        self.maybe(length, 5, min=[1, min(room, 3)])
+        if policy == "pad":
+            return
+        length["source"] = {"crop": "noise", "reject": "outlier"}.get(policy) or self.pick("noise", "outlier")
+        if policy not in ("crop", "reject") or self.sometimes():
+            length["policy"] = policy
+        if policy == "crop":
+            self.maybe(length, 2, anchor=["head", "tail", *["energy"] * 3 * (field["kind"] == "audio")])
+        if policy == "reject" or "pair" in field:
+            return
+        self.maybe(length, 4, keep_first=[room // 2, min(room // 2, 1)], keep_last=[(room + 1) // 2, 1])
+        if "parts" in field:
+            self.maybe(length, cut_first=[part["key"] for part in field["parts"]])
+        elif "chat" not in field:
+            self.maybe(length, 4, protect=[f"{name}_protected"])
+
+    def targets(self, name, field):
+        learns = [part["learn"] for part in field.get("parts", ())]
+        if self.sometimes(8) and not self.pack and "pair" not in field and learns != [True]:
+            field["generate"] = True
+            field["length"].pop("cut_first", None)
+        if self.sometimes(6):
+            return
+        targets = field["targets"] = {"objective": self.pick("causal", "causal", "masked")}
+        if targets["objective"] == "causal":
+            self.maybe(targets, 2, shift=[True])
+        else:
+            self.maybe(targets, rate=[0.5, 1.0, 0.01])
+            if self.tokenizers.get(name) == "gpt" or not (name in self.tokenizers or field.get("tokenizer") == "bytes"):
+                targets["mask_id"] = 4
+            if name not in self.tokenizers and "tokenizer" not in field:
+                field.setdefault("vocab_size", 50)
+        self.maybe(targets, if_none=["keep", "raise"])
+        if field["length"].get("policy") in ("window", "scatter") and ("chat" in field or not all(learns)):
+            targets["if_none"] = "keep"
+
+    def extras(self, name, field):
+        targets = field.get("targets", {})
+        causal = "pair" not in field and targets.get("objective") != "masked"
+        fit = not targets.get("shift") and field.get("out_axis") != 0 and (causal or not self.pack)
+        if name == "x" and field["kind"] == "text" and fit and self.sometimes(4):
+            field["outputs"] = "huggingface"
+            return
+        possible = ["mask", "lengths", "padding_mask", "positions", "segments", "attention"]
+        possible += ["token_types"] * ("pair" in field) + ["pixel_mask"] * (field["kind"] == "image")
+        possible += ["cu_seqlens", "max_seqlen"] * (self.pack == "flat") + ["targets"] * bool(targets)
+        possible += ["decoder_inputs"] * (field["kind"] == "sequence_label" and not self.pack and "dtype" not in field)
+        chosen = self.pick([], possible, possible[2::2], possible[3::2])
+        field["outputs"] = {extra: f"{name}.{extra}" for extra in chosen}
+        if self.sometimes(5):
+            field["outputs"][self.pick("mask", "lengths", *["targets"] * bool(targets))] = None
+        if "attention" in chosen:
+            field["attention"] = {"causal": self.sometimes(2), "form": self.pick("bool", "additive")}
+        if "decoder_inputs" in chosen:
+            field["decoder_start"] = 1
+            self.maybe(field, decoder_pad=[3])
+
+    def transcript(self, frames):
+        length = self.fields[frames]["length"]
+        if length.get("source") != "noise" and length.get("policy") in (None, "reject"):
+            ctc = {"input": frames, "subsampling": self.pick(1, 2), "blank": self.pick(0, 3)}
+            self.fields["transcript"] = field = {"kind": "sequence_label", "ctc": ctc}
+            self.maybe(field, tokenizer=[{"alphabet": "ab"}], optional=[True])
+
+    def singles(self):
+        if self.sometimes():
+            self.fields["y"] = field = {"kind": "label"}
+            self.maybe(field, dtype=FLOATS + WHOLE + NARROW, optional=[True])
+            self.maybe(field, 4, **self.pick({"classes": [["no", "yes"]]}, {"shape": [[2]]}))
+        if self.sometimes(4):
+            self.fields["note"] = {"kind": "meta", "optional": self.sometimes()}
+
+
+@st.composite
+def cases(draw, family=None):
+    family = family or draw(st.sampled_from(FAMILIES))
+    writer = _Writer(draw, draw(st.sampled_from([8, "flat", 13, 40])) if family == "packed" else None)
+    every = ["text", "array", "audio", "image", "sequence_label", "backwards"]
+    kinds = {
+        "arrays": ["array", "array", "backwards"],
+        "audio": ["audio"],
+        "images": ["image"],
+        "tokens": ["text", "sequence_label"],
+        "language": ["text"],
+        "packed": ["text"] * 4 + every,
+    }.get(family, every)
+    kind = writer.pick(*kinds)
+    writer.leader("x", kind, language=kind == "text" and family in ("language", "packed"))
+    if family == "mixed":
+        writer.leader("z", writer.pick(*every))
+    if family == "audio" and writer.sometimes(2):
+        writer.transcript("x")
+    writer.singles()
+    cfg = {"fields": writer.fields, "warn_drop_rate": None, "seed": writer.pick(0, 1)}
+    if writer.pack:
+        cfg["batching"] = {"pack": writer.pack}
+    transformed = ("x",) if kind in ("array", "image") and writer.sometimes(5) else ()
+    return Case(cfg, writer.tokenizers, train=not writer.sometimes(5), transformed=transformed)
