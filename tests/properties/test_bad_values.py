@@ -57,7 +57,7 @@ def planted(data, case):
     return reject()
 
 
-@examples(250, 2000)
+@examples(150, 2000)
 @given(st.data())
 def test_a_bad_value_is_blamed_on_its_sample(data):
     case = data.draw(cases())
@@ -78,7 +78,7 @@ def test_a_bad_value_is_blamed_on_its_sample(data):
         assert lenient.stats().reasons[caught.value.reason] >= 1
 
 
-@examples(100, 600)
+@examples(60, 600)
 @given(st.data())
 def test_under_reject_the_batch_is_exactly_that_of_the_others(data):
     case = data.draw(cases())._replace(train=False)

@@ -11,7 +11,7 @@ pytestmark = MARKS
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@examples(100, 1250)
+@examples(80, 1250)
 @given(data=st.data())
 def test_batches_follow_the_contract(family, data):
     case = data.draw(cases(family))

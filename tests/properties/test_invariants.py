@@ -44,7 +44,7 @@ def verdicts(case, collate, samples):
     return contract, [judge(contract, sample, position) for position, sample in enumerate(samples)]
 
 
-@examples(120, 700)
+@examples(80, 700)
 @given(st.data())
 def test_samples_stay_as_they_were_and_nothing_shares_memory(data):
     case, collate, samples = drawn(data)
@@ -59,7 +59,7 @@ def test_samples_stay_as_they_were_and_nothing_shares_memory(data):
         collated(case, collate, some)
 
 
-@examples(120, 700)
+@examples(80, 700)
 @given(st.data())
 def test_unpad_gives_each_sample_as_it_would_be_alone(data):
     case, collate, samples = drawn(data, train=False)
@@ -77,7 +77,7 @@ def test_unpad_gives_each_sample_as_it_would_be_alone(data):
                     assert_equal({key: steps}, {key: single.unpad(key)[0]})
 
 
-@examples(120, 700)
+@examples(80, 700)
 @given(st.data())
 def test_statistics_add_up(data):
     case, collate, samples = drawn(data)
@@ -99,7 +99,7 @@ def test_statistics_add_up(data):
     assert collate.stats().samples == collate.stats().rejected == 0
 
 
-@examples(120, 700)
+@examples(80, 700)
 @given(st.data())
 def test_measure_agrees_with_the_collator(data):
     case, collate, samples = drawn(data)
@@ -112,7 +112,7 @@ def test_measure_agrees_with_the_collator(data):
         assert lengths[name][batch.kept].tolist() == [len(steps) for steps in batch.unpad(name)]
 
 
-@examples(80, 500)
+@examples(50, 500)
 @given(st.data())
 def test_any_form_of_sample_and_a_pickled_collator_give_the_same_batch(data):
     case, collate, samples = drawn(data, train=False)

@@ -100,10 +100,12 @@ def test_a_follower_tells_apart_windows_that_the_leader_cannot():
 
 
 def test_a_window_in_a_long_waveform_is_found_and_checked_whole():
-    collate, samples = one("audio", length=window(16_000)), [np.random.default_rng(0).normal(size=160_000)]
+    collate, samples = one("audio", length=window(16_000)), [np.random.default_rng(0).normal(size=80_000)]
     batch = good(collate, samples)
     batch["x"][0, 7777] += 1
     refuses(collate, samples, batch, r"at \[0, 7777\].* 1 of 16000")
+    refuses(collate, samples, {**batch, "x": batch["x"] + 1}, "16000 of 16000")
+    refuses(collate, [np.zeros(80_000)], {**batch, "x": torch.eye(1, 16_000).roll(77)}, "1 of 16000")
 
 
 def test_a_crop_by_energy_must_be_the_loudest():

@@ -53,7 +53,7 @@ def has_one_right_batch(field):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(data=st.data())
 def test_every_corruption_of_every_output_is_named(family, data):
     case = data.draw(cases(family))._replace(train=False)

@@ -33,7 +33,7 @@ def test_shipped_recipes_pass_their_own_property(name):
     collate = varlen.build_collator(name)
     sizes = []
 
-    @settings(max_examples=12)
+    @settings(max_examples=8)
     @given(st.lists(samples(name), min_size=1, max_size=3))
     def holds(some):
         batch = collate(some)

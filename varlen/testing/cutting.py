@@ -16,10 +16,10 @@ _TIE = 1e-4  # stretches whose energies differ by less than this share are equal
 
 
 class Choice(NamedTuple):
-    """The batch holds `count` of the steps `free`: a run from one of `starts` or, without starts, any."""
+    """The batch holds `keep` of the steps `free`: a run from one of `starts` or, without starts, any."""
 
     free: np.ndarray
-    count: int
+    keep: int
     starts: np.ndarray | None
 
 
@@ -31,12 +31,12 @@ class Plan(NamedTuple):
     cut: bool = False
 
     @property
-    def count(self) -> int:
-        return len(self.sure) + sum(choice.count for choice in self.choices)
+    def total(self) -> int:
+        return len(self.sure) + sum(choice.keep for choice in self.choices)
 
     def taking(self, starts: Any) -> np.ndarray:
         """The kept steps, if each choice begins at its entry of `starts`."""
-        runs = [free[start : start + count] for (free, count, _), start in zip(self.choices, starts)]
+        runs = [free[start : start + keep] for (free, keep, _), start in zip(self.choices, starts)]
         return np.sort(np.concatenate([self.sure, *runs]))
 
 

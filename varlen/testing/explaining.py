@@ -7,12 +7,12 @@ from itertools import product
 
 import numpy as np
 
-from varlen.testing.cutting import Plan
+from varlen.testing.cutting import Choice, Plan
 
 Agrees = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """For places in a sample's row and as many of its steps: could each step be what stands at its place?"""
 
-_MOST_PROBES = 64
+_MOST_TIES = 64  # runs that agree in every step differ at most in whether EOS is learned
 
 
 def explanations(plan: Plan, agrees: Agrees) -> Iterator[np.ndarray]:
@@ -21,22 +21,31 @@ def explanations(plan: Plan, agrees: Agrees) -> Iterator[np.ndarray]:
         yield _any_steps(plan, agrees)
         return
     before, starts = 0, []
-    for free, count, allowed in plan.choices:
-        places = before + np.searchsorted(plan.sure, free)
-        starts.append(_surviving(np.asarray(allowed), free, places, count, agrees))
-        before += count
+    for choice in plan.choices:
+        starts.append(_agreeing(choice, before + np.searchsorted(plan.sure, choice.free), agrees))
+        before += choice.keep
     for chosen in product(*starts):
         yield plan.taking(chosen)
 
 
-def _surviving(starts: np.ndarray, free: np.ndarray, places: np.ndarray, count: int, agrees: Agrees) -> np.ndarray:
-    """Probe all starts at once, at offsets spread over the run. On real data the first probes leave one."""
-    for offset in range(0, count, -(-count // _MOST_PROBES)):
-        if len(starts) == 1:
-            break
-        fits = agrees(places[starts + offset] + offset, free[starts + offset])
-        starts = starts[fits] if fits.any() else starts
-    return starts
+def _agreeing(choice: Choice, places: np.ndarray, agrees: Agrees) -> list[int]:
+    """The starts whose run agrees, else the closest one tried. `places` is each step's, if it opened the run.
+
+    Try a start. Where it disagrees, ask that one offset of all the others at once, which leaves few.
+    """
+    starts, offsets = np.asarray(choice.starts), np.arange(choice.keep)
+    tried: dict[int, int] = {}
+    agreeing: list[int] = []
+    while len(starts) and len(agreeing) < _MOST_TIES:
+        start, starts = starts[0], starts[1:]
+        misses = np.flatnonzero(~agrees(places[start + offsets] + offsets, choice.free[start + offsets]))
+        tried[start] = len(misses)
+        if not len(misses):
+            agreeing.append(start)
+        else:
+            offset = misses[len(misses) // 2]
+            starts = starts[agrees(places[starts + offset] + offset, choice.free[starts + offset])]
+    return agreeing or [min(tried, key=tried.__getitem__)]
 
 
 def _any_steps(plan: Plan, agrees: Agrees) -> np.ndarray:
@@ -47,7 +56,7 @@ def _any_steps(plan: Plan, agrees: Agrees) -> np.ndarray:
     # A step can come after any step from the last sure one before it onwards.
     earliest = np.concatenate([[-1], last_sure[:-1]])
     latest, trail = np.full(len(steps), -1), []
-    for place in range(plan.count):
+    for place in range(plan.total):
         linked = (latest >= earliest) & ((latest >= 0) | (place == 0))
         reached = np.where(linked & agrees(np.full(len(steps), place), steps), order, -1)
         trail.append(latest)

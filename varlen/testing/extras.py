@@ -67,5 +67,5 @@ def _decoder_inputs(family: Family, field: Field, grid: Grid) -> np.ndarray:
     inputs = np.roll(labels, 1, axis=1)
     inputs[:, :1] = pad
     for row, start, _ in family.grid.slots:
-        inputs[row, start : start + 1] = field.decoder_start
+        inputs[row, start : start + 1] = field.decoder_start or 0
     return inputs

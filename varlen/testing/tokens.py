@@ -119,7 +119,8 @@ def _plain(field: Field, tokenizer: Tokenizer | None, value: Any) -> Reading:
 
 
 def _parts(field: Field, tokenizer: Tokenizer | None, values: list[Any]) -> Reading:
-    stretches, learned, spare = [], [], range(0)
+    stretches, spare = [], range(0)
+    learned: list[bool] = []
     for part, value in zip(field.parts or (), values):
         ids, own = _part(field, tokenizer, part, value)
         if part.key == field.length.cut_first and not spare:

@@ -31,7 +31,7 @@ class Track:
     @property
     def size(self) -> int:
         """How many steps of a row it takes."""
-        return max(self.plan.count - shifts(self.field), 0)
+        return max(self.plan.total - shifts(self.field), 0)
 
     def framed(self, own: Any, head: Any, seam: Any, tail: Any) -> np.ndarray:
         """`own` at the sample's own steps, and the other three at its special tokens."""
