@@ -78,7 +78,7 @@ class Text(Tokens):
         learned = np.ones(len(ids), dtype=bool) if marks.learned is None else marks.learned
         learned[: marks.head] = False
         if self._masks:
-            learned &= self._ordinary.take(self._exact(ids).view(np.uint64).clip(max=len(self._ordinary) - 1))
+            learned &= self._ordinary[self._exact(ids).clip(-1, len(self._ordinary) - 1)]
             learned[len(ids) - marks.tail :] = False
         return replace(marks, learned=learned)
 

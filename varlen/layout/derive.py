@@ -110,14 +110,15 @@ def attention(scene: Scene) -> np.ndarray:
         scene.allocator.check((place.rows, 1, place.width, place.width), 4 if additive else 1)
         allowed = scene.allocator.full((place.rows, 1, place.width, place.width), np.dtype(bool), False)
         block = np.tri(max(place.sizes, default=0), dtype=bool) if options.causal else None
-        for (row, start), size in zip(place.slots(), place.sizes):
-            own = slice(start, start + size)
-            allowed[row, 0, own, own] = True if block is None else block[:size, :size]
+        for at, ((row, start), size) in enumerate(zip(place.slots(), place.sizes)):
+            if at not in scene.absent:
+                own = slice(start, start + size)
+                allowed[row, 0, own, own] = True if block is None else block[:size, :size]
         steps = np.arange(place.width)
         allowed[:, 0, steps, steps] = True
     else:
-        allowed = place.mask[:, None, None, :].copy()
-        allowed[np.array(place.filled) == 0, 0, 0, :1] = True
+        allowed = mask(scene)[:, None, None, :]
+        allowed[lengths(scene) == 0, 0, 0, :1] = True
     return np.where(allowed, np.float32(0), np.finfo(np.float32).min) if additive else allowed
 
 
@@ -136,7 +137,7 @@ def decoder_inputs(scene: Scene) -> np.ndarray:
     if pad is None:
         pad = getattr(scene.kind.tokenizer, "pad", None) or 0
     inputs = scene.allocator.full(labels.shape, np.dtype(np.int64), pad)
-    np.copyto(inputs[:, 1:], labels[:, :-1], "unsafe", where=place.mask[:, :-1] & (labels[:, :-1] != -100))
+    np.copyto(inputs[:, 1:], labels[:, :-1], "unsafe", where=mask(scene)[:, :-1] & (labels[:, :-1] != -100))
     for row, start in place.slots():
         inputs[row, start : start + 1] = field.decoder_start
     return scene.like_data(inputs)

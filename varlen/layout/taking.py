@@ -35,6 +35,8 @@ class _Taken(Source):
 def take(value: Any, steps: Steps) -> Any:
     if isinstance(value, list):
         return value[steps] if isinstance(steps, slice) else list(map(value.__getitem__, steps.tolist()))
+    if isinstance(value, Spread):
+        return value.part(steps)
     if isinstance(value, Source) or (not isinstance(steps, slice) and value.ndim > 1):
         return _Taken(value, steps)
     return value[steps]
@@ -61,6 +63,11 @@ class Spread(Source):
     def __init__(self, values: Any, places: np.ndarray, dtype: np.dtype[Any], pad: float) -> None:
         self._values, self.places, self._dtype, self._pad = values, places, dtype, pad
         self.shape = (len(places), *values.shape[1:])
+
+    def part(self, steps: Steps) -> Spread:
+        """These steps, which still know where their values are."""
+        own = (np.cumsum(self.places) - 1)[steps][self.places[steps]]
+        return Spread(take(self._values, own), self.places[steps], self._dtype, self._pad)
 
     def take(self, steps: Steps) -> np.ndarray:
         values = self._values.read() if isinstance(self._values, Source) else as_array(self._values)
