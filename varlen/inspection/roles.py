@@ -89,7 +89,8 @@ class Roles:
         if not isinstance(column.key, str):
             return "value" if column.key is None else f"item_{column.key}"
         alike = sum(other.word == column.word for other in self._columns)
-        return column.word if self._tabular and alike == 1 and column.word.isidentifier() else column.key or "_"
+        name = column.word if self._tabular and alike == 1 and column.word.isidentifier() else column.key
+        return name[:100] or "_"  # YAML bounds a key's length
 
     def _add(self, column: Survey, found: str, kind: str, unit: str = "steps", **options: Any) -> Draft:
         draft = Draft(self._name(column), found, {"kind": kind}, [column], unit)

@@ -48,9 +48,9 @@ def check_tokens(findings: Findings, chunk: Chunk, lane: Lane) -> None:
     if lane.field.follows or lane.field.kind != "text":
         outside &= (ids != IGNORE) & (ids != lane.kind.pad)
     if outside.any():
-        known = f"the tokenizer's 0 to {size - 1}" if size else "those from 0 up"
+        known = f"an id outside the tokenizer's 0 to {size - 1}" if size else "a negative id"
         message = (
-            f"it holds an id outside {known}, on which an embedding or a loss fails. "
+            f"it holds {known}, on which an embedding or a loss fails. "
             f"Mend the data, or name the tokenizer that made it"
         )
         _flag(findings, chunk, lane, "error", "out_of_range", chunk.count(lane.name, outside), message)
