@@ -13,6 +13,7 @@ import soundfile
 from tests.batching.helpers import Counting, Stream, numbered, recipe
 from varlen.batching import build_loader, cache, measure
 from varlen.errors import SampleError, VarlenError
+from varlen.readers.datafile import DataFile
 
 CFG = recipe({"eos": 2, "length": {"source": "outlier", "max": 20}}, batch_size=4)
 LENGTHS = [1 + index * 7 % 25 for index in range(1200)]
@@ -106,6 +107,17 @@ def test_one_changed_row_of_a_hugging_face_data_set_is_noticed(tmp_path):
     changed = datasets.Dataset.from_list(numbered([1, 3, *LENGTHS[2:]]))
     with pytest.warns(UserWarning, match="another recipe or data set"):
         assert measure(CFG, changed, cache=tmp_path / "c")["ids"][1] == 4
+
+
+def test_a_data_file_brings_its_folder_its_fingerprint_and_the_recipes_types(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(5))
+    cfg = {"fields": {"code": {"kind": "text", "tokenizer": "bytes"}, "x": {"kind": "array"}}}
+    cfg["batching"] = {"batch_size": 50}
+    for last in ("007", "0070"):
+        (tmp_path / "m.csv").write_text("code,x\n" + "12,a.npy\n" * 20 + f"{last},a.npy\n" + "12,a.npy\n" * 9)
+        assert measure(cfg, DataFile(tmp_path / "m.csv"), cache=tmp_path)["code"][20] == len(last)
+    (batch,) = build_loader(cfg, DataFile(tmp_path / "m.csv"))
+    assert (batch["code"].shape, batch["x"].shape) == ((30, 4), (30, 5))
 
 
 class Trap:

@@ -14,12 +14,16 @@ def test_one_field_is_lined_up_widest_first():
 
 
 def test_two_fields_are_lined_up_in_strips_that_run_down_and_up():
-    grid = np.array([(10 * a, 11 * b) for a in range(4) for b in range(4)]).T
-    runs = Runs(grid, 16)
-    strips = (runs.widths.T // [10, 11]).reshape(4, 4, 2)
-    assert strips[:, :, 1].tolist() == [[3] * 4, [2] * 4, [1] * 4, [0] * 4]
-    assert strips[:, :, 0].tolist() == [[3, 2, 1, 0], [0, 1, 2, 3]] * 2
-    assert [runs.width(3, 4), runs.width(3, 5), runs.width(3, 6), runs.width(4, 6)] == [33, 33, 43, 32]
+    runs = Runs(np.array([(10 * a, 11 * b) for a in range(4) for b in range(4)]).T, 4)
+    strips = (runs.widths.T // [10, 11]).reshape(2, 8, 2)
+    assert strips[:, :, 1].tolist() == [[3, 2] * 4, [1, 0] * 4]
+    assert strips[:, :, 0].tolist() == [[3, 3, 2, 2, 1, 1, 0, 0], [0, 0, 1, 1, 2, 2, 3, 3]]
+    assert [runs.width(7, 8), runs.width(6, 8), runs.width(7, 11), runs.width(8, 10)] == [22, 33, 32, 11]
+
+
+def test_the_widest_field_leads_where_strips_would_be_looser():
+    widths = np.array([[90, 80, 1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6, 70, 60]])
+    assert Runs(widths, 4).order.tolist() == [0, 1, 6, 7, 5, 4, 3, 2]
 
 
 @pytest.mark.parametrize("fields", [1, 2, 3])

@@ -14,7 +14,7 @@ from varlen.batch import Batch
 from varlen.batching.feeds import Feed, PlannedFeed
 from varlen.batching.forming import budget_of
 from varlen.batching.lengths import as_lengths, count_reasons
-from varlen.batching.measuring import measure_dataset, sized
+from varlen.batching.measuring import as_read_by, measure_dataset, sized
 from varlen.batching.options import check_options
 from varlen.batching.progress import Position
 from varlen.batching.ranks import Ranks
@@ -64,9 +64,11 @@ def build_loader(
         dataloader_options: `num_workers`, `pin_memory` and the like. What makes up a batch is
             the recipe's to say.
     """
-    pipeline = Pipeline(load_recipe(cfg), tokenizer, root, transforms, train)
+    recipe = load_recipe(cfg)
+    dataset, root = as_read_by(recipe, dataset, root)
+    pipeline = Pipeline(recipe, tokenizer, root, transforms, train)
     check_options(dataloader_options)
-    budget_of(pipeline.recipe.batching)
+    budget_of(recipe.batching)  # a recipe with no batch size fails before anything is read
     ranks = Ranks(rank, world_size)
     if isinstance(dataset, IterableDataset):
         if lengths is not None or cache is not None:

@@ -19,7 +19,9 @@ from varlen.batching.workers import Job, Workers, chunk_size
 from varlen.errors import VarlenError
 from varlen.lanes import Root, Transforms
 from varlen.pipeline import Pipeline
+from varlen.readers.datafile import DataFile
 from varlen.recipe.loading import Config, load_recipe
+from varlen.recipe.schema import Recipe
 
 # The most samples that are measured again to see whether a cache still fits the data.
 PROBES = 64
@@ -50,8 +52,17 @@ def measure(
         tokenizer, root, transforms, train: as for `build_collator`.
         num_workers: how many processes measure; 0 for this one alone.
     """
-    pipeline = Pipeline(load_recipe(cfg), tokenizer, root, transforms, train)
+    recipe = load_recipe(cfg)
+    dataset, root = as_read_by(recipe, dataset, root)
+    pipeline = Pipeline(recipe, tokenizer, root, transforms, train)
     return measure_dataset(pipeline, dataset, cache, num_workers=num_workers)
+
+
+def as_read_by(recipe: Recipe, dataset: Any, root: Root | None) -> tuple[Any, Root | None]:
+    """The data set and its root. A `DataFile` takes its columns' types from the recipe, and knows its folder."""
+    if isinstance(dataset, DataFile):
+        return dataset._for_recipe(recipe), dataset.root if root is None else root
+    return dataset, root
 
 
 def measure_dataset(pipeline: Pipeline, dataset: Any, cache: str | os.PathLike[str] | None, **options: Any) -> Lengths:
@@ -86,9 +97,8 @@ def sized(dataset: Any) -> int:
 
 
 def _fingerprint(dataset: Any) -> str:
-    """What a data set says of its own contents, if anything. Hugging Face's call it `_fingerprint`."""
-    said = (getattr(dataset, name, None) for name in ("fingerprint", "_fingerprint"))
-    return next((text for text in said if isinstance(text, str)), "")
+    """What changes with the contents of a Hugging Face data set or a `DataFile`."""
+    return str(getattr(dataset, "_fingerprint", ""))
 
 
 class _Measuring(Job):

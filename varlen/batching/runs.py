@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from itertools import chain
 
 import numpy as np
 
@@ -78,22 +79,25 @@ def _log_factorial(number: np.ndarray) -> np.ndarray:
 
 
 def _line_up(widths: np.ndarray, batches: float) -> np.ndarray:
-    """Sort by one field. With several, cut that line into strips and sort each by the next field.
-
-    Strips run in turn down and up, so that the line has no jump. There are as many as make a
-    batch about equally wide in every field, by each field's spread once those before it are known.
-    """
+    """Sort by each sample's widest field. With several fields, lay the line in strips if that is tighter."""
+    by_widest = rising(widths.max() - widths.max(axis=0))
     if len(widths) == 1:
-        return rising(widths.max() - widths[0])
+        return by_widest
     widths = widths[np.argsort(-np.ptp(widths, axis=1), kind="stable")]
-    spreads = np.diag(np.linalg.cholesky(np.cov(widths, bias=True) + np.eye(len(widths))))
-    side = (spreads.prod() / batches) ** (1 / len(widths))
-    strip = np.zeros(widths.shape[1], dtype=np.int64)
-    order = np.arange(len(strip))
-    strips = 1
-    for field, spread in zip(widths, spreads):
-        key = np.where(strip % 2, field[order], -field[order])
-        order = order[np.lexsort((key, strip))]
-        strips *= max(1, round(spread / side))
-        strip = np.arange(len(order)) * strips // len(order)
+    square = batches ** (1 / len(widths))
+    orders = chain([by_widest], (_in_strips(widths, round(square * 2**power)) for power in range(3)))
+    starts = np.arange(0, widths.shape[1], max(1, int(widths.shape[1] / batches)))
+    return min(orders, key=lambda order: np.maximum.reduceat(widths.take(order, axis=1), starts, axis=1).sum())
+
+
+def _in_strips(widths: np.ndarray, strips: int) -> np.ndarray:
+    """Sort by one field, cut that line into strips, sort each by the next field, and so on.
+
+    Strips run down and up in turn, so that the line has no jump.
+    """
+    size = widths.shape[1]
+    order = np.arange(size)
+    for depth, field in enumerate(widths):
+        strip = np.arange(size) * min(strips**depth, size) // size
+        order = order[np.lexsort((np.where(strip % 2, field[order], -field[order]), strip))]
     return order

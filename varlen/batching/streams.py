@@ -22,7 +22,6 @@ from varlen.batch import Batch
 from varlen.batching import digests
 from varlen.batching.buffers import Buffer, is_hugging_face, read_buffers, seen_as
 from varlen.batching.feeds import Run, collate
-from varlen.batching.forming import budget_of
 from varlen.batching.lengths import planner_inputs, promised
 from varlen.batching.planner import Planner
 from varlen.batching.progress import Position, Progress, whole_number
@@ -51,7 +50,6 @@ class StreamFeed:
     """Gives the workers a ticket for each step, until one answers that the stream has ended."""
 
     def __init__(self, pipeline: Pipeline, source: Any, ranks: Ranks, buffer_size: int | None) -> None:
-        budget_of(pipeline.recipe.batching)
         default = CHUNKS_IN_A_BUFFER * chunk_size(pipeline)
         self._buffer_size = whole_number("buffer_size", default if buffer_size is None else buffer_size, 1)
         self._job = _Streaming(pipeline, source)
