@@ -138,3 +138,8 @@ class Batch(dict[str, Any]):
         """For each sample, how many steps it had before the policy, and which were kept. Special tokens count."""
         _, _, before, cuts = self._spot(field, "steps")
         return [(length, np.arange(length)[cuts.get(at, slice(None))]) for at, length in enumerate(before)]
+
+
+def spot_of(batch: Batch, field: str) -> Spot:
+    """For varlen's own commands: where a sequence field's samples lie."""
+    return batch._spot(field, "its layout")

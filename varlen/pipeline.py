@@ -84,10 +84,10 @@ class Pipeline:
         self.train = train
         lanes = compile_lanes(recipe, tokenizer, root, transforms, train)
         self._transforms = transforms or {}
-        self._lanes = {lane.name: lane for lane in lanes}
+        self.lanes = {lane.name: lane for lane in lanes}
         self._order = sorted(lanes, key=lambda lane: lane.field.follows is not None)  # leaders first
         self._aligned = [lane.field for lane in lanes if lane.field.ctc]
-        self._keys = stepwise_keys(lanes)
+        self.keys = stepwise_keys(lanes)
         self.tokenizers = {lane.name: lane.kind.tokenizer for lane in lanes if lane.kind.tokenizer}
         counted = {lane.name: lane.name in self.tokenizers for lane in self._order if lane.kind.sequence}
         self.counters = Counters(counted, recipe.warn_drop_rate)
@@ -143,7 +143,7 @@ class Pipeline:
         for position, fault in work.lost.items():
             reasons[position] = REASONS.index(fault.reason)
         measured = Measured({}, {}, reasons)
-        for name, lane in self._lanes.items():
+        for name, lane in self.lanes.items():
             if lane.kind.sequence:
                 leader = lane.field.follows or name
                 column, (lengths, raw) = work.columns[leader], np.zeros((2, len(samples)), dtype=np.int64)
@@ -156,7 +156,7 @@ class Pipeline:
 
     def measure_lengths(self, field: str, raw: np.ndarray) -> Measured:
         """`measure`, from one leading field's lengths before policy and special tokens."""
-        planner = self._lanes[field].planner
+        planner = self.lanes[field].planner
         if planner is None:
             raise VarlenError(f"{field!r} has no lengths of its own; name a leading sequence field")
         lengths, reasons, errors = planner.plan_lengths(raw, Draws(self.recipe.seed, 0, [0]))
@@ -165,7 +165,7 @@ class Pipeline:
 
     def widths(self, field: str, lengths: np.ndarray) -> np.ndarray:
         """The width of a padded batch, for each length of its longest sample."""
-        placer = self._lanes[self.recipe.fields[field].follows or field].placer
+        placer = self.lanes[self.recipe.fields[field].follows or field].placer
         return placer.widths(lengths) if placer else np.ones_like(lengths)
 
     def fingerprint(self) -> str:
@@ -261,7 +261,7 @@ class Pipeline:
             amounts += (len(cuts), sum(place.filled), place.rows * place.width, own.unknown)
         if self._key_order:
             batch = Batch((key, batch[key]) for key in self._key_order if key in batch)
-        batch.__dict__.update(_kept=work.kept, _indices=work.indices, _spots=spots, _keys=self._keys)
+        batch.__dict__.update(_kept=work.kept, _indices=work.indices, _spots=spots, _keys=self.keys)
         return batch, amounts
 
     def _raise_errors(self, lost: Faults) -> None:

@@ -15,7 +15,8 @@ CHAT = [
 LOOP = "{% for m in messages %}BODY{% endfor %}"
 PROMPT = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 CHATML = LOOP.replace("BODY", "<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n") + PROMPT
-MARKED = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}"
+MARKED = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}"
+MARKED += "{% else %}{{ m.content }}{% endif %}"
 TEMPLATES = {
     "no markers": (CHATML, ["yes<|end|>", " no \n<|end|>"]),
     "markers that leave the closing out": (CHATML.replace("{{ m.content }}", MARKED), ["yes<|end|>", " no \n<|end|>"]),

@@ -115,6 +115,8 @@ def test_encoders(request, family, kernel, layout):
 @KERNELS
 @pytest.mark.parametrize("layout", ["right", "left"])
 def test_t5(t5, kernel, layout):
+    if kernel == "sdpa" and not hf.T5ForConditionalGeneration._supports_sdpa:
+        pytest.skip("this release of transformers has no SDPA for T5")
     source = {"kind": "text", "key": "prompt", "outputs": "huggingface", **LAYOUTS[layout][0]}
     target = {"kind": "sequence_label", "key": "completion", "outputs": "huggingface"}
     batch = many(input_ids=source, labels=target, options={"tokenizer": t5})(SAMPLES)

@@ -115,6 +115,10 @@ def test_literal_text_keeps_its_spelling(load):
         assert fields["price"].parts[0].template == "Price: ${} ${oc.env:HOME}"
 
 
+def test_quoted_question_marks_are_text(load):
+    assert load('fields: {x: {kind: text, key: "???"}}', "seed=1").fields["x"].key == "???"
+
+
 def test_anchors_merge(load):
     recipe = load("fields:\n  a: &base {kind: text, dtype: int32}\n  b: {<<: *base, dtype: int16}\n")
     assert [(field.kind, field.dtype) for field in recipe.fields.values()] == [("text", "int32"), ("text", "int16")]

@@ -65,7 +65,7 @@ class _Run:
         self._pipeline, self._source, self._recipe = pipeline, source, recipe
         self._findings = Findings(source)
         self._epoch = Epoch(pipeline)
-        self._agreements = [Agreement(lane) for lane in pipeline._lanes.values()]
+        self._agreements = [Agreement(lane) for lane in pipeline.lanes.values()]
         self._samples = 0
         self._reasons: Counter[str] = Counter()
         self._dropped: Counter[str] = Counter()  # those rejected that are no errors
@@ -78,7 +78,7 @@ class _Run:
             for fault in chunk.faults:
                 self._reject(fault)
             if chunk.indices:
-                for lane in self._pipeline._lanes.values():
+                for lane in self._pipeline.lanes.values():
                     for look in (check_empty, check_tokens, check_floats):
                         look(self._findings, chunk, lane)
                 check_companions(self._findings, chunk)

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from varlen.batch import Batch
+from varlen.batch import Batch, spot_of
 from varlen.errors import MissingExtraError, SampleError, VarlenError
 from varlen.inspection.data import Data
-from varlen.kinds.reader import _find
 from varlen.pipeline import Pipeline
-from varlen.readers.datafile.rows import BadRow
+from varlen.readers.datafile.rows import BadRow, Row
 
 _ROWS = {"text": 256, "sequence_label": 256, "label": 256, "meta": 256, "image": 1}
 _OTHER_ROWS = 32
@@ -38,7 +37,7 @@ class Chunk:
 
     def read(self, name: str, at: int) -> Any:
         """One sample's value as its kind reads it, before any cut or cast."""
-        return self.pipeline._lanes[name].reader.read([self.samples[at]], False).values[0]
+        return self.pipeline.lanes[name].reader.read([self.samples[at]], False).values[0]
 
     def array(self, key: str) -> np.ndarray:
         """An output for NumPy, which unlike torch wakes no threads for one quick look."""
@@ -46,25 +45,18 @@ class Chunk:
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
     def sizes(self, name: str) -> np.ndarray:
-        return np.array(self.batch._spots[name].place.sizes, dtype=np.int64)
+        return np.array(spot_of(self.batch, name).place.sizes, dtype=np.int64)
 
     def count(self, key: str, flags: np.ndarray) -> np.ndarray:
         """For each sample, how many of its real steps are flagged. `flags` has the shape of `batch[key]`, of rank 2."""
-        name, axis, _ = self.batch._keys[key]
-        place = self.batch._spots[name].place
+        name, axis, _ = self.pipeline.keys[key]
+        place = spot_of(self.batch, name).place
         hits = np.flatnonzero(np.moveaxis(flags, axis, 1)[place.mask])
         return np.diff(np.searchsorted(hits, place.offsets()))
 
 
 def _given(pipeline: Pipeline, name: str, samples: list[Any], part: int = 0) -> list[Any]:
-    reader = pipeline._lanes[name].reader
-    key = reader.kind.keys[part]
-    if all(issubclass(form, dict) for form in set(map(type, samples))):
-        try:
-            return [sample[key] for sample in samples]
-        except KeyError:
-            pass
-    return [_find(sample, key, reader._slot + part, reader._bare) for sample in samples]
+    return pipeline.lanes[name].reader.given(samples, set(map(type, samples)) <= {dict, Row}, part)
 
 
 def chunks(pipeline: Pipeline, data: Data) -> Iterator[Chunk]:
@@ -106,7 +98,7 @@ def _longest(pipeline: Pipeline, some: list[tuple[int, Any]]) -> int:
     """About the most steps in a sample, from a look at the values alone."""
     samples = [sample for _, sample in some if sample is not None and type(sample) is not BadRow]
     longest = 0
-    for name, lane in pipeline._lanes.items():
+    for name, lane in pipeline.lanes.items():
         if lane.planner and not lane.field.length.max:
             for part in range(len(lane.kind.keys)):
                 values = _given(pipeline, name, samples, part)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from varlen import limits
+from varlen.batch import spot_of
 from varlen.batching.batches import Batches
 from varlen.batching.planner import Planner
 from varlen.errors import VarlenError
@@ -29,7 +30,7 @@ class Epoch:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._fields = pipeline.recipe.fields
-        leaders = [lane for lane in pipeline._lanes.values() if lane.planner]
+        leaders = [lane for lane in pipeline.lanes.values() if lane.planner]
         self._indices = array("I")
         self._lengths = {lane.name: array("I") for lane in leaders}
         planar = [lane for lane in leaders if "crop_or_pad" in lane.kind.accepts]
@@ -41,7 +42,7 @@ class Epoch:
     def add(self, chunk: Chunk) -> None:
         self._indices.extend(chunk.indices)
         for name, lengths in self._lengths.items():
-            lengths.extend(chunk.batch._spots[name].place.sizes)
+            lengths.extend(spot_of(chunk.batch, name).place.sizes)
         for name, planes in self._planes.items():
             for stack in chunk.batch.unpad(name):
                 planes.extend(self._fields[name].crop_or_pad or stack.shape[-2:])
@@ -55,9 +56,9 @@ class Epoch:
         if extra == "attention":
             square = self._pipeline.recipe.batching.pack is not None or value.shape[2] > 1
             return leader, value.element_size(), 1 + square, False
-        if key not in chunk.batch._keys:
+        if key not in chunk.pipeline.keys:
             return None, value.element_size() * math.prod(value.shape[1:]), 0, False
-        _, axis, has_plane = chunk.batch._keys[key]
+        _, axis, has_plane = chunk.pipeline.keys[key]
         step = value.movedim(axis, 1).shape[2:]
         planar = has_plane and leader in self._planes and len(step) >= 2
         return leader, value.element_size() * math.prod(step[:-2] if planar else step), 1, planar
@@ -104,7 +105,7 @@ class Epoch:
     def _walk(self, batches: Batches, findings: Findings) -> dict[str, int]:
         lengths = {name: np.asarray(each) for name, each in self._lengths.items()}
         planes = {name: np.asarray(each).reshape(-1, 2) for name, each in self._planes.items()}
-        placers = {name: placer for name in lengths if (placer := self._pipeline._lanes[name].placer)}
+        placers = {name: placer for name in lengths if (placer := self._pipeline.lanes[name].placer)}
         steps = {name: [0, 0] for name in lengths}
         shapes, count, largest, where = set(), 0, 0, 0
         for start, stop in zip(batches.starts, batches.stops):

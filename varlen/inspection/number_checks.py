@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from varlen.arrays import as_array
+from varlen.batch import spot_of
 from varlen.inspection.chunks import Chunk
 from varlen.inspection.report import Findings
 from varlen.lanes import Lane
@@ -31,7 +32,7 @@ def check_floats(findings: Findings, chunk: Chunk, lane: Lane) -> None:
     leader = chunk.pipeline.recipe.fields[lane.field.follows or lane.name]
     drawn = lane.kind.sequence and POLICIES[leader.length.chosen].random
     if drawn:  # another epoch keeps other steps
-        suspects |= set(chunk.batch._spots[lane.name].cuts)
+        suspects |= set(spot_of(chunk.batch, lane.name).cuts)
     for at in sorted(suspects):
         value = chunk.read(lane.name, at)
         given = (value.read() if isinstance(value, Source) else as_array(value)).astype(np.float64)

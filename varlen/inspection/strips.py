@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from varlen.batch import spot_of
 from varlen.inspection.chunks import Chunk
 from varlen.inspection.visible import visible
 from varlen.kinds.tokens import Tokens
@@ -50,13 +51,13 @@ class Strip:
 
 
 def strips(chunk: Chunk, places: list[str]) -> dict[str, list[Strip]]:
-    lanes = [lane for lane in chunk.pipeline._lanes.values() if lane.kind.sequence]
+    lanes = [lane for lane in chunk.pipeline.lanes.values() if lane.kind.sequence]
     return {lane.name: _strips(chunk, lane, places) for lane in lanes}
 
 
 def _strips(chunk: Chunk, lane: Lane, places: list[str]) -> list[Strip]:
     batch, field = chunk.batch, lane.field
-    place = batch._spots[lane.name].place
+    place = spot_of(batch, lane.name).place
     key = next((key for key, extra in field.extras.items() if extra == "targets"), None)
     key = lane.name if field.kind == "sequence_label" else key
     answers = batch.unpad(key) if key else [None] * batch.size

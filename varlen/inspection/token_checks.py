@@ -37,7 +37,7 @@ def check_tokens(findings: Findings, chunk: Chunk, lane: Lane) -> None:
     ids, tokenizer = chunk.array(lane.name).astype(np.int64, copy=False), lane.kind.tokenizer
     if lane.kind.pad != IGNORE:
         _check_pad(findings, chunk, lane)
-    if (unknown := lane.layout._unknown) is not None:
+    if (unknown := lane.layout.unknown) is not None:
         message = (
             f"the tokenizer does not know some of the text, which becomes the id {unknown}. "
             f"Clean the text, or use a tokenizer that covers it"
@@ -99,7 +99,7 @@ def check_companions(findings: Findings, chunk: Chunk) -> None:
     used = {
         fold(str(key)) for field in fields for key in (*keys_of(field), field.length.protect) if field.kind != "meta"
     }
-    leaders = [lane for lane in chunk.pipeline._lanes.values() if lane.planner and len(lane.kind.keys) == 1]
+    leaders = [lane for lane in chunk.pipeline.lanes.values() if lane.planner and len(lane.kind.keys) == 1]
     for lane in leaders:
         stems = {fold(f"{name}_") for name in (lane.name, lane.field.key)} | ({""} if len(leaders) == 1 else set())
         masks = {f"{stem}mask" for stem in stems} - used

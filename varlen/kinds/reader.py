@@ -65,7 +65,7 @@ class Reader:
             values = self._pick(samples, dicts, keys[0], self._slot)
             types = found = set(map(type, values))
         else:
-            picked = [self._pick(samples, dicts, key, self._slot + at) for at, key in enumerate(keys)]
+            picked = [self.given(samples, dicts, part) for part in range(len(keys))]
             values, types = list(zip(*picked)), {tuple}
             found = {type(value) for part in picked for value in part}
         if found.isdisjoint(self._gaps):
@@ -75,6 +75,10 @@ class Reader:
         if self._field.length.protect is not None:
             self._protect(column, samples, dicts, self._field.length.protect)
         return column
+
+    def given(self, samples: Sequence[Any], dicts: bool, part: int = 0) -> list[Any]:
+        """Each sample's value for one of the field's keys, as it is."""
+        return self._pick(samples, dicts, self.kind.keys[part], self._slot + part)
 
     def _pick(self, samples: Sequence[Any], dicts: bool, key: Key, slot: int) -> list[Any]:
         if dicts:

@@ -50,7 +50,7 @@ class FieldLayout:
         self._extras = [(key, extra) for key, extra in field.extras.items() if extra != "own_token_types" or has_types]
         # GPT-2 calls its end-of-text token unknown, though it has no unknown text.
         known = tokenizer is None or tokenizer.unk in (tokenizer.pad, tokenizer.bos, tokenizer.eos)
-        self._unknown = None if known else getattr(tokenizer, "unk", None)
+        self.unknown = None if known else getattr(tokenizer, "unk", None)
 
     def lay(self, batch: dict[str, Any], column: Column, leader: Laid, draws: Draws, positions: Sequence[int]) -> Laid:
         """Add a sequence field's keys to `batch`. `leader` is the field's own, not yet filled, unless it follows."""
@@ -61,8 +61,8 @@ class FieldLayout:
             whole = all(own or not steps for own, steps in zip(column.lengths, leader.column.lengths))
         inputs = taking.shifted(values, 0) if self._shift else values
         laid.filled = filled = self._writer.write(inputs, place, whole, leader.filled)
-        if self._unknown is not None:
-            laid.unknown = int(np.count_nonzero(filled.grid[place.mask] == self._unknown))
+        if self.unknown is not None:
+            laid.unknown = int(np.count_nonzero(filled.grid[place.mask] == self.unknown))
         scene = Scene(self._kind, self._writer.allocator, leader.column, column.absent, plan, place, filled)
         if self._targets:
             scene.targets = self._targets.make(filled.grid, values, plan, place, draws, positions)

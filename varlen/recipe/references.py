@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from varlen import limits
 from varlen.errors import RecipeError, brief
-from varlen.recipe.yaml_text import KeyPath, is_literal, read_text
+from varlen.recipe.yaml_text import KeyPath, Quoted, is_literal, read_text
 
 _OPENING = re.compile(r"(\\*)\$\{")
 _REFERENCE = re.compile(r"\s*(\.*)([^${}:'\"\\\s]+)\s*\}")
@@ -106,7 +106,7 @@ class _Copier:
         if isinstance(value, list | tuple):
             return [self.copy(item, (*path, at), resolved) for at, item in enumerate(value)]
         if isinstance(value, str):
-            return self._text(str(value), resolved or is_literal(path))
+            return self._text(str(value), resolved or is_literal(path) or isinstance(value, Quoted))
         if value is None or isinstance(value, bool | int | float):
             return value
         raise RecipeError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import yaml
 
 from varlen import limits
+from varlen.encodings import encoding_of
 from varlen.errors import RecipeError
 
 KeyPath = tuple[str | int, ...]
@@ -19,12 +19,10 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,40}")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?\.(inf|nan)", re.IGNORECASE)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+
+
+class Quoted(str):
+    """A quoted "???", which is text and not OmegaConf's mark of a missing value."""
 
 
 def is_literal(path: KeyPath) -> bool:
@@ -43,11 +41,8 @@ def read_file(path: Path) -> Any:
         raise RecipeError(f"{path}: cannot be read ({error.strerror}); give a recipe file's path") from None
     if len(raw) > limits.RECIPE_BYTES.value:
         raise RecipeError(limits.RECIPE_BYTES.refusal(f"{path}: the recipe"))
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-    if b"\0" in raw[:2] and encoding == "utf-8-sig":
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
     try:
-        return read_text(raw.decode(encoding), str(path))
+        return read_text(raw.decode(encoding_of(raw)).removeprefix("\ufeff"), str(path))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise RecipeError(f"{path}, line {line}: the encoding is unknown; save the file as UTF-8") from None
@@ -126,6 +121,8 @@ class _Builder:
             value = [self._node(item, (*path, at)) for at, item in enumerate(self._children())]
         elif event.style is None and event.value in _NULLS and path[-2:-1] != ("classes",):
             value = None
+        elif event.style and event.value == "???":
+            value = Quoted(event.value)
         else:
             value = event.value if event.style or is_literal(path) else _scalar(event.value)
         if event.anchor:

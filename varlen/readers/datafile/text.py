@@ -10,36 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from varlen import limits
+from varlen.encodings import encoding_of
 from varlen.readers.datafile.rows import DataError, Row
 from varlen.readers.datafile.storage import Storage, is_gzipped, unzipped
 
 Span = tuple[int, int, int]
 """A row's first byte, the byte after its last, and its first line."""
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def _encoding(head: bytes) -> str:
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    # Without a mark, UTF-16 shows in the zero half of the ASCII letters that open a header or a JSON value.
-    even, odd = head[:8:2], head[1:8:2]
-    if odd and all(even) and not any(odd):
-        return "utf-16-le"
-    return "utf-16-be" if odd and all(odd) and not any(even) else "utf-8"
-
 
 def as_utf8(path: Path) -> Iterator[bytes]:
     """The file's text in UTF-8 chunks. Bytes that are not UTF-8 pass, to be named with their row."""
     chunks = unzipped(path)
     head = next(chunks, b"")
-    encoding = _encoding(head)
+    encoding = encoding_of(head)
     if encoding == "utf-8":
         yield from itertools.chain([head], chunks)
         return
@@ -57,7 +40,7 @@ def as_utf8(path: Path) -> Iterator[bytes]:
 
 def open_text(path: Path) -> Storage:
     """UTF-8 is read in place; anything else through a temporary copy."""
-    in_place = not is_gzipped(path) and _encoding(next(unzipped(path), b"")) == "utf-8"
+    in_place = not is_gzipped(path) and encoding_of(next(unzipped(path), b"")) == "utf-8"
     return Storage(path, None if in_place else as_utf8)
 
 
