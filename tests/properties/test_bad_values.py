@@ -17,17 +17,20 @@ pytestmark = MARKS
 BAD_NUMBERS = [2.7, np.nan, np.inf, 1e6, 1e300, 300, -7, 2**31, np.uint64(2**63)]
 
 
-def spoilt(data, value):
-    """Things that `value` could have been by mistake. The field may take some of them."""
+def spoilt(data, value, field, leader):
+    """Things that `value` could have been by mistake. The field may take some, and all keep a step's sizes."""
     yield from (None, "not a file", object(), 3, {"a": 1})
     try:
         array = to_array(value)
     except varlen.SampleError:
         return
-    contain = data.draw(st.sampled_from(list(CONTAINERS.values()))) if array.ndim else np.asarray
-    if array.ndim:
-        yield from map(contain, (array[1:].copy(), np.concatenate([array, array])))
-    if array.ndim and len(array) > 1:
+    if field.axis and isinstance(value, list):  # it may be a list of slices, which has no such axis
+        return
+    contain = data.draw(st.sampled_from(list(CONTAINERS.values()))) if array.ndim and not field.axis else np.array
+    if array.ndim and array.size:
+        yield from map(contain, (np.delete(array, 0, field.axis), np.concatenate([array, array], field.axis)))
+    # A list is checked as it is copied, so only one that is copied whole is sure to be seen.
+    if array.ndim and len(array) > 1 and not field.axis and not (leader.length.cuts or leader.targets):
         yield from ([*array.tolist()[:-1], item] for item in ("2", None, 1j, [[2, 3], [4]]))
     if array.size:
         at = data.draw(st.integers(0, array.size - 1))
@@ -45,9 +48,10 @@ def planted(data, case):
     at = data.draw(st.integers(0, len(samples) - 1))
     fields = [field for field in contract.fields if field.kind not in ("meta", "backwards")]
     assume(fields)
-    key = data.draw(st.sampled_from([key for field in fields for key in value_keys(field)]))
+    field = data.draw(st.sampled_from(fields))
+    key = data.draw(st.sampled_from(value_keys(field)))
     assume(not judge(contract, samples[at], at).rejected)
-    values = list(spoilt(data, samples[at].get(key)))
+    values = list(spoilt(data, samples[at].get(key), field, contract.recipe.fields[field.follows or field.name]))
     first = data.draw(st.sampled_from(range(len(values))))
     for value in values[first:] + values[:first]:
         samples[at] = {**samples[at], key: value}

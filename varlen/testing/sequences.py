@@ -139,9 +139,12 @@ class Family:
             found = self.found[field.name][cells][places[shown]]
             equal = same(found, self._values(field, number, steps[shown]), field)
             agrees[shown] &= equal.all(axis=tuple(range(1, equal.ndim)))
-        if self.targets is None or not track.size:
+        if not (self.masked or self.targets is not None) or not track.size:
             return agrees
-        targets, ids, learned = self.targets[cells], track.ids()[steps], track.learned(steps)[steps]
+        ids, learned = track.ids()[steps], track.learned(steps)[steps]
+        if self.targets is None:  # any token that may be masked may have been
+            return agrees & (learned | (self.found[self.leader.name][cells][places] == ids))
+        targets = self.targets[cells]
         if self.masked:
             untouched = (self.found[self.leader.name][cells][places] == ids) & (targets[places] == IGNORED)
             if (targets == IGNORED).all():
