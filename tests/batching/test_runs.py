@@ -37,6 +37,15 @@ def test_expected_width_is_the_mean_over_every_possible_batch(fields):
     assert runs.expected_widths(bounds, rows) == pytest.approx(expected, rel=2e-4)
 
 
+def test_very_many_widths_are_estimated_coarsely_and_never_too_low(monkeypatch):
+    widths, bounds = np.random.default_rng(0).lognormal(9, 1, (1, 20_000)).astype(int), np.array([0, 100, 5000, 20_000])
+    coarse = Runs(widths, 600)
+    monkeypatch.setattr("varlen.batching.runs.GRADES", 10**9)
+    ratios = coarse.expected_widths(bounds, np.full(3, 32)) / Runs(widths, 600).expected_widths(bounds, np.full(3, 32))
+    assert 1 <= ratios.min() <= ratios.max() < 1.001
+    assert 2048 < len(coarse._coarse) <= 4097
+
+
 def test_only_runs_that_a_bound_cuts_are_shuffled():
     runs = Runs(np.repeat([[3, 2, 1]], 20, axis=1), 3)
     order = runs.shuffled_ties(np.array([0, 20, 30, 60]), np.random.default_rng(0)).tolist()

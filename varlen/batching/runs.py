@@ -9,6 +9,8 @@ import numpy as np
 
 from varlen.batching.batches import rising
 
+GRADES = 2048
+
 
 class Runs:
     """The samples in line, widest first, as runs of equal widths.
@@ -27,6 +29,7 @@ class Runs:
         self.edges = np.append(starts, len(self.order))
         self.widths = lined[:, starts].astype(np.int64)
         self._edges = self.edges.tolist()
+        self._coarse = self._coarse_edges()
 
     def width(self, start: int, stop: int) -> int:
         """The width of a batch that holds this whole stretch of the line."""
@@ -39,9 +42,10 @@ class Runs:
         """For each stretch between `bounds`, the mean width of a batch of `rows` drawn from it.
 
         It takes no draw: b of m samples all lie among the narrowest x with probability C(x, b) / C(m, b).
-        Costs a sort of the runs, however many samples they hold.
+        Costs a sort of the runs, however many samples they hold. Of very many runs, neighbours
+        count as wide as their first, which errs a little on the safe side.
         """
-        cuts = np.union1d(self.edges, bounds)
+        cuts = np.union1d(self._coarse, bounds)
         stretch = np.searchsorted(bounds, cuts[:-1], side="right") - 1
         run = np.searchsorted(self.edges, cuts[:-1], side="right") - 1
         sizes = np.diff(bounds)
@@ -64,6 +68,15 @@ class Runs:
         for run in np.unique(after[self.edges[after] != bounds]).tolist():
             rng.shuffle(order[self._edges[run - 1] : self._edges[run]])
         return order
+
+    def _coarse_edges(self) -> np.ndarray:
+        """Edges so close that no piece between them spans more than 1/GRADES of the runs or of the width."""
+        if len(self.widths) > 1:
+            return self.edges
+        widths = self.widths[0]
+        by_count = np.arange(len(widths)) * GRADES // len(widths)
+        by_width = widths * GRADES // (widths[0] + 1)
+        return self.edges[np.concatenate([[True], (np.diff(by_count) | np.diff(by_width)) != 0, [True]])]
 
 
 def _log_ways(pool: np.ndarray, drawn: np.ndarray) -> np.ndarray:
