@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import os
 import threading
@@ -16,6 +15,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from varlen.encodings import encoding_of
 from varlen.errors import VarlenError, brief, nearest
 from varlen.extras import require
 
@@ -116,8 +116,8 @@ def _from_url(url: str, timeout: float) -> str:
 
 
 def _decode(content: bytes | bytearray, charset: str | None = None) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if wide else charset or "utf-8").removeprefix("\ufeff")
+    shown = encoding_of(bytes(content[:4]))
+    return content.decode(charset if charset and shown == "utf-8" else shown).removeprefix("\ufeff")
 
 
 def _within(seconds: float, fetch: Callable[[Any], str], source: Any) -> str:
