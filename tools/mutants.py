@@ -21,7 +21,7 @@ CONFIG = {
     "source_paths": ["varlen"],
     "only_mutate": ["varlen/policies/*", "varlen/layout/*", *(f"varlen/batching/{name}.py" for name in PLANNING)],
     "also_copy": ["recipes"],
-    "pytest_add_cli_args": ["-p", "no:xdist", "-p", "no:cacheprovider", "-m", "not slow"],
+    "pytest_add_cli_args": ["-p", "no:xdist", "-p", "no:cacheprovider", "-W", "ignore"],
     "pytest_add_cli_args_test_selection": [
         *(f"tests/core/test_{name}.py" for name in ("batch", "known_faults", "layout", "policies", "samples")),
         *(f"tests/language/test_{name}.py" for name in ("masks", "prompts")),

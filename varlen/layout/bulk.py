@@ -72,7 +72,10 @@ def interleave(values: list[Any], form: type, place: Placement, out: np.ndarray,
             np.concatenate(pieces, out=steps, casting="same_kind" if out.dtype.kind == "f" else "safe")
         return
     target = torch.from_numpy(steps)
-    if _one_dtype(values) is not target.dtype:
+    given = _one_dtype(values)
+    # float16 is the one dtype to which torch promotes values that it cannot hold.
+    widens = out.dtype != np.float16 and torch.promote_types(given, target.dtype) is target.dtype
+    if given is not target.dtype and not widens:
         raise TypeError
     torch.cat(pieces, out=target)
 
