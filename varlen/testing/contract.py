@@ -73,7 +73,7 @@ class Contract:
             return sample[place] if place < len(sample) else MISSING
         if isinstance(sample, list | str | bytes | np.ndarray | np.generic | Tensor | os.PathLike):
             return sample if alone else MISSING
-        return getattr(sample, str(key), sample if alone and not hasattr(sample, "__dict__") else MISSING)
+        return getattr(sample, str(key), sample if alone else MISSING)
 
     def need(self, sample: Any, key: Key) -> Any:
         value = self.find(sample, key)
