@@ -145,7 +145,7 @@ class Writer:
         array = value if isinstance(value, Source) else as_array(value)
         if len(array) and len(array.shape) not in self._ranks:
             raise SampleError(
-                f"found the shape {array.shape}; a {self._field.kind} field takes values of rank "
+                f"found the shape {array.shape}; {self._field.kind} takes values of rank "
                 f"{' or '.join(map(str, self._ranks))}. Reshape it, or use kind: array",
                 "wrong_shape",
             )
