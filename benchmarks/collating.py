@@ -61,8 +61,10 @@ def speechbrain_peer(convert=None):
 def monai_peer(convert=torch.as_tensor):
     from monai.data import pad_list_data_collate
 
-    # MONAI pads every axis behind a first one of channels.
-    return lambda samples: (pad_list_data_collate([convert(each["x"])[None] for each in samples], "end")[:, 0],)
+    def collate(samples):  # MONAI pads every axis behind a first one of channels
+        return (pad_list_data_collate([{"x": convert(each["x"])[None]} for each in samples], "end")["x"][:, 0],)
+
+    return collate
 
 
 def id_batches(size, form, count=8):

@@ -41,7 +41,7 @@ class Batch(dict[str, Any]):
 
     _kept: Sequence[int]
     _indices: Sequence[int] | None  # of all the samples given
-    _spots: dict[str, Spot]
+    _spots: dict[str, tuple[Any, ...]]  # each a `Spot`, which is quicker to make and to send as a plain tuple
     _keys: Keys
 
     def _known(self, what: str) -> None:
@@ -112,7 +112,7 @@ class Batch(dict[str, Any]):
             raise VarlenError(
                 f"{what}: {key!r} has no steps. The keys that do: {', '.join(self._keys)}.{nearest(key, self._keys)}"
             )
-        return self._spots[self._keys[key][0]]
+        return Spot(*self._spots[self._keys[key][0]])
 
     def unpad(self, field: str) -> list[Tensor]:
         """A view for each sample, varying axis first: the inverse of padding and packing.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,15 @@ def mix(key: Any, value: Any) -> Any:
     return bits ^ (bits >> 31)
 
 
+def _fixed(seed: int, field: str) -> int:
+    return mix(seed, zlib.crc32(field.encode(errors="replace")))
+
+
+@functools.lru_cache(maxsize=64)
+def _stream(seed: int, field: str, epoch: int) -> int:
+    return mix(_fixed(seed, field), epoch)
+
+
 class Draws:
     """The source of one batch's draws.
 
@@ -38,7 +48,7 @@ class Draws:
 
     def fixed(self, field: str) -> int:
         """A key that depends on the seed and the field alone."""
-        return mix(self._seed, zlib.crc32(field.encode(errors="replace")))
+        return _fixed(self._seed, field)
 
     def key(self, field: str, position: int) -> int:
         """The key of the sample at `position` in the list that the collator was given."""
@@ -53,4 +63,4 @@ class Draws:
         if self._epoch is None:
             # The worker's own seed keeps workers apart even if the user has seeded them alike.
             self._epoch = int(torch.randint(2**62, (), device="cpu")) ^ getattr(get_worker_info(), "seed", 0)
-        return mix(self.fixed(field), int(self._epoch))
+        return _stream(self._seed, field, int(self._epoch))

@@ -7,24 +7,23 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from varlen import transport  # noqa: F401 (it tells workers how to send a batch)
-from varlen.batch import Batch, Spot
+from varlen.batch import Batch
 from varlen.columns import Column, Faults, Plan
 from varlen.draws import Draws
 from varlen.errors import REASONS, Rejection, SampleError, VarlenError
+from varlen.kinds.reader import common_type
 from varlen.lanes import Root, Transforms, compile_lanes, stepwise_keys
 from varlen.layout import BadSamples, Laid
 from varlen.layout.taking import check_follower
 from varlen.policies.planner import reject_unaligned
 from varlen.recipe.schema import Recipe
 from varlen.stats import Counters
-
-_NONE = type(None)
-_DICTS = {dict}
 
 
 class Measured(NamedTuple):
@@ -181,19 +180,18 @@ class Pipeline:
 
     def _read_and_plan(self, samples: Sequence[Any], indices: Sequence[int] | None, epoch: int, listen: bool) -> _Work:
         work = _Work(len(samples), indices, Draws(self.recipe.seed, epoch, indices))
-        types = set(map(type, samples))
-        if _NONE in types:
+        form = common_type(samples)
+        if form in (None, NoneType) and any(sample is None for sample in samples):
             work.lose(None, {at: Rejection("is None", "none") for at, each in enumerate(samples) if each is None})
             work.drop_lost()
             samples = [samples[position] for position in work.kept]
-            types.discard(_NONE)
-        dicts = types == _DICTS
+            form = common_type(samples)
         for lane in self._order:
             if follows := lane.field.follows:
-                column = lane.reader.read(samples, dicts, work.columns[follows].absent)
+                column = lane.reader.read(samples, form, work.columns[follows].absent)
                 check_follower(column, work.columns[follows], follows)
             else:
-                column = lane.reader.read(samples, dicts)
+                column = lane.reader.read(samples, form)
             work.columns[lane.name] = column
             if column.faults:
                 work.lose(lane.name, column.faults)
@@ -238,7 +236,7 @@ class Pipeline:
         """Place, fill and derive every field: the batch and what to count, or None if a sample was lost."""
         batch = Batch()
         laid: dict[str, Laid] = {}
-        spots: dict[str, Spot] = {}
+        spots: dict[str, tuple[Any, ...]] = {}
         amounts: list[int] = []
         for lane in self._order:
             name = lane.name
@@ -257,11 +255,11 @@ class Pipeline:
                 work.lose(name, bad.faults)
                 return None
             place, cuts = own.place, own.plan.cuts
-            spots[name] = Spot(place, own.filled.boxes if own.filled else None, leader.column.lengths, cuts)
+            spots[name] = (place, own.filled.boxes if own.filled else None, leader.column.lengths, cuts)
             amounts += (len(cuts), sum(place.filled), place.rows * place.width, own.unknown)
         if self._key_order:
             batch = Batch((key, batch[key]) for key in self._key_order if key in batch)
-        batch.__dict__.update(_kept=work.kept, _indices=work.indices, _spots=spots, _keys=self.keys)
+        batch.__dict__ = {"_kept": work.kept, "_indices": work.indices, "_spots": spots, "_keys": self.keys}
         return batch, amounts
 
     def _raise_errors(self, lost: Faults) -> None:

@@ -156,7 +156,7 @@ def test_an_output_past_the_limit(monkeypatch, form, size):
     with pytest.raises(varlen.VarlenError) as caught:
         one(**field)([[1, 2, 3]])
     assert str(caught.value) == (
-        f"field 'x': an output of the shape [1, 1, 3, 3] takes {size} bytes, over the limit of {size - 1} bytes. If that "
-        "is meant, raise the limit with the environment variable VARLEN_MAX_BATCH_BYTES; else lower length.max or "
+        f"field 'x': an output of the shape [1, 1, 3, 3] takes {size} bytes, over the limit of {size - 1} bytes. "
+        "If that is meant, raise the limit with the environment variable VARLEN_MAX_BATCH_BYTES; else lower length.max or "
         "the batch size"
     )

@@ -111,6 +111,11 @@ def test_tensors_are_not_promoted_behind_the_recipes_back():
         one("array")([torch.full((1, 2), 1e300, dtype=torch.float64)])
 
 
+def test_a_tensor_without_an_axis_is_no_empty_sample():
+    with pytest.raises(varlen.SampleError, match="sample 1 of the batch"):
+        one()([torch.tensor([1]), torch.tensor(2)])
+
+
 def test_odd_tensors_and_lists_of_them():
     values = [torch.ones(2, 1, requires_grad=True), torch.ones(2, 1).bfloat16(), [torch.ones(1)] * 2]
     for samples in (values, *([value] for value in values)):

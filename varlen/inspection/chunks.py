@@ -13,8 +13,9 @@ import torch
 from varlen.batch import Batch, spot_of
 from varlen.errors import MissingExtraError, SampleError, VarlenError
 from varlen.inspection.data import Data
+from varlen.kinds.reader import common_type
 from varlen.pipeline import Pipeline
-from varlen.readers.datafile.rows import BadRow, Row
+from varlen.readers.datafile.rows import BadRow
 
 _ROWS = {"text": 256, "sequence_label": 256, "label": 256, "meta": 256, "image": 1}
 _OTHER_ROWS = 32
@@ -37,7 +38,7 @@ class Chunk:
 
     def read(self, name: str, at: int) -> Any:
         """One sample's value as its kind reads it, before any cut or cast."""
-        return self.pipeline.lanes[name].reader.read([self.samples[at]], False).values[0]
+        return self.pipeline.lanes[name].reader.read([self.samples[at]], None).values[0]
 
     def array(self, key: str) -> np.ndarray:
         """An output for NumPy, which unlike torch wakes no threads for one quick look."""
@@ -56,7 +57,7 @@ class Chunk:
 
 
 def _given(pipeline: Pipeline, name: str, samples: list[Any], part: int = 0) -> list[Any]:
-    return pipeline.lanes[name].reader.given(samples, set(map(type, samples)) <= {dict, Row}, part)
+    return pipeline.lanes[name].reader.given(samples, common_type(samples), part)
 
 
 def chunks(pipeline: Pipeline, data: Data) -> Iterator[Chunk]:

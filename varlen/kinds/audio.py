@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from varlen.readers.audio import open_clip
 from varlen.readers.mfcc import Mfcc
 from varlen.readers.source import Source
 from varlen.recipe.schema import Field
+
+_RANK = attrgetter("ndim")
 
 
 @register_kind("audio")
@@ -32,7 +35,7 @@ class Audio(Kind):
 
     def read_column(self, values: list[Any], types: set[type]) -> Column:
         plain = not self._mfcc and not self._listens and types <= {np.ndarray, Tensor}
-        if plain and {value.ndim for value in values} == {2}:
+        if plain and set(map(_RANK, values)) == {2}:
             return super().read_column(values, types)
         faults: Faults = {}
         opened = each(self._open, values, faults, np.zeros(0))
@@ -54,7 +57,8 @@ class Audio(Kind):
     def _energy(self, opened: Any, steps: Any) -> np.ndarray:
         """Each step's power. That of MFCC frames comes from the waveform: their own squares are largest in silence."""
         signal = opened if self.field.mfcc else steps
-        power = np.square(signal.read() if isinstance(signal, Source) else signal, dtype=np.float64)
+        with np.errstate(over="ignore"):  # fill names a value that large
+            power = np.square(signal.read() if isinstance(signal, Source) else signal, dtype=np.float64)
         if not self.field.mfcc:
             return power.reshape(len(power), -1).sum(axis=1)
         # Frames are centred a hop apart, unless a transform has stretched them.

@@ -19,6 +19,21 @@ from varlen.recipe.schema import Field, Key
 
 _Kind = TypeVar("_Kind", bound="type[Kind]")
 CONTAINERS = frozenset({np.ndarray, Tensor, list})
+# `len(tensor)` goes through Python, and takes five times as long. This gives 0 for a tensor with no axis.
+_TENSOR_LENGTH = Tensor.__mro__[1].__len__  # type: ignore[attr-defined]
+
+
+def plain_column(values: list[Any], types: set[type]) -> Column | None:
+    """A column of containers of one type, as they are; None if they are not, or if one has no axis."""
+    if len(types) != 1 or not types <= CONTAINERS:
+        return None
+    try:
+        lengths = list(map(_TENSOR_LENGTH if Tensor in types else len, values))
+    except (TypeError, RuntimeError):
+        return None
+    if Tensor in types and not all(lengths) and not all(value.ndim for value in values):
+        return None
+    return Column(values, lengths)
 
 
 class Setup(NamedTuple):
@@ -64,11 +79,8 @@ class Kind:
 
     def read_column(self, values: list[Any], types: set[type]) -> Column:
         """Read all values, which have `types`. Plain containers stay as they are, for fill to check."""
-        if self._untouched and len(types) == 1 and (form := next(iter(types))) in CONTAINERS:
-            try:
-                return Column(values, [v.shape[0] for v in values] if form is Tensor else list(map(len, values)))
-            except (TypeError, IndexError, RuntimeError):  # one has no axis, and is named below
-                pass
+        if self._untouched and (column := plain_column(values, types)):
+            return column
         faults: Faults = {}
         arrays = each(self._load, values, faults, [])
         return Column(arrays, list(map(len, arrays)), None, faults)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Number
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from varlen.arrays import as_array
 from varlen.columns import UNMARKED, Column, Faults, Marks, each
 from varlen.errors import SampleError, brief, nearest
 from varlen.kinds.base import Kind
+from varlen.readers.datafile.rows import Row
 from varlen.recipe.schema import Key
 
 _ALWAYS_BARE = (str, bytes, list, np.ndarray, Tensor, Number, os.PathLike)
@@ -47,6 +49,11 @@ def _find(sample: Any, key: Key, slot: int, bare: bool) -> Any:
     return getattr(sample, str(key), sample if bare else _MISSING)
 
 
+def common_type(samples: Sequence[Any]) -> type | None:
+    types = set(map(type, samples))
+    return types.pop() if len(types) == 1 else None
+
+
 class Reader:
     """Reads one field. In a tuple its keys are the items from `slot` on. With `bare`, a sample may be the value."""
 
@@ -58,14 +65,14 @@ class Reader:
         # None is a value like any other where values are not made into arrays.
         self._gaps = _NOTHING if kind.field.dtype or kind.field.optional else {_Missing}
 
-    def read(self, samples: Sequence[Any], dicts: bool, excused: frozenset[int] = frozenset()) -> Column:
-        """`dicts` says that all samples are plain dicts. The samples `excused` may lack the field."""
+    def read(self, samples: Sequence[Any], form: type | None, excused: frozenset[int] = frozenset()) -> Column:
+        """`form` is the samples' type, if they all have one. The samples `excused` may lack the field."""
         keys = self.kind.keys
         if len(keys) == 1:
-            values = self._pick(samples, dicts, keys[0], self._slot)
+            values = self._pick(samples, form, keys[0], self._slot)
             types = found = set(map(type, values))
         else:
-            picked = [self.given(samples, dicts, part) for part in range(len(keys))]
+            picked = [self.given(samples, form, part) for part in range(len(keys))]
             values, types = list(zip(*picked)), {tuple}
             found = {type(value) for part in picked for value in part}
         if found.isdisjoint(self._gaps):
@@ -73,19 +80,24 @@ class Reader:
         else:
             column = self._read_with_gaps(samples, values, excused)
         if self._field.length.protect is not None:
-            self._protect(column, samples, dicts, self._field.length.protect)
+            self._protect(column, samples, form, self._field.length.protect)
         return column
 
-    def given(self, samples: Sequence[Any], dicts: bool, part: int = 0) -> list[Any]:
+    def given(self, samples: Sequence[Any], form: type | None, part: int = 0) -> list[Any]:
         """Each sample's value for one of the field's keys, as it is."""
-        return self._pick(samples, dicts, self.kind.keys[part], self._slot + part)
+        return self._pick(samples, form, self.kind.keys[part], self._slot + part)
 
-    def _pick(self, samples: Sequence[Any], dicts: bool, key: Key, slot: int) -> list[Any]:
-        if dicts:
-            try:
+    def _pick(self, samples: Sequence[Any], form: type | None, key: Key, slot: int) -> list[Any]:
+        """`_find` for each sample, in one go where all are plain dicts, tuples or bare values."""
+        try:
+            if form is dict or form is Row:
                 return [sample[key] for sample in samples]
-            except KeyError:
-                pass
+            if form is tuple:
+                return list(map(itemgetter(key if isinstance(key, int) else slot), samples))
+        except LookupError:
+            pass
+        if self._bare and form in _ALWAYS_BARE:
+            return list(samples)
         return [_find(sample, key, slot, self._bare) for sample in samples]
 
     def _read_with_gaps(self, samples: Sequence[Any], values: list[Any], excused: frozenset[int]) -> Column:
@@ -109,8 +121,8 @@ class Reader:
         column.absent = frozenset(absent)
         return column
 
-    def _protect(self, column: Column, samples: Sequence[Any], dicts: bool, key: Key) -> None:
-        picked = self._pick(samples, dicts, key, self._slot + len(self.kind.keys))
+    def _protect(self, column: Column, samples: Sequence[Any], form: type | None, key: Key) -> None:
+        picked = self._pick(samples, form, key, self._slot + len(self.kind.keys))
 
         def protect(at: int) -> Marks:
             marks, length = column.marks[at] if column.marks else UNMARKED, column.lengths[at]

@@ -153,5 +153,5 @@ class Text(Tokens):
         marks.learned = np.concatenate([np.zeros(len(head), bool), learned[start:stop], np.full(len(tail), closed)])
         if closed:
             opening = np.flatnonzero(~learned[: answered[-1]]).max(initial=-1) + 1
-            marks.answer = range(opening - start + len(head), stop - start + len(head))
+            marks.answer = range(opening - start + len(head), min(answered[-1] + 1, stop) - start + len(head))
         return [*head, *self._in_place(ids[start:stop]), *tail], marks

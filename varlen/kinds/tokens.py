@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from varlen.arrays import as_array, cast_exactly
 from varlen.columns import UNMARKED, Column, Faults, Marks, each
 from varlen.errors import RecipeError, SampleError, brief
-from varlen.kinds.base import CONTAINERS, Kind, Setup
+from varlen.kinds.base import Kind, Setup, plain_column
 from varlen.readers.source import Source, Steps
 from varlen.readers.tokenizers import Tokenizer, open_tokenizer
 from varlen.recipe.rules import fits
@@ -111,9 +112,9 @@ class Tokens(Kind):
             raise RecipeError(f"{self._where}.{key}: the id {token} does not fit {bounds}. Widen them")
 
     def read_column(self, values: list[Any], types: set[type]) -> Column:
-        alike = self._untouched and len(types) == 1 and types <= CONTAINERS
-        if alike and not (self.tokenizer and any(map(is_words, values))):
-            return super().read_column(values, types)
+        column = plain_column(values, types) if self._untouched else None
+        if column and not (self.tokenizer and Tensor not in types and any(map(is_words, values))):
+            return column
         faults: Faults = {}
         texts = {at: value for at, value in enumerate(values) if isinstance(value, str)}
         words = {at: list(value) for at, value in enumerate(values) if is_words(value)} if types != {str} else {}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from varlen.layout.place import Placement
 
 UNFIT = (TypeError, ValueError, RuntimeError, ArithmeticError, struct.error)
 
+_DTYPE = attrgetter("dtype")
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int64", "float32", "float64")}
 
 
@@ -38,26 +41,41 @@ class _Packers(dict[int, Callable[..., bytes]]):
 _INTEGERS, _FLOATS = _Packers("q"), _Packers("d")
 
 
-def flatten(values: list[Any], form: type, dtype: np.dtype[Any]) -> np.ndarray:
-    """Sequences of single numbers, end to end in `dtype`."""
+def scatter(values: list[Any], form: type, place: Placement, out: np.ndarray) -> None:
+    """Write sequences of single numbers into a grid that holds padding."""
     if form is list:
-        if type(values[0][0]) not in (int, float, bool):  # `struct` would take a row of one for a number
+        if type(next(filter(None, values))[0]) not in (int, float, bool):  # `struct` takes a row of one for a number
             raise TypeError
-        packers, packed = (_FLOATS, np.float64) if dtype.kind == "f" else (_INTEGERS, np.int64)
+        packers, packed = (_FLOATS, _FLOAT64) if out.dtype.kind == "f" else (_INTEGERS, _INT64)
+        if out.dtype == packed:
+            raw = out.data.cast("B")
+            for start, size, value in zip(place.starts(), place.sizes, values):
+                raw[8 * start : 8 * (start + size)] = packers[size](*value)
+            return
         flat = np.frombuffer(b"".join([packers[len(value)](*value) for value in values]), packed)
     elif form is np.ndarray:
-        try:
-            flat = np.concatenate(values, dtype=dtype, casting="safe")
-        except TypeError:
-            flat = np.concatenate(values, dtype=values[0].dtype, casting="equiv")
+        try:  # a memory view takes only one axis of its own dtype, and so checks as it copies
+            steps = out.ravel().data
+            for start, size, value in zip(place.starts(), place.sizes, values):
+                steps[start : start + size] = value
+            return
+        except (ValueError, NotImplementedError):
+            flat = _joined_arrays(values, out.dtype)
     else:
         joined = torch.cat(values)
-        if joined.dtype is not _TORCH_DTYPES.get(dtype):  # else promotion has changed no value that matters
+        if joined.dtype is not _TORCH_DTYPES.get(out.dtype):  # else promotion has changed no value that matters
             _one_dtype(values)
         flat = joined.numpy()
     if flat.ndim != 1 or flat.dtype.kind not in "biuf":
         raise TypeError
-    return cast_exactly(flat, dtype)
+    out[place.mask] = cast_exactly(flat, out.dtype)
+
+
+def _joined_arrays(arrays: list[np.ndarray], dtype: np.dtype[Any]) -> np.ndarray:
+    try:
+        return np.concatenate(arrays, dtype=dtype, casting="safe")
+    except TypeError:
+        return np.concatenate(arrays, dtype=arrays[0].dtype, casting="equiv")
 
 
 def interleave(values: list[Any], form: type, place: Placement, out: np.ndarray, pad: float) -> None:
@@ -66,7 +84,7 @@ def interleave(values: list[Any], form: type, place: Placement, out: np.ndarray,
     views = _pad_views(form, out.shape[2:], out.dtype, pad, place.width.bit_length())
     pieces: list[Any] = [None] * (2 * len(values))
     pieces[place.left :: 2] = values
-    pieces[not place.left :: 2] = [views[gap] for gap in place.gaps()]
+    pieces[not place.left :: 2] = map(views.__getitem__, place.gaps())
     if form is np.ndarray:
         with np.errstate(over="raise"):
             np.concatenate(pieces, out=steps, casting="same_kind" if out.dtype.kind == "f" else "safe")
@@ -81,7 +99,7 @@ def interleave(values: list[Any], form: type, place: Placement, out: np.ndarray,
 
 
 def _one_dtype(tensors: list[torch.Tensor]) -> torch.dtype:
-    [dtype] = {tensor.dtype for tensor in tensors}
+    [dtype] = set(map(_DTYPE, tensors))
     return dtype
 
 

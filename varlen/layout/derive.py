@@ -60,21 +60,17 @@ def _present(scene: Scene) -> np.ndarray:
     return present(len(scene.place.sizes), scene.absent)
 
 
-def _has_holes(scene: Scene) -> bool:
-    """Whether this is a follower that is absent from a sample in which its leader has steps."""
-    return bool(scene.absent) and any(scene.place.sizes[at] for at in scene.absent)
-
-
 def mask(scene: Scene) -> np.ndarray:
-    return scene.grid(scene.place.spread(_present(scene)), bool) if _has_holes(scene) else scene.place.take_mask()
+    """A follower that is absent from a sample has no real steps there, though its leader has."""
+    return scene.grid(scene.place.spread(_present(scene)), bool) if scene.absent else scene.place.take_mask()
 
 
 def lengths(scene: Scene) -> np.ndarray:
-    return mask(scene).sum(1, np.int64) if _has_holes(scene) else np.array(scene.place.filled, dtype=np.int64)
+    return mask(scene).sum(1, np.int64) if scene.absent else scene.place.take_counts()
 
 
 def _real_only(scene: Scene, grid: np.ndarray) -> np.ndarray:
-    return grid * mask(scene) if _has_holes(scene) else grid
+    return grid * mask(scene) if scene.absent else grid
 
 
 def positions(scene: Scene) -> np.ndarray:

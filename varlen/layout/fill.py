@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from varlen.arrays import as_array, cast_exactly, copy_exactly, storage_dtype
 from varlen.columns import Faults, each
 from varlen.errors import SampleError, VarlenError
-from varlen.kinds import Kind
+from varlen.kinds.base import CONTAINERS, Kind
 from varlen.layout import bulk
 from varlen.layout.memory import Allocator
 from varlen.layout.place import Placement
@@ -21,7 +21,7 @@ from varlen.layout.planes import Box, Planes, check_planes
 from varlen.layout.taking import Spread
 from varlen.readers.source import Source
 
-_FLATTEN_UNDER = 2048  # the width up to which a masked store beats a piece of padding for each row
+_SCATTER_UNDER = 2048  # the width up to which writing over padding beats a piece of it for each row
 _INTERLEAVE_UNDER = 1 << 20  # the bytes in a row up to which one concatenation beats a copy for each sample
 
 
@@ -86,27 +86,26 @@ class Writer:
             self._check(cast_exactly(as_array(self._shaped(value)), self._dtype))
 
     def _in_bulk(self, values: list[Any], place: Placement) -> np.ndarray | None:
-        real = values if all(place.sizes) else [value for value, size in zip(values, place.sizes) if size]
+        real = values if all(place.sizes) else list(compress(values, place.sizes))
         forms = set(map(type, real))
-        if len(forms) != 1 or (form := forms.pop()) not in (np.ndarray, list, Tensor):
+        if len(forms) != 1 or (form := forms.pop()) not in CONTAINERS:
             return None
-        step = () if form is list else tuple(real[0].shape[1:])
+        if real is not values:  # an empty value may be of any form, and one that is absent is a list
+            values = [value if size else real[0][:0] for value, size in zip(values, place.sizes)]
+        step = () if form is list else tuple(values[0].shape[1:])
         if len(step) + 1 not in self._ranks or self._field.shape not in (None, step):
             return None
         shape = (place.rows, place.width, *step)
-        if form is list or (not step and place.width < _FLATTEN_UNDER):
+        if not step and (form is list or place.width < _SCATTER_UNDER):
             out = self.allocator.full(shape, self._dtype, self._pad)
-            flat = bulk.flatten(real, form, self._dtype)
-            if self._checks:
-                self._check(flat)
-            out[place.mask] = flat
-            return out
-        if real is not values or math.prod(shape[1:]) * self._dtype.itemsize > _INTERLEAVE_UNDER:
+            bulk.scatter(values, form, place, out)
+        elif math.prod(shape[1:]) * self._dtype.itemsize <= _INTERLEAVE_UNDER:
+            out, _ = self.allocator.empty(shape, self._dtype)
+            bulk.interleave(values, form, place, out, self._pad)
+        else:
             return None
-        out, _ = self.allocator.empty(shape, self._dtype)
-        bulk.interleave(values, form, place, out, self._pad)
         if self._checks:
-            self._check(out)
+            self._check(out if step else out[place.mask])
         return out
 
     def _singly(self, values: list[Any], place: Placement, like: Filled | None) -> Filled:
@@ -208,8 +207,8 @@ class Writer:
             if (wide.bfloat16().isinf() & wide.isfinite()).any():
                 raise SampleError("holds a value too large for bfloat16; use float32", "lossy_cast")
         size = self._field.vocab_size
-        if size and array.size and (array.min() < 0 or array.max() >= size):
-            outside = array[((array < 0) | (array >= size)) & (array != self._ignored)]
+        if size and array.size and not 0 <= array.min() <= array.max() < size:
+            outside = array[~((array >= 0) & (array < size)) & (array != self._ignored)]
             if outside.size:
                 raise SampleError(
                     f"found the id {outside[0]}; vocab_size allows 0 to {size - 1}. "

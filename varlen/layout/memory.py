@@ -41,8 +41,8 @@ class Allocator:
             raise VarlenError(f"{limits.BATCH_BYTES.refusal(what, size)}; else lower length.max or the batch size")
         return size
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[np.ndarray, bool]:
-        """A new array, and whether it happens to hold zeros."""
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeros: bool = False) -> tuple[np.ndarray, bool]:
+        """A new array, and whether it holds zeros: it does if they are asked for, or cost nothing."""
         size = self.check(shape, dtype.itemsize)
         if size >= SHARE_FROM and get_worker_info() is not None and room_to_share(size):
             try:
@@ -52,11 +52,11 @@ class Allocator:
             else:
                 tensor = torch.empty(0, dtype=getattr(torch, dtype.name), device="cpu")
                 return tensor.set_(storage).view(shape).numpy(), True
-        return (np.zeros(shape, dtype), True) if size >= _FRESH_FROM else (np.empty(shape, dtype), False)
+        return (np.zeros(shape, dtype), True) if zeros or size >= _FRESH_FROM else (np.empty(shape, dtype), False)
 
     def full(self, shape: tuple[int, ...], dtype: np.dtype[Any], value: Any) -> np.ndarray:
-        array, zeroed = self.empty(shape, dtype)
-        if value or not zeroed:
+        array, _ = self.empty(shape, dtype, zeros=not value)
+        if value:
             array.fill(value)
         return array
 

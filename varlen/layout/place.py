@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
+from itertools import accumulate, count
+from operator import add, sub
+
 import numpy as np
 
 from varlen.recipe.schema import Field
+
+
+@functools.lru_cache(maxsize=32)
+def _ramp_windows(bits: int, left: bool) -> np.ndarray:
+    """Row `n` is true on its first `n` steps, or with `left` its last. All are views of `2 ** (bits + 1)` bytes."""
+    width = 1 << bits
+    if left:
+        return np.ndarray((width + 1, width), bool, bytes(width) + b"\1" * width, 0, (1, 1))
+    return np.ndarray((width + 1, width), bool, b"\1" * width + bytes(width), width, (-1, 1))
 
 
 class Placement:
@@ -22,7 +36,7 @@ class Placement:
         row_of: each sample's row; None where each has its own.
     """
 
-    __slots__ = ("_mask", "filled", "left", "row_of", "rows", "sizes", "width")
+    __slots__ = ("_counts", "_mask", "filled", "left", "row_of", "rows", "sizes", "width")
 
     def __init__(
         self, sizes: list[int], filled: list[int], width: int, left: bool, row_of: list[int] | None = None
@@ -34,20 +48,19 @@ class Placement:
         self.left = left
         self.row_of = row_of
         self._mask: np.ndarray | None = None
+        self._counts: np.ndarray | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return Placement, (self.sizes, self.filled, self.width, self.left, self.row_of)
 
     @property
     def mask(self) -> np.ndarray:
-        """`[rows, width]`, true on real steps. Each row is a window into one ramp, and is copied, not compared."""
+        """`[rows, width]`, true on real steps. Its rows are copied from a ramp, not compared step by step."""
         if self._mask is None:
-            width = self.width
-            if self.left:
-                windows = np.ndarray((width + 1, width), bool, bytes(width) + b"\1" * width, 0, (1, 1))
-            else:
-                windows = np.ndarray((width + 1, width), bool, b"\1" * width + bytes(width), width, (-1, 1))
-            self._mask = windows[np.array(self.filled, dtype=np.intp)]
+            self._counts = np.array(self.filled, np.int64)
+            windows = _ramp_windows(self.width.bit_length(), self.left)
+            start = windows.shape[1] - self.width if self.left else 0
+            self._mask = windows[self._counts, start : start + self.width]
         return self._mask
 
     def take_mask(self) -> np.ndarray:
@@ -55,16 +68,23 @@ class Placement:
         mask, self._mask = self.mask, None
         return mask
 
+    def take_counts(self) -> np.ndarray:
+        """`filled` as an array, for the caller to keep."""
+        counts, self._counts = self._counts, None
+        return np.array(self.filled, np.int64) if counts is None else counts
+
     def slots(self) -> list[tuple[int, int]]:
         """Each sample's row, and its first column there."""
-        if self.row_of is None:
-            return [(row, self.width - size if self.left else 0) for row, size in enumerate(self.sizes)]
-        used = [0] * self.rows
-        slots = []
-        for row, size in zip(self.row_of, self.sizes):
-            slots.append((row, used[row]))
-            used[row] += size
-        return slots
+        rows = range(self.rows) if self.row_of is None else self.row_of
+        return [(row, start - row * self.width) for row, start in zip(rows, self.starts())]
+
+    def starts(self) -> Iterable[int]:
+        """Each sample's first step, counted through the grid row by row. It may run on past the last sample."""
+        if self.row_of is not None:
+            return accumulate(map(add, self.sizes, self.gaps()), initial=0)
+        if self.left:
+            return map(sub, count(self.width, self.width), self.sizes)
+        return count(0, self.width)
 
     def gaps(self) -> list[int]:
         """The padding that goes with each sample: before it on the left, else behind it."""

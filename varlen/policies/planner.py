@@ -34,6 +34,7 @@ class Planner:
         self.shift = int(bool(field.targets and field.targets.shift))
         self._limit = length.max + self.shift if length.max else None
         self._policy = policy_for(length, train)
+        self._draws = train and self._policy.random
         self._shortener = Shortener(length, self._policy, self._limit or 0, train, field.eos == "if_complete")
         fixed = self._specials + length.keep_first + length.keep_last
         if self._limit and fixed > self._limit + (field.eos == "if_complete"):
@@ -110,7 +111,7 @@ class Planner:
                 for at, (marks, length) in enumerate(zip(column.marks, column.lengths))
             ]
             idle = [at for at, learned in enumerate(plan.learned) if not learned[first:].any()]
-            if self._policy.random:  # no rejection may depend on a draw: judge those by the whole sample
+            if self._draws:  # no rejection may depend on a draw: judge those by the whole sample
                 idle = [at for at in idle if not _learned(column.marks[at], column.lengths[at], None)[first:].any()]
         else:
             idle = [at for at, length in enumerate(plan.lengths) if length <= first]

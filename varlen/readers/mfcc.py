@@ -44,8 +44,7 @@ class Mfcc:
                 f"{where}.n_mels: {empty} of the {options.n_mels} mel filters are empty, being narrower than "
                 f"the FFT's bins of {sample_rate / options.n_fft:g} Hz. Lower n_mels, or raise n_fft"
             )
-        # With each row twice, the bank's product also adds the squares of real and imaginary parts.
-        self._arrays = (window, bank.repeat(2, axis=0).astype(window.dtype), (dct * _DECIBELS).astype(np.float32))
+        self._arrays = (window, bank.astype(window.dtype), (dct * _DECIBELS).astype(np.float32))
 
     def frames(self, clip: Source) -> Source:
         """The clip's [T, features] frames. Nothing is decoded until they are taken."""
@@ -78,8 +77,9 @@ class Mfcc:
         count, block = windows.shape[0], _BLOCK // options.n_fft
         power = bank.new_empty((count, options.n_mels))
         for some, out in zip(windows.split(block), power.split(block)) if count > block else [(windows, power)]:
-            parts = torch.fft.rfft(some * window).view(window.dtype)
-            torch.mm(parts.mul_(parts), bank, out=out)
+            parts = torch.fft.rfft(some * window).numpy().view(self._arrays[0].dtype).ravel()  # real, imaginary, ...
+            np.square(parts, out=parts)
+            torch.mm(torch.from_numpy((parts[::2] + parts[1::2]).reshape(out.shape[0], -1)), bank, out=out)
         return power
 
     @cached_property
