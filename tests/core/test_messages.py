@@ -157,6 +157,6 @@ def test_an_output_past_the_limit(monkeypatch, form, size):
         one(**field)([[1, 2, 3]])
     assert str(caught.value) == (
         f"field 'x': an output of the shape [1, 1, 3, 3] takes {size} bytes, over the limit of {size - 1} bytes. "
-        "If that is meant, raise the limit with the environment variable VARLEN_MAX_BATCH_BYTES; else lower length.max or "
-        "the batch size"
+        "If that is meant, raise the limit with the environment variable VARLEN_MAX_BATCH_BYTES; else lower "
+        "length.max or the batch size"
     )
