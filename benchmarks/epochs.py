@@ -40,25 +40,32 @@ def planning():
 
 
 def packing():
-    """From id lists to packed rows of 1,024. TRL's rows stay in Arrow, and ours are tensors with positions."""
+    """From id lists to batches of 8 packed rows of 1,024, with labels and positions.
+
+    TRL starts from an Arrow table. `pack_dataset` alone leaves its rows there, and makes no tensor.
+    """
     import datasets
     from trl import pack_dataset
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
     datasets.disable_progress_bars()
     rng = np.random.default_rng(0)
     samples = [rng.integers(1, 50257, length).tolist() for length in instruction_lengths()]
     table = datasets.Dataset.from_dict({"input_ids": samples})
-    fields = {"x": {"kind": "text", "outputs": {"mask": None, "positions": "positions"}}}
+    fields = {"input_ids": {"kind": "text", "targets": {"objective": "causal"}, "outputs": "huggingface"}}
     recipe = {"fields": fields, "batching": {"pack": 1024, "batch_size": 8}}
     tokens = sum(map(len, samples))
 
-    def same_tokens(batches, packed):
-        rows = packed["input_ids"][:]
-        assert sum(batch["x"].sum().item() for batch in batches) == sum(map(sum, rows)) == sum(map(sum, samples))
-        fills = [tokens / 1024 / count for count in (sum(len(batch["x"]) for batch in batches), len(rows))]
-        print("  rows are {:.2%} full, and TRL's {:.2%}".format(*fills))
+    def collated(_):
+        collate = DataCollatorForLanguageModeling(pad_token_id=0)
+        return list(torch.utils.data.DataLoader(pack_dataset(table, 1024), 8, shuffle=True, collate_fn=collate))
 
-    peers = {"TRL pack_dataset": lambda _: pack_dataset(table, 1024)}
+    def same_tokens(*epochs):
+        rows = [[row for batch in epoch for row in batch["input_ids"]] for epoch in epochs]
+        assert all(sum(int(np.asarray(row).sum()) for row in each) == sum(map(sum, samples)) for each in rows)
+        print("  rows are {:.2%} full, and TRL's {:.2%}".format(*(tokens / 1024 / len(each) for each in rows)))
+
+    peers = {"TRL and its collator": collated, "pack_dataset alone": lambda _: pack_dataset(table, 1024).iter(8)}
     return Case(lambda _: list(varlen.build_loader(recipe, samples)), peers, [None], same=same_tokens)
 
 

@@ -1,7 +1,6 @@
 """Times varlen and its peers in turn, in one process, after seeing that they give the same tensors."""
 
 import os
-import random
 import statistics
 import time
 from collections.abc import Callable
@@ -9,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+
+LIMIT = "one copy"
 
 
 class Skip(Exception):
@@ -36,7 +37,7 @@ class Case:
     limit: Callable | None = None
     same: Callable | None = None
     per_call: int = 1
-    least_rounds: int = 7
+    least_rounds: int = 8
 
 
 def assert_equal(ours, theirs):
@@ -46,19 +47,24 @@ def assert_equal(ours, theirs):
 
 
 def run(case, seconds):
-    """Each contender's median seconds for one input, over rounds in which all take turns in a shuffled order."""
+    """For each peer, varlen's median seconds for one input and the peer's."""
+    times = {name: duel(case, peer, case.same or assert_equal, seconds) for name, peer in case.peers.items()}
+    return times | ({LIMIT: duel(case, case.limit, None, seconds)} if case.limit else {})
+
+
+def duel(case, peer, same, seconds):
+    """The two take turns over all inputs. The first round's outputs are compared, and it counts only if alone."""
+    rounds, end = [], time.perf_counter() + seconds
+    while len(rounds) < case.least_rounds or time.perf_counter() < end:
+        outputs = [], []
+        rounds.append([turn(work, case, None if rounds else kept) for work, kept in zip((case.ours, peer), outputs)])
+        for pair in zip(*outputs) if same else ():
+            same(*pair)
+    return [statistics.median(taken) for taken in zip(*(rounds[1:] or rounds))]
+
+
+def turn(work, case, outputs):
+    start = time.perf_counter()
     for each in case.inputs:
-        ours = case.ours(each)
-        for peer in case.peers.values():
-            (case.same or assert_equal)(ours, peer(each))
-    del ours
-    contenders = {"varlen": case.ours, **case.peers, **({"one copy": case.limit} if case.limit else {})}
-    times = {name: [] for name in contenders}
-    order, end = random.Random(0), time.perf_counter() + seconds
-    while len(times["varlen"]) < case.least_rounds or time.perf_counter() < end:
-        for name in order.sample(list(contenders), len(contenders)):
-            work, start = contenders[name], time.perf_counter()
-            for each in case.inputs:
-                work(each)
-            times[name].append((time.perf_counter() - start) / len(case.inputs) / case.per_call)
-    return {name: statistics.median(taken) for name, taken in times.items()}
+        work(each) if outputs is None else outputs.append(work(each))
+    return (time.perf_counter() - start) / len(case.inputs) / case.per_call

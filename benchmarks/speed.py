@@ -12,6 +12,8 @@ import os
 import subprocess
 import sys
 
+from benchmarks.harness import LIMIT, Skip, run
+
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 HELD_EQUAL = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -27,8 +29,6 @@ def cases():
 
 
 def time_here(name, seconds):
-    from benchmarks.harness import Skip, run
-
     try:
         case = cases()[name]()
     except (Skip, ImportError) as reason:
@@ -52,14 +52,21 @@ def duration(seconds):
     return f"{seconds * scale:.3g} {unit}"
 
 
+def ratios(result):
+    return {peer: theirs / ours for peer, (ours, theirs) in result["times"].items()}
+
+
 def table_rows(name, usual, equal):
-    ours = usual["times"]["varlen"]
-    for peer, taken in usual["times"].items():
-        if peer != "varlen":
-            ratios = taken / ours, equal["times"][peer] / equal["times"]["varlen"]
-            floor = usual["floors"].get(peer)
-            verdict = "" if floor is None else f"{floor}×" + " (missed)" * (min(ratios) < floor)
-            yield f"| {name} | {duration(ours)} | {peer} | {ratios[0]:.3g}× | {ratios[1]:.3g}× | {verdict} |"
+    """A row for each peer that has a floor, or for the first; the other peers stand in the last cell."""
+    ratio, held = ratios(usual), ratios(equal)
+    named = list(usual["floors"]) or list(ratio)[:1]
+    others = ", ".join(f"{peer} {value:.3g}×" for peer, value in ratio.items() if peer not in named)
+    for peer in named:
+        floor = usual["floors"].get(peer)
+        verdict = "" if floor is None else f"{floor}×" + " (missed)" * (min(ratio[peer], held[peer]) < floor)
+        ours = duration(usual["times"][peer][0])
+        yield f"| {name} | {ours} | {peer} | {ratio[peer]:.3g}× | {held[peer]:.3g}× | {verdict} | {others} |"
+        others = ""
 
 
 def plot(results, path):
@@ -68,11 +75,9 @@ def plot(results, path):
     figure = Figure(figsize=(8, 0.36 * len(results) + 1), layout="constrained")
     axes = figure.subplots()
     for row, result in enumerate(results.values()):
-        times = dict(result["times"])
-        ours = times.pop("varlen")
-        taken, peer = min((taken, peer) for peer, taken in times.items() if peer != "one copy")
-        axes.barh(row, taken / ours, color="#2a6fb0" if taken > ours else "#b0552a")
-        axes.annotate(f" {taken / ours:.1f}× {peer}", (max(taken / ours, 1), row), va="center", fontsize=9)
+        ratio, peer = min((ratio, peer) for peer, ratio in ratios(result).items() if peer != LIMIT)
+        axes.barh(row, ratio, color="#2a6fb0" if ratio > 1 else "#b0552a")
+        axes.annotate(f" {ratio:.1f}× {peer}", (max(ratio, 1), row), va="center", fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(results)), list(results))
     axes.set(xlabel="varlen's speed over the fastest peer's", xlim=(0, axes.get_xlim()[1] * 1.25))
@@ -84,18 +89,18 @@ def plot(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", help="run the cases whose name holds these words")
-    parser.add_argument("--seconds", type=float, default=4, help="how long to time each case, at least")
+    parser.add_argument("--seconds", type=float, default=3, help="how long to time each pair, at least")
     parser.add_argument("--plot", help="write a picture here")
     parser.add_argument("--here", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.here:
         return time_here(options.here, options.seconds)
-    print("| Work | varlen | Against | Ratio | Held equal | Floor |\n| --- | --- | --- | --- | --- | --- |")
+    print("| Work | varlen | Against | Ratio | Held equal | Floor | Others |\n" + "| --- " * 7 + "|")
     results = {}
     for name in (name for name in cases() if options.only in name):
         usual = time_apart(name, options.seconds, {})
         if "skipped" in usual:
-            print(f"| {name} | skipped: {usual['skipped']} | | | | |")
+            print(f"| {name} | skipped: {usual['skipped']} | | | | | |")
             continue
         results[name] = usual
         print(*table_rows(name, usual, time_apart(name, options.seconds, HELD_EQUAL)), sep="\n", flush=True)

@@ -23,7 +23,7 @@ def form(lengths, width, rows, tight=True):
 
 @pytest.mark.parametrize(
     ("lengths", "room", "chosen"),
-    [([5, 4, 3], 7, [2, 1]), ([5, 2, 4, 3], 7, [1, 0]), ([6, 5, 5], 9, [0]), ([4, 4, 4], 9, [1, 0]), ([1], 1, [0])],
+    [([5, 4, 3], 7, [3, 4]), ([5, 2, 4, 3], 7, [2, 5]), ([6, 5, 5], 9, [6]), ([4, 4, 4], 9, [4, 4]), ([1], 1, [1])],
 )
 def test_subset_sum_is_the_best_and_the_earliest(lengths, room, chosen):
     assert packing._subset(lengths, room) == chosen
@@ -54,9 +54,9 @@ def test_real_instructions_fill_their_rows(data):
     assert lengths.sum() / (1024 * len(form(lengths, 1024, 1))) >= 0.999
 
 
-@pytest.mark.parametrize(("width", "low", "patterns"), [(64, 0, 2048), (64, 25, 2048), (64, 1, 8), (5000, 1, 2048)])
-def test_next_fit_opens_a_row_exactly_at_each_seam(monkeypatch, width, low, patterns):
-    monkeypatch.setattr(packing, "PATTERNS", patterns)
+@pytest.mark.parametrize(("width", "low", "pool"), [(64, 0, 4096), (64, 25, 4096), (64, 1, 16), (5000, 1, 4096)])
+def test_next_fit_opens_a_row_exactly_at_each_seam(monkeypatch, width, low, pool):
+    monkeypatch.setattr(packing, "POOL", pool)
     lengths = np.random.default_rng(low).integers(low, 61, 800)
     batches = form(lengths, width, 3)
     assert sorted(batches.samples) == list(range(800))
@@ -67,7 +67,7 @@ def test_next_fit_opens_a_row_exactly_at_each_seam(monkeypatch, width, low, patt
 
 def test_the_search_does_not_grow_with_the_samples(monkeypatch):
     searches, row = [], packing._row
-    monkeypatch.setattr(packing, "PATTERNS", 50)
+    monkeypatch.setattr(packing, "POOL", 312)  # 50 rows of these lengths
     monkeypatch.setattr(packing, "_row", lambda *arguments: searches.append(1) or row(*arguments))
     lengths = np.random.default_rng(0).integers(1, 41, 100_000)
     assert lengths.sum() / (128 * len(form(lengths, 128, 1))) > 0.999

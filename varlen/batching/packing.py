@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import random
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable
+from itertools import chain
+from operator import mul
+
 import numpy as np
 
 from varlen.batching.batches import Batches, positions, rising
 from varlen.batching.budget import Budget
 
-# A large data set repeats each row's pattern of lengths, so that about this many are searched for.
-PATTERNS = 2048
-# The subset sum chooses from this many samples, drawn at random; from fewer in a row so wide that
-# their sums would pass SEARCH_BITS.
-CANDIDATES = 1024
+# A large data set repeats each row's pattern of lengths, so that about this many samples are searched through.
+POOL = 4096
+# The subset sum chooses from this many samples, evenly spaced from a random start; from fewer in a row
+# so wide that their sums would pass SEARCH_BITS.
+CANDIDATES = 128
 SEARCH_BITS = 2**24
 
 
@@ -51,8 +58,11 @@ class Packs:
         A row is closed only when no sample left fits in it. Rows go to batches at random, but
         keep their order inside one, so the collator's next fit opens a row exactly at each seam.
         """
-        lengths, counts = np.unique(self._lengths, return_counts=True)
-        places, sizes = _rows(lengths.astype(np.int64), counts, self._width, rng)
+        pool = _Pool(*np.unique(self._lengths, return_counts=True))
+        patterns, copies = _rows(pool, self._width, random.Random(int(rng.integers(2**63))).random)
+        sizes = np.repeat(list(map(len, patterns)), copies)
+        rows = chain.from_iterable(map(mul, patterns, copies))
+        places = np.fromiter(rows, self._lengths.dtype, self.size)
         samples = rng.permutation(positions(self.size))
         packed = np.empty_like(samples)
         packed[rising(places)] = samples[rising(self._lengths[samples])]
@@ -63,47 +73,57 @@ class Packs:
         return packed[np.repeat(starts - seams, sizes) + positions(self.size)], seams
 
 
-def _rows(
-    lengths: np.ndarray, counts: np.ndarray, width: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Pack a histogram. Gives each place's length, as a position in `lengths`, and each row's size."""
-    most_copies = 1 + int(lengths @ counts) // (width * PATTERNS)
-    places, sizes = [], []
-    while len(left := np.flatnonzero(counts)):
-        row = _row(left[-1], lengths, counts, width, rng)
-        uses = np.bincount(row)[row]
-        copies = min(most_copies, 1 + int((counts[row] // uses).min()))
-        counts[row] -= (copies - 1) * uses
-        places.append(np.tile(row.astype(np.int32), copies))
-        sizes.append(np.full(copies, len(row)))
-    return np.concatenate(places), np.concatenate(sizes)
+class _Pool:
+    """The lengths still to pack. `entries` lists them in rising order, once for each `unit` samples or part of it."""
+
+    def __init__(self, lengths: np.ndarray, counts: np.ndarray) -> None:
+        self.unit = 1 + int(counts.sum()) // POOL
+        self.counts: dict[int, int] = dict(zip(lengths.tolist(), counts.tolist()))
+        self.entries: list[int] = np.repeat(lengths, -(-counts // self.unit)).tolist()
+
+    def take(self, length: int, samples: int = 1) -> int:
+        before = self.counts[length]
+        self.counts[length] = after = before - samples
+        if fewer := (before - 1) // self.unit - (after - 1) // self.unit:
+            end = bisect_right(self.entries, length)
+            del self.entries[end - fewer : end]
+        return length
 
 
-def _row(first: int, lengths: np.ndarray, counts: np.ndarray, width: int, rng: np.random.Generator) -> np.ndarray:
-    """One row that starts with `first` and has room for no more. It is taken out of `counts`."""
-    row = [np.array([first])]
-    counts[first] -= 1
-    room = width - int(lengths[first])
-    while True:
-        fitting = np.cumsum(counts[: lengths.searchsorted(room, side="right")])
-        if not fitting.any():
-            return np.concatenate(row)
-        most = min(CANDIDATES, 16 + SEARCH_BITS // (room + 1), fitting[-1])
-        drawn = fitting.searchsorted(rng.choice(fitting[-1], most, replace=False), side="right")
-        # Only the end of a wide row needs a search.
-        outright = np.cumsum(lengths[drawn]) <= max(room - 4 * int(lengths[first]), 0)
-        if outright.any():
-            taken = drawn[outright]
-        else:
-            drawn = np.sort(drawn)[::-1]  # long ones first: the short are needed for the last gaps
-            taken = drawn[_subset(lengths[drawn].tolist(), room)]
-        np.subtract.at(counts, taken, 1)
-        room -= int(lengths[taken].sum())
-        row.append(taken)
+def _rows(pool: _Pool, width: int, draw: Callable[[], float]) -> tuple[list[list[int]], list[int]]:
+    """Empty the pool. Gives the patterns of lengths, and how many rows have each."""
+    patterns, copies = [], []
+    while pool.entries:
+        row = _row(pool, width, draw)
+        uses = Counter(row).items()
+        more = min(pool.unit - 1, *(pool.counts[length] // times for length, times in uses))
+        for length, times in uses if more else ():
+            pool.take(length, more * times)
+        patterns.append(row)
+        copies.append(1 + more)
+    return patterns, copies
+
+
+def _row(pool: _Pool, width: int, draw: Callable[[], float]) -> list[int]:
+    """Take the lengths of one row, which starts with the longest and has room for no more."""
+    entries = pool.entries
+    row = [pool.take(entries[-1])]
+    room = width - row[0]
+    while entries and room > 5 * row[0]:  # only the end of a wide row needs a search
+        row.append(pool.take(entries[int(draw() * len(entries))]))
+        room -= row[-1]
+    while fitting := bisect_right(entries, room):
+        stride = -(-fitting // min(CANDIDATES, 16 + SEARCH_BITS // (room + 1)))
+        # Long ones first: the short are needed for the last gaps.
+        drawn = entries[fitting - 1 - int(draw() * stride) :: -stride]
+        for length in _subset(drawn, room) or drawn:  # only empty samples make no sum
+            row.append(pool.take(length))
+            room -= length
+    return row
 
 
 def _subset(lengths: list[int], room: int) -> list[int]:
-    """The positions of lengths with the largest sum within `room`, from as early as possible.
+    """The lengths with the largest sum within `room`, from as early as possible.
 
     Bit s of `sums[i]` says whether some of the first i lengths add up to s.
     """
@@ -116,6 +136,6 @@ def _subset(lengths: list[int], room: int) -> list[int]:
     total, chosen = sums[-1].bit_length() - 1, []
     for position in reversed(range(len(sums) - 1)):
         if not sums[position] >> total & 1:
-            chosen.append(position)
+            chosen.append(lengths[position])
             total -= lengths[position]
     return chosen

@@ -91,7 +91,7 @@ class Reader:
         """`_find` for each sample, in one go where all are plain dicts, tuples or bare values."""
         try:
             if form is dict or form is Row:
-                return [sample[key] for sample in samples]
+                return list(map(itemgetter(key), samples))
             if form is tuple:
                 return list(map(itemgetter(key if isinstance(key, int) else slot), samples))
         except LookupError:

@@ -68,7 +68,7 @@ def scatter(values: list[Any], form: type, place: Placement, out: np.ndarray) ->
         flat = joined.numpy()
     if flat.ndim != 1 or flat.dtype.kind not in "biuf":
         raise TypeError
-    out[place.mask] = cast_exactly(flat, out.dtype)
+    out.ravel()[place.mask.ravel()] = cast_exactly(flat, out.dtype)
 
 
 def _joined_arrays(arrays: list[np.ndarray], dtype: np.dtype[Any]) -> np.ndarray:
