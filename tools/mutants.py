@@ -29,6 +29,7 @@ from _pytest.runner import runtestprotocol
 from mutmut.mutation.file_mutation import mutate_file_contents
 
 import varlen
+from varlen.layout import bulk, place
 from varlen.testing import check_batch
 
 ROOT = Path(__file__).parents[1]
@@ -36,14 +37,17 @@ PLANNING = ["bands", "batches", "buckets", "budget", "dealing", "forming", "pack
 SOURCES = [*sorted(ROOT.glob("varlen/policies/*.py")), *sorted(ROOT.glob("varlen/layout/*.py"))]
 SOURCES += [ROOT / f"varlen/batching/{name}.py" for name in PLANNING]
 TESTS = [  # those that start no process
-    *(f"core/test_{name}.py" for name in ("batch", "known_faults", "layout", "messages", "policies", "samples")),
+    *(
+        f"core/test_{name}.py"
+        for name in ("batch", "edges", "known_faults", "layout", "messages", "policies", "samples")
+    ),
     *(f"language/test_{name}.py" for name in ("masks", "prompts")),
     *(f"batching/test_{name}.py" for name in ("batches", "buckets", "dealing", "packing", "runs")),
-    *(f"batching/test_{name}.py" for name in ("max_padding", "sampler", "state")),
+    *(f"batching/test_{name}.py" for name in ("max_padding", "planner", "sampler", "state")),
     "recipe/test_invalid.py",
     "properties/test_batches.py",
 ]
-SECONDS = 3
+SECONDS = 4
 CONTROL = "unchanged"  # one function of each file is swapped in as it is, and must survive
 DEATHS = ROOT / "mutants/deaths.txt"
 
@@ -105,6 +109,12 @@ def holds(recipe, options, batches):
     return True
 
 
+def forget():
+    """Empty the caches, so that the code which fills them runs."""
+    for clear in (place._ramp_windows.cache_clear, bulk._pad_views.cache_clear, bulk._INTEGERS.clear):
+        clear()
+
+
 def traced(trial):
     """The seconds that a trial takes without a mutant, and the lines that it reaches."""
     lines, files = set(), set(map(str, SOURCES))
@@ -113,6 +123,7 @@ def traced(trial):
         lines.add((frame.f_code.co_filename, frame.f_lineno))
         return trace
 
+    forget()
     start = time.process_time()
     sys.settrace(lambda frame, *rest: trace if frame.f_code.co_filename in files else None)
     passed = trial()
@@ -129,6 +140,7 @@ def dies(mutant, trials):
     resource.setrlimit(resource.RLIMIT_DATA, (6 << 30, 6 << 30))
     end = time.process_time() + SECONDS
     mutant.install()
+    forget()
     try:
         return not all(trial() for trial in itertools.takewhile(lambda _: time.process_time() < end, trials))
     except Exception:

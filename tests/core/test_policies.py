@@ -6,6 +6,7 @@ import torch
 
 import varlen
 from tests.helpers import crop, lists, many, one, window
+from varlen.recipe.registry import POLICIES
 
 TEN = list(range(10))
 
@@ -143,3 +144,18 @@ def test_a_name_is_registered_once():
         varlen.register_policy("crop")(scripted)
     with pytest.raises(varlen.VarlenError, match="brackets"):
         varlen.register_policy(scripted)(scripted)
+
+
+def test_a_policy_may_keep_nothing():
+    SCRIPT[0] = lambda cut: []
+    assert lists(one(length=crop(4, policy="scripted"))([TEN, [1]])) == [[], [1]]
+
+
+@pytest.mark.parametrize("options", [{}, {"random": True}])
+def test_only_a_policy_that_draws_is_refused_over_unlearned_parts(monkeypatch, options):
+    monkeypatch.setitem(POLICIES, "new", None)  # so that the name is forgotten afterwards
+    del POLICIES["new"]
+    varlen.register_policy("new", **options)(lambda cut: None)
+    field = {"parts": [{"key": 0, "learn": False}, {"key": 1}], "targets": {}, "length": crop(2, policy="new")}
+    with pytest.raises(varlen.VarlenError, match="if_none" if options else "no sample is left"):
+        one(**field, top={"on_empty": "raise"})([([1], TEN)])

@@ -12,6 +12,7 @@ from varlen.draws import Draws, mix
 from varlen.errors import RecipeError
 from varlen.kinds import Kind
 from varlen.layout.fill import Writer
+from varlen.layout.memory import Allocator
 from varlen.layout.place import Placement
 from varlen.layout.taking import shifted
 from varlen.recipe.rules import fits
@@ -74,7 +75,7 @@ class Masked:
         self._rate = options.rate
         self._name = field.name
         self._train = train
-        self._allocator = Writer(kind, targets=True).allocator
+        self._allocator = Allocator(field.name)
 
     def make(
         self,
