@@ -23,9 +23,21 @@ try:
 except ImportError:  # Windows, where shared memory takes no descriptor
     resource = None  # type: ignore[assignment]
 
+_NARROW_FROM = 2048
+_NARROW = [(code, np.iinfo(code).min, np.iinfo(code).max) for code in "hHi"]
+
 
 def _is_plain(value: Any) -> bool:
     return type(value) is Tensor and value.is_cpu and value.layout is torch.strided and not value.requires_grad
+
+
+def _narrowed(array: np.ndarray) -> tuple[bytes, str]:
+    """The bytes and their dtype. Ids seldom need 64 bits, and a worker waits whenever the pipe is full."""
+    if array.dtype == np.int64 and array.size >= _NARROW_FROM:
+        low, high = array.min(), array.max()
+        code = next((code for code, least, most in _NARROW if least <= low and high <= most), array.dtype.char)
+        array = array.astype(code, copy=False)
+    return array.tobytes(), array.dtype.char
 
 
 def _reduce(batch: Batch) -> tuple[Any, ...]:
@@ -37,7 +49,7 @@ def _reduce(batch: Batch) -> tuple[Any, ...]:
         if value.nbytes < SHARE_FROM or not room_to_share(value.nbytes):
             bfloat16 = value.dtype is torch.bfloat16
             array = (value.view(torch.int16) if bfloat16 else value).numpy(force=True)
-            piped[key] = (array.tobytes(), array.dtype.char, array.shape, bfloat16)
+            piped[key] = (*_narrowed(array), array.dtype.char, array.shape, bfloat16)
             values[key] = None
     return _rebuild, (values, piped, batch.__dict__)
 
@@ -48,8 +60,8 @@ def _rebuild(values: dict[str, Any], piped: dict[str, Any], attributes: dict[str
     shared = [key for key, value in values.items() if _is_plain(value)]
     if shared and _short_of_descriptors():
         batch.update((key, values[key].clone()) for key in shared)
-    for key, (data, code, shape, bfloat16) in piped.items():
-        tensor = torch.from_numpy(np.ndarray(shape, code, data).copy())
+    for key, (data, sent, code, shape, bfloat16) in piped.items():
+        tensor = torch.from_numpy(np.ndarray(shape, sent, data).astype(code))
         batch[key] = tensor.view(torch.bfloat16) if bfloat16 else tensor
     return batch
 

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import types
 import warnings
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import psutil
@@ -83,6 +84,14 @@ def test_a_batch_arrives_whole_and_large_tensors_in_shared_memory():
     assert all(value.dtype == local[key].dtype and torch.equal(value, local[key]) for key, value in batch.items())
     assert (batch["scan"].is_shared(), batch["x"].is_shared(), local["scan"].is_shared()) == (True, False, False)
     batch["x_mask"].zero_()
+
+
+@pytest.mark.parametrize("edge", [-(2**63), -(2**31) - 1, -(2**15) - 1, -1, 2**15, 2**16 - 1, 2**16, 2**31, 2**63 - 1])
+def test_ids_of_any_size_cross_the_pipe_unchanged(edge):
+    batch = one()([[edge, 2**15 - 1] * 2048, [0]])
+    sent = ForkingPickler.dumps(batch)
+    torch.testing.assert_close(dict(ForkingPickler.loads(sent)), dict(batch), rtol=0, atol=0)
+    assert (len(sent) < batch["x"].nbytes) == (abs(edge) < 2**31)
 
 
 def test_too_little_shared_memory_falls_back_on_the_pipe(monkeypatch):

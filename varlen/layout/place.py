@@ -57,7 +57,7 @@ class Placement:
     def mask(self) -> np.ndarray:
         """`[rows, width]`, true on real steps. Its rows are copied from a ramp, not compared step by step."""
         if self._mask is None:
-            self._counts = np.array(self.filled, np.int64)
+            self._counts = np.fromiter(self.filled, np.int64, self.rows)
             windows = _ramp_windows(self.width.bit_length(), self.left)
             start = windows.shape[1] - self.width if self.left else 0
             self._mask = windows[self._counts, start : start + self.width]
