@@ -4,22 +4,33 @@ The names here, in `varlen.testing` and in `varlen.integrations` are public. Eve
 """
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from varlen.attention import block_mask
 from varlen.batch import Batch
-from varlen.batching import build_loader, build_sampler, measure
 from varlen.collator import Collator, build_collator
 from varlen.errors import RecipeError, SampleError, VarlenError
-from varlen.inspection import check, show, suggest
 from varlen.kinds import Kind, register_kind
 from varlen.policies import Cut, register_policy
-from varlen.readers.corpus import TokenWindows, split_tail
 from varlen.readers.datafile import DataFile
-from varlen.readers.download import load_text
-from varlen.recipe.json_schema import recipe_schema
 from varlen.recipe.loading import load_recipe
 from varlen.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from varlen.batching import build_loader, build_sampler, measure
+    from varlen.inspection import check, show, suggest
+    from varlen.readers.corpus import TokenWindows, split_tail
+    from varlen.readers.download import load_text
+    from varlen.recipe.json_schema import recipe_schema
+
+# What a collator does not need is imported when it is first used, which keeps `import varlen` quick.
+_LATER = {
+    "batching": ("build_loader", "build_sampler", "measure"),
+    "inspection": ("check", "show", "suggest"),
+    "readers.corpus": ("TokenWindows", "split_tail"),
+    "readers.download": ("load_text",),
+    "recipe.json_schema": ("recipe_schema",),
+}
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,7 +61,14 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     if name in ("integrations", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
+    for module, names in _LATER.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "integrations", "testing"]

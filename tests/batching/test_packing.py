@@ -13,6 +13,7 @@ DISTRIBUTIONS = {
     "gamma": RNG.gamma(4, 70, 2000).clip(1, 1024).astype(int),
     "uniform": RNG.integers(50, 500, 2000),
     "bell": RNG.normal(200, 50, 2000).clip(1).astype(int),
+    "some over half a row": RNG.integers(100, 601, 6000),
 }
 
 

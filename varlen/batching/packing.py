@@ -16,8 +16,8 @@ from varlen.batching.budget import Budget
 
 # A large data set repeats each row's pattern of lengths, so that about this many samples are searched through.
 POOL = 4096
-# The subset sum chooses from this many samples, evenly spaced from a random start; from fewer in a row
-# so wide that their sums would pass SEARCH_BITS.
+# The subset sum chooses from this many samples, evenly spaced from a random start, and the longest that fits;
+# from fewer in a row so wide that their sums would pass SEARCH_BITS.
 CANDIDATES = 128
 SEARCH_BITS = 2**24
 
@@ -113,9 +113,10 @@ def _row(pool: _Pool, width: int, draw: Callable[[], float]) -> list[int]:
         row.append(pool.take(entries[int(draw() * len(entries))]))
         room -= row[-1]
     while fitting := bisect_right(entries, room):
-        stride = -(-fitting // min(CANDIDATES, 16 + SEARCH_BITS // (room + 1)))
+        most = CANDIDATES * (16 if 3 * entries[0] > row[0] else 1)  # lengths that are all alike leave less choice
+        stride = -(-fitting // min(most, 16 + SEARCH_BITS // (room + 1)))
         # Long ones first: the short are needed for the last gaps.
-        drawn = entries[fitting - 1 - int(draw() * stride) :: -stride]
+        drawn = [entries[fitting - 1], *entries[int(draw() * stride) : fitting - 1 : stride][::-1]]
         for length in _subset(drawn, room) or drawn:  # only empty samples make no sum
             row.append(pool.take(length))
             room -= length
