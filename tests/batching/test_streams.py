@@ -4,6 +4,7 @@ import os
 from itertools import islice
 
 import datasets
+import datasets.io.json
 import numpy as np
 import pytest
 from datasets.distributed import split_dataset_by_node
@@ -197,7 +198,7 @@ def files(tmp_path_factory):
 
 def streamed(folder, shuffled=False):
     paths = sorted(map(str, folder.glob("*.jsonl")))
-    stream = datasets.IterableDataset.from_json(paths, cache_dir=str(folder / "cache"))
+    stream = datasets.io.json.JsonDatasetReader(paths, cache_dir=str(folder / "cache"), streaming=True).read()
     return stream.shuffle(seed=0, buffer_size=10) if shuffled else stream
 
 

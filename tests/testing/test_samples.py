@@ -14,7 +14,7 @@ from varlen.testing import check_batch, samples
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@varlen.register_kind("digits")
+@varlen.register_kind("numerals")
 class Digits(varlen.Kind):
     dtype = "int64"
 
@@ -86,7 +86,7 @@ def test_numbered_keys_give_tuples():
 
 
 def test_a_kind_of_your_own_says_what_it_takes():
-    collate = many(x={"kind": "digits", "length": crop(4)}, tags={"kind": "sequence_label", "follows": "x"})
+    collate = many(x={"kind": "numerals", "length": crop(4)}, tags={"kind": "sequence_label", "follows": "x"})
     for some in seen(st.lists(samples(collate.recipe, values={"x": st.text("0123456789")}), max_size=3), 30):
         check_batch(collate.recipe, some, collate(some))
     with pytest.raises(varlen.VarlenError, match=r"values=\{'x': STRATEGY\}"):

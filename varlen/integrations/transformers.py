@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from torch.utils.data import DataLoader, IterableDataset
+
 from varlen.batch import Batch
 from varlen.batching import build_loader
 from varlen.batching.loader import Loader
@@ -48,7 +50,7 @@ class RecipeMixin:
         self.args.remove_unused_columns = False  # the recipe reads columns that the model does not take
         self.add_callback(_EpochSetter())  # type: ignore[attr-defined]
 
-    def get_train_dataloader(self) -> Loader:
+    def get_train_dataloader(self) -> DataLoader[Batch]:
         options = {
             "rank": self.args.process_index,
             "world_size": self.args.world_size,
@@ -57,7 +59,11 @@ class RecipeMixin:
             "persistent_workers": self.args.dataloader_persistent_workers,
             "prefetch_factor": self.args.dataloader_prefetch_factor,
         }
-        return build_loader(self._recipe, self.train_dataset, **{**options, **self._loader_options})
+        loader = build_loader(self._recipe, self.train_dataset, **{**options, **self._loader_options})
+        if loader.batch_sampler is None and not hasattr(_transformers.Trainer, "get_resumed_dataloader"):
+            # Such a version resumes through a loader of its own over `dataset`, which must therefore give batches.
+            return DataLoader(_AfterSteps(loader, 0), batch_size=None, collate_fn=Batch.copy)
+        return loader
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Any:
         """Go on from a checkpoint, `num_batches` into its epoch."""
@@ -75,7 +81,7 @@ class _EpochSetter(_transformers.TrainerCallback):  # type: ignore[name-defined]
             train_dataloader.set_epoch(int(state.epoch or 0))
 
 
-class _AfterSteps:
+class _AfterSteps(IterableDataset[Batch]):
     """A stream behind its first steps. The Trainer counts those over all passes, as it knows no length."""
 
     def __init__(self, loader: Loader, steps: int) -> None:

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from varlen.arrays import as_array, copy_exactly
 from varlen.columns import UNMARKED, Column, Faults, Marks, Plan
@@ -37,8 +38,8 @@ def take(value: Any, steps: Steps) -> Any:
         return value[steps] if isinstance(steps, slice) else list(map(value.__getitem__, steps.tolist()))
     if isinstance(value, Spread):
         return value.part(steps)
-    if isinstance(value, Source) or (not isinstance(steps, slice) and value.ndim > 1):
-        return _Taken(value, steps)
+    if isinstance(value, Source) or (not isinstance(steps, slice) and (value.ndim > 1 or isinstance(value, Tensor))):
+        return _Taken(value, steps)  # which NumPy gathers: older torch cannot, from unsigned tensors
     return value[steps]
 
 
