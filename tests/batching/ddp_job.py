@@ -16,12 +16,6 @@ from varlen.batching import build_loader
 from varlen.errors import VarlenError
 
 SAMPLES = small_set(83)
-# Built before there is a process group, as a script with a trainer does.
-LOADERS = {
-    "budget": build_loader(recipe(WINDOWS, max_tokens=48), SAMPLES, num_workers=1),
-    "packed": build_loader(recipe(WINDOWS, pack=24, batch_size=2), SAMPLES),
-    "stream": build_loader(recipe(WINDOWS, max_tokens=48), Stream(SAMPLES), buffer_size=20),
-}
 
 
 class Training:
@@ -84,6 +78,12 @@ def resumed(folder, rank):
 
 
 if __name__ == "__main__":
+    # Built before there is a process group, as a script with a trainer does.
+    LOADERS = {
+        "budget": build_loader(recipe(WINDOWS, max_tokens=48), SAMPLES, num_workers=1),
+        "packed": build_loader(recipe(WINDOWS, pack=24, batch_size=2), SAMPLES),
+        "stream": build_loader(recipe(WINDOWS, max_tokens=48), Stream(SAMPLES), buffer_size=20),
+    }
     dist.init_process_group("gloo")
     {"first": unbroken_then_killed, "second": resumed}[sys.argv[1]](Path(sys.argv[2]), dist.get_rank())
     dist.barrier()

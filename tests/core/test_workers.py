@@ -70,7 +70,7 @@ def test_a_high_drop_rate_warns_once(rate, batches, warned):
 
 
 def through_a_worker(collate, samples):
-    [batch] = DataLoader(samples, batch_size=len(samples), collate_fn=collate, num_workers=1)
+    [batch] = DataLoader(samples, len(samples), collate_fn=collate, num_workers=1, multiprocessing_context="fork")
     return batch
 
 

@@ -1,3 +1,4 @@
+import io
 import pickle
 import tracemalloc
 
@@ -56,7 +57,7 @@ def test_a_memory_map_is_neither_read_nor_pickled(mapped, view):
     copy = pickle.loads(pickle.dumps(copy))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 100_000
+    assert peak < 90_000 + io.DEFAULT_BUFFER_SIZE  # opening the file takes one buffer
     assert copy[0][0].tolist() == view(mapped)[:8].tolist()
     assert copy[-1][1].tolist() == view(mapped)[-8:].tolist()
 
