@@ -80,7 +80,8 @@ def resumed(folder, rank):
 if __name__ == "__main__":
     # Built before there is a process group, as a script with a trainer does.
     LOADERS = {
-        "budget": build_loader(recipe(WINDOWS, max_tokens=48), SAMPLES, num_workers=1),
+        # A fork server's worker would outlive a killed rank, and keep its output open.
+        "budget": build_loader(recipe(WINDOWS, max_tokens=48), SAMPLES, num_workers=1, multiprocessing_context="fork"),
         "packed": build_loader(recipe(WINDOWS, pack=24, batch_size=2), SAMPLES),
         "stream": build_loader(recipe(WINDOWS, max_tokens=48), Stream(SAMPLES), buffer_size=20),
     }

@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 import signal
@@ -216,7 +217,9 @@ class Lazy:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the private memory of forked processes")
-def test_forked_workers_memory_is_flat():
+def test_forked_workers_memory_is_flat(request):
+    gc.freeze()  # else a worker's collector copies the pages of what earlier tests left
+    request.addfinalizer(gc.unfreeze)
     cfg = {"fields": {"ids": {"kind": "text"}, "own": {"kind": "meta"}}, "batching": {"batch_size": 1000}}
     own = [batch["own"][0] for batch in islice(build_loader(cfg, Lazy(), lengths=Lazy.lengths, **FORKED), 80)]
     # Plans or lengths held as Python lists would add 3 MB or more to each worker by now.
