@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -62,7 +63,7 @@ class RecipeMixin:
         loader = build_loader(self._recipe, self.train_dataset, **{**options, **self._loader_options})
         if loader.batch_sampler is None and not hasattr(_transformers.Trainer, "get_resumed_dataloader"):
             # Such a version resumes through a loader of its own over `dataset`, which must therefore give batches.
-            return DataLoader(_AfterSteps(loader, 0), batch_size=None, collate_fn=Batch.copy)
+            return DataLoader(_AfterSteps(loader, 0), batch_size=None, collate_fn=copy.copy)
         return loader
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Any:
