@@ -14,6 +14,7 @@ from varlen.arrays import as_array, cast_exactly, copy_exactly, storage_dtype
 from varlen.columns import Faults, each
 from varlen.errors import SampleError, VarlenError
 from varlen.kinds.base import CONTAINERS, Kind
+from varlen.kinds.reader import common_type
 from varlen.layout import bulk
 from varlen.layout.memory import Allocator
 from varlen.layout.place import Placement
@@ -87,8 +88,8 @@ class Writer:
 
     def _in_bulk(self, values: list[Any], place: Placement) -> np.ndarray | None:
         real = values if all(place.sizes) else list(compress(values, place.sizes))
-        forms = set(map(type, real))
-        if len(forms) != 1 or (form := forms.pop()) not in CONTAINERS:
+        form = common_type(real)
+        if form is None or form not in CONTAINERS:
             return None
         if real is not values:  # an empty value may be of any form, and one that is absent is a list
             values = [value if size else real[0][:0] for value, size in zip(values, place.sizes)]
