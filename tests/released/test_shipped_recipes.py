@@ -1,0 +1,71 @@
+"""Every recipe that 0.1.0 shipped, against the batches, states, caches and saved batches of that release."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import varlen
+from tests.released.samples import datasets
+
+FOLDER = Path(__file__).parents[1] / "fixtures/v1/shipped"
+DATASETS = datasets()
+each_recipe = pytest.mark.parametrize("name", DATASETS)
+
+
+def released_batches(name):
+    batches = {}
+    with np.load(FOLDER / f"{name}.batches.npz") as arrays:
+        for entry, array in arrays.items():
+            number, key = entry.split("/")
+            batches.setdefault(number, {})[key] = array
+    return list(batches.values())
+
+
+def assert_as_released(batch, released):
+    """A batch may have gained keys. MFCC frames may differ by rounding."""
+    assert batch.indices == released["indices"].tolist()
+    for key in released.keys() - {"indices"}:
+        found = np.asarray(batch[key])
+        assert (found.dtype, found.shape) == (released[key].dtype, released[key].shape), key
+        np.testing.assert_allclose(found, released[key], rtol=0, atol=1e-3, err_msg=key)
+
+
+@each_recipe
+def test_two_epochs_give_the_released_batches(name):
+    loader = varlen.build_loader(name, DATASETS[name])
+    for batch, released in zip([*loader, *loader], released_batches(name), strict=True):
+        assert_as_released(batch, released)
+
+
+@each_recipe
+def test_every_released_state_gives_the_batch_that_was_to_come(name):
+    states = json.loads((FOLDER / "states.json").read_text())[name]
+    loader = varlen.build_loader(name, DATASETS[name])
+    for state, released in zip(states[:-1], released_batches(name)[1:], strict=True):
+        loader.load_state_dict(state)
+        assert_as_released(next(iter(loader)), released)
+
+
+@each_recipe
+@pytest.mark.filterwarnings("error:.*cache")
+def test_a_released_cache_is_used(name, tmp_path):
+    cache = shutil.copy(FOLDER / f"{name}.cache.npz", tmp_path)
+    loader = varlen.build_loader(name, DATASETS[name], cache=cache)
+    assert_as_released(next(iter(loader)), released_batches(name)[0])
+
+
+@pytest.mark.parametrize(("name", "field"), [("clinic", "report"), ("clinic", "scan"), ("mri_segmentation", "mask")])
+def test_a_saved_batch_still_knows_its_samples(name, field):
+    saved = pickle.loads((FOLDER / f"{name}.batch.pickle").read_bytes())
+    assert_as_released(saved, released_batches(name)[-1])
+    loader = varlen.build_loader(name, DATASETS[name])
+    *_, fresh = *loader, *loader
+    assert (saved.kept, saved.size) == (fresh.kept, fresh.size)
+    assert [each.tolist() for each in saved.unpad(field)] == [each.tolist() for each in fresh.unpad(field)]
+    assert [(length, kept.tolist()) for length, kept in saved.steps(field)] == [
+        (length, kept.tolist()) for length, kept in fresh.steps(field)
+    ]
