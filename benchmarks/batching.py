@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from varlen.batching import build_sampler
+from varlen.loading import build_sampler
 
 EPOCHS = 10
 ROWS = 32

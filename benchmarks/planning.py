@@ -16,7 +16,7 @@ from itertools import islice
 
 import numpy as np
 
-from varlen.batching import build_sampler
+from varlen.loading import build_sampler
 
 CASES = {
     "32 rows": {"batch_size": 32},

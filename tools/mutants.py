@@ -29,7 +29,8 @@ from _pytest.runner import runtestprotocol
 from mutmut.mutation.file_mutation import mutate_file_contents
 
 import varlen
-from varlen.layout import bulk, place
+from varlen.collate import bulk
+from varlen.layout.place import place
 from varlen.testing import check_batch
 
 ROOT = Path(__file__).parents[1]

@@ -10,25 +10,29 @@ from varlen.attention import block_mask
 from varlen.batch import Batch
 from varlen.collator import Collator, build_collator
 from varlen.errors import RecipeError, SampleError, VarlenError
+from varlen.io.tables import DataFile
 from varlen.kinds import Kind, register_kind
 from varlen.policies import Cut, register_policy
-from varlen.readers.datafile import DataFile
 from varlen.recipe.loading import load_recipe
 from varlen.recipe.schema import Recipe
 
 if TYPE_CHECKING:
-    from varlen.batching import build_loader, build_sampler, measure
-    from varlen.inspection import check, show, suggest
-    from varlen.readers.corpus import TokenWindows, split_tail
-    from varlen.readers.download import load_text
+    from varlen.inspection.check.checking import check
+    from varlen.inspection.show.showing import show
+    from varlen.inspection.suggest.suggesting import suggest
+    from varlen.io.corpus import TokenWindows, split_tail
+    from varlen.io.download import load_text
+    from varlen.loading import build_loader, build_sampler, measure
     from varlen.recipe.json_schema import recipe_schema
 
 # What a collator does not need is imported when it is first used, which keeps `import varlen` quick.
 _LATER = {
-    "batching": ("build_loader", "build_sampler", "measure"),
-    "inspection": ("check", "show", "suggest"),
-    "readers.corpus": ("TokenWindows", "split_tail"),
-    "readers.download": ("load_text",),
+    "inspection.check.checking": ("check",),
+    "inspection.show.showing": ("show",),
+    "inspection.suggest.suggesting": ("suggest",),
+    "io.corpus": ("TokenWindows", "split_tail"),
+    "io.download": ("load_text",),
+    "loading": ("build_loader", "build_sampler", "measure"),
     "recipe.json_schema": ("recipe_schema",),
 }
 

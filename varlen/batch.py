@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from varlen.errors import VarlenError, nearest
-from varlen.layout import Placement
+from varlen.io.source import Steps
+from varlen.layout.place import Placement
 from varlen.layout.planes import Box
-from varlen.readers.source import Steps
 
 
 class LostError(VarlenError, AttributeError):

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from varlen.batch import Batch
+from varlen.collate.lanes import Root, Transforms
+from varlen.collate.pipeline import Pipeline
+from varlen.collate.stats import Stats
 from varlen.errors import VarlenError
-from varlen.lanes import Root, Transforms
-from varlen.pipeline import Pipeline
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
-from varlen.stats import Stats
 
 
 class Collator:

@@ -8,8 +8,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import IterableDataset
 
-from varlen.batching import build_loader
-from varlen.inspection import check
+from varlen.inspection.check.checking import check
+from varlen.loading import build_loader
 from varlen.recipe.registry import POLICIES
 
 IDS = {"kind": "text"}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from varlen.inspection import show
+from varlen.inspection.show.showing import show
 
 PARTS = [{"key": "q", "learn": False}, {"key": "a"}]
 TEXT = {"kind": "text", "tokenizer": "bytes"}

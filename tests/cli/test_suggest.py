@@ -6,11 +6,12 @@ import pytest
 import soundfile
 import torch
 
-from tests.datafile.files import formats, save, table
+from tests.tables.files import formats, save, table
 from varlen import build_collator, load_recipe
 from varlen.errors import VarlenError
-from varlen.inspection import check, suggest
+from varlen.inspection.check.checking import check
 from varlen.inspection.lengths import costs
+from varlen.inspection.suggest.suggesting import suggest
 
 SIZES = [3 + at % 9 for at in range(200)]
 TAILED = [*SIZES[:-1], 900]

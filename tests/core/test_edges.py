@@ -8,8 +8,8 @@ from tokenizers import processors
 import varlen
 from tests.helpers import crop, many, one, window
 from tests.properties.vocabularies import gpt, wordpiece
-from varlen.layout import fill
-from varlen.readers.source import Source
+from varlen.collate import fill
+from varlen.io.source import Source
 
 REJECT = {"on_error": "reject"}
 PAIR = {"pair": [0, 1], "outputs": "huggingface"}

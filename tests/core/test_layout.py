@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.helpers import crop, many, one
-from varlen.layout import fill, memory
+from varlen.collate import fill, memory
 
 FORMS = {"list": np.ndarray.tolist, "array": np.asarray, "tensor": torch.from_numpy}
 LAYOUTS = {

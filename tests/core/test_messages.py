@@ -5,7 +5,7 @@ import pytest
 
 import varlen
 from tests.helpers import crop, many, one
-from varlen.pipeline import Pipeline
+from varlen.collate.pipeline import Pipeline
 
 FIVE = [1, 2, 3, 4, 5]
 OUTLIER = {"source": "outlier", "max": 4}

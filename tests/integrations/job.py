@@ -12,11 +12,11 @@ import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from tests.batching.helpers import Stream, small_set
-from varlen.batching import build_loader
+from tests.sampling.helpers import Stream, small_set
 from varlen.integrations.accelerate import prepare_loader
 from varlen.integrations.lightning import DataModule
 from varlen.integrations.transformers import Trainer
+from varlen.loading import build_loader
 
 SAMPLES = small_set(75)
 FIELD = {"kind": "text", "key": "ids", "length": {"source": "outlier", "policy": "window", "max": 12}}

@@ -6,7 +6,7 @@ import math
 import pytest
 import transformers
 
-from tests.batching.helpers import flat, torchrun
+from tests.sampling.helpers import flat, torchrun
 
 pytestmark = pytest.mark.xdist_group("frameworks")
 frameworks = pytest.mark.parametrize(

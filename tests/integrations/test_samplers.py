@@ -7,11 +7,11 @@ from accelerate.data_loader import prepare_data_loader, skip_first_batches
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.batching.helpers import flat, recipe, small_set
-from varlen.batching import build_loader, build_sampler, measure
+from tests.sampling.helpers import flat, recipe, small_set
 from varlen.collator import build_collator
 from varlen.errors import VarlenError
 from varlen.integrations.accelerate import prepare_loader
+from varlen.loading import build_loader, build_sampler, measure
 
 CFG, SAMPLES = recipe(max_tokens=90), small_set()
 LENGTHS = measure(CFG, SAMPLES)

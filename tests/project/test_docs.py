@@ -6,6 +6,7 @@ import shlex
 import sys
 import types
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
@@ -56,9 +57,12 @@ def dotted_keys(cls, prefix=""):
     """Every key that a recipe may write, with its option; a field's keys stand without `fields.NAME.`."""
     for key, option in options(cls).items():
         yield prefix + key, option
-        for name, inner in vars(schema).items():
-            if dataclasses.is_dataclass(inner) and re.search(rf"schema\.{name}\b", str(option.hint)):
-                yield from dotted_keys(inner, "" if inner is schema.Field else f"{prefix}{key}.")
+        for inner in sections(option.hint):
+            yield from dotted_keys(inner, "" if inner is schema.Field else f"{prefix}{key}.")
+
+
+def sections(hint):
+    return [hint] if dataclasses.is_dataclass(hint) else [inner for each in get_args(hint) for inner in sections(each)]
 
 
 def test_the_recipe_reference_is_the_schema():

@@ -23,13 +23,13 @@ RECORD = FIXTURES / "surface.txt"
 MODULES = ["varlen", "varlen.testing"]
 MODULES += [f"varlen.integrations.{name}" for name in ("accelerate", "lightning", "transformers")]
 RETURNED = {
-    "varlen.batching.lengths": ["Lengths"],
-    "varlen.batching.loader": ["Loader"],
-    "varlen.batching.sampler": ["BatchSampler"],
-    "varlen.inspection.report": ["Finding", "Report"],
-    "varlen.inspection.showing": ["View"],
-    "varlen.inspection.suggesting": ["Suggestion"],
-    "varlen.stats": ["FieldStats", "Stats"],
+    "varlen.loading.lengths": ["Lengths"],
+    "varlen.loading.loader": ["Loader"],
+    "varlen.loading.sampler": ["BatchSampler"],
+    "varlen.inspection.check.report": ["Finding", "Report"],
+    "varlen.inspection.show.showing": ["View"],
+    "varlen.inspection.suggest.suggesting": ["Suggestion"],
+    "varlen.collate.stats": ["FieldStats", "Stats"],
 }
 MADE_BY_VARLEN = {"Collator", "Cut", "Recipe", "SampleError", *(name for names in RETURNED.values() for name in names)}
 

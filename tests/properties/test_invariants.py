@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.properties.recipes import cases
 from tests.properties.tally import MARKS, assert_equal, collated, examples
-from varlen.batching import measure
+from varlen.loading import measure
 from varlen.testing import check_batch
 from varlen.testing.contract import Contract
 from varlen.testing.verdicts import judge

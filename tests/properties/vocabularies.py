@@ -4,7 +4,7 @@ import functools
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from varlen.readers.tokenizers import open_tokenizer
+from varlen.features.tokenizers import open_tokenizer
 
 CORPUS = ["the cat sat on a mat and I said hello, it is Q: A: user assistant system token un ably 42 ?"] * 3
 CHAT_TEMPLATE = (

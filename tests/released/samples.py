@@ -2,7 +2,21 @@
 
 import numpy as np
 
-WORDS = ["the", "ship", "left", "harbour", "before", "dawn,", "unloading", "42", "crates", "of", "Größe", "用户", "tea."]
+WORDS = [
+    "the",
+    "ship",
+    "left",
+    "harbour",
+    "before",
+    "dawn,",
+    "unloading",
+    "42",
+    "crates",
+    "of",
+    "Größe",
+    "用户",
+    "tea.",
+]
 
 
 def datasets():

@@ -181,7 +181,7 @@ for call in (lambda: varlen.testing.check_batch(cfg, [[1, 3]], batch), lambda: v
 
 
 def test_it_imports_nothing_of_the_collator():
-    allowed = {"errors", "extras", "readers", "recipe", "testing"}
+    allowed = {"errors", "_util", "features", "io", "recipe", "testing"}
     for path in Path(varlen.testing.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []

@@ -12,7 +12,7 @@ from varlen import __version__
 from varlen.cli import commands
 from varlen.errors import SampleError, VarlenError
 from varlen.inspection.visible import visible
-from varlen.readers.datafile import DataError
+from varlen.io.tables import DataError
 
 _DATA = "a JSON Lines, JSON, CSV, TSV or Parquet file, gzipped or not; or module:attribute for a Python data set"
 _CODES = "Exit codes: 0 with no more than warnings, 1 for an error in the data, 2 for wrong use."

@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from varlen import inspection
+import varlen
 from varlen.cli import reports
 from varlen.cli.demo_data import write_clinic
 from varlen.cli.terminal import Terminal, working
 from varlen.errors import VarlenError
 from varlen.inspection.data import imported
+from varlen.inspection.show.showing import View
 from varlen.recipe.json_schema import recipe_schema
 from varlen.recipe.loading import load_recipe
 from varlen.recipe.schema import Recipe
@@ -44,7 +45,7 @@ def suggest(arguments: Namespace) -> int:
         raise VarlenError(f"{output} exists. Choose another name, or add --force to overwrite it")
     terminal = Terminal("" if output or sys.stdout.isatty() else "# ")
     with working("Reading") as progress:
-        suggestion = inspection.suggest(arguments.data, root=arguments.root, progress=progress)
+        suggestion = varlen.suggest(arguments.data, root=arguments.root, progress=progress)
     reports.print_suggestion(terminal, suggestion)
     if not output:
         print(suggestion.text, end="")
@@ -60,7 +61,7 @@ def check(arguments: Namespace) -> int:
     terminal = None if arguments.json else Terminal()
     with working("Checking") as progress:
         recipe, data = _inputs(arguments)
-        report = inspection.check(recipe, data, root=arguments.root, spawn=arguments.spawn, progress=progress)
+        report = varlen.check(recipe, data, root=arguments.root, spawn=arguments.spawn, progress=progress)
     if terminal:
         reports.print_report(terminal, report)
     else:
@@ -73,13 +74,13 @@ def show(arguments: Namespace) -> int:
     terminal = Terminal()
     with working("Reading"):
         recipe, data = _inputs(arguments)
-        view = inspection.show(recipe, data, root=arguments.root, samples=arguments.samples, start=arguments.start)
+        view = varlen.show(recipe, data, root=arguments.root, samples=arguments.samples, start=arguments.start)
     reports.print_batch(terminal, view)
     reports.print_tokens(terminal, view, whole=arguments.all)
     return _plot(terminal, view, arguments.plot)
 
 
-def _plot(terminal: Terminal, view: inspection.View, path: str | None) -> int:
+def _plot(terminal: Terminal, view: View, path: str | None) -> int:
     if path:
         with _writing(path):
             view.plot(path)
@@ -92,8 +93,8 @@ def demo(arguments: Namespace) -> int:
     recipe, terminal = load_recipe("clinic", arguments.overrides), Terminal()
     with tempfile.TemporaryDirectory() as folder, working("Generating"):
         manifest = write_clinic(Path(folder), load_recipe("clinic"))
-        view = inspection.show(recipe, manifest)
-        report = inspection.check(recipe, manifest, spawn=False)
+        view = varlen.show(recipe, manifest)
+        report = varlen.check(recipe, manifest, spawn=False)
     terminal.say(f"{report.samples} generated samples (made-up reports, tones in WAV files, NIfTI phantoms)", "bold")
     terminal.say("through the shipped recipe clinic. To read it: varlen recipes clinic")
     terminal.say()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from varlen.extras import require
+from varlen._util.extras import require
 from varlen.recipe.schema import Recipe
 
 _SAMPLES = 24

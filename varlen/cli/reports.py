@@ -9,8 +9,10 @@ import torch
 
 from varlen.cli.terminal import Terminal
 from varlen.errors import brief
-from varlen.inspection import Report, Suggestion, View
-from varlen.inspection.strips import Strip
+from varlen.inspection.check.report import Report
+from varlen.inspection.show.showing import View
+from varlen.inspection.show.strips import Strip
+from varlen.inspection.suggest.suggesting import Suggestion
 
 _BAR = 36
 _RUN = 24  # of steps that are alike, the most that are printed

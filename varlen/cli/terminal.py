@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from varlen.extras import require
+from varlen._util.extras import require
 from varlen.inspection.data import Progress
 from varlen.inspection.visible import visible
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from varlen.batch import Batch, spot_of
+from varlen.collate.pipeline import Pipeline
 from varlen.errors import MissingExtraError, SampleError, VarlenError
 from varlen.inspection.data import Data
+from varlen.io.tables.rows import BadRow
 from varlen.kinds.reader import common_type
-from varlen.pipeline import Pipeline
-from varlen.readers.datafile.rows import BadRow
 
 _ROWS = {"text": 256, "sequence_label": 256, "label": 256, "meta": 256, "image": 1}
 _OTHER_ROWS = 32

@@ -16,8 +16,8 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from varlen.errors import VarlenError, brief
-from varlen.readers.datafile import DataError, DataFile
-from varlen.readers.datafile.rows import BadRow
+from varlen.io.tables import DataError, DataFile
+from varlen.io.tables.rows import BadRow
 from varlen.recipe.schema import Recipe
 
 Progress = Callable[[int, int | None], object]

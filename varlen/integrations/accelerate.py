@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from varlen.batch import Batch
-from varlen.batching.loader import Loader
 from varlen.errors import VarlenError
+from varlen.loading.loader import Loader
 
 __all__ = ["prepare_loader"]
 

@@ -8,9 +8,9 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 
 from varlen.batch import Batch
-from varlen.batching import build_loader
-from varlen.batching.loader import Loader
 from varlen.errors import VarlenError
+from varlen.loading import build_loader
+from varlen.loading.loader import Loader
 from varlen.recipe.loading import Config, load_recipe
 
 __all__ = ["DataModule"]

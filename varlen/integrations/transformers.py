@@ -9,12 +9,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from varlen._util.extras import require
 from varlen.batch import Batch
-from varlen.batching import build_loader
-from varlen.batching.loader import Loader
 from varlen.collator import build_collator
 from varlen.errors import VarlenError
-from varlen.extras import require
+from varlen.loading import build_loader
+from varlen.loading.loader import Loader
 from varlen.recipe.loading import Config, load_recipe
 
 __all__ = ["RecipeMixin", "Trainer"]

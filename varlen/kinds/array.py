@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from varlen.io.npy import open_npy
+from varlen.io.paths import resolve
 from varlen.kinds.base import Kind, register_kind
-from varlen.readers.npy import open_npy
-from varlen.readers.paths import resolve
 
 
 @register_kind("array")

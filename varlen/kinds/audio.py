@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from varlen.arrays import as_array
-from varlen.columns import Column, Faults, Marks, each
+from varlen._util.arrays import as_array
+from varlen.features.mfcc import Mfcc
+from varlen.io.audio.clips import open_clip
+from varlen.io.source import Source
 from varlen.kinds.base import Kind, Setup, register_kind
-from varlen.readers.audio import open_clip
-from varlen.readers.mfcc import Mfcc
-from varlen.readers.source import Source
+from varlen.layout.columns import Column, Faults, Marks, each
 from varlen.recipe.schema import Field
 
 _RANK = attrgetter("ndim")

@@ -9,18 +9,17 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from varlen.arrays import as_array
-from varlen.columns import UNMARKED, Column, Faults, each
+from varlen._util.arrays import as_array
+from varlen._util.internals import tensor_length
 from varlen.errors import SampleError, VarlenError, brief
-from varlen.readers.source import Source
-from varlen.readers.tokenizers import Tokenizer
+from varlen.features.tokenizers import Tokenizer
+from varlen.io.source import Source
+from varlen.layout.columns import UNMARKED, Column, Faults, each
 from varlen.recipe.registry import KINDS, register
 from varlen.recipe.schema import Field, Key
 
 _Kind = TypeVar("_Kind", bound="type[Kind]")
 CONTAINERS = frozenset({np.ndarray, Tensor, list})
-# `len(tensor)` goes through Python, and takes five times as long. This gives 0 for a tensor with no axis.
-_TENSOR_LENGTH = Tensor.__mro__[1].__len__  # type: ignore[attr-defined]
 
 
 def plain_column(values: list[Any], types: set[type]) -> Column | None:
@@ -28,7 +27,7 @@ def plain_column(values: list[Any], types: set[type]) -> Column | None:
     if len(types) != 1 or not types <= CONTAINERS:
         return None
     try:
-        lengths = list(map(_TENSOR_LENGTH if Tensor in types else len, values))
+        lengths = list(map(tensor_length if Tensor in types else len, values))
     except (TypeError, RuntimeError):
         return None
     if Tensor in types and not all(lengths) and not all(value.ndim for value in values):

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from varlen.arrays import as_array
-from varlen.columns import Column
+from varlen._util.arrays import as_array
 from varlen.errors import SampleError
+from varlen.io.images.volumes import open_volume
+from varlen.io.source import Source, Steps
 from varlen.kinds.base import Kind, Setup, register_kind
-from varlen.readers.source import Source, Steps
-from varlen.readers.volumes import open_volume
+from varlen.layout.columns import Column
 from varlen.recipe.schema import Field
 
 

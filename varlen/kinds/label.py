@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from varlen.arrays import as_array
-from varlen.columns import Column, Faults, each
+from varlen._util.arrays import as_array
 from varlen.errors import SampleError, brief, nearest
 from varlen.kinds.base import Kind, Setup, register_kind
+from varlen.layout.columns import Column, Faults, each
 from varlen.recipe.rules import fits
 from varlen.recipe.schema import Field
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from varlen.columns import Column, Faults, each
 from varlen.kinds.base import Kind, register_kind
+from varlen.layout.columns import Column, Faults, each
 
 
 @register_kind("meta")

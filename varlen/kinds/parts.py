@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from varlen.errors import RecipeError, SampleError
-from varlen.readers.tokenizers import Tokenizer
+from varlen.features.tokenizers import Tokenizer
 from varlen.recipe.schema import Part
 
 

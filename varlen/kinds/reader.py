@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from varlen.arrays import as_array
-from varlen.columns import UNMARKED, Column, Faults, Marks, each
+from varlen._util.arrays import as_array
 from varlen.errors import SampleError, brief, nearest
+from varlen.io.tables.rows import Row
 from varlen.kinds.base import Kind
-from varlen.readers.datafile.rows import Row
+from varlen.layout.columns import UNMARKED, Column, Faults, Marks, each
 from varlen.recipe.schema import Key
 
 _ALWAYS_BARE = (str, bytes, list, np.ndarray, Tensor, Number, os.PathLike)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from varlen.columns import UNMARKED, Column, Faults, Marks, each
 from varlen.errors import SampleError
 from varlen.kinds.base import Setup, register_kind
 from varlen.kinds.label import Classes
 from varlen.kinds.tokens import Tokens
+from varlen.layout.columns import UNMARKED, Column, Faults, Marks, each
 from varlen.recipe.schema import Field
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from varlen.columns import UNMARKED, Column, Faults, Marks, each
 from varlen.errors import RecipeError
+from varlen.features.tokenizers import PairTemplate, Tokenizer
+from varlen.features.tokenizers.chat import Chat, open_chat
 from varlen.kinds.base import Setup, register_kind
 from varlen.kinds.parts import Template
 from varlen.kinds.tokens import Ids, Tokens, in_one_call
-from varlen.readers.tokenizers import PairTemplate, Tokenizer
-from varlen.readers.tokenizers.chat import Chat, open_chat
+from varlen.layout.columns import UNMARKED, Column, Faults, Marks, each
 from varlen.recipe.rules import fits
 from varlen.recipe.schema import Field, Part
 

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from varlen.arrays import as_array, cast_exactly
-from varlen.columns import UNMARKED, Column, Faults, Marks, each
+from varlen._util.arrays import as_array, cast_exactly
 from varlen.errors import RecipeError, SampleError, brief
+from varlen.features.tokenizers import Tokenizer, open_tokenizer
+from varlen.io.source import Source, Steps
 from varlen.kinds.base import Kind, Setup, plain_column
-from varlen.readers.source import Source, Steps
-from varlen.readers.tokenizers import Tokenizer, open_tokenizer
+from varlen.layout.columns import UNMARKED, Column, Faults, Marks, each
 from varlen.recipe.rules import fits
 from varlen.recipe.schema import Field
 

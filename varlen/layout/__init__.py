@@ -1,7 +1,1 @@
-"""Place, fill and derive: from planned columns to tensors."""
-
-from varlen.layout.field import FieldLayout, Laid
-from varlen.layout.fill import BadSamples
-from varlen.layout.place import Placement, Placer
-
-__all__ = ["BadSamples", "FieldLayout", "Laid", "Placement", "Placer"]
+"""What the stages hand to one another: columns of values, their plans, and where they lie in a batch."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from varlen.columns import Faults
 from varlen.errors import SampleError
+from varlen.layout.columns import Faults
 
 
 class Box(NamedTuple):

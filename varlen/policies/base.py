@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from varlen.draws import mix
+from varlen._util.draws import mix
 from varlen.errors import SampleError
 from varlen.recipe.registry import POLICIES, register
 from varlen.recipe.schema import Length

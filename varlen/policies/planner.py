@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from varlen.columns import UNMARKED, Column, Faults, Marks, Plan
-from varlen.draws import Draws
+from varlen._util.draws import Draws
 from varlen.errors import REASONS, RecipeError, Rejection, SampleError
+from varlen.io.source import Steps
+from varlen.layout.columns import UNMARKED, Column, Faults, Marks, Plan
 from varlen.policies.base import policy_for
 from varlen.policies.shortening import Shortener
-from varlen.readers.source import Steps
 from varlen.recipe.schema import Field
 
 

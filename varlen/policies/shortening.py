@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from varlen.columns import Marks
 from varlen.errors import Rejection, VarlenError, brief
+from varlen.io.source import Steps
+from varlen.layout.columns import Marks
 from varlen.policies.base import Choice, Cut, Policy
-from varlen.readers.source import Steps
 from varlen.recipe.schema import Length
 
 _Stretch = range | np.ndarray

@@ -7,10 +7,11 @@ from itertools import pairwise
 from typing import Any
 
 from varlen.errors import RecipeError
+from varlen.recipe.batching import Batching
 from varlen.recipe.field_rules import sequence_field
 from varlen.recipe.registry import KINDS
 from varlen.recipe.rules import Rules
-from varlen.recipe.schema import Batching, Recipe
+from varlen.recipe.schema import Recipe
 
 
 def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:

@@ -7,10 +7,11 @@ from typing import Any
 
 from varlen.errors import RecipeError
 from varlen.recipe import text_rules
+from varlen.recipe.options import FrozenMap
 from varlen.recipe.parsing import options, refuse
 from varlen.recipe.registry import KINDS, POLICIES
 from varlen.recipe.rules import Rules, fits
-from varlen.recipe.schema import Field, FrozenMap, Recipe
+from varlen.recipe.schema import Field, Recipe
 
 
 def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:

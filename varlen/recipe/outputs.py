@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from varlen.errors import RecipeError
+from varlen.recipe.options import FrozenMap
 from varlen.recipe.registry import KINDS
 from varlen.recipe.rules import Rules
-from varlen.recipe.schema import Field, FrozenMap, Recipe
+from varlen.recipe.schema import Field, Recipe
 
 
 def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:

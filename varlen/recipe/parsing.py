@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from varlen.errors import RecipeError, brief, nearest
-from varlen.recipe.schema import FrozenMap
+from varlen.recipe.options import FrozenMap
 
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 

@@ -11,7 +11,7 @@ import numpy as np
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from varlen import limits
+from varlen._util import limits
 from varlen.errors import RecipeError, brief
 from varlen.recipe.yaml_text import KeyPath, Quoted, is_literal, read_text
 

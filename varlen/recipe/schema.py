@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
+
+from varlen.recipe.batching import Batching
+from varlen.recipe.options import FrozenMap, option
 
 VERSION = 1
 
@@ -26,35 +29,6 @@ Extra = Literal[
     "decoder_inputs",
 ]
 Key = str | int
-
-_V = TypeVar("_V")
-
-
-class FrozenMap(Mapping[str, _V]):
-    """A read-only mapping that keeps its order, pickles and hashes."""
-
-    def __init__(self, items: Any = ()) -> None:
-        self._items: dict[str, _V] = dict(items)
-
-    def __getitem__(self, key: str) -> _V:
-        return self._items[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._items.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._items)
-
-
-def option(doc: str, default: Any = dataclasses.MISSING, *, least: float = 0, most: float = 2**31 - 1) -> Any:
-    """A key that a recipe may write. `least` and `most` bound every number in its value."""
-    return dataclasses.field(default=default, metadata={"doc": doc, "least": least, "most": most})
 
 
 @dataclass(frozen=True)
@@ -184,30 +158,6 @@ class Field:
     # Each output key beside the data, and the extra that it holds. Besides those of `Extra` there are
     # "present", and for transformers "int_mask", "use_cache" and "own_token_types" (if the tokenizer has them).
     extras: Mapping[str, str] = FrozenMap()
-
-
-@dataclass(frozen=True)
-class Batching:
-    """Loading turns `by` into a tuple of field names, empty where the recipe has no sequence field."""
-
-    by: str | tuple[str, ...] = option("The field, or fields, whose lengths count.", ())
-    batch_size: int | None = option("The most rows in a batch.", None, least=1)
-    max_tokens: int | None = option("The most rows × width in a batch.", None, least=1, most=2**62)
-    max_padding: float = option("The share of an epoch's steps that may be padding.", 0.02, most=1)
-    buckets: int | tuple[int, ...] | None = option(
-        "A count of quantile buckets, or their inclusive upper boundaries.", None
-    )
-    bucket_shares: tuple[float, ...] | None = option(
-        "For each bucket, the share of its samples drawn in an epoch.", None, most=1
-    )
-    pack: int | Literal["flat"] | None = option(
-        "The width of rows filled with whole samples, or flat for one row without padding.", None, least=1
-    )
-    shuffle: bool = option("Draw a new order in each epoch.", True)
-    drop_last: bool = option("Drop batches short of batch_size, and an incomplete round of ranks.", False)
-    uneven: Literal["repeat", "drop", "raise"] = option(
-        "For when splitting batches cannot give all ranks equal steps.", "repeat"
-    )
 
 
 @dataclass(frozen=True)

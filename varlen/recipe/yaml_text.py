@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from varlen import limits
-from varlen.encodings import encoding_of
+from varlen._util import limits
+from varlen._util.encodings import encoding_of
 from varlen.errors import RecipeError
 
 KeyPath = tuple[str | int, ...]

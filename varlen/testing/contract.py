@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from varlen.errors import SampleError
-from varlen.readers.tokenizers import Tokenizer, open_tokenizer
+from varlen.features.tokenizers import Tokenizer, open_tokenizer
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.registry import KINDS
 from varlen.recipe.schema import Field, Key

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from varlen.errors import SampleError
-from varlen.readers.audio import open_clip
-from varlen.readers.mfcc import Mfcc
-from varlen.readers.paths import resolve
-from varlen.readers.source import Source
-from varlen.readers.volumes import open_npy, open_volume
+from varlen.features.mfcc import Mfcc
+from varlen.io.audio.clips import open_clip
+from varlen.io.images.volumes import open_npy, open_volume
+from varlen.io.paths import resolve
+from varlen.io.source import Source
 from varlen.recipe.schema import Field
 from varlen.testing.contract import BUILT_IN_KINDS, TOKEN_KINDS, Contract
 from varlen.testing.numbers import to_array

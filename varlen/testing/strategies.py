@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from varlen._util.extras import require
 from varlen.errors import SampleError, VarlenError, nearest
-from varlen.extras import require
 from varlen.recipe.loading import Config
 from varlen.recipe.schema import Field
 from varlen.testing.contract import (

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from varlen.errors import SampleError, brief
-from varlen.readers.tokenizers import PairTemplate, Tokenizer
-from varlen.readers.tokenizers.chat import open_chat
+from varlen.features.tokenizers import PairTemplate, Tokenizer
+from varlen.features.tokenizers.chat import open_chat
 from varlen.recipe.schema import Field, Part
 from varlen.testing.contract import Contract
 from varlen.testing.numbers import to_array

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+from tests.sampling.helpers import flat, in_step_order, lists, on_ranks, recipe
+from varlen.errors import VarlenError
+from varlen.loading import build_sampler
+from varlen.sampling.batches import Batches, positions
+from varlen.sampling.dealing import Dealer
+
+
+@pytest.mark.parametrize(
+    ("dealer", "batches", "samples", "steps"),
+    [
+        (Dealer(False, "raise", True), 4, 4, 2),
+        (Dealer(False, "raise", True), 5, 6, 3),
+        (Dealer(False, "repeat", True), 5, 5, 3),
+        (Dealer(False, "drop", True), 5, 5, 2),
+        (Dealer(False, "drop", False), 5, 5, 3),
+        (Dealer(True, "raise", True), 5, 50, 2),
+    ],
+)
+def test_steps(dealer, batches, samples, steps):
+    assert dealer.steps(batches, samples, 2) == steps
+
+
+def test_rounds_hold_like_costs_and_follow_the_order_given():
+    widths = np.array([[50, 1, 9, 51, 2, 8, 30]])
+    deal = Dealer(False, "repeat", True).deal(Batches.cut(positions(7), np.arange(7)), 4, 2, widths)
+    assert flat(lists(deal.batches)) == [0, 3, 1, 4, 2, 5, 6, 0]
+    assert (deal.steps, deal.fillers, flat(lists(deal.after(2)))) == (4, 1, [2, 5, 6])
+
+
+def test_uneven_drops_the_smallest_and_drop_last_the_last():
+    batches, widths = Batches.cut(positions(5), np.array([0, 1, 3])), np.ones((1, 5), dtype=int)
+    assert lists(Dealer(False, "drop", True).deal(batches, 1, 2, widths).batches) == [[1, 2], [3, 4]]
+    assert lists(Dealer(True, "drop", True).deal(batches, 1, 2, widths).batches) == [[0], [1, 2]]
+
+
+def test_five_batches_on_two_ranks_take_equal_steps():
+    ranks = on_ranks(recipe(batch_size=2), range(1, 11), 2)
+    batches = in_step_order(ranks)
+    assert [len(sampler) for sampler in ranks] == [3, 3]
+    assert (sorted(flat(batches)), sorted(map(len, batches))) == (list(range(10)), [1, 1, 2, 2, 2, 2])
+
+
+@pytest.mark.parametrize(
+    ("uneven", "steps", "distinct", "counts", "said"),
+    [("repeat", 1, 3, (5, 0), "5 samples are repeated"), ("drop", 0, 0, (0, 3), "3 samples are dropped")],
+)
+def test_fewer_samples_than_ranks(uneven, steps, distinct, counts, said):
+    ranks = on_ranks(recipe(batch_size=4, uneven=uneven), [3, 4, 5], 8)
+    with pytest.warns(UserWarning, match=f"uneven is {uneven}: to give 8 ranks .* {said}"):
+        batches = in_step_order(ranks)
+    assert (len(ranks[0]), len(flat(batches)), len(set(flat(batches)))) == (steps, 8 * steps, distinct)
+    assert (ranks[0].repeated, ranks[0].dropped) == counts
+
+
+def test_uneven_raise_speaks_when_the_sampler_is_built():
+    with pytest.raises(VarlenError, match="3 samples in 1 batches cannot give 8 ranks"):
+        build_sampler(recipe(batch_size=4, uneven="raise"), [3, 4, 5], rank=0, world_size=8)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("size", "expected"), [(2, [[0], [1], [2, 3], [4]]), (1, [[0], [1], [2], [3], [4], []])])
+def test_evaluation_counts_nothing_twice(size, expected):
+    cfg = recipe(batch_size=size, drop_last=True, buckets=2, bucket_shares=[0.5, 0.5])
+    ranks = on_ranks(cfg, [9, 1, 8, 2, 7], 2, train=False)
+    assert in_step_order(ranks) == in_step_order(ranks) == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_drop_last_drops_the_short_batch_and_the_incomplete_round():
+    ranks = on_ranks(recipe(batch_size=4, drop_last=True), range(1, 23), 2)
+    assert [len(batch) for batch in in_step_order(ranks)] == [4] * 4
+    assert ranks[0].dropped == 6
+
+
+def test_drop_last_says_when_the_budget_keeps_samples_out_for_good():
+    sampler = build_sampler(recipe(batch_size=2, max_tokens=20, drop_last=True), [10, 11, 3, 4, 20, 5])
+    with pytest.warns(UserWarning, match="leaves 2 samples out of every epoch"):
+        assert sorted(flat(sampler)) == [0, 2, 3, 5]
+    assert sampler.dropped == 2

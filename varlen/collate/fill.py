@@ -1,0 +1,218 @@
+"""Fill: one writer copies the kept steps of any field into one allocation, and checks them as it does."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+
+from varlen._util.arrays import as_array, cast_exactly, copy_exactly, storage_dtype
+from varlen.collate import bulk
+from varlen.collate.memory import Allocator
+from varlen.collate.taking import Spread
+from varlen.errors import SampleError, VarlenError
+from varlen.io.source import Source
+from varlen.kinds.base import CONTAINERS, Kind
+from varlen.kinds.reader import common_type
+from varlen.layout.columns import Faults, each
+from varlen.layout.place import Placement
+from varlen.layout.planes import Box, Planes, check_planes
+
+_SCATTER_UNDER = 2048  # the width up to which writing over padding beats a piece of it for each row
+_INTERLEAVE_UNDER = 1 << 20  # the bytes in a row up to which one concatenation beats a copy for each sample
+
+
+class BadSamples(Exception):
+    """Fill has found samples that cannot be written."""
+
+    def __init__(self, faults: Faults) -> None:
+        self.faults = faults
+
+
+class Filled:
+    """A field's output, the same memory seen as `[rows, width, ...]`, and for images each sample's plane in it."""
+
+    __slots__ = ("boxes", "grid", "out")
+
+    def __init__(self, out: np.ndarray, grid: np.ndarray, boxes: list[Box] | None = None) -> None:
+        self.out = out
+        self.grid = grid
+        self.boxes = boxes
+
+
+class Writer:
+    """Writes values of `kind` in its field's dtype, or as `targets`: int64, padded with -100, time second."""
+
+    def __init__(self, kind: Kind, targets: bool = False) -> None:
+        field = kind.field
+        self.allocator = Allocator(field.name)
+        self._field = field
+        self._dtype = storage_dtype("int64" if targets else field.dtype)
+        self._pad = -100 if targets else kind.pad
+        self._out_axis = 1 if targets else field.out_axis
+        self._ranks = kind.ranks
+        self._step = kind.step if field.shape is None else field.shape
+        self._planes = Planes(field.crop_or_pad) if "crop_or_pad" in kind.accepts else None
+        self._finite = field.finite and self._dtype.kind == "f"
+        self._checks = self._finite or field.vocab_size is not None or field.dtype == "bfloat16"
+        # A label may hold the id that losses ignore, and a text may not.
+        self._ignored = kind.pad if field.follows or "targets" not in kind.accepts else None
+        self._bulk = self._out_axis == 1 and self._planes is None
+
+    def write(self, values: list[Any], place: Placement, whole: bool = True, like: Filled | None = None) -> Filled:
+        """Write each value, which has its planned size or, unless `whole`, may be empty.
+
+        An image takes the plane of `like`. Raises `BadSamples`.
+        """
+        if self._bulk and whole:
+            try:
+                out = self._in_bulk(values, place)
+            except VarlenError as error:
+                if not isinstance(error, SampleError):
+                    raise
+            except bulk.UNFIT:
+                pass
+            else:
+                if out is not None:
+                    return Filled(out, out)
+        return self._singly(values, place, like)
+
+    def try_out(self, value: Any) -> None:
+        """Raise what writing this value would, without reading a file."""
+        if not isinstance(value, Source):
+            self._check(cast_exactly(as_array(self._shaped(value)), self._dtype))
+
+    def _in_bulk(self, values: list[Any], place: Placement) -> np.ndarray | None:
+        real = values if all(place.sizes) else list(compress(values, place.sizes))
+        form = common_type(real)
+        if form is None or form not in CONTAINERS:
+            return None
+        if real is not values:  # an empty value may be of any form, and one that is absent is a list
+            values = [value if size else real[0][:0] for value, size in zip(values, place.sizes)]
+        step = () if form is list else tuple(values[0].shape[1:])
+        if len(step) + 1 not in self._ranks or self._field.shape not in (None, step):
+            return None
+        shape = (place.rows, place.width, *step)
+        if not step and (form is list or place.width < _SCATTER_UNDER):
+            out = self.allocator.full(shape, self._dtype, self._pad)
+            bulk.scatter(values, form, place, out)
+        elif math.prod(shape[1:]) * self._dtype.itemsize <= _INTERLEAVE_UNDER:
+            out, _ = self.allocator.empty(shape, self._dtype)
+            bulk.interleave(values, form, place, out, self._pad)
+        else:
+            return None
+        if self._checks:
+            self._check(out if step else out[place.mask])
+        return out
+
+    def _singly(self, values: list[Any], place: Placement, like: Filled | None) -> Filled:
+        faults: Faults = {}
+        arrays = each(self._shaped, values, faults, np.zeros(0))
+        step = self._common_step(arrays, faults) if any(map(len, arrays)) else self._step_of_empties(values)
+        boxes = None
+        if self._planes:
+            if like and like.boxes is not None:
+                plane, boxes = like.grid.shape[-2:], like.boxes
+                check_planes(arrays, boxes, faults)
+            else:
+                plane, boxes = self._planes.fit(arrays, step[-2:])
+            step = (*step[:-2], *plane)
+        if faults:
+            raise BadSamples(faults)
+        out, grid, zeroed = self._allocate((place.rows, place.width, *step), known=any(map(len, arrays)))
+        pads = bool(self._pad) or not zeroed
+
+        for at, (array, (row, start), size) in enumerate(zip(arrays, place.slots(), place.sizes)):
+            slot = grid[row, start : start + size]
+            if pads and array.shape != slot.shape:
+                slot[...] = self._pad
+            try:
+                if len(array):
+                    self._copy(slot, array, boxes[at] if boxes else None)
+            except SampleError as fault:
+                faults[at] = fault
+        if faults:
+            raise BadSamples(faults)
+        for row, filled in enumerate(place.filled if pads else ()):
+            grid[row, slice(place.width - filled) if place.left else slice(filled, None)] = self._pad
+        return Filled(out, grid, boxes)
+
+    def _shaped(self, value: Any) -> np.ndarray | Source:
+        array = value if isinstance(value, Source) else as_array(value)
+        if len(array) and len(array.shape) not in self._ranks:
+            raise SampleError(
+                f"found the shape {array.shape}; {self._field.kind} takes values of rank "
+                f"{' or '.join(map(str, self._ranks))}. Reshape it, or use kind: array",
+                "wrong_shape",
+            )
+        return array
+
+    def _step_of_empties(self, values: list[Any]) -> tuple[int, ...]:
+        """The recipe's `shape`, else the largest that the empty arrays tell, else what the kind knows."""
+        told = [tuple(value.shape[1:]) for value in values if len(getattr(value, "shape", ())) in self._ranks]
+        if not told or self._field.shape is not None:
+            return self._step
+        rank = max(map(len, told))
+        return tuple(max(sizes) for sizes in zip(*(step for step in told if len(step) == rank)))
+
+    def _common_step(self, arrays: list[Any], faults: Faults) -> tuple[int, ...]:
+        """The sizes of a step: the recipe's, or those that most samples have. The others are at fault."""
+        fixed = slice(-2) if self._planes else slice(None)
+        steps = {at: array.shape[1:] for at, array in enumerate(arrays) if len(array)}
+        [(common, _)] = Counter(step[fixed] for step in steps.values()).most_common(1)
+        source, aside = "the other samples'", " before the plane" * bool(self._planes)
+        if self._field.shape is not None:
+            common, source = self._field.shape[fixed], "the recipe's"
+        for at, step in steps.items():
+            if step[fixed] != common:
+                faults[at] = SampleError(
+                    f"its steps have the shape {step}, and {source} {common}{aside}. "
+                    "Only one axis may vary: name it with axis, or mend the data",
+                    "wrong_shape",
+                )
+        return (*common, 0, 0) if self._planes else common
+
+    def _allocate(self, shape: tuple[int, ...], known: bool) -> tuple[np.ndarray, np.ndarray, bool]:
+        """The output, its grid and whether it holds zeros. A step that is not `known` gets the axes it needs."""
+        axis = self._out_axis
+        if not -len(shape) <= axis < len(shape):
+            if known:
+                raise VarlenError(
+                    f"fields.{self._field.name}.out_axis: found {axis}, but the output has only {len(shape)} axes"
+                )
+            shape = (*shape, *[0] * (max(axis + 1, -axis) - len(shape)))
+        sizes = [shape[0], *shape[2:]]
+        sizes.insert(axis % len(shape), shape[1])
+        out, zeroed = self.allocator.empty(tuple(sizes), self._dtype)
+        return out, out if axis == 1 else np.moveaxis(out, axis, 1), zeroed
+
+    def _copy(self, slot: np.ndarray, value: np.ndarray | Source, box: Box | None) -> None:
+        array = value.read() if isinstance(value, Source) else value
+        if box:
+            slot, array = slot[box.target], array[box.source]
+        if array.shape != slot.shape:
+            raise SampleError(f"its header promised {slot.shape}, and it holds {array.shape}", "corrupt_file")
+        copy_exactly(slot, array)
+        if self._checks:
+            self._check(slot[value.places] if isinstance(value, Spread) else slot)
+
+    def _check(self, array: np.ndarray) -> None:
+        if self._finite and not np.isfinite(array).all():
+            raise SampleError("holds NaN or infinity, and the field says finite: true. Mend the data", "not_finite")
+        if self._field.dtype == "bfloat16":
+            wide = torch.from_numpy(np.array(array))
+            if (wide.bfloat16().isinf() & wide.isfinite()).any():
+                raise SampleError("holds a value too large for bfloat16; use float32", "lossy_cast")
+        size = self._field.vocab_size
+        if size and array.size and not 0 <= array.min() <= array.max() < size:
+            outside = array[~((array >= 0) & (array < size)) & (array != self._ignored)]
+            if outside.size:
+                raise SampleError(
+                    f"found the id {outside[0]}; vocab_size allows 0 to {size - 1}. "
+                    "Check that the tokenizer is the model's",
+                    "out_of_range",
+                )

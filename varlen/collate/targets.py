@@ -1,0 +1,116 @@
+"""Language-model targets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from varlen._util.draws import Draws, mix
+from varlen.collate.fill import Writer
+from varlen.collate.memory import Allocator
+from varlen.collate.taking import shifted
+from varlen.errors import RecipeError
+from varlen.kinds import Kind
+from varlen.layout.columns import Plan
+from varlen.layout.place import Placement
+from varlen.recipe.rules import fits
+from varlen.recipe.schema import Targets
+
+IGNORE = -100
+_INT64 = np.dtype(np.int64)
+
+
+def _learned(plan: Plan, first: int = 0) -> np.ndarray | None:
+    """For each real step of the batch, whether it may be a target; each sample's `first` steps left out."""
+    return np.concatenate([each[first:] for each in plan.learned]) if plan.learned else None
+
+
+class Causal:
+    """Next-token targets. No sample's first token is one, so nothing is predicted across samples."""
+
+    def __init__(self, kind: Kind, options: Targets) -> None:
+        self._shift = options.shift
+        self._writer = Writer(kind, targets=True)
+
+    def make(self, ids: np.ndarray, values: list[Any], plan: Plan, place: Placement, *_: Any) -> np.ndarray:
+        """`ids` is the filled grid, and `values` are the kept steps before any shift."""
+        if self._shift:
+            targets = self._writer.write(shifted(values, 1), place).out
+            if (learned := _learned(plan, 1)) is not None:
+                targets[place.mask] = np.where(learned, targets[place.mask], IGNORE)
+            return targets
+        flat = ids[place.mask].astype(_INT64, copy=False)
+        if (learned := _learned(plan)) is not None:
+            flat[~learned] = IGNORE
+        starts = place.offsets()[:-1]
+        flat[starts[starts < len(flat)]] = IGNORE
+        targets = self._writer.allocator.full(ids.shape, _INT64, IGNORE)
+        targets[place.mask] = flat
+        return targets
+
+
+class Masked:
+    """BERT's masking: of the chosen tokens, 80% become the mask token, 10% another token, and 10% stay.
+
+    Every draw is a hash of the sample's key and the token's position, so padding and batch-mates change
+    nothing. In evaluation the key is a hash of the sample's own ids.
+    """
+
+    def __init__(self, kind: Kind, options: Targets, train: bool) -> None:
+        field, tokenizer = kind.field, kind.tokenizer
+        where = f"fields.{field.name}"
+        mask_id = getattr(tokenizer, "mask", None) if options.mask_id is None else options.mask_id
+        size = field.vocab_size or getattr(tokenizer, "size", None)
+        if mask_id is None:
+            raise RecipeError(f"{where}.targets.mask_id: is missing, and no tokenizer has a mask token. Give it")
+        if not size:
+            raise RecipeError(f"{where}.vocab_size: is missing, and masking needs it or a tokenizer. Give one")
+        if not fits(max(size - 1, mask_id), str(field.dtype)):
+            raise RecipeError(f"{where}.dtype: {field.dtype} cannot hold every id that masking may write")
+        special = {*getattr(tokenizer, "special", ()), mask_id, kind.pad, field.bos, field.eos}
+        self._ordinary = np.setdiff1d(np.arange(size), [each for each in special if type(each) is int])
+        self._mask_id = mask_id
+        self._rate = options.rate
+        self._name = field.name
+        self._train = train
+        self._allocator = Allocator(field.name)
+
+    def make(
+        self,
+        ids: np.ndarray,
+        values: list[Any],
+        plan: Plan,
+        place: Placement,
+        draws: Draws,
+        at: Sequence[int],
+    ) -> np.ndarray:
+        """Mask `ids` in place. `at` are the samples' places in the list given."""
+        targets = self._allocator.full(ids.shape, _INT64, IGNORE)
+        if (learned := _learned(plan)) is None or not learned.any():
+            return targets
+        flat = ids[place.mask].astype(_INT64, copy=False)
+        positions, offsets = place.positions().astype(np.uint64), place.offsets()
+        if self._train:
+            keys = draws.keys(self._name, at)
+        else:
+            running = np.cumsum(np.append(np.uint64(0), mix(mix(flat.astype(np.uint64), 0), positions)))
+            keys = mix(np.uint64(draws.fixed(self._name)), np.diff(running[offsets]))
+        bits = mix(place.spread(keys), positions)
+        chance = np.where(learned, (bits >> 11) * 2.0**-53, np.inf)
+        # A sample in which nothing was drawn gets the token that came closest.
+        real = np.flatnonzero(place.sizes)
+        closest = np.repeat(np.minimum.reduceat(chance, offsets[real]), np.diff(offsets)[real])
+        chosen = np.flatnonzero(learned & ((chance < self._rate) | (chance == closest)))
+
+        answers = np.full(len(flat), IGNORE)
+        answers[chosen] = flat[chosen]
+        fate = mix(bits[chosen], 1) % 10
+        flat[chosen[fate < 8]] = self._mask_id
+        if len(self._ordinary):
+            swapped = chosen[fate == 8]
+            flat[swapped] = self._ordinary[mix(bits[swapped], 2) % len(self._ordinary)]
+        ids[place.mask] = flat
+        targets[place.mask] = answers
+        return targets

@@ -1,0 +1,37 @@
+"""Every tokenizer behind one interface."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from varlen.errors import RecipeError, brief
+from varlen.features.tokenizers.base import PairTemplate, Tokenizer
+from varlen.features.tokenizers.huggingface import Backend, Transformers, load
+from varlen.features.tokenizers.simple import Alphabet, Bytes, BytesChat, Encoder, Tiktoken
+from varlen.recipe import schema
+
+__all__ = ["PairTemplate", "Tokenizer", "open_tokenizer"]
+
+_BUILT_IN = {"bytes": Bytes, "bytes_chat": BytesChat}
+
+
+def open_tokenizer(given: Any, where: str) -> Tokenizer:
+    """Adapt a recipe's `tokenizer`, or a ready object. `where` names it in errors."""
+    if isinstance(given, Tokenizer):
+        return given
+    if isinstance(given, schema.Tokenizer):
+        return Alphabet(given.alphabet) if given.alphabet else Tiktoken.named(str(given.tiktoken), where)
+    if isinstance(given, str):
+        return _BUILT_IN[given]() if given in _BUILT_IN else load(given, where)
+    if hasattr(given, "all_special_ids"):
+        return Transformers(given)
+    if hasattr(given, "post_processor"):
+        return Backend(given)
+    if hasattr(given, "encode_ordinary"):
+        return Tiktoken(given)
+    if callable(getattr(given, "encode", None)):
+        return Encoder(given)
+    raise RecipeError(
+        f"{where}: found {brief(given)}; expected a tokenizer of transformers, tokenizers or tiktoken, "
+        "or an object whose encode(text) gives ids"
+    )

@@ -1,0 +1,184 @@
+"""Tokenizers of the `tokenizers` and `transformers` libraries."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from varlen._util.extras import require
+from varlen.errors import RecipeError
+from varlen.features.tokenizers.base import Ids, PairTemplate, Tokenizer
+
+# A tokenizer.json does not say which special token plays which role.
+_USUAL_NAMES = {
+    "pad": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
+    "bos": ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "[CLS]", "<|endoftext|>"),
+    "eos": ("</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>", "[SEP]"),
+    "unk": ("[UNK]", "<unk>"),
+    "mask": ("[MASK]", "<mask>"),
+}
+
+
+def load(name: str, where: str) -> Tokenizer:
+    """The tokenizer in a `tokenizer.json`, in a folder, or on the hub."""
+    is_file = name.lower().endswith(".json")
+    library = require("tokenizers" if is_file else "transformers", "text", where)
+    try:
+        if is_file:
+            return Backend(library.Tokenizer.from_str(Path(name).read_text(encoding="utf-8-sig")))
+        return _pretrained(name) if os.path.isdir(name) else _from_hub(name)
+    except Exception as error:  # `tokenizers` raises a bare Exception, and the hub's client many kinds
+        cause = str(error).partition("\n")[0]
+        raise RecipeError(
+            f"{where}: {name!r} cannot be loaded ({cause}). Allowed: bytes, {{alphabet: ...}}, "
+            "{tiktoken: ...}, a Hugging Face name or folder, or a tokenizer.json"
+        ) from error
+
+
+def _pretrained(name: str) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    return Transformers(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+
+
+_from_hub = functools.lru_cache(maxsize=8)(_pretrained)
+
+
+def _stretches(ids: Ids, special: list[int], types: list[int], first: int, second: int) -> PairTemplate:
+    """The template of an encoded pair whose texts have `first` and `second` tokens."""
+    own = [at for at, flag in enumerate(special) if not flag]
+    a, b = own[0], own[first]
+    starts = (0, a, a + first, b, b + second)
+    return PairTemplate(
+        tuple(ids[:a]),
+        tuple(ids[a + first : b]),
+        tuple(ids[b + second :]),
+        tuple(types[min(start, len(types) - 1)] for start in starts),
+    )
+
+
+class Backend(Tokenizer):
+    """A `tokenizers.Tokenizer`. Its own truncation and padding are never applied, and it is never changed."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        self._splits_special = backend.encode_special_tokens
+        added = backend.get_added_tokens_decoder()
+        self.special = frozenset(each for each, token in added.items() if token.special)
+        self.size = backend.get_vocab_size()
+        for role, names in _USUAL_NAMES.items():
+            found = (backend.token_to_id(name) for name in names)
+            setattr(self, role, next((each for each in found if each is not None), None))
+        if backend.padding:
+            self.pad = backend.padding["pad_id"]
+        if backend.pre_tokenizer is not None:
+            # A byte-level tokenizer knows a word's start by its space, and may not add one.
+            pieces = [piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str("a b")]
+            self.word_prefix = " " if pieces[0] == "a" and "".join(pieces) != "ab" else ""
+        self._learn_templates()
+        self.has_token_types = self.pair.types[3] != self.pair.types[1] and bool(self.pair.seam)
+
+    def _learn_templates(self) -> None:
+        backend = self.backend
+        ordinary = (backend.id_to_token(each) for each in range(self.size or 0) if each not in self.special)
+        texts = (text for source in (["a"], ordinary) for text in source if text)
+        text = next((text for text in texts if _tokens(backend, text)), None)
+        if text is None:
+            return
+        single, pair = backend.encode(text), backend.encode(text, text)
+        count, start = _tokens(backend, text), single.special_tokens_mask.index(0)
+        self.head, self.tail = tuple(single.ids[:start]), tuple(single.ids[start + count :])
+        self.pair = _stretches(pair.ids, pair.special_tokens_mask, pair.type_ids, count, count)
+
+    @property
+    def backend(self) -> Any:
+        # transformers leaves the truncation and padding of its last call set on the backend.
+        backend = self._backend
+        if backend.truncation or backend.padding or backend.encode_special_tokens != self._splits_special:
+            self._backend = backend = copy.deepcopy(backend)
+            backend.no_truncation()
+            backend.no_padding()
+            backend.encode_special_tokens = self._splits_special
+        return backend
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_words(self, sentences: list[list[str]]) -> list[tuple[Ids, list[int]]]:
+        if self.word_prefix:
+            sentences = [[self.word_prefix + word for word in words] for words in sentences]
+        encoded = self.backend.encode_batch(sentences, is_pretokenized=True, add_special_tokens=False)
+        return [(each.ids, each.word_ids) for each in encoded]
+
+    def encode_spans(self, texts: list[str]) -> list[tuple[Ids, list[tuple[int, int]]]]:
+        """Each text's ids, and for each id its span of characters."""
+        return [(each.ids, each.offsets) for each in self.backend.encode_batch(texts, add_special_tokens=False)]
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        decoded = [self._backend.decode([each], skip_special_tokens=False) for each in ids]
+        return [
+            text if text and "\ufffd" not in text else self._backend.id_to_token(each) or "?"
+            for each, text in zip(ids, decoded)
+        ]
+
+
+def _tokens(backend: Any, text: str) -> int:
+    try:
+        return len(backend.encode(text, add_special_tokens=False))
+    except Exception:  # a vocabulary that has neither this text nor an unknown token
+        return 0
+
+
+class _Slow(Tokenizer):
+    """A transformers tokenizer that is written in Python."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        flags = {"return_special_tokens_mask": True, "return_token_type_ids": True}
+        single, pair = tokenizer("a", **flags), tokenizer("a", "a", **flags)
+        count, start = len(self.encode(["a"])[0]), single["special_tokens_mask"].index(0)
+        self.head, self.tail = tuple(single["input_ids"][:start]), tuple(single["input_ids"][start + count :])
+        self.pair = _stretches(pair["input_ids"], pair["special_tokens_mask"], pair["token_type_ids"], count, count)
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return self._tokenizer.convert_ids_to_tokens(list(ids))
+
+
+class Transformers(Tokenizer):
+    """A transformers tokenizer: it knows the roles of its tokens and a chat template, and its backend encodes."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.original = tokenizer
+        fast = hasattr(tokenizer, "backend_tokenizer")
+        self.encoder = encoder = Backend(tokenizer.backend_tokenizer) if fast else _Slow(tokenizer)
+        self.head, self.tail, self.pair = encoder.head, encoder.tail, encoder.pair
+        self.pad, self.unk, self.mask = (
+            tokenizer.pad_token_id,
+            tokenizer.unk_token_id,
+            tokenizer.mask_token_id,
+        )
+        self.bos = tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        self.eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        self.special = encoder.special | frozenset(tokenizer.all_special_ids)
+        self.size = len(tokenizer)
+        self.has_token_types = "token_type_ids" in tokenizer.model_input_names
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        return self.encoder.encode(texts)
+
+    def encode_words(self, sentences: list[list[str]]) -> list[tuple[Ids, list[int]]]:
+        return self.encoder.encode_words(sentences)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return self.encoder.pieces(ids)
+
+    def identity(self) -> object:
+        return [super().identity(), json.dumps(self.original.chat_template)]

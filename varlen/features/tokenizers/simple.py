@@ -1,0 +1,111 @@
+"""Tokenizers that add no special tokens: bytes, an alphabet, tiktoken, and any object with `encode`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from varlen._util.extras import require
+from varlen.errors import RecipeError, SampleError, nearest
+from varlen.features.tokenizers.base import Ids, Tokenizer
+
+
+class Bytes(Tokenizer):
+    """A text's UTF-8 bytes. NUL pads, and the other special tokens are bytes that UTF-8 never uses."""
+
+    pad, mask, bos, eos, size = 0, 253, 254, 255, 256
+    special = frozenset({0, 253, 254, 255})
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        return [list(text.encode()) for text in texts]
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        names = {self.pad: "<pad>", self.mask: "<mask>", self.bos: "<bos>", self.eos: "<eos>"}
+        return [names.get(each) or (chr(each) if 0 < each < 128 else f"<{each:02X}>") for each in ids]
+
+
+class BytesChat(Bytes):
+    """`Bytes` with a chat format of its own, for trying chats out without a download."""
+
+
+class Alphabet(Tokenizer):
+    """One id for each character, from 1. Id 0 is the pad, and CTC's blank."""
+
+    pad = 0
+    special = frozenset({0})
+
+    def __init__(self, alphabet: str) -> None:
+        self._alphabet = alphabet
+        self._ids = {character: at + 1 for at, character in enumerate(alphabet)}
+        self.size = len(alphabet) + 1
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        try:
+            return [list(map(self._ids.__getitem__, text)) for text in texts]
+        except KeyError as error:
+            raise SampleError(
+                f"the character {error.args[0]!r} is not in the alphabet; add it there, or clean the text",
+                "unknown_symbol",
+            ) from None
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return [self._alphabet[each - 1] if 0 < each <= len(self._alphabet) else "<pad>" for each in ids]
+
+    def identity(self) -> object:
+        return self._alphabet
+
+
+class Tiktoken(Tokenizer):
+    """Text that spells a special token stays ordinary text."""
+
+    word_prefix = " "
+
+    def __init__(self, encoding: Any) -> None:
+        self._encoding = encoding
+        special = {name: encoding.encode_single_token(name) for name in encoding.special_tokens_set}
+        self.bos = self.eos = special.get("<|endoftext|>")
+        self.special = frozenset(special.values())
+        self.size = encoding.n_vocab
+
+    @classmethod
+    def named(cls, name: str, where: str) -> Tiktoken:
+        tiktoken = require("tiktoken", "text", f"{where}.tiktoken")
+        known = tiktoken.list_encoding_names()
+        if name not in known:
+            raise RecipeError(f"{where}.tiktoken: found {name!r}; allowed: {', '.join(known)}.{nearest(name, known)}")
+        try:
+            return cls(tiktoken.get_encoding(name))
+        except (OSError, ValueError) as error:
+            raise RecipeError(
+                f"{where}.tiktoken: {name} cannot be downloaded ({error}). Point TIKTOKEN_CACHE_DIR at a "
+                "copy, or give a ready encoding as build_collator(..., tokenizer=encoding)"
+            ) from error
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        # tiktoken's batch call starts a thread pool, which costs more than a batch of short texts does.
+        return list(map(self._encoding.encode_ordinary, texts))
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return [self._encoding.decode([each]) for each in ids]
+
+
+class Encoder(Tokenizer):
+    """A user's own tokenizer: `encode(text)`, and whichever of transformers' id attributes it has."""
+
+    def __init__(self, encoder: Any) -> None:
+        self._encoder = encoder
+        for name in ("pad", "bos", "eos", "unk", "mask"):
+            setattr(self, name, getattr(encoder, f"{name}_token_id", None))
+        size = getattr(encoder, "vocab_size", None)
+        self.size = size() if callable(size) else size
+        self.special = frozenset(each for each in (self.pad, self.bos, self.eos, self.mask) if each is not None)
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        return [list(self._encoder.encode(text)) for text in texts]
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        decode = getattr(self._encoder, "decode", str)
+        return [decode([each]) for each in ids]
+
+    def identity(self) -> object:
+        return [type(self._encoder).__qualname__, self.size, self.eos]

@@ -1,0 +1,1 @@
+"""`check`: find what would go wrong in training."""

@@ -1,0 +1,113 @@
+"""Faults of numbers: NaN, rounding that loses whole units, and dtypes or shapes that differ between samples."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from varlen._util.arrays import as_array
+from varlen.batch import spot_of
+from varlen.collate.lanes import Lane
+from varlen.inspection.check.report import Findings
+from varlen.inspection.chunks import Chunk
+from varlen.io.source import Source
+from varlen.recipe.registry import POLICIES
+
+
+def check_floats(findings: Findings, chunk: Chunk, lane: Lane) -> None:
+    """One look at the batch clears nearly every sample; the rest are read again, whole."""
+    values = chunk.batch[lane.name]
+    if not isinstance(values, torch.Tensor) or not values.is_floating_point() or not values.numel():
+        return
+    exact = 2 / torch.finfo(values.dtype).eps  # every whole number up to here has a value of its own
+    suspects: set[int] = set()
+    array = chunk.array(lane.name)
+    if not (-exact < array.min() and array.max() < exact):  # NaN fails both
+        rows = chunk.batch.unpad(lane.name) if lane.kind.sequence else values
+        suspects = {at for at, row in enumerate(rows) if not (row.abs() < exact).all()}
+    leader = chunk.pipeline.recipe.fields[lane.field.follows or lane.name]
+    drawn = lane.kind.sequence and POLICIES[leader.length.chosen].random
+    if drawn:  # another epoch keeps other steps
+        suspects |= set(spot_of(chunk.batch, lane.name).cuts)
+    for at in sorted(suspects):
+        value = chunk.read(lane.name, at)
+        given = (value.read() if isinstance(value, Source) else as_array(value)).astype(np.float64)
+        if not np.isfinite(given).all():
+            found = "NaN" if np.isnan(given).any() else "infinity"
+            message = (
+                f"it holds {found}, which spreads to the loss. Mend the data, "
+                f"or drop such samples with finite: true and on_error: reject"
+            )
+            findings.add("error", "not_finite", lane.name, chunk.indices[at], message)
+            continue
+        rounded = torch.from_numpy(given).to(values.dtype).double().numpy()
+        if (lost := np.abs(rounded - given) >= 1).any():
+            message = (
+                f"{given[lost][0]:.15g} becomes {rounded[lost][0]:.15g} in {lane.field.dtype}. "
+                f"Give the field a wider dtype, or scale the data"
+            )
+            findings.add("warning", "lossy_cast", lane.name, chunk.indices[at], message)
+
+
+class _Tally:
+    """How often each variant occurs, and where first."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Hashable] = Counter()
+        self._first: dict[Hashable, int] = {}
+
+    def add(self, variant: Hashable, index: int, count: int = 1) -> None:
+        self._counts[variant] += count
+        self._first.setdefault(variant, index)
+
+    def odd_ones(self) -> Iterable[tuple[Any, Any, int, int]]:
+        """Each variant but the commonest: itself, the commonest, its first index and its count."""
+        ranked = self._counts.most_common()
+        return [(variant, ranked[0][0], self._first[variant], count) for variant, count in ranked[1:]]
+
+
+class Agreement:
+    """Whether all of a field's samples, also those that met in no chunk, have one dtype and one step shape."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self._dtypes, self._steps = _Tally(), _Tally()
+        self._planar = "crop_or_pad" in lane.kind.accepts
+
+    def add(self, chunk: Chunk) -> None:
+        lane, values = self._lane, chunk.batch[self._lane.name]
+        if not isinstance(values, torch.Tensor):
+            return
+        given = chunk.given(lane.name)
+        if self._planar and not lane.field.follows:
+            given = [chunk.read(lane.name, at) if isinstance(each, str) else each for at, each in enumerate(given)]
+        if not set(map(type, given)) <= {str, list, int, float}:
+            for index, value in zip(chunk.indices, given):
+                if (dtype := getattr(value, "dtype", None)) is not None and 0 not in value.shape:
+                    self._dtypes.add(getattr(dtype, "name", None) or str(dtype).removeprefix("torch."), index)
+        if lane.kind.sequence:
+            real, step = chunk.sizes(lane.name) > 0, values.movedim(lane.field.out_axis, 1).shape[2:]
+        else:
+            present = chunk.batch[f"{lane.name}_present"] if lane.field.optional else np.ones(len(values))
+            real, step = np.asarray(present, dtype=bool), values.shape[1:]
+        if real.any():
+            self._steps.add(tuple(step[:-2] if self._planar else step), chunk.indices[real.argmax()], int(real.sum()))
+
+    def finish(self, findings: Findings) -> None:
+        name = self._lane.name
+        for odd, usual, index, count in self._dtypes.odd_ones():
+            message = (
+                f"it is {odd}, and most samples are {usual}. All become {self._lane.field.dtype}, but mixed dtypes "
+                "often mean mixed scales. Convert them to one, or normalise each with a transform"
+            )
+            findings.add("warning", "mixed_dtypes", name, index, message, count)
+        for odd, usual, index, count in self._steps.odd_ones():
+            message = (
+                f"its steps have the shape {odd}{' before the plane' * self._planar}, and most samples' {usual}, so "
+                "they cannot share a batch. Only one axis may vary: name it with axis, or mend the data"
+            )
+            findings.add("error", "wrong_shape", name, index, message, count)

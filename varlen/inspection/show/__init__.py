@@ -1,0 +1,1 @@
+"""`show`: a batch as a table or a picture."""

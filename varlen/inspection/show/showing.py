@@ -1,0 +1,73 @@
+"""`show`: one batch, and for each of its steps where it came from."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from varlen.batch import Batch
+from varlen.collate.lanes import Root, Transforms
+from varlen.collate.pipeline import Pipeline
+from varlen.errors import Rejection
+from varlen.inspection.chunks import collated
+from varlen.inspection.data import Data, imported
+from varlen.inspection.show.picture import draw
+from varlen.inspection.show.strips import Strip, strips
+from varlen.io.tables import DataError
+from varlen.recipe.loading import Config, load_recipe
+from varlen.recipe.schema import Recipe
+
+
+@dataclass(frozen=True)
+class View:
+    """One batch, made to be looked at.
+
+    Attributes:
+        places: where each of the batch's samples is in the data, such as `line 17`.
+        left_out: the place and the cause of each sample that the recipe rejected.
+    """
+
+    batch: Batch
+    recipe: Recipe
+    places: list[str]
+    left_out: list[tuple[str, str]]
+    _strips: dict[str, list[Strip]]
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw tokens, frames and slices, with what is padding and what was cut, as PNG, SVG or PDF."""
+        draw(self.recipe, self.batch, self._strips, path)
+
+
+def show(
+    cfg: Config,
+    data: Any,
+    *,
+    samples: int = 4,
+    start: int = 0,
+    tokenizer: Any = None,
+    root: Root | None = None,
+    transforms: Transforms | None = None,
+) -> View:
+    """Collate `samples` samples of `data`, from the index `start`.
+
+    The other arguments are those of `check`. A sample that would stop training raises a `VarlenError`
+    that names its line.
+    """
+    data = imported(data)
+    recipe = load_recipe(cfg)
+    source = Data(data, recipe, root)
+    some = list(itertools.islice(enumerate(source.samples(start), start), samples))
+    if not some:
+        raise DataError(f"there is no sample at the index {start}. Give more data, or start earlier", None, source.name)
+    chunk = collated(Pipeline(recipe, tokenizer, source.root, transforms), some)
+    left_out = []
+    for fault in chunk.faults:
+        place = source.place(fault.index or 0)
+        cause = f"field {fault.field!r}: {fault.cause}" if fault.field else fault.cause
+        if recipe.on_error == "raise" and not isinstance(fault, Rejection):
+            raise DataError(cause, None, f"{source.name}, {place}")
+        left_out.append((place, cause))
+    places = list(map(source.place, chunk.indices))
+    return View(chunk.batch, recipe, places, left_out, strips(chunk, places))

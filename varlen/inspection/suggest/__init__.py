@@ -1,0 +1,1 @@
+"""`suggest`: write a recipe for a data set."""

@@ -1,0 +1,105 @@
+"""WAV, FLAC, OGG, MP3 and whatever else libsndfile decodes, from a path or from bytes."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from varlen._util.extras import require
+from varlen._util.limits import CLIP_BYTES
+from varlen.io.guards import check_size, corrupt, decoding, named
+from varlen.io.source import Source, Steps
+
+_EXACT_SEEK = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")  # FLAC counts as PCM
+_SHORT_CHUNK = re.compile(r"^ *(?:data|SSND|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)", re.M)
+_SHORT_OGG = re.compile(r"lacks an end-of-stream bit.*Junk after the last page", re.S)
+_UNFINISHED_WAV = re.compile(rb"data\0{4}(?![ -~]{4})....", re.S)  # no sound, and then no further chunk
+_UNKNOWN_LENGTH = 2**63 - 1
+_STREAMED = 0x7F000000  # a writer that cannot seek back leaves a size of at least this in the header
+
+
+class AudioFile(Source):
+    """A file's samples, mixed to mono, at its own `rate`. The file is open only during a call."""
+
+    def __init__(self, content: Path | bytes) -> None:
+        self._content = content
+        self.name = content if isinstance(content, Path) else f"the audio file of {len(content):,} bytes"
+        with self._opened() as file:
+            self.rate: int = file.samplerate
+            self._seeks = file.subtype.startswith(_EXACT_SEEK)
+            self._check_whole(file)
+            check_size(CLIP_BYTES, f"{named(self.name)}, decoded,", 4 * file.frames * file.channels)
+            self.shape = (self._mp3_length(file.frames) if file.format == "MP3" else file.frames,)
+
+    def take(self, steps: Steps) -> np.ndarray:
+        if not isinstance(steps, slice):
+            first, last = (int(steps[0]), int(steps[-1])) if len(steps) else (0, -1)
+            return self.take(slice(first, last + 1))[steps - first]
+        start, stop, _ = steps.indices(len(self))
+        first = start if self._seeks else 0
+        with self._opened() as file:
+            if first:
+                file.seek(first)
+            samples = file.read(stop - first, dtype="float32")
+        if len(samples) < stop - first:
+            found = first + len(samples)
+            raise corrupt(self.name, f"is truncated: it has {found:,} samples, and promises {len(self):,}")
+        samples = samples[start - first :]
+        with np.errstate(invalid="ignore", over="ignore"):
+            return samples if samples.ndim == 1 else samples.mean(axis=1)
+
+    def _stream(self) -> BinaryIO:
+        return io.BytesIO(self._content) if isinstance(self._content, bytes) else self._content.open("rb")
+
+    @contextmanager
+    def _opened(self, stream: BinaryIO | None = None) -> Iterator[Any]:
+        soundfile = require("soundfile", "audio", "Reading an audio file")
+        origin = stream or (self._content if isinstance(self._content, Path) else self._stream())
+        with decoding(self.name, "audio"):
+            try:
+                file = soundfile.SoundFile(origin)
+            except soundfile.LibsndfileError as error:
+                self._stream().close()  # raises the system's own error, which libsndfile does not pass on
+                cause = f"is not readable WAV, FLAC, OGG or MP3 audio ({error.error_string})"
+                raise corrupt(self.name, cause) from error
+            with file:
+                yield file
+
+    def _check_whole(self, file: Any) -> None:
+        """libsndfile shortens a damaged clip to what it can find, and says so at most in its log."""
+        log = file.extra_info
+        short = _SHORT_CHUNK.search(log)
+        if short and int(short[2]) < int(short[1]) < _STREAMED:
+            promised, found = map(int, short.groups())
+            raise corrupt(self.name, f"is truncated: it has {found:,} bytes of the {promised:,} promised")
+        if file.format == "OGG" and _SHORT_OGG.search(log):
+            raise corrupt(self.name, "is truncated: it ends in the middle of a page")
+        if file.frames == _UNKNOWN_LENGTH:
+            raise corrupt(self.name, "does not state its length: it is truncated, or was written to a pipe")
+        if file.frames == 0:
+            with self._stream() as stream:
+                if _UNFINISHED_WAV.search(stream.read(8192)):
+                    raise corrupt(self.name, "was never finished: it has sound, but its header says none")
+
+    def _mp3_length(self, estimate: int) -> int:
+        """An MP3 states its length in a Xing header. Without one, only decoding tells it."""
+        with self._stream() as stream:
+            tag = stream.read(10)
+            tag_size = sum(byte << shift for byte, shift in zip(tag[6:], (21, 14, 7, 0)))
+            stream.seek(10 + tag_size if tag.startswith(b"ID3") else 0)
+            if re.search(b"Xing|Info", stream.read(48)):
+                return estimate
+            stream.seek(0)
+            with self._opened(stream) as file:
+                length = len(file.read(estimate, dtype="float32"))
+                reached, size = stream.tell(), stream.seek(0, io.SEEK_END)
+        # libsndfile stops at its estimate, which a varying bit rate can put well before the end.
+        if length == estimate and size - reached > 4096 + size // 100:
+            raise corrupt(self.name, "cannot be decoded to its end: its bit rate varies, with no Xing header")
+        return length

@@ -1,0 +1,1 @@
+"""Scans and pictures: NIfTI, DICOM, TIFF and what Pillow opens."""

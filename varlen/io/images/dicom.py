@@ -1,0 +1,187 @@
+"""DICOM series and multi-frame files, by pydicom."""
+
+from __future__ import annotations
+
+import math
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from varlen._util.extras import require
+from varlen._util.limits import VOLUME_BYTES
+from varlen.errors import MissingExtraError, SampleError
+from varlen.io.guards import check_size, check_volume, check_whole, corrupt, decoding, named
+from varlen.io.images.dicom_order import Frame, in_order
+from varlen.io.source import Source, Steps
+
+SUFFIXES = (".dcm", ".dicom", ".ima")
+_DEFLATED = "1.2.840.10008.1.2.1.99"
+_PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+
+
+def is_dicom(head: bytes) -> bool:
+    """Whether a file's first 132 bytes are DICOM's: the marker, or in old files a first tag without it."""
+    return head[128:132] == b"DICM" or (head[:2] in (b"\x02\0", b"\x08\0") and head[3:4] == b"\0")
+
+
+class Dicom(Source):
+    """The frames of one series, by rising position, each rescaled by its own slope and intercept.
+
+    `origin` names the series in messages. With `whole`, a gap that a lost slice would leave is an error.
+    """
+
+    def __init__(self, paths: Sequence[Path], origin: Path, whole: bool = False) -> None:
+        frames = [frame for path in paths for frame in _frames(path, skip_others=whole)]
+        if not frames:
+            raise SampleError(f"{named(origin)} holds no DICOM image. Give a series' folder", "wrong_type")
+        self._frames = in_order(frames, origin, whole)
+        self._dtype = np.result_type(*{_rescaled_dtype(frame) for frame in frames})
+        self.shape = (len(frames), *frames[0].shape)
+        check_volume(origin, self.shape, self._dtype)
+
+    def take(self, steps: Steps) -> np.ndarray:
+        places = np.arange(len(self))[steps].tolist()
+        out = np.empty((len(places), *self.shape[1:]), self._dtype)
+        by_file = defaultdict(list)
+        for target, place in zip(out, places):
+            by_file[self._frames[place].path].append((self._frames[place], target))
+        for path, wanted in by_file.items():
+            with decoding(path, "DICOM"), np.errstate(invalid="ignore", over="ignore"):
+                decoded = _pixels(path, [frame.place for frame, _ in wanted], wanted[0][0].seekable)
+                for (frame, target), pixels in zip(wanted, decoded, strict=True):
+                    pixels = np.moveaxis(pixels, 2, 0) if pixels.ndim == 3 else pixels
+                    if pixels.shape != target.shape:
+                        raise corrupt(path, f"has pixels of shape {pixels.shape}, and promises {target.shape}")
+                    target[...] = pixels
+                    if (frame.slope, frame.intercept) != (1, 0):
+                        target *= frame.slope
+                        target += frame.intercept
+        return out
+
+
+def _rescaled_dtype(frame: Frame) -> np.dtype:
+    """The narrowest dtype that loses nothing: the stored one, float32 for CT's whole numbers, or float64."""
+    if (frame.slope, frame.intercept) == (1, 0):
+        return frame.dtype
+    whole = frame.slope.is_integer() and frame.intercept.is_integer()
+    largest = abs(frame.slope) * 256**frame.dtype.itemsize + abs(frame.intercept)
+    return np.dtype(np.float32 if whole and largest <= 2**24 else np.float64)
+
+
+def _read(path: Path, **options: Any) -> Any:
+    pydicom = require("pydicom", "image", "Reading DICOM")
+    dataset = pydicom.dcmread(os.fspath(path), force=True, **options)
+    if "TransferSyntaxUID" not in dataset.file_meta:  # an old file, without the meta header
+        dataset.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
+    return dataset
+
+
+def _pixels(path: Path, places: list[int], seekable: bool) -> Iterator[np.ndarray]:
+    pixels = require("pydicom.pixels", "image", "Reading DICOM")
+    if seekable:
+        with path.open("rb") as file:
+            yield from pixels.iter_pixels(file, indices=places)
+    else:
+        yield from pixels.iter_pixels(_read(path), indices=places)
+
+
+def _frames(path: Path, skip_others: bool) -> list[Frame]:
+    """What the header says of each frame. Pixels are skipped, not read."""
+    with decoding(path, "DICOM"):
+        _check_inflated_size(path)
+        dataset = _read(path, defer_size=1024)
+        key = next((key for key in _PIXELS if key in dataset), None)
+        if key is None:
+            if skip_others and _is_no_image(dataset):
+                return []
+            raise corrupt(path, "has no pixel data: it is truncated, or is not an image")
+        count = int(dataset.get("NumberOfFrames") or 1)
+        channels = [int(dataset.SamplesPerPixel)] if dataset.SamplesPerPixel > 1 else []
+        shape = (*channels, int(dataset.Rows), int(dataset.Columns))
+        dtype = require("pydicom.pixels.utils", "image", "Reading DICOM").pixel_dtype(dataset, key != _PIXELS[0])
+        check_volume(path, (count, *shape), dtype)
+        _check_pixels(path, dataset, key, count)
+        seekable = count > 1 and bool(dataset.preamble) and dataset.file_meta.TransferSyntaxUID != _DEFLATED
+        number = dataset.get("InstanceNumber")
+        common = {
+            "path": path,
+            "seekable": seekable,
+            "shape": shape,
+            "dtype": dtype.newbyteorder("="),
+            "series": str(dataset.get("SeriesInstanceUID", "")),
+            "number": int(number) if isinstance(number, int) else None,
+        }
+        return [Frame(place=place, **common, **_geometry(path, dataset, place)) for place in range(count)]
+
+
+def _geometry(path: Path, dataset: Any, place: int) -> dict[str, Any]:
+    """A frame's position, orientation and scale. Enhanced files hold them by frame, or for all in a group."""
+    own, shared = (dataset.get("PerFrameFunctionalGroupsSequence"), dataset.get("SharedFunctionalGroupsSequence"))
+    groups = ([own[place]] if own else []) + ([shared[0]] if shared else [])
+
+    def numbers(sequence: str, key: str, count: int) -> tuple[float, ...] | None:
+        for holder in [*(group.get(sequence)[0] for group in groups if group.get(sequence)), dataset]:
+            value = holder.get(key)
+            if value is not None and value != "":
+                found = tuple(map(float, value if count > 1 else [value]))
+                if len(found) != count or not all(map(math.isfinite, found)):
+                    raise corrupt(path, f"gives its {key} as {found}")
+                return found
+        return None
+
+    (slope,) = numbers("PixelValueTransformationSequence", "RescaleSlope", 1) or (1.0,)
+    (intercept,) = numbers("PixelValueTransformationSequence", "RescaleIntercept", 1) or (0.0,)
+    return {
+        "position": numbers("PlanePositionSequence", "ImagePositionPatient", 3),
+        "orientation": numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6),
+        "slope": slope,
+        "intercept": intercept,
+    }
+
+
+def _is_no_image(dataset: Any) -> bool:
+    """Whether this is a DICOMDIR, a report or the like, as opposed to a slice that has lost its pixels."""
+    kind = dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID")
+    if not kind or "Rows" in dataset or len(dataset) == 0:
+        return False
+    return kind.is_private or ("Storage" in kind.name and "Image" not in kind.name)
+
+
+def _check_pixels(path: Path, dataset: Any, key: str, count: int) -> None:
+    """That the pixels are all there, or, if compressed, that something installed can decode them."""
+    pixels = require("pydicom.pixels", "image", "Reading DICOM")
+    syntax = dataset.file_meta.TransferSyntaxUID
+    element = dataset.get_item(key, keep_deferred=True)
+    if syntax.is_compressed:
+        decoder = pixels.get_decoder(syntax)
+        if not decoder.is_available:
+            raise MissingExtraError(
+                f"{named(path)} has pixels compressed as {syntax.name}, which pydicom needs a plugin for. "
+                f"Install one of: {'; '.join(decoder.missing_dependencies)}"
+            )
+        if not 0 < 8 * count <= path.stat().st_size:  # each frame takes an item's tag at the least
+            raise corrupt(path, f"is too small for the {count:,} frames that it promises")
+        return
+    promised = pixels.utils.get_expected_length(dataset)
+    if not 0 < promised <= element.length < promised + max(promised // count, 2):
+        raise corrupt(path, f"has {element.length:,} bytes of pixels, and its header promises {promised:,}")
+    if syntax != _DEFLATED:
+        check_whole(path, element.value_tell + promised)
+
+
+def _check_inflated_size(path: Path) -> None:
+    """pydicom inflates a deflated file whole to read its header, so its size is counted first."""
+    with path.open("rb") as file:
+        head = file.read(1024)
+        if _DEFLATED.encode() not in head:
+            return
+        file.seek(144 + int.from_bytes(head[140:144], "little"))  # the end of the meta header
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        while not inflater.eof and (piece := file.read(1 << 14)):
+            size += len(inflater.decompress(piece))
+            check_size(VOLUME_BYTES, f"the start of {named(path)}, inflated,", size)

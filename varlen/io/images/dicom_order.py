@@ -1,0 +1,115 @@
+"""The order of a DICOM series' frames, and whether they make one whole stack."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from varlen.errors import SampleError
+from varlen.io.guards import named
+
+_AXIAL = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
+_SAME_PLACE = 1e-5  # mm
+_SAME_DIRECTION = 0.02  # between direction cosines: about a degree
+_SAME_SPACING = 0.05  # as a share of the spacing
+
+
+class Frame(NamedTuple):
+    """What a header says of one frame."""
+
+    path: Path
+    place: int  # in its file
+    seekable: bool  # whether it is worth reading, and can be read, without the file's other frames
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    series: str
+    number: int | None
+    position: tuple[float, ...] | None
+    orientation: tuple[float, ...] | None
+    slope: float
+    intercept: float
+
+
+def in_order(frames: list[Frame], origin: Path, whole: bool) -> list[Frame]:
+    """Sort by position along the slice normal; without positions by instance number, else as given."""
+    _check_alike(frames, origin)
+    positioned = frames[0].position is not None
+    if positioned:
+        orientation = frames[0].orientation or _AXIAL
+        depths = np.array([frame.position for frame in frames]) @ np.cross(orientation[:3], orientation[3:])
+    elif _numbered(frames):
+        depths = np.array([frame.number for frame in frames], float)
+    else:
+        return sorted(frames, key=lambda frame: frame.number or 0)
+    if np.ptp(depths) < _SAME_PLACE and len({frame.path for frame in frames}) == 1:
+        return frames  # one position for the whole file: a film, or frames in the order stored
+    order = np.argsort(depths, kind="stable")
+    frames, gaps = [frames[place] for place in order], np.diff(depths[order])
+    if gaps.min() < _SAME_PLACE:
+        raise SampleError(
+            f"{named(origin)} has two slices at one position, {_pair(frames, gaps.argmin())}. "
+            "Remove the copy, or give each echo or time point as a series of its own",
+            "wrong_shape",
+        )
+    holes = _holes(frames, gaps, positioned) if whole else np.empty(0, int)
+    if len(holes):
+        raise SampleError(
+            f"{named(origin)} has a missing slice between {_pair(frames, holes[0])}. "
+            "Restore it, or give the slices as a list of files to accept the gap",
+            "missing_file",
+        )
+    return frames
+
+
+def _check_alike(frames: list[Frame], origin: Path) -> None:
+    first = frames[0]
+    for frame in frames:
+        turn = max(abs(a - b) for a, b in zip(frame.orientation or _AXIAL, first.orientation or _AXIAL))
+        if frame.series != first.series:
+            fault = f"{len({frame.series for frame in frames})} series"
+        elif frame.shape != first.shape:
+            fault = f"slices of shapes {first.shape} and {frame.shape}"
+        elif (frame.position is None) != (first.position is None):
+            fault = "slices with a position and slices without"
+        elif turn > _SAME_DIRECTION:
+            fault = "slices of different orientations, such as a localizer"
+        else:
+            continue
+        raise SampleError(
+            f"{named(origin)} holds {fault}: compare {_pair([first, frame], 0)}. "
+            "Give each stack a folder of its own, or list the files of one",
+            "wrong_shape",
+        )
+
+
+def _holes(frames: list[Frame], gaps: np.ndarray, positioned: bool) -> np.ndarray:
+    """The gaps where a slice is missing. Scanners do change the spacing, so unevenness alone proves nothing.
+
+    Where instance numbers count the slices, a hole is a skipped number at a gap unlike the usual one. Where
+    they do not, it is a lone gap that is a multiple of the even spacing around it.
+    """
+    if positioned and _numbered(frames):
+        steps = np.diff([frame.number or 0 for frame in frames])
+        if (steps > 0).all() or (steps < 0).all():
+            skips = abs(steps) > 1
+            if not skips.all():
+                return np.flatnonzero(skips & (abs(gaps / np.median(gaps[~skips]) - 1) > _SAME_SPACING))
+    ratios = gaps / np.sort(gaps)[(len(gaps) - 1) // 2]
+    multiple = abs(ratios - ratios.round()) < _SAME_SPACING
+    even = multiple & (ratios.round() == 1)
+    # A gap at either end has one neighbour to judge by, so it takes a longer even run.
+    around = np.pad(even, 1, constant_values=even.sum() >= 4)
+    return np.flatnonzero(multiple & (ratios > 1.5) & around[:-2] & around[2:])
+
+
+def _numbered(frames: list[Frame]) -> bool:
+    return len({frame.number for frame in frames} - {None}) == len(frames)
+
+
+def _pair(frames: list[Frame], place: int | np.integer) -> str:
+    one, other = frames[place], frames[place + 1]
+    if one.path == other.path:
+        return f"frames {one.place + 1} and {other.place + 1} of {one.path.name!r}"
+    return f"{one.path.name!r} and {other.path.name!r}"

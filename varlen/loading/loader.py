@@ -1,0 +1,188 @@
+"""`build_loader`: measuring, planning and collating in one DataLoader that can be resumed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from varlen._util.draws import mix
+from varlen.batch import Batch
+from varlen.collate.lanes import Root, Transforms
+from varlen.collate.pipeline import Pipeline
+from varlen.collate.stats import Stats
+from varlen.collator import Collator
+from varlen.errors import VarlenError
+from varlen.loading.feeds import Feed, PlannedFeed
+from varlen.loading.lengths import as_lengths, count_reasons
+from varlen.loading.measuring import as_read_by, measure_dataset, sized
+from varlen.loading.options import check_options
+from varlen.loading.ranks import Ranks
+from varlen.loading.sampler import BatchSampler
+from varlen.loading.streams import StreamFeed
+from varlen.loading.workers import Workers
+from varlen.recipe.loading import Config, load_recipe
+from varlen.sampling.forming import budget_of
+from varlen.sampling.progress import Position
+from varlen.sampling.share import Note
+
+_MEASURING_OPTIONS = ("num_workers", "multiprocessing_context", "worker_init_fn")
+
+
+def build_loader(
+    cfg: Config,
+    dataset: Any,
+    *,
+    lengths: Any = None,
+    cache: str | os.PathLike[str] | None = None,
+    buffer_size: int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    tokenizer: Any = None,
+    root: Root | None = None,
+    transforms: Transforms | None = None,
+    train: bool = True,
+    **dataloader_options: Any,
+) -> Loader:
+    """Build a DataLoader whose batches follow the recipe, `batching` included.
+
+    Args:
+        cfg: a recipe, in any form that `load_recipe` takes.
+        dataset: anything with `len()` and indexing, or an `IterableDataset`. A stream must give
+            the same samples on every rank: the loader shards it.
+        lengths: as for `build_sampler`. Without them the data set is measured now.
+        cache: as for `measure`.
+        buffer_size: for a stream, how many samples are planned together: by default 8,192 of
+            text, 1,024 of audio or arrays, and 128 of images.
+        rank, world_size: by default those of `torch.distributed`.
+        tokenizer, root, transforms: as for `build_collator`.
+        train: false gives the samples in data set order, each exactly once, with nothing drawn.
+        dataloader_options: `num_workers`, `pin_memory` and the like. What makes up a batch is
+            the recipe's to say.
+    """
+    recipe = load_recipe(cfg)
+    dataset, root = as_read_by(recipe, dataset, root)
+    pipeline = Pipeline(recipe, tokenizer, root, transforms, train)
+    check_options(dataloader_options)
+    budget_of(recipe.batching)  # a recipe with no batch size fails before anything is read
+    ranks = Ranks(rank, world_size)
+    if isinstance(dataset, IterableDataset):
+        if lengths is not None or cache is not None:
+            raise VarlenError("a stream is measured as it is read, so it takes neither lengths nor a cache")
+        return Loader(StreamFeed(pipeline, dataset, ranks, buffer_size), ranks, None, dataloader_options)
+    if buffer_size is not None:
+        raise VarlenError("buffer_size is for an IterableDataset; this data set is planned as a whole")
+    if lengths is None:
+        options = {name: dataloader_options[name] for name in _MEASURING_OPTIONS if name in dataloader_options}
+        lengths = measure_dataset(pipeline, dataset, cache, **options)
+    elif cache is not None:
+        raise VarlenError("with lengths given nothing is measured, so the cache would not be used. Pass one of them")
+    lengths = as_lengths(pipeline, lengths)
+    if len(lengths) != sized(dataset):
+        raise VarlenError(
+            f"there are {len(lengths)} lengths for {len(dataset)} samples. Leave lengths out to measure the data set"
+        )
+    sampler = BatchSampler(pipeline, lengths, ranks)
+    return Loader(PlannedFeed(pipeline, dataset, sampler), ranks, sampler, dataloader_options)
+
+
+class Loader(DataLoader[Any]):
+    """The DataLoader that `build_loader` gives. Its position counts batches delivered, not prefetched.
+
+    Attributes:
+        repeated, dropped: the samples that `uneven` and `drop_last` have added or taken out so
+            far, over all ranks.
+    """
+
+    # It shards itself. This makes `accelerator.prepare` hand it back instead of sharding it again.
+    _is_accelerate_prepared = True
+
+    def __init__(self, feed: Feed, ranks: Ranks, sampler: BatchSampler | None, options: Mapping[str, Any]) -> None:
+        self._feed, self._ranks, self._options = feed, ranks, (*options, "num_workers", "worker_init_fn")
+        self._pipeline = feed.job.pipeline
+        self._workers: Workers | None = None
+        self.repeated = self.dropped = 0
+        batching: dict[str, Any] = {"batch_size": None} if sampler is None else {"batch_sampler": sampler}
+        super().__init__(feed.job.dataset, collate_fn=Collator(self._pipeline), **batching, **options)
+        vars(self)["sampler"] = _AlreadySharded(feed.progress.set_epoch)
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch: the same in every epoch and on every rank."""
+        if self.batch_sampler is None:
+            raise TypeError("a stream's number of batches is not known ahead")
+        return super().__len__()
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        # A generator: Lightning calls iter() before set_epoch, so nothing may happen until next().
+        progress = self._feed.progress
+        start = progress.start
+        if not start.ended:
+            workers = self._workers or Workers(self._feed.job, **{n: getattr(self, n) for n in self._options})
+            self._workers = workers
+            seed = mix(mix(torch.initial_seed(), start.epoch), self._ranks.current()[0])
+            for batch, note in self._feed.steps(start, partial(workers.run, seed=seed)):
+                self._record(note)
+                if batch is not None:
+                    yield batch
+        progress.finish(start)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_workers": None}
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass gives."""
+        return self._feed.progress.start.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass give this epoch. A position restored in it is kept."""
+        self._feed.progress.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered: small, JSON-safe and the same on every rank."""
+        return self._feed.progress.state(self._feed.identity())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass give what was still to come, with any number of workers or ranks."""
+        self._feed.progress.restore(state, self._feed.identity())
+
+    def stats(self) -> Stats:
+        """This rank's totals over its workers, with its part of the samples left out of the plan."""
+        return self._pipeline.counters.snapshot()
+
+    def reset_stats(self) -> None:
+        self._pipeline.counters.reset()
+        self.repeated = self.dropped = 0
+
+    def _skip(self, epoch: int, steps: int) -> None:
+        """Stand so many steps into an epoch, for a trainer that keeps the count itself."""
+        progress = self._feed.progress
+        progress.start = progress.now = Position(epoch, ((self._ranks.current()[1], steps),))
+
+    def _record(self, note: Note) -> None:
+        if len(note.rejected):
+            self._pipeline.counters.add_rejected(count_reasons(note.rejected))
+        self.repeated += note.repeated
+        self.dropped += note.dropped
+        self._feed.progress.reach(note.position)
+
+
+class _AlreadySharded(DistributedSampler[Any]):
+    """Stands where Lightning looks for a distributed sampler, so that it adds none and sets the epoch."""
+
+    def __init__(self, set_epoch: Callable[[int], None]) -> None:
+        self._set_epoch = set_epoch
+        self.shuffle = False
+
+    def set_epoch(self, epoch: int) -> None:
+        self._set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        raise VarlenError("a varlen loader has no sampler of single samples; see its batch_sampler")
+
+    def __len__(self) -> int:
+        raise TypeError("a varlen loader has no sampler of single samples; see its batch_sampler")

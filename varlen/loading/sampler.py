@@ -1,0 +1,109 @@
+"""`build_sampler`: the planner's batches as a PyTorch batch sampler that can be resumed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from torch.utils.data import Sampler
+
+from varlen.collate.pipeline import Pipeline
+from varlen.loading import digests
+from varlen.loading.lengths import Lengths, as_lengths, planner_inputs
+from varlen.loading.ranks import Ranks
+from varlen.recipe.loading import Config, load_recipe
+from varlen.sampling.planner import Planner
+from varlen.sampling.progress import Position, Progress
+from varlen.sampling.share import Share
+
+
+def build_sampler(
+    cfg: Config,
+    lengths: Any,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    tokenizer: Any = None,
+    train: bool = True,
+) -> BatchSampler:
+    """Build a batch sampler that follows the recipe's `batching`, for a DataLoader of your own.
+
+    Args:
+        cfg: a recipe, in any form that `load_recipe` takes.
+        lengths: `measure`'s result, or a 1-D integer array of the `batching.by` field's lengths
+            before the policy and special tokens.
+        rank, world_size: by default those of `torch.distributed`.
+        tokenizer: as for `build_collator`; it tells which special tokens are added.
+        train: false gives the samples in data set order, each exactly once.
+    """
+    pipeline = Pipeline(load_recipe(cfg), tokenizer=tokenizer, train=train)
+    return BatchSampler(pipeline, as_lengths(pipeline, lengths), Ranks(rank, world_size))
+
+
+class BatchSampler(Sampler[list[int]]):
+    """Yields this rank's batches as lists of data set indices.
+
+    Its position counts the batches it has handed out. A DataLoader with workers takes them ahead
+    of the training loop, so resume through `build_loader` or torchdata's `StatefulDataLoader`.
+
+    Attributes:
+        repeated, dropped: the samples that `uneven` and `drop_last` added to, or took out of,
+            the latest pass, over all ranks.
+    """
+
+    # There is no `batch_size` attribute: Accelerate would take it for the size of every batch.
+
+    def __init__(self, pipeline: Pipeline, lengths: Lengths, ranks: Ranks) -> None:
+        recipe = pipeline.recipe
+        inputs = planner_inputs(pipeline, lengths)
+        self._planner = Planner(recipe.batching, *inputs, [recipe.seed], train=pipeline.train)
+        self._recipe, self._train, self._lengths = recipe, pipeline.train, lengths
+        self._ranks, self._progress = ranks, Progress()
+        self.repeated = self.dropped = 0
+        len(self)  # `uneven: raise` speaks up now, not in the training loop
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch: the same in every epoch and on every rank."""
+        return self._planner.steps(self._ranks.current()[1])
+
+    def __iter__(self) -> Iterator[list[int]]:
+        start = self._progress.start
+        if not start.ended:
+            for indices, position in self._share(start):
+                self._progress.reach(position)
+                yield indices
+        self._progress.finish(start)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass gives."""
+        return self._progress.start.epoch
+
+    @property
+    def sampler(self) -> BatchSampler:
+        """Itself: Lightning and Accelerate call `batch_sampler.sampler.set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass give this epoch. A position restored in it is kept."""
+        self._progress.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out: small, JSON-safe and the same on every rank."""
+        return self._progress.state(self._identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass give what was still to come."""
+        self._progress.restore(state, self._identity)
+
+    @cached_property
+    def _identity(self) -> dict[str, str]:
+        by = [self._lengths[name] for name in self._recipe.batching.by]
+        data = digests.of_arrays([self._lengths.rejected, *by])
+        return {"recipe": digests.of_batches(self._recipe, self._train), "data": data}
+
+    def _share(self, start: Position) -> Share:
+        share = self._planner.share(start.epoch, *self._ranks.current(), start.legs)
+        self.repeated, self.dropped = share.repeated, share.dropped
+        return share
