@@ -2,20 +2,20 @@ import numpy as np
 import pytest
 
 from tests.sampling.helpers import lists
-from varlen.sampling.batches import Batches, positions, rising
+from varlen.sampling.batches import Batches, positions, radix_argsort
 from varlen.sampling.budget import Budget
 
 
-def cut(size, starts, seams=None):
-    return Batches.cut(positions(size), np.array(starts), None if seams is None else np.array(seams))
+def cut(size, starts, row_starts=None):
+    return Batches.cut(positions(size), np.array(starts), None if row_starts is None else np.array(row_starts))
 
 
 @pytest.mark.parametrize("top", [1, 2**16, 2**16 + 1, 2**17, 2**31, 2**40])
 def test_rising_is_a_stable_sort(top):
     keys = np.append(np.random.default_rng(0).integers(0, top, 50).repeat(2), [top - 1, 0])
-    assert rising(keys).tolist() == np.argsort(keys, kind="stable").tolist()
-    assert rising(keys).dtype == positions(5).dtype == np.int32
-    assert rising(keys[:0]).tolist() == []
+    assert radix_argsort(keys).tolist() == np.argsort(keys, kind="stable").tolist()
+    assert radix_argsort(keys).dtype == positions(5).dtype == np.int32
+    assert radix_argsort(keys[:0]).tolist() == []
 
 
 def test_cut_take_and_join():
@@ -32,7 +32,7 @@ def test_cost_is_rows_times_the_added_widths_or_what_is_packed():
     widths = np.array([[5, 1, 9, 2, 3, 4], [1, 7, 1, 1, 1, 2]])
     assert cut(6, [0, 1, 4]).costs(widths).tolist() == [6, 48, 12]
     assert cut(6, [0, 1, 4]).take(np.array([2, 0])).costs(widths).tolist() == [12, 6]
-    assert cut(6, [0, 1, 4], seams=[0, 1, 3, 4]).costs(widths[:1]).tolist() == [5, 12, 7]
+    assert cut(6, [0, 1, 4], row_starts=[0, 1, 3, 4]).costs(widths[:1]).tolist() == [5, 12, 7]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_split_halves_the_largest_and_keeps_the_order(count, expected):
 
 
 def test_split_cuts_a_packed_row_only_when_no_batch_has_two():
-    batches = cut(9, [0, 4], seams=[0, 4, 5, 8])
+    batches = cut(9, [0, 4], row_starts=[0, 4, 5, 8])
     assert batches.rows.tolist() == [1, 3]
     assert lists(batches.split(3)) == [[0, 1, 2, 3], [4, 5, 6, 7], [8]]
     assert lists(batches.split(4)) == [[0, 1, 2, 3], [4], [5, 6, 7], [8]]

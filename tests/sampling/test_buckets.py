@@ -7,8 +7,8 @@ import pytest
 from benchmarks.batching import cost, padding
 from tests.sampling.helpers import flat, long_tailed, recipe
 from varlen.loading import build_sampler
-from varlen.sampling import forming
-from varlen.sampling.buckets import quantile_boundaries
+from varlen.sampling import builder
+from varlen.sampling.strategies.buckets import quantile_boundaries
 
 LENGTHS = long_tailed(1000)
 
@@ -57,7 +57,7 @@ def test_plain_shuffling_under_a_budget_fills_batches_and_keeps_len():
 
 @pytest.mark.parametrize("options", [{}, {"batch_size": 4, "drop_last": True, "pack": 1024}])
 def test_an_epoch_whose_draws_all_miss_the_count_takes_a_trial_epochs_batches(monkeypatch, options):
-    monkeypatch.setattr(forming, "ATTEMPTS", 0)
+    monkeypatch.setattr(builder, "ATTEMPTS", 0)
     sampler = build_sampler(recipe(max_tokens=4096, **(options or {"max_padding": 1})), LENGTHS)
     first, second = list(sampler), list(sampler)
     assert first != second

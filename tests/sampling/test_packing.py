@@ -4,8 +4,8 @@ import pytest
 from benchmarks.batching import repeat
 from tests.sampling.helpers import flat, lists, long_tailed, next_fit, numbered, recipe
 from varlen.loading import build_loader, build_sampler
-from varlen.sampling import packing
 from varlen.sampling.budget import Budget
+from varlen.sampling.strategies import packing
 
 RNG = np.random.default_rng(0)
 DISTRIBUTIONS = {
@@ -38,7 +38,7 @@ def test_it_packs_what_best_fit_decreasing_cannot():
 
 def test_in_order_is_next_fit():
     batches = form([4, 6, 0, 1, 10, 5, 6], 10, 2, tight=False)
-    assert (lists(batches), batches.seams.tolist()) == ([[0, 1, 2, 3], [4, 5], [6]], [0, 3, 4, 5, 6])
+    assert (lists(batches), batches.row_starts.tolist()) == ([[0, 1, 2, 3], [4, 5], [6]], [0, 3, 4, 5, 6])
 
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
@@ -63,7 +63,7 @@ def test_next_fit_opens_a_row_exactly_at_each_seam(monkeypatch, width, low, pool
     batches = form(lengths, width, 3)
     assert sorted(batches.samples) == list(range(800))
     rows = flat(next_fit(lengths[batch].tolist(), width) for batch in lists(batches))
-    assert [len(row) for row in rows] == np.diff(batches.seams, append=800).tolist()
+    assert [len(row) for row in rows] == np.diff(batches.row_starts, append=800).tolist()
     assert set(batches.rows[:-1]) == {3}
 
 

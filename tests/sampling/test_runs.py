@@ -3,7 +3,7 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 
-from varlen.sampling.runs import Runs
+from varlen.sampling.strategies.runs import Runs
 
 
 def test_one_field_is_lined_up_widest_first():
@@ -40,7 +40,7 @@ def test_expected_width_is_the_mean_over_every_possible_batch(fields):
 def test_very_many_widths_are_estimated_coarsely_and_never_too_low(monkeypatch):
     widths, bounds = np.random.default_rng(0).lognormal(9, 1, (1, 20_000)).astype(int), np.array([0, 100, 5000, 20_000])
     coarse = Runs(widths, 600)
-    monkeypatch.setattr("varlen.sampling.runs.GRADES", 10**9)
+    monkeypatch.setattr("varlen.sampling.strategies.runs.GRADES", 10**9)
     ratios = coarse.expected_widths(bounds, np.full(3, 32)) / Runs(widths, 600).expected_widths(bounds, np.full(3, 32))
     assert 1 <= ratios.min() <= ratios.max() < 1.001
     assert 2048 < len(coarse._coarse) <= 4097

@@ -11,7 +11,7 @@ from varlen.loading.lengths import promised
 from varlen.loading.sampler import BatchSampler
 from varlen.loading.workers import Job
 from varlen.sampling.progress import Position, Progress
-from varlen.sampling.share import Note
+from varlen.sampling.rank_epoch import StepRecord
 
 Run = Callable[[Iterable[Any]], Iterator[Any]]
 """Hands tickets to the workers, and gives their results in order."""
@@ -25,7 +25,7 @@ class Feed(Protocol):
 
     def identity(self) -> dict[str, str]: ...
 
-    def steps(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, Note]]:
+    def steps(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
         """The pass from `start`. A plan that gives no batch at all still gives a note."""
 
 
@@ -45,14 +45,14 @@ class PlannedFeed:
     def identity(self) -> dict[str, str]:
         return self._sampler._identity
 
-    def steps(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, Note]]:
-        share, lengths = self._sampler._share(start), self._sampler._lengths
+    def steps(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
+        share, lengths = self._sampler._plan(start), self._sampler._lengths
         if not share.batches:
-            yield None, share.note(Position(start.epoch, share.legs, ended=True))
+            yield None, share.record(Position(start.epoch, share.history, ended=True))
             return
         tickets = ((indices, start.epoch, promised(lengths, indices)) for indices, _ in share)
         for batch, (_, position) in zip(run(tickets), share):
-            yield batch, share.note(position)
+            yield batch, share.record(position)
 
 
 class _Collating(Job):

@@ -10,6 +10,7 @@ import numpy as np
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import REASONS, VarlenError, brief, nearest
 from varlen.loading import digests
+from varlen.sampling.items import Items
 
 LONGEST = 2**31 - 1
 
@@ -83,17 +84,17 @@ def agree(first: Lengths, second: Lengths, indices: Sequence[int]) -> bool:
     )
 
 
-def planner_inputs(pipeline: Pipeline, lengths: Lengths) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def planner_inputs(pipeline: Pipeline, lengths: Lengths) -> Items:
     """Lengths and widths of the `batching.by` fields, as `[fields, samples]`, and the reasons' codes."""
     batching = pipeline.recipe.batching
     if not batching.by:
         ones = np.ones((1, len(lengths)), dtype=np.int32)
-        return ones, ones, lengths._codes
+        return Items(ones, ones, lengths._codes)
     steps = np.stack([lengths[name] for name in batching.by])
     if batching.pack is not None:
-        return steps, steps, lengths._codes
+        return Items(steps, steps, lengths._codes)
     widths = np.stack([pipeline.widths(name, lengths[name]).astype(np.int32) for name in batching.by])
-    return steps, widths, lengths._codes
+    return Items(steps, widths, lengths._codes)
 
 
 def as_lengths(pipeline: Pipeline, given: Any) -> Lengths:

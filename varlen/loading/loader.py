@@ -26,9 +26,9 @@ from varlen.loading.sampler import BatchSampler
 from varlen.loading.streams import StreamFeed
 from varlen.loading.workers import Workers
 from varlen.recipe.loading import Config, load_recipe
-from varlen.sampling.forming import budget_of
+from varlen.sampling.builder import budget_of
 from varlen.sampling.progress import Position
-from varlen.sampling.share import Note
+from varlen.sampling.rank_epoch import StepRecord
 
 _MEASURING_OPTIONS = ("num_workers", "multiprocessing_context", "worker_init_fn")
 
@@ -163,7 +163,7 @@ class Loader(DataLoader[Any]):
         progress = self._feed.progress
         progress.start = progress.now = Position(epoch, ((self._ranks.current()[1], steps),))
 
-    def _record(self, note: Note) -> None:
+    def _record(self, note: StepRecord) -> None:
         if len(note.rejected):
             self._pipeline.counters.add_rejected(count_reasons(note.rejected))
         self.repeated += note.repeated

@@ -13,9 +13,9 @@ from varlen.loading import digests
 from varlen.loading.lengths import Lengths, as_lengths, planner_inputs
 from varlen.loading.ranks import Ranks
 from varlen.recipe.loading import Config, load_recipe
-from varlen.sampling.planner import Planner
+from varlen.sampling.planner import EpochPlanner
 from varlen.sampling.progress import Position, Progress
-from varlen.sampling.share import Share
+from varlen.sampling.rank_epoch import RankEpoch
 
 
 def build_sampler(
@@ -57,7 +57,7 @@ class BatchSampler(Sampler[list[int]]):
     def __init__(self, pipeline: Pipeline, lengths: Lengths, ranks: Ranks) -> None:
         recipe = pipeline.recipe
         inputs = planner_inputs(pipeline, lengths)
-        self._planner = Planner(recipe.batching, *inputs, [recipe.seed], train=pipeline.train)
+        self._planner = EpochPlanner(recipe.batching, inputs, [recipe.seed], train=pipeline.train)
         self._recipe, self._train, self._lengths = recipe, pipeline.train, lengths
         self._ranks, self._progress = ranks, Progress()
         self.repeated = self.dropped = 0
@@ -70,7 +70,7 @@ class BatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         start = self._progress.start
         if not start.ended:
-            for indices, position in self._share(start):
+            for indices, position in self._plan(start):
                 self._progress.reach(position)
                 yield indices
         self._progress.finish(start)
@@ -103,7 +103,7 @@ class BatchSampler(Sampler[list[int]]):
         data = digests.of_arrays([self._lengths.rejected, *by])
         return {"recipe": digests.of_batches(self._recipe, self._train), "data": data}
 
-    def _share(self, start: Position) -> Share:
-        share = self._planner.share(start.epoch, *self._ranks.current(), start.legs)
+    def _plan(self, start: Position) -> RankEpoch:
+        share = self._planner.plan(start.epoch, *self._ranks.current(), start.history)
         self.repeated, self.dropped = share.repeated, share.dropped
         return share

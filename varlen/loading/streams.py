@@ -27,9 +27,9 @@ from varlen.loading.feeds import Run, collate
 from varlen.loading.lengths import planner_inputs, promised
 from varlen.loading.ranks import Ranks
 from varlen.loading.workers import Job, chunk_size
-from varlen.sampling.planner import Planner
+from varlen.sampling.planner import EpochPlanner
 from varlen.sampling.progress import Position, Progress, whole_number
-from varlen.sampling.share import Note
+from varlen.sampling.rank_epoch import StepRecord
 
 CHUNKS_IN_A_BUFFER = 16
 _BUILT: Counter[str] = Counter()
@@ -64,7 +64,7 @@ class StreamFeed:
         pipeline = self.job.pipeline
         return {"recipe": digests.of_batches(pipeline.recipe, pipeline.train), "data": "stream"}
 
-    def steps(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, Note]]:
+    def steps(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
         rank, world_size = self._ranks.current()
         # Whole rounds of full batches, so that a buffer's end leaves nothing over.
         full_round = (self.job.pipeline.recipe.batching.batch_size or 1) * world_size
@@ -116,7 +116,7 @@ class _Streaming(Job):
         with seen_as(SimpleNamespace(id=0, num_workers=1, seed=info.seed, dataset=self.dataset)):
             init(0)
 
-    def run(self, ticket: tuple[_Pass, int]) -> tuple[Batch | None, Note] | None:
+    def run(self, ticket: tuple[_Pass, int]) -> tuple[Batch | None, StepRecord] | None:
         this, step = ticket
         if self._steps is None or this.number != self._pass:
             self.close()
@@ -137,8 +137,8 @@ class _Streaming(Job):
             self._steps.close()
         self._steps = None
 
-    def _plan(self, this: _Pass) -> Generator[tuple[Buffer, Any, Note], None, None]:
-        pipeline, (epoch, legs, _, mark) = self.pipeline, this.start
+    def _plan(self, this: _Pass) -> Generator[tuple[Buffer, Any, StepRecord], None, None]:
+        pipeline, (epoch, history, _, mark) = self.pipeline, this.start
         recipe, source = pipeline.recipe, _whole(self.dataset, this.world_size)
         if pipeline.train and recipe.batching.shuffle and hasattr(source, "set_epoch"):
             source.set_epoch(epoch)
@@ -146,18 +146,22 @@ class _Streaming(Job):
             start = buffer.mark["start"]
             inputs = planner_inputs(pipeline, buffer.lengths)
             key = [recipe.seed, start]
-            planner = Planner(recipe.batching, *inputs, key, train=pipeline.train, trials=[epoch], offset=start)
-            share = planner.share(epoch, this.rank, this.world_size, legs)
+            planner = EpochPlanner(recipe.batching, inputs, key, train=pipeline.train, trials=[epoch], offset=start)
+            share = planner.plan(epoch, this.rank, this.world_size, history)
             for places, after in share:
-                yield buffer, places, share.note(Position(epoch, after.legs, after.ended and buffer.last, buffer.mark))
+                yield (
+                    buffer,
+                    places,
+                    share.record(Position(epoch, after.history, after.ended and buffer.last, buffer.mark)),
+                )
             if buffer.last and not share.batches:
-                yield buffer, None, share.note(Position(epoch, share.legs, True, buffer.mark))
-            elif not (share.batches or legs):
+                yield buffer, None, share.record(Position(epoch, share.history, True, buffer.mark))
+            elif not (share.batches or history):
                 raise VarlenError(
                     f"a buffer of {len(buffer.samples)} samples does not make one round of batches, so "
                     "batching.drop_last would drop the whole stream. Raise buffer_size"
                 )
-            legs = ()
+            history = ()
 
 
 def _whole(source: Any, world_size: int) -> Any:

@@ -17,7 +17,7 @@ def positions(count: int) -> np.ndarray:
     return np.arange(count, dtype=_index_type(count))
 
 
-def rising(keys: np.ndarray) -> np.ndarray:
+def radix_argsort(keys: np.ndarray) -> np.ndarray:
     """The stable order of keys that are not negative, in linear time: a radix sort, 16 bits a pass."""
     order = np.argsort(keys.astype(np.uint16), kind="stable").astype(_index_type(len(keys)))
     for shift in range(16, int(keys.max(initial=0)).bit_length(), 16):
@@ -30,18 +30,18 @@ class Batches:
     """Batch `i` is `samples[starts[i]:stops[i]]`. Reordering or splitting batches moves no sample.
 
     Attributes:
-        seams: where each packed row starts in `samples`; None when every sample is a row.
+        row_starts: where each packed row starts in `samples`; None when every sample is a row.
     """
 
     samples: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
-    seams: np.ndarray | None = None
+    row_starts: np.ndarray | None = None
 
     @classmethod
-    def cut(cls, samples: np.ndarray, starts: np.ndarray, seams: np.ndarray | None = None) -> Batches:
+    def cut(cls, samples: np.ndarray, starts: np.ndarray, row_starts: np.ndarray | None = None) -> Batches:
         """Batches that follow each other without a gap, to the end of `samples`."""
-        return cls(samples, starts, np.append(starts, len(samples))[1:], seams)
+        return cls(samples, starts, np.append(starts, len(samples))[1:], row_starts)
 
     @classmethod
     def join(cls, parts: Sequence[Batches]) -> Batches:
@@ -74,9 +74,9 @@ class Batches:
     @property
     def rows(self) -> np.ndarray:
         """The rows in each batch."""
-        if self.seams is None:
+        if self.row_starts is None:
             return self.sizes
-        return np.searchsorted(self.seams, self.stops) - np.searchsorted(self.seams, self.starts)
+        return np.searchsorted(self.row_starts, self.stops) - np.searchsorted(self.row_starts, self.starts)
 
     def take(self, which: np.ndarray | slice) -> Batches:
         """These batches, in this order."""
@@ -87,7 +87,7 @@ class Batches:
         edges = np.union1d(self.starts, self.stops)
         edges = edges[edges < len(self.samples)]
         place = np.searchsorted(edges, self.starts)
-        if self.seams is not None:
+        if self.row_starts is not None:
             return np.add.reduceat(widths[0][self.samples], edges, dtype=np.int64)[place]
         widest = [np.maximum.reduceat(field[self.samples], edges)[place] for field in widths]
         return self.sizes * np.sum(widest, axis=0, dtype=np.int64)
@@ -105,13 +105,17 @@ class Batches:
         return batches
 
     def _split_rows(self, count: int) -> Batches:
-        pieces = replace(self, seams=None).split(count)
-        return replace(pieces, seams=np.sort(pieces.starts))
+        pieces = replace(self, row_starts=None).split(count)
+        return replace(pieces, row_starts=np.sort(pieces.starts))
 
     def _halve(self, most: int) -> Batches:
         rows = self.rows
         chosen = np.argsort(-rows, kind="stable")[:most]
         chosen = np.sort(chosen[rows[chosen] > 1])
         starts, half = self.starts[chosen], (rows[chosen] + 1) // 2
-        cuts = starts + half if self.seams is None else self.seams[np.searchsorted(self.seams, starts) + half]
+        cuts = (
+            starts + half
+            if self.row_starts is None
+            else self.row_starts[np.searchsorted(self.row_starts, starts) + half]
+        )
         return replace(self, starts=np.insert(self.starts, chosen + 1, cuts), stops=np.insert(self.stops, chosen, cuts))

@@ -11,19 +11,18 @@ import numpy as np
 
 from varlen.errors import SampleError, VarlenError
 from varlen.recipe.batching import Batching
+from varlen.sampling.assignment import RankAssigner
 from varlen.sampling.batches import Batches, positions
-from varlen.sampling.dealing import Dealer
-from varlen.sampling.forming import TRIAL_EPOCHS, Former, budget_of
-from varlen.sampling.progress import Legs
-from varlen.sampling.share import Share
+from varlen.sampling.builder import TRIAL_EPOCHS, BatchBuilder, budget_of
+from varlen.sampling.items import Items
+from varlen.sampling.progress import WorldSizeHistory
+from varlen.sampling.rank_epoch import RankEpoch
 
 
-class Planner:
+class EpochPlanner:
     """Plans epochs. It keeps a few arrays of one number a sample, which forked workers never touch.
 
     Args:
-        lengths, widths: `[fields, samples]`: real steps, and the width in a batch of its own.
-        reasons: for each sample, why it is rejected; 0 if it is kept.
         key: the seed of every draw.
         offset: the data set index of the first sample, for messages.
     """
@@ -31,9 +30,7 @@ class Planner:
     def __init__(
         self,
         batching: Batching,
-        lengths: np.ndarray,
-        widths: np.ndarray,
-        reasons: np.ndarray,
+        items: Items,
         key: Sequence[int],
         *,
         train: bool = True,
@@ -44,8 +41,9 @@ class Planner:
             batching = replace(
                 batching, shuffle=False, drop_last=False, max_padding=1, buckets=None, bucket_shares=None
             )
+        lengths, widths, reasons = items.lengths, items.widths, items.reasons
         self._key, self._shuffle = key, batching.shuffle
-        self._dealer = Dealer(batching.drop_last, batching.uneven, train)
+        self._assigner = RankAssigner(batching.drop_last, batching.uneven, train)
         self._rejected = reasons[reasons > 0]
         planned = _fitting(batching, widths, reasons == 0, offset)
         self._never_full = len(reasons) - len(self._rejected) - int(planned.sum())
@@ -53,31 +51,31 @@ class Planner:
         if self._planned is not None:
             lengths, widths = lengths[:, planned], widths[:, planned]
         self._widths = widths
-        self._former = Former(batching, lengths, widths, key, train=train, trials=trials)
+        self._builder = BatchBuilder(batching, lengths, widths, key, train=train, trials=trials)
 
     def steps(self, world_size: int) -> int:
         """The steps that each rank takes in an epoch."""
-        return self._dealer.steps(self._former.count, self._former.size, world_size)
+        return self._assigner.steps(self._builder.count, self._builder.size, world_size)
 
-    def share(self, epoch: int, rank: int, world_size: int, legs: Legs = ()) -> Share:
-        """What `rank` has still to do in `epoch`. Costs one plan, however far `legs` have come."""
-        if not legs or legs[-1][0] != world_size:
-            legs = (*legs, (world_size, 0))
-        first_size = legs[0][0]
+    def plan(self, epoch: int, rank: int, world_size: int, history: WorldSizeHistory = ()) -> RankEpoch:
+        """What `rank` has still to do in `epoch`. Costs one plan, however far `history` have come."""
+        if not history or history[-1][0] != world_size:
+            history = (*history, (world_size, 0))
+        first_size = history[0][0]
         steps = self.steps(first_size)
-        batches = self._ordered(self._former.form(epoch, steps * first_size), epoch)
-        deal = self._dealer.deal(batches, steps, first_size, self._widths)
-        due, rejected = self._former.size + self._never_full, self._rejected
-        for (_, taken), (size, _) in pairwise(legs):
+        batches = self._ordered(self._builder.form(epoch, steps * first_size), epoch)
+        deal = self._assigner.assign(batches, steps, first_size, self._widths)
+        due, rejected = self._builder.size + self._never_full, self._rejected
+        for (_, taken), (size, _) in pairwise(history):
             batches = deal.after(_within(taken, deal.steps))
             due, rejected = batches.size, rejected[len(rejected) * taken // max(deal.steps, 1) :]
-            deal = self._dealer.deal(batches, self._dealer.steps(len(batches), due, size), size, self._widths)
-        _within(legs[-1][1], deal.steps)
+            deal = self._assigner.assign(batches, self._assigner.steps(len(batches), due, size), size, self._widths)
+        _within(history[-1][1], deal.steps)
         own = deal.batches.take(slice(rank, None, world_size))
         if self._planned is not None:
             own = replace(own, samples=self._planned[own.samples])
         once = deal.after(0).size
-        share = Share(own, epoch, legs, rank, rejected, repeated=deal.batches.size - once, dropped=due - once)
+        share = RankEpoch(own, epoch, history, rank, rejected, repeated=deal.batches.size - once, dropped=due - once)
         self._warn_of_losses(share, world_size)
         return share
 
@@ -87,7 +85,7 @@ class Planner:
             return batches.take(np.random.default_rng([*self._key, epoch, 0, 2]).permutation(len(batches)))
         return batches.take(np.argsort(batches.samples[batches.starts]))
 
-    def _warn_of_losses(self, share: Share, world_size: int) -> None:
+    def _warn_of_losses(self, share: RankEpoch, world_size: int) -> None:
         """Say what a plan repeats or leaves out, beyond the remainder that `drop_last` is for."""
         if self._never_full:
             warnings.warn(
@@ -95,9 +93,9 @@ class Planner:
                 "their width would pass max_tokens. Remove drop_last or batch_size to keep them",
                 stacklevel=2,
             )
-        if share.repeated or (share.dropped and not self._dealer.drop_last):
+        if share.repeated or (share.dropped and not self._assigner.drop_last):
             warnings.warn(
-                f"batching.uneven is {self._dealer.uneven}: to give {world_size} ranks the same number of steps, "
+                f"batching.uneven is {self._assigner.uneven}: to give {world_size} ranks the same number of steps, "
                 f"{share.repeated or share.dropped} samples are {'repeated' if share.repeated else 'dropped'}",
                 stacklevel=2,
             )

@@ -10,7 +10,7 @@ from varlen.errors import VarlenError, brief
 
 STATE_VERSION = 1
 
-Legs = tuple[tuple[int, int], ...]
+WorldSizeHistory = tuple[tuple[int, int], ...]
 """How far an epoch has come: a world size and the steps taken with it, for each size it has had."""
 
 
@@ -19,11 +19,11 @@ class Position(NamedTuple):
 
     Attributes:
         ended: the epoch's last batch has been handed over.
-        buffer: in a stream, the buffer that `legs` count steps in.
+        buffer: in a stream, the buffer that `history` count steps in.
     """
 
     epoch: int = 0
-    legs: Legs = ()
+    history: WorldSizeHistory = ()
     ended: bool = False
     buffer: dict[str, Any] | None = None
 
@@ -62,8 +62,8 @@ class Progress:
 
     def state(self, identity: Mapping[str, str]) -> dict[str, Any]:
         """`now`, with the digests of what it is a position in."""
-        epoch, legs, ended, buffer = self.now
-        steps = [{"world_size": size, "steps": taken} for size, taken in legs]
+        epoch, history, ended, buffer = self.now
+        steps = [{"world_size": size, "steps": taken} for size, taken in history]
         state = {"version": STATE_VERSION, **identity, "epoch": epoch, "ended": ended, "taken": steps}
         return state if buffer is None else {**state, "buffer": dict(buffer)}
 
@@ -101,7 +101,7 @@ def _read(state: Mapping[str, Any]) -> Position:
             "Use the varlen that saved it, or a later one"
         )
     try:
-        legs = tuple(
+        history = tuple(
             (whole_number("world_size", leg["world_size"], 1), whole_number("steps", leg["steps"]))
             for leg in state["taken"]
         )
@@ -113,6 +113,6 @@ def _read(state: Mapping[str, Any]) -> Position:
                 "check": str(buffer["check"]),
                 "source": buffer["source"],
             }
-        return Position(whole_number("epoch", state["epoch"]), legs, bool(state["ended"]), buffer)
+        return Position(whole_number("epoch", state["epoch"]), history, bool(state["ended"]), buffer)
     except (KeyError, TypeError, VarlenError) as error:
         raise VarlenError(f"the state is damaged ({type(error).__name__}: {error}). {remedy}") from None

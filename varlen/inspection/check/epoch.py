@@ -19,7 +19,8 @@ from varlen.inspection.chunks import Chunk
 from varlen.inspection.lengths import quantiles
 from varlen.layout.place import Placement
 from varlen.sampling.batches import Batches
-from varlen.sampling.planner import Planner
+from varlen.sampling.items import Items
+from varlen.sampling.planner import EpochPlanner
 
 _USUAL_BATCH = 32
 
@@ -95,8 +96,10 @@ class Epoch:
         if over.all():
             return summary
         try:
-            planner = Planner(batching, lengths, widths, over.astype(np.uint8), (self._pipeline.recipe.seed,))
-            batches = planner.share(0, 0, 1).batches
+            planner = EpochPlanner(
+                batching, Items(lengths, widths, over.astype(np.uint8)), (self._pipeline.recipe.seed,)
+            )
+            batches = planner.plan(0, 0, 1).batches
         except VarlenError as error:
             findings.add("error", "batching", None, None, str(error))
             return summary

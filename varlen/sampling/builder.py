@@ -8,11 +8,11 @@ import numpy as np
 
 from varlen.errors import RecipeError
 from varlen.recipe.batching import Batching
-from varlen.sampling.bands import Bands
 from varlen.sampling.batches import Batches
-from varlen.sampling.buckets import Buckets, quantile_boundaries
 from varlen.sampling.budget import UNLIMITED, Budget
-from varlen.sampling.packing import Packs
+from varlen.sampling.strategies.bands import Bands
+from varlen.sampling.strategies.buckets import Buckets, quantile_boundaries
+from varlen.sampling.strategies.packing import Packs
 
 # Where chance decides how many batches an epoch needs, these epochs set the number for all.
 TRIAL_EPOCHS = (0, 1, 2, 3)
@@ -32,7 +32,7 @@ def budget_of(batching: Batching) -> Budget:
     return Budget(budget.rows_in(width), width)
 
 
-class Former:
+class BatchBuilder:
     """Forms each epoch's batches, before they are ordered and dealt to ranks.
 
     Args:

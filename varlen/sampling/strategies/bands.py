@@ -24,7 +24,7 @@ import numpy as np
 
 from varlen.sampling.batches import Batches
 from varlen.sampling.budget import Budget
-from varlen.sampling.runs import Runs
+from varlen.sampling.strategies.runs import Runs
 
 # How far the cuts stand into their bands in successive epochs, as a share of a band.
 PHASES = (0.1, 0.5, 0.9, 0.3, 0.7)

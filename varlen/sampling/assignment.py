@@ -11,7 +11,7 @@ from varlen.sampling.batches import Batches
 
 
 @dataclass(frozen=True)
-class Deal:
+class Assignment:
     """Step `s` of rank `r` is batch `s * world_size + r`.
 
     Attributes:
@@ -32,7 +32,7 @@ class Deal:
 
 
 @dataclass(frozen=True)
-class Dealer:
+class RankAssigner:
     """The recipe's rules for dealing. With `train` false, order is kept and no sample is repeated or lost."""
 
     drop_last: bool
@@ -54,7 +54,7 @@ class Dealer:
             )
         return down if self.uneven == "drop" and self.train else up
 
-    def deal(self, batches: Batches, steps: int, world_size: int, widths: np.ndarray) -> Deal:
+    def assign(self, batches: Batches, steps: int, world_size: int, widths: np.ndarray) -> Assignment:
         """Bring `batches`, which are in the order wanted, to `steps` rounds of like cost."""
         count = steps * world_size
         if len(batches) > count:
@@ -68,7 +68,7 @@ class Dealer:
         starts, stops = np.resize(batches.starts, count), np.resize(batches.stops, count)
         if not self.train:
             stops[len(batches) :] = starts[len(batches) :]
-        return Deal(replace(batches, starts=starts, stops=stops), world_size, fillers)
+        return Assignment(replace(batches, starts=starts, stops=stops), world_size, fillers)
 
 
 def _like_costs(costs: np.ndarray, world_size: int) -> np.ndarray:

@@ -4,36 +4,36 @@ import pytest
 from tests.sampling.helpers import flat, in_step_order, lists, on_ranks, recipe
 from varlen.errors import VarlenError
 from varlen.loading import build_sampler
+from varlen.sampling.assignment import RankAssigner
 from varlen.sampling.batches import Batches, positions
-from varlen.sampling.dealing import Dealer
 
 
 @pytest.mark.parametrize(
-    ("dealer", "batches", "samples", "steps"),
+    ("assigner", "batches", "samples", "steps"),
     [
-        (Dealer(False, "raise", True), 4, 4, 2),
-        (Dealer(False, "raise", True), 5, 6, 3),
-        (Dealer(False, "repeat", True), 5, 5, 3),
-        (Dealer(False, "drop", True), 5, 5, 2),
-        (Dealer(False, "drop", False), 5, 5, 3),
-        (Dealer(True, "raise", True), 5, 50, 2),
+        (RankAssigner(False, "raise", True), 4, 4, 2),
+        (RankAssigner(False, "raise", True), 5, 6, 3),
+        (RankAssigner(False, "repeat", True), 5, 5, 3),
+        (RankAssigner(False, "drop", True), 5, 5, 2),
+        (RankAssigner(False, "drop", False), 5, 5, 3),
+        (RankAssigner(True, "raise", True), 5, 50, 2),
     ],
 )
-def test_steps(dealer, batches, samples, steps):
-    assert dealer.steps(batches, samples, 2) == steps
+def test_steps(assigner, batches, samples, steps):
+    assert assigner.steps(batches, samples, 2) == steps
 
 
 def test_rounds_hold_like_costs_and_follow_the_order_given():
     widths = np.array([[50, 1, 9, 51, 2, 8, 30]])
-    deal = Dealer(False, "repeat", True).deal(Batches.cut(positions(7), np.arange(7)), 4, 2, widths)
+    deal = RankAssigner(False, "repeat", True).assign(Batches.cut(positions(7), np.arange(7)), 4, 2, widths)
     assert flat(lists(deal.batches)) == [0, 3, 1, 4, 2, 5, 6, 0]
     assert (deal.steps, deal.fillers, flat(lists(deal.after(2)))) == (4, 1, [2, 5, 6])
 
 
 def test_uneven_drops_the_smallest_and_drop_last_the_last():
     batches, widths = Batches.cut(positions(5), np.array([0, 1, 3])), np.ones((1, 5), dtype=int)
-    assert lists(Dealer(False, "drop", True).deal(batches, 1, 2, widths).batches) == [[1, 2], [3, 4]]
-    assert lists(Dealer(True, "drop", True).deal(batches, 1, 2, widths).batches) == [[0], [1, 2]]
+    assert lists(RankAssigner(False, "drop", True).assign(batches, 1, 2, widths).batches) == [[1, 2], [3, 4]]
+    assert lists(RankAssigner(True, "drop", True).assign(batches, 1, 2, widths).batches) == [[0], [1, 2]]
 
 
 def test_five_batches_on_two_ranks_take_equal_steps():

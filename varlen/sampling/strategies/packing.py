@@ -11,7 +11,7 @@ from operator import mul
 
 import numpy as np
 
-from varlen.sampling.batches import Batches, positions, rising
+from varlen.sampling.batches import Batches, positions, radix_argsort
 from varlen.sampling.budget import Budget
 
 # A large data set repeats each row's pattern of lengths, so that about this many samples are searched through.
@@ -37,17 +37,17 @@ class Packs:
     def form(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
         """The batches of one draw."""
         rng = np.random.default_rng(0) if self.steady else rng
-        samples, seams = self._tightly(rng) if self._tight else self._in_order()
-        return Batches.cut(samples, seams[:: self._rows], seams)
+        samples, row_starts = self._tightly(rng) if self._tight else self._in_order()
+        return Batches.cut(samples, row_starts[:: self._rows], row_starts)
 
     def _in_order(self) -> tuple[np.ndarray, np.ndarray]:
         """Open a row when the next sample does not fit, as the collator does. Costs one step a row."""
         ends = np.append(0, np.cumsum(self._lengths, dtype=np.int64))
-        seams, start = [], 0
+        row_starts, start = [], 0
         while start < self.size:
-            seams.append(start)
+            row_starts.append(start)
             start = int(ends.searchsorted(ends[start] + self._width, side="right")) - 1
-        return positions(self.size), np.array(seams)
+        return positions(self.size), np.array(row_starts)
 
     def _tightly(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Start each row with the longest sample left, and fill it with a random subset that sums up.
@@ -65,12 +65,12 @@ class Packs:
         places = np.fromiter(rows, self._lengths.dtype, self.size)
         samples = rng.permutation(positions(self.size))
         packed = np.empty_like(samples)
-        packed[rising(places)] = samples[rising(self._lengths[samples])]
+        packed[radix_argsort(places)] = samples[radix_argsort(self._lengths[samples])]
 
-        by_batch = rising(rng.permutation(len(sizes)) // self._rows)
+        by_batch = radix_argsort(rng.permutation(len(sizes)) // self._rows)
         starts, sizes = (np.cumsum(sizes) - sizes)[by_batch], sizes[by_batch]
-        seams = np.cumsum(sizes) - sizes
-        return packed[np.repeat(starts - seams, sizes) + positions(self.size)], seams
+        row_starts = np.cumsum(sizes) - sizes
+        return packed[np.repeat(starts - row_starts, sizes) + positions(self.size)], row_starts
 
 
 class _Pool:

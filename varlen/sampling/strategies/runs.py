@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from varlen.sampling.batches import rising
+from varlen.sampling.batches import radix_argsort
 
 GRADES = 2048
 
@@ -93,7 +93,7 @@ def _log_factorial(number: np.ndarray) -> np.ndarray:
 
 def _line_up(widths: np.ndarray, batches: float) -> np.ndarray:
     """Sort by each sample's widest field. With several fields, lay the line in strips if that is tighter."""
-    by_widest = rising(widths.max() - widths.max(axis=0))
+    by_widest = radix_argsort(widths.max() - widths.max(axis=0))
     if len(widths) == 1:
         return by_widest
     widths = widths[np.argsort(-np.ptp(widths, axis=1), kind="stable")]

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varlen.sampling.batches import Batches, rising
+from varlen.sampling.batches import Batches, radix_argsort
 from varlen.sampling.budget import Budget
 
 
 def quantile_boundaries(lengths: np.ndarray, count: int) -> np.ndarray:
     """The inclusive upper boundaries of `count` buckets of like size. Equal lengths stay together."""
     lasts = -(-np.arange(1, count) * len(lengths) // count) - 1
-    return lengths[rising(lengths)[lasts]]
+    return lengths[radix_argsort(lengths)[lasts]]
 
 
 class Buckets:
@@ -46,7 +46,7 @@ class Buckets:
         sizes = np.bincount(bucket, minlength=len(boundaries) + 1)
         # A bucket with any share at all is never rounded away.
         drawn = sizes if shares is None else np.maximum(np.rint(sizes * shares), (sizes * shares) > 0)
-        members = np.split(rising(bucket), np.cumsum(sizes)[:-1])
+        members = np.split(radix_argsort(bucket), np.cumsum(sizes)[:-1])
         self._buckets = [(samples, int(count)) for samples, count in zip(members, drawn) if count]
         self.size = int(drawn.sum())
         self.steady = not self.size or bool(budget.fixed_rows(widths)) or not (shuffle or shares)
