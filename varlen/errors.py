@@ -27,6 +27,7 @@ REASONS = (
     "corrupt_file",
     "too_large",
     "invalid",
+    "geometry",
 )
 
 

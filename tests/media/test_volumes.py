@@ -79,8 +79,8 @@ def test_a_gzipped_nifti_with_a_wrong_checksum(tmp_path):
         {"byteorder": ">", "bigtiff": True},
         {"compression": "zlib", "tile": (16, 16)},
         {"truncate": True},
-        {"imagej": True, "truncate": True, "byteorder": ">"},
-        {"ome": True},
+        {"imagej": True, "truncate": True, "byteorder": ">", "metadata": {"axes": "ZYX"}},
+        {"ome": True, "metadata": {"axes": "TYX"}},
         {"volumetric": True, "tile": (16, 16)},
     ],
 )

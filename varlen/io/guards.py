@@ -55,7 +55,7 @@ def check_size(limit: Limit, what: str, size: int) -> None:
         raise SampleError(limit.refusal(what, size), "too_large")
 
 
-def check_volume(path: Path, shape: Sequence[int], dtype: np.dtype) -> None:
+def check_volume(path: Path | str, shape: Sequence[int], dtype: np.dtype) -> None:
     """Refuse an array that a header describes, unless it holds real numbers and is within the limit."""
     if dtype.kind not in "biuf":
         raise SampleError(f"{named(path)} holds {dtype} values. Save it with real numbers", "wrong_type")

@@ -1,10 +1,10 @@
-"""`.npy` files, and any other array that lies in a file as it would in memory."""
+"""`.npy` files, memory-mapped by NumPy."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -13,31 +13,29 @@ from varlen.io.guards import check_volume, check_whole, decoding, named
 from varlen.io.source import Source, Steps
 
 
-def open_npy(path: Path) -> Source:
+def open_npy(path: Path) -> NpyFile:
     """The array in a `.npy` file, of any rank, with its first axis varying. Nothing is unpickled."""
     with decoding(path, "a .npy array"), path.open("rb") as file:
         old = np.lib.format.read_magic(file) == (1, 0)
         header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = header(file)
+        shape, _, dtype = header(file)
         if not shape:
             raise SampleError(f"{named(path)} holds one number. Save an array of steps", "wrong_shape")
-        return Mapped(path, file.tell(), dtype, shape, "F" if fortran else "C")
-
-
-class Mapped(Source):
-    """An array at `offset` in a file. Each `take` maps it anew, and touches only the pages that it keeps."""
-
-    def __init__(
-        self, path: Path, offset: int, dtype: np.dtype, shape: tuple[int, ...], order: Literal["C", "F"] = "C"
-    ) -> None:
         check_volume(path, shape, dtype)
-        check_whole(path, offset + math.prod(shape) * dtype.itemsize)
-        self._path, self._offset, self.dtype, self._order = path, offset, dtype, order
-        self.shape = shape
+        check_whole(path, file.tell() + math.prod(shape) * dtype.itemsize)
+    return NpyFile(path, shape, dtype)
+
+
+class NpyFile(Source):
+    """Each read maps the file anew, and touches only the pages that it keeps."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._path, self.shape, self.dtype = path, shape, dtype
 
     def take(self, steps: Steps) -> np.ndarray:
-        if 0 in self.shape:
-            return np.zeros(self.shape, self.dtype)[steps]
-        with decoding(self._path, "an array"):
-            mapped = np.memmap(self._path, self.dtype, "r", self._offset, self.shape, self._order)
-            return np.array(mapped[steps])  # a view would keep the file open
+        return self.select(lambda array: array[steps])
+
+    def select(self, part: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """A copy of what `part` picks from the whole array. A view would keep the file open."""
+        with decoding(self._path, "a .npy array"):
+            return np.array(part(np.load(self._path, mmap_mode="r" if all(self.shape) else None)))

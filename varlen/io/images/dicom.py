@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -16,8 +15,15 @@ from varlen._util.extras import require
 from varlen._util.limits import VOLUME_BYTES
 from varlen.errors import MissingExtraError, SampleError
 from varlen.io.guards import check_size, check_volume, check_whole, corrupt, decoding, named
-from varlen.io.images.dicom_order import Frame, in_order
-from varlen.io.source import Source, Steps
+from varlen.io.images.dicom_header import FrameHeader
+from varlen.io.images.dicom_order import DicomFrame, ValueMap, in_order, series_geometry
+from varlen.io.images.stack import Stack
+from varlen.io.images.views import inverted
+from varlen.io.source import Steps
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+    from pydicom.dataelem import RawDataElement
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
 _DEFLATED = "1.2.840.10008.1.2.1.99"
@@ -29,8 +35,8 @@ def is_dicom(head: bytes) -> bool:
     return head[128:132] == b"DICM" or (head[:2] in (b"\x02\0", b"\x08\0") and head[3:4] == b"\0")
 
 
-class Dicom(Source):
-    """The frames of one series, by rising position, each rescaled by its own slope and intercept.
+class DicomSeries(Stack):
+    """The frames of one series, by rising position, each with the values that its own header defines.
 
     `origin` names the series in messages. With `whole`, a gap that a lost slice would leave is an error.
     """
@@ -40,13 +46,17 @@ class Dicom(Source):
         if not frames:
             raise SampleError(f"{named(origin)} holds no DICOM image. Give a series' folder", "wrong_type")
         self._frames = in_order(frames, origin, whole)
-        self._dtype = np.result_type(*{_rescaled_dtype(frame) for frame in frames})
+        self.dtype = np.result_type(*{_rescaled_dtype(frame) for frame in frames})
         self.shape = (len(frames), *frames[0].shape)
-        check_volume(origin, self.shape, self._dtype)
+        check_volume(origin, self.shape, self.dtype)
+        with np.errstate(all="ignore"):
+            self.geometry = series_geometry(self._frames)
 
-    def take(self, steps: Steps) -> np.ndarray:
+    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
         places = np.arange(len(self))[steps].tolist()
-        out = np.empty((len(places), *self.shape[1:]), self._dtype)
+        out = np.empty(
+            (len(places), *self.shape[1:-2], rows.stop - rows.start, columns.stop - columns.start), self.dtype
+        )
         by_file = defaultdict(list)
         for target, place in zip(out, places):
             by_file[self._frames[place].path].append((self._frames[place], target))
@@ -55,27 +65,33 @@ class Dicom(Source):
                 decoded = _pixels(path, [frame.place for frame, _ in wanted], wanted[0][0].seekable)
                 for (frame, target), pixels in zip(wanted, decoded, strict=True):
                     pixels = np.moveaxis(pixels, 2, 0) if pixels.ndim == 3 else pixels
-                    if pixels.shape != target.shape:
-                        raise corrupt(path, f"has pixels of shape {pixels.shape}, and promises {target.shape}")
-                    target[...] = pixels
-                    if (frame.slope, frame.intercept) != (1, 0):
-                        target *= frame.slope
-                        target += frame.intercept
+                    if pixels.shape != frame.shape:
+                        raise corrupt(path, f"has pixels of shape {pixels.shape}, and promises {frame.shape}")
+                    _write_values(target, pixels[..., rows, columns], frame.values)
         return out
 
 
-def _rescaled_dtype(frame: Frame) -> np.dtype:
+def _write_values(target: np.ndarray, stored: np.ndarray, values: ValueMap) -> None:
+    if values.table is not None:
+        stored = values.table.take(stored.astype(np.int64) - values.first, mode="clip")
+    target[...] = inverted(stored, values.inverted_bits) if values.inverted_bits else stored
+    if (values.slope, values.intercept) != (1, 0):
+        target *= values.slope
+        target += values.intercept
+
+
+def _rescaled_dtype(frame: DicomFrame) -> np.dtype:
     """The narrowest dtype that loses nothing: the stored one, float32 for CT's whole numbers, or float64."""
-    if (frame.slope, frame.intercept) == (1, 0):
-        return frame.dtype
-    whole = frame.slope.is_integer() and frame.intercept.is_integer()
-    largest = abs(frame.slope) * 256**frame.dtype.itemsize + abs(frame.intercept)
-    return np.dtype(np.float32 if whole and largest <= 2**24 else np.float64)
+    slope, intercept, table = frame.values.slope, frame.values.intercept, frame.values.table
+    if (slope, intercept) == (1, 0):
+        return frame.dtype if table is None else table.dtype
+    largest = abs(slope) * 256**frame.dtype.itemsize + abs(intercept)
+    return np.dtype(np.float32 if slope.is_integer() and intercept.is_integer() and largest <= 2**24 else np.float64)
 
 
-def _read(path: Path, **options: Any) -> Any:
+def _read(path: Path, defer_size: int | None = None) -> Dataset:
     pydicom = require("pydicom", "image", "Reading DICOM")
-    dataset = pydicom.dcmread(os.fspath(path), force=True, **options)
+    dataset = pydicom.dcmread(os.fspath(path), force=True, defer_size=defer_size)
     if "TransferSyntaxUID" not in dataset.file_meta:  # an old file, without the meta header
         dataset.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
     return dataset
@@ -90,7 +106,7 @@ def _pixels(path: Path, places: list[int], seekable: bool) -> Iterator[np.ndarra
         yield from pixels.iter_pixels(_read(path), indices=places)
 
 
-def _frames(path: Path, skip_others: bool) -> list[Frame]:
+def _frames(path: Path, skip_others: bool) -> list[DicomFrame]:
     """What the header says of each frame. Pixels are skipped, not read."""
     with decoding(path, "DICOM"):
         _check_inflated_size(path)
@@ -100,6 +116,12 @@ def _frames(path: Path, skip_others: bool) -> list[Frame]:
             if skip_others and _is_no_image(dataset):
                 return []
             raise corrupt(path, "has no pixel data: it is truncated, or is not an image")
+        if "MOSAIC" in (dataset.get("ImageType") or ()):
+            raise SampleError(
+                f"{named(path)} is a Siemens mosaic, which tiles a volume's slices into one picture. "
+                "Convert the series to NIfTI, as dcm2niix does",
+                "wrong_type",
+            )
         count = int(dataset.get("NumberOfFrames") or 1)
         channels = [int(dataset.SamplesPerPixel)] if dataset.SamplesPerPixel > 1 else []
         shape = (*channels, int(dataset.Rows), int(dataset.Columns))
@@ -108,43 +130,25 @@ def _frames(path: Path, skip_others: bool) -> list[Frame]:
         _check_pixels(path, dataset, key, count)
         seekable = count > 1 and bool(dataset.preamble) and dataset.file_meta.TransferSyntaxUID != _DEFLATED
         number = dataset.get("InstanceNumber")
-        common = {
-            "path": path,
-            "seekable": seekable,
-            "shape": shape,
-            "dtype": dtype.newbyteorder("="),
-            "series": str(dataset.get("SeriesInstanceUID", "")),
-            "number": int(number) if isinstance(number, int) else None,
-        }
-        return [Frame(place=place, **common, **_geometry(path, dataset, place)) for place in range(count)]
+        return [
+            DicomFrame(
+                path=path,
+                place=place,
+                seekable=seekable,
+                shape=shape,
+                dtype=dtype.newbyteorder("="),
+                series=str(dataset.get("SeriesInstanceUID", "")),
+                number=int(number) if isinstance(number, int) else None,
+                position=header.position(),
+                orientation=header.orientation(),
+                spacing=header.spacing(),
+                values=header.values(),
+            )
+            for place, header in enumerate(FrameHeader(path, dataset, place) for place in range(count))
+        ]
 
 
-def _geometry(path: Path, dataset: Any, place: int) -> dict[str, Any]:
-    """A frame's position, orientation and scale. Enhanced files hold them by frame, or for all in a group."""
-    own, shared = (dataset.get("PerFrameFunctionalGroupsSequence"), dataset.get("SharedFunctionalGroupsSequence"))
-    groups = ([own[place]] if own else []) + ([shared[0]] if shared else [])
-
-    def numbers(sequence: str, key: str, count: int) -> tuple[float, ...] | None:
-        for holder in [*(group.get(sequence)[0] for group in groups if group.get(sequence)), dataset]:
-            value = holder.get(key)
-            if value is not None and value != "":
-                found = tuple(map(float, value if count > 1 else [value]))
-                if len(found) != count or not all(map(math.isfinite, found)):
-                    raise corrupt(path, f"gives its {key} as {found}")
-                return found
-        return None
-
-    (slope,) = numbers("PixelValueTransformationSequence", "RescaleSlope", 1) or (1.0,)
-    (intercept,) = numbers("PixelValueTransformationSequence", "RescaleIntercept", 1) or (0.0,)
-    return {
-        "position": numbers("PlanePositionSequence", "ImagePositionPatient", 3),
-        "orientation": numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6),
-        "slope": slope,
-        "intercept": intercept,
-    }
-
-
-def _is_no_image(dataset: Any) -> bool:
+def _is_no_image(dataset: Dataset) -> bool:
     """Whether this is a DICOMDIR, a report or the like, as opposed to a slice that has lost its pixels."""
     kind = dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID")
     if not kind or "Rows" in dataset or len(dataset) == 0:
@@ -152,11 +156,11 @@ def _is_no_image(dataset: Any) -> bool:
     return kind.is_private or ("Storage" in kind.name and "Image" not in kind.name)
 
 
-def _check_pixels(path: Path, dataset: Any, key: str, count: int) -> None:
+def _check_pixels(path: Path, dataset: Dataset, key: str, count: int) -> None:
     """That the pixels are all there, or, if compressed, that something installed can decode them."""
     pixels = require("pydicom.pixels", "image", "Reading DICOM")
     syntax = dataset.file_meta.TransferSyntaxUID
-    element = dataset.get_item(key, keep_deferred=True)
+    element = cast("RawDataElement", dataset.get_item(key, keep_deferred=True))
     if syntax.is_compressed:
         decoder = pixels.get_decoder(syntax)
         if not decoder.is_available:

@@ -1,4 +1,4 @@
-"""The order of a DICOM series' frames, and whether they make one whole stack."""
+"""The order of a DICOM series' frames, whether they make one whole stack, and where that lies."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from varlen.errors import SampleError
 from varlen.io.guards import named
+from varlen.io.images.geometry import TOLERANCE, Geometry, grid
 
 _AXIAL = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 _SAME_PLACE = 1e-5  # mm
@@ -16,7 +17,17 @@ _SAME_DIRECTION = 0.02  # between direction cosines: about a degree
 _SAME_SPACING = 0.05  # as a share of the spacing
 
 
-class Frame(NamedTuple):
+class ValueMap(NamedTuple):
+    """How a frame's stored numbers become its values: by a lookup table, or by a slope and an intercept."""
+
+    slope: float = 1.0
+    intercept: float = 0.0
+    table: np.ndarray | None = None  # a modality LUT, whose first entry is for the stored number `first`
+    first: int = 0
+    inverted_bits: int = 0  # for MONOCHROME1, the bits of the range in which the numbers are mirrored
+
+
+class DicomFrame(NamedTuple):
     """What a header says of one frame."""
 
     path: Path
@@ -28,11 +39,11 @@ class Frame(NamedTuple):
     number: int | None
     position: tuple[float, ...] | None
     orientation: tuple[float, ...] | None
-    slope: float
-    intercept: float
+    spacing: tuple[float, ...] | None  # between rows, and between columns
+    values: ValueMap
 
 
-def in_order(frames: list[Frame], origin: Path, whole: bool) -> list[Frame]:
+def in_order(frames: list[DicomFrame], origin: Path, whole: bool) -> list[DicomFrame]:
     """Sort by position along the slice normal; without positions by instance number, else as given."""
     _check_alike(frames, origin)
     positioned = frames[0].position is not None
@@ -63,7 +74,24 @@ def in_order(frames: list[Frame], origin: Path, whole: bool) -> list[Frame]:
     return frames
 
 
-def _check_alike(frames: list[Frame], origin: Path) -> None:
+def series_geometry(frames: list[DicomFrame]) -> Geometry | None:
+    """The grid of frames that are in order; None if they lack a position, an orientation or a pixel spacing."""
+    first = frames[0]
+    if first.position is None or first.orientation is None or first.spacing is None:
+        return None
+    to_ras = np.array([-1.0, -1.0, 1.0])  # DICOM's coordinates grow to the left and the back
+    positions = np.array([frame.position for frame in frames]) * to_ras
+    along_row, along_column = np.reshape(first.orientation, (2, 3)) * to_ras
+    normal = np.cross(along_row, along_column)
+    step = (positions[-1] - positions[0]) / (len(frames) - 1) if len(frames) > 1 else normal
+    affine = np.eye(4)
+    affine[:3] = np.transpose([step, along_column * first.spacing[0], along_row * first.spacing[1], positions[0]])
+    upright_and_even = positions[0] + np.outer(np.arange(len(frames)), normal * (step @ normal))
+    regular = np.abs(positions - upright_and_even).max() <= TOLERANCE * min(first.spacing)
+    return grid(affine, (len(frames), *first.shape[-2:]), positions=None if regular else positions)
+
+
+def _check_alike(frames: list[DicomFrame], origin: Path) -> None:
     first = frames[0]
     for frame in frames:
         turn = max(abs(a - b) for a, b in zip(frame.orientation or _AXIAL, first.orientation or _AXIAL))
@@ -73,6 +101,8 @@ def _check_alike(frames: list[Frame], origin: Path) -> None:
             fault = f"slices of shapes {first.shape} and {frame.shape}"
         elif (frame.position is None) != (first.position is None):
             fault = "slices with a position and slices without"
+        elif any(abs(a - b) > 1e-3 * abs(b) for a, b in zip(frame.spacing or (), first.spacing or ())):
+            fault = f"slices with the pixel spacings {first.spacing} and {frame.spacing}"
         elif turn > _SAME_DIRECTION:
             fault = "slices of different orientations, such as a localizer"
         else:
@@ -84,7 +114,7 @@ def _check_alike(frames: list[Frame], origin: Path) -> None:
         )
 
 
-def _holes(frames: list[Frame], gaps: np.ndarray, positioned: bool) -> np.ndarray:
+def _holes(frames: list[DicomFrame], gaps: np.ndarray, positioned: bool) -> np.ndarray:
     """The gaps where a slice is missing. Scanners do change the spacing, so unevenness alone proves nothing.
 
     Where instance numbers count the slices, a hole is a skipped number at a gap unlike the usual one. Where
@@ -104,11 +134,11 @@ def _holes(frames: list[Frame], gaps: np.ndarray, positioned: bool) -> np.ndarra
     return np.flatnonzero(multiple & (ratios > 1.5) & around[:-2] & around[2:])
 
 
-def _numbered(frames: list[Frame]) -> bool:
+def _numbered(frames: list[DicomFrame]) -> bool:
     return len({frame.number for frame in frames} - {None}) == len(frames)
 
 
-def _pair(frames: list[Frame], place: int | np.integer) -> str:
+def _pair(frames: list[DicomFrame], place: int | np.integer) -> str:
     one, other = frames[place], frames[place + 1]
     if one.path == other.path:
         return f"frames {one.place + 1} and {other.place + 1} of {one.path.name!r}"

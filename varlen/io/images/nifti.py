@@ -1,65 +1,87 @@
-"""NIfTI volumes: nibabel reads the header, and the voxels are mapped or inflated."""
+"""NIfTI volumes, by nibabel: a plain file is memory-mapped, and a gzipped one is inflated whole."""
 
 from __future__ import annotations
 
 import gzip
 import math
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from varlen._util.extras import require
 from varlen.errors import SampleError
 from varlen.io.guards import check_volume, check_whole, corrupt, decoding, named
-from varlen.io.source import Source, Steps
+from varlen.io.images.geometry import FROM_NIFTI, Geometry, grid
+from varlen.io.images.stack import Stack
+from varlen.io.images.views import rescaled
+from varlen.io.source import Steps
+
+if TYPE_CHECKING:
+    from nibabel import Nifti1Image
+    from nibabel.arrayproxy import ArrayProxy
 
 SUFFIXES = (".nii", ".nii.gz", ".hdr", ".img")
+_MILLIMETRES = {1: 1000.0, 2: 1.0, 3: 0.001}  # by the header's code for metres, millimetres and microns
 
 
-class Nifti(Source):
-    """Axes (X, Y, Z) as [Z, X, Y]. Further axes, and the colours of an RGB volume, give [Z, C, X, Y]."""
+def open_nifti(path: Path) -> NiftiStack:
+    nibabel = require("nibabel", "image", "Reading NIfTI")
+    with decoding(path, "NIfTI"):
+        return NiftiStack(nibabel.load(path, mmap="r"), path)
 
-    def __init__(self, path: Path) -> None:
-        nibabel = require("nibabel", "image", "Reading NIfTI")
-        with decoding(path, "NIfTI"):
-            voxels = nibabel.load(path).dataobj
-            self._path = Path(voxels.file_like)  # the .img of a .hdr
-            self._offset, self._scale = int(voxels.offset), (float(voxels.slope), float(voxels.inter))
-            colours = len(voxels.dtype.names or "1")
-            self.dtype = voxels.dtype[0] if voxels.dtype.names else voxels.dtype
-            if min(voxels.shape, default=0) < 1:
-                raise corrupt(path, f"gives its shape as {voxels.shape}")
-            if len(voxels.shape) < 2:
-                raise SampleError(f"{named(path)} has one axis. Give a volume or a slice", "wrong_shape")
-            x, y, z, *more = (*map(int, voxels.shape), *[1] * (3 - len(voxels.shape)))
-            self._layout = (math.prod(more), z, y, x, colours)  # as it lies in the file
-            self.shape = (z, math.prod(more) * colours, x, y) if more or colours > 1 else (z, x, y)
-            check_volume(path, self.shape, self.dtype)
-            if self._scale != (1, 0):
-                check_volume(path, self.shape, np.dtype(np.float64))
-            self._size = math.prod(self.shape) * self.dtype.itemsize
-            self._gzipped = self._path.suffix.lower() == ".gz"
-            if not self._gzipped:
-                check_whole(self._path, self._offset + self._size)
 
-    def take(self, steps: Steps) -> np.ndarray:
-        with decoding(self._path, "NIfTI"):
-            if self._gzipped:
-                kept = self._inflate()[:, steps]
-            else:
-                kept = np.array(np.memmap(self._path, self.dtype, "r", self._offset, self._layout)[:, steps])
-            slices = kept.transpose(1, 0, 4, 3, 2).reshape(kept.shape[1], *self.shape[1:])
-            if self._scale == (1, 0):
-                return slices
-            with np.errstate(invalid="ignore", over="ignore"):
-                scaled = np.multiply(slices, self._scale[0], dtype=np.float64)
-                return np.add(scaled, self._scale[1], out=scaled)
+class NiftiStack(Stack):
+    """Axes (X, Y, Z) as `[Z, X, Y]`. Further axes, and the colours of an RGB volume, give `[Z, C, X, Y]`.
 
-    def _inflate(self) -> np.ndarray:
-        with gzip.open(self._path) as file:
-            file.seek(self._offset)
-            content = file.read(self._size)
-            file.read(1 << 20)  # gzip compares its checksum only on reaching the end
-        if len(content) < self._size:
-            raise corrupt(self._path, f"is truncated: it has {len(content):,} of {self._size:,} bytes of voxels")
-        return np.frombuffer(content, self.dtype).reshape(self._layout)
+    The image's voxels may be in a file or in memory. `origin` names it in messages.
+    """
+
+    from_file = FROM_NIFTI
+
+    def __init__(self, image: Nifti1Image, origin: Path | str = "the NIfTI image") -> None:
+        self._voxels = voxels = cast("ArrayProxy", image.dataobj)  # or an array, for an image in memory
+        self._origin = origin
+        self._scale = (float(getattr(voxels, "slope", 1)), float(getattr(voxels, "inter", 0)))
+        colours = len(voxels.dtype.names or "1")
+        self.dtype = voxels.dtype[0] if voxels.dtype.names else voxels.dtype
+        if min(voxels.shape, default=0) < 1:
+            raise corrupt(origin, f"gives its shape as {voxels.shape}")
+        if len(voxels.shape) < 2:
+            raise SampleError(f"{named(origin)} has one axis. Give a volume or a slice", "wrong_shape")
+        x, y, z, *more = (*map(int, voxels.shape), *[1] * (3 - len(voxels.shape)))
+        self.shape = (z, math.prod(more) * colours, x, y) if more or colours > 1 else (z, x, y)
+        check_volume(origin, self.shape, self.dtype)
+        if self._scale != (1, 0):
+            check_volume(origin, self.shape, np.dtype(np.float64))
+        file = getattr(voxels, "file_like", None)  # the .img of a .hdr
+        self._gzipped = isinstance(file, str) and file.lower().endswith(".gz")
+        if isinstance(file, str) and file.lower().endswith((".nii", ".img")):
+            check_whole(Path(file), int(voxels.offset) + math.prod(self.shape) * self.dtype.itemsize)
+        self.geometry = _geometry(image, self.size)
+
+    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
+        with decoding(self._origin, "NIfTI"):
+            voxels = self._unscaled()
+            kept = (voxels if voxels.ndim > 2 else voxels[..., None])[rows, columns][:, :, steps]
+            kept = np.array(kept) if isinstance(voxels, np.memmap) else kept  # a view would keep the file open
+        colours = np.stack([kept[name] for name in kept.dtype.names], 3) if kept.dtype.names else kept
+        channels = colours.reshape((*kept.shape[:3], *self.shape[1:-2]), order="F")
+        return rescaled(np.moveaxis(channels, (0, 1), (-2, -1)), *self._scale)
+
+    def _unscaled(self) -> np.ndarray:
+        voxels = self._voxels
+        if not self._gzipped:
+            return voxels if isinstance(voxels, np.ndarray) else voxels.get_unscaled()
+        with gzip.open(voxels.file_like) as file:
+            array = type(voxels)(file, (voxels.shape, voxels.dtype, voxels.offset), mmap=False).get_unscaled()
+            file.read(1 << 20)  # gzip compares its checksum only on reaching the end, where nibabel does not go
+        return array
+
+
+def _geometry(image: Nifti1Image, size: tuple[int, ...]) -> Geometry | None:
+    """None where the header sets neither of its two affines, and for Analyze files, whose flips are a guess."""
+    header = image.header
+    if image.affine is None or not (header.get("sform_code") or header.get("qform_code")):
+        return None
+    return grid(image.affine[:, [*FROM_NIFTI.axes, 3]], size, _MILLIMETRES.get(int(header["xyzt_units"]) % 8))

@@ -1,0 +1,129 @@
+"""Stacks made from other stacks: turned, joined as channels or rescaled. Each keeps partial reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from varlen.errors import SampleError
+from varlen.io.images.geometry import NO_TURN, Geometry, Turn
+from varlen.io.images.stack import Stack
+from varlen.io.source import Steps
+
+
+class StackView(Stack):
+    """A stack with the shape and geometry of another, until a subclass says otherwise."""
+
+    def __init__(self, stack: Stack) -> None:
+        self._stack = stack
+        self.shape, self.dtype = stack.shape, stack.dtype
+        self.geometry, self.from_file = stack.geometry, stack.from_file
+
+
+def turned(stack: Stack, turn: Turn) -> Stack:
+    """The stack with its axes transposed and flipped."""
+    return stack if turn == NO_TURN else _Turned(stack, turn)
+
+
+def aligned(stack: Stack, geometry: Geometry | None, turn: Turn, name: str) -> Stack:
+    """The stack in the axes of another, called `name`, which has `geometry` after it was given `turn`.
+
+    Where either has no geometry, the two are taken to have been stored alike, so this one gets the same turn.
+    """
+    if stack.geometry and geometry:
+        turn = stack.geometry.turn_to(geometry, name)
+    return turned(stack, turn)
+
+
+class _Turned(StackView):
+    def __init__(self, stack: Stack, turn: Turn) -> None:
+        super().__init__(stack)
+        self._turn = turn
+        slices, rows, columns = (stack.size[axis] for axis in turn.axes)
+        self.shape = (slices, *stack.shape[1:-2], rows, columns)
+        self.geometry = stack.geometry.turned(turn) if stack.geometry else None
+        self.from_file = stack.from_file.then(turn)
+
+    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
+        if not isinstance(steps, slice) and self._turn.axes[0]:  # they lie in the stored plane: read their span
+            first, last = (int(steps[0]), int(steps[-1])) if len(steps) else (0, -1)
+            return self.crop(slice(first, last + 1), rows, columns)[steps - first]
+        wanted = zip((steps, rows, columns), self._turn.flips, self.size)
+        box = [_mirrored(part, size) if flip else part for part, flip, size in wanted]
+        return self._turn.apply(self._stack.crop(*(box[axis] for axis in self._turn.inverse().axes)))  # type: ignore[arg-type]
+
+
+def _mirrored(steps: Steps, size: int) -> Steps:
+    return slice(size - steps.stop, size - steps.start) if isinstance(steps, slice) else size - 1 - steps[::-1]
+
+
+class Channels(StackView):
+    """Stacks on one grid as `[S, C, H, W]`, in the axes of the first. One with channels of its own adds them all."""
+
+    def __init__(self, stacks: Sequence[Stack], names: Sequence[str]) -> None:
+        placed = next((at for at, stack in enumerate(stacks) if stack.geometry), 0)
+        super().__init__(stacks[placed])
+        self._stacks = []
+        for stack, name in zip(stacks, names):
+            try:
+                stack = aligned(stack, self.geometry, NO_TURN, names[placed])
+            except SampleError as error:
+                raise SampleError(f"{name}: {error.cause}", error.reason) from None
+            if stack.size != self.size:
+                raise SampleError(
+                    f"{name} has {stack.size} slices, rows and columns, and {names[placed]} has {self.size}. "
+                    "Channels share one grid: resample them onto it",
+                    "geometry",
+                )
+            self._stacks.append(stack)
+        count = sum(stack.shape[1] if len(stack.shape) == 4 else 1 for stack in self._stacks)
+        self.shape = (len(self), count, *self.shape[-2:])
+
+    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
+        parts = [stack.crop(steps, rows, columns) for stack in self._stacks]
+        parts = [part if part.ndim == 4 else part[:, None] for part in parts]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+
+class Windowed(StackView):
+    """Values clipped to `low` and `high` and scaled to 0..1, computed in the float type `dtype`."""
+
+    def __init__(self, stack: Stack, low: float, high: float, dtype: np.dtype) -> None:
+        super().__init__(stack)
+        self._low, self._high, self._dtype = low, high, dtype
+
+    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
+        stored = self._stack.crop(steps, rows, columns)
+        values = np.subtract(stored, self._low, dtype=np.promote_types(stored.dtype, self._dtype))
+        values /= self._high - self._low
+        return values.clip(0, 1, out=values)
+
+
+class Standardized(StackView):
+    """Each channel less its mean and over its standard deviation. Those are the whole stack's, so all of it is read."""
+
+    def __init__(self, stack: Stack, dtype: np.dtype) -> None:
+        super().__init__(stack)
+        self._dtype = dtype
+
+    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
+        whole = self._stack.read()
+        over = (0, whole.ndim - 2, whole.ndim - 1)
+        mean = whole.mean(over, np.float64, keepdims=True)
+        deviation = whole.std(over, np.float64, keepdims=True)
+        return ((whole[..., rows, columns][steps] - mean) / np.where(deviation, deviation, 1)).astype(self._dtype)
+
+
+def rescaled(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    """Stored values as a header's slope and intercept define them, in float64 unless those change nothing."""
+    if (slope, intercept) == (1, 0):
+        return stored
+    with np.errstate(invalid="ignore", over="ignore"):
+        values = np.multiply(stored, slope, dtype=np.float64)
+        return np.add(values, intercept, out=values)
+
+
+def inverted(stored: np.ndarray, bits: int) -> np.ndarray:
+    """Whole numbers of `bits` bits mirrored in their range, for a picture that stores white as its lowest value."""
+    return (2**bits - 1) - stored if stored.dtype.kind == "u" else ~stored
