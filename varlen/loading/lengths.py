@@ -61,7 +61,7 @@ def count_reasons(codes: np.ndarray) -> dict[str, int]:
 
 
 def measured_by(pipeline: Pipeline, by_field: Mapping[str, np.ndarray], codes: np.ndarray) -> Lengths:
-    return Lengths(by_field, codes, digests.of_fields(pipeline.recipe))
+    return Lengths(by_field, codes, digests.version1.of_fields(pipeline.recipe))
 
 
 def joined(pipeline: Pipeline, parts: Sequence[Any]) -> Lengths:
@@ -100,7 +100,7 @@ def planner_inputs(pipeline: Pipeline, lengths: Lengths) -> Items:
 def as_lengths(pipeline: Pipeline, given: Any) -> Lengths:
     """Check `measure`'s result against the recipe, or apply the recipe to a bare array of lengths."""
     if isinstance(given, Lengths):
-        if given._made_for != digests.of_fields(pipeline.recipe):
+        if given._made_for != digests.version1.of_fields(pipeline.recipe):
             raise VarlenError("these lengths were measured with other fields. Call measure with this recipe")
         if not pipeline.train and given.reasons.get("too_long") and not _rejects_by_name(pipeline):
             raise VarlenError(

@@ -70,7 +70,7 @@ def measure_dataset(pipeline: Pipeline, dataset: Any, cache: str | os.PathLike[s
     size, job = sized(dataset), _Measuring(pipeline, dataset)
     if cache is None:
         return job.measure(range(size), options)
-    key = f"{pipeline.fingerprint()}-{_fingerprint(dataset)}"
+    key = f"{digests.version1.of_lengths(pipeline)}-{_fingerprint(dataset)}"
     path = Path(cache).expanduser()
     if os.path.isdir(path) or os.fspath(cache).endswith(("/", os.sep)):
         path /= f"lengths-{size}-{digests.of_json(key)}.npz"

@@ -1,0 +1,63 @@
+"""The one definition of what a recipe's lengths and an epoch's batches depend on.
+
+| | fields | tokenizers, processors | train | besides |
+| --- | --- | --- | --- | --- |
+| `lengths=` | yes | yes | | |
+| a cache | yes | yes | yes | transforms, `on_error`, `batching.pack` |
+| a state | yes | yes | yes | `pad`, `batching`, `seed` |
+
+Nothing depends on where a file lies or on how a batch is presented. `augment` changes no length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from varlen.collate.pipeline import Pipeline
+from varlen.loading.digests import version1
+from varlen.loading.digests.hashing import chosen_keys, of_json
+from varlen.loading.digests.objects import behavior_of, of_callable, of_tokenizer
+from varlen.recipe.schema import Recipe
+
+# A field's keys that say how a batch is presented.
+_PRESENTATION = ("outputs", "attention", "out_axis", "pad")
+# A field's keys that name something to load. What was loaded counts, and not its name or path.
+_LOADED = ("tokenizer", "processor")
+
+
+def of_fields(recipe: Recipe) -> str:
+    """Changes with what the recipe says about how samples are read, cut and rejected."""
+    return of_json({name: chosen_keys(field, (*_PRESENTATION, *_LOADED)) for name, field in recipe.fields.items()})
+
+
+def of_encoders(pipeline: Pipeline) -> dict[str, str]:
+    """For each field that has a tokenizer, a digest of all that is in it."""
+    return {name: of_tokenizer(tokenizer) for name, tokenizer in pipeline.tokenizers.items()}
+
+
+def of_lengths(pipeline: Pipeline) -> str:
+    """Changes with whatever can change a sample's lengths or get it rejected."""
+    recipe = pipeline.recipe
+    transforms = {name: of_callable(transform) for name, transform in pipeline._transforms.items()}
+    # The order of the fields tells which item of a tuple each one reads.
+    rules = [list(recipe.fields), recipe.on_error, recipe.batching.pack, pipeline.train]
+    return of_json([of_fields(recipe), of_encoders(pipeline), transforms, rules])
+
+
+def of_epoch(pipeline: Pipeline) -> str:
+    """Changes with whatever in the recipe changes an epoch's batches. A state has a digest of the lengths too.
+
+    A state cannot be made again as a cache can, so it must outlive new versions of Python and of libraries. A
+    tokenizer therefore counts by what it does to a fixed text, and a transform only through the lengths.
+    """
+    recipe = pipeline.recipe
+    tokenizers = {name: behavior_of(tokenizer) for name, tokenizer in pipeline.tokenizers.items()}
+    widths = {name: chosen_keys(field.pad, ("side", "value")) for name, field in recipe.fields.items()}
+    return of_json([of_fields(recipe), tokenizers, widths, chosen_keys(recipe.batching), recipe.seed, pipeline.train])
+
+
+def upgrade_state(state: Mapping[str, object], pipeline: Pipeline) -> Mapping[str, object]:
+    """The state with today's digest, if varlen 0.1 saved it for this recipe. Anything else comes back as it is."""
+    if isinstance(state, Mapping) and state.get("recipe") == version1.of_batches(pipeline.recipe, pipeline.train):
+        return {**state, "recipe": of_epoch(pipeline)}
+    return state
