@@ -1,5 +1,8 @@
 """The masks drive torch's own layers, with no NaN and no leak."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -64,6 +67,48 @@ def test_flex_attention(layout, causal):
     assert_each_alone(batch, output, lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=causal))
     with pytest.raises(varlen.VarlenError, match="segments"):
         varlen.block_mask(batch["x"])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("block_size", [2, 8, 128])
+@pytest.mark.parametrize("layout", [*LAYOUTS[:2], {"top": {"batching": {"pack": 75}}}, LAYOUTS[3]])
+def test_the_block_mask_equals_the_one_that_torch_makes_from_the_dense_mask(layout, block_size, causal):
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    samples = [[1] * length for length in (16, 40, 1, 1, 3, 0, 61, 8, 24, 7, 33)]
+    batch = one(outputs={"segments": "s"}, **layout)(samples)
+    segments = batch["s"]
+    rows, width = segments.shape
+    dense = (segments[:, :, None] == segments[:, None, :]) & (segments > 0)[:, :, None] | torch.eye(width, dtype=bool)
+    dense = dense.tril() if causal else dense
+    expected = create_block_mask(lambda b, h, q, k: dense[b, q, k], rows, None, width, width, "cpu", block_size)
+    found = varlen.block_mask(segments, causal=causal, block_size=block_size)
+    assert (found.shape, found.BLOCK_SIZE) == (expected.shape, expected.BLOCK_SIZE)
+    for name in ("kv_num_blocks", "kv_indices", "q_num_blocks", "q_indices"):
+        torch.testing.assert_close(getattr(found, name), getattr(expected, name))
+        torch.testing.assert_close(getattr(found, f"full_{name}"), getattr(expected, f"full_{name}"))
+
+
+def test_the_block_mask_lists_every_needed_block_of_segments_in_any_order():
+    segments = torch.randint(0, 5, (3, 40), generator=torch.Generator().manual_seed(0))
+    needed = ((segments[:, :, None] == segments[:, None, :]) & (segments > 0)[:, :, None]).view(3, 20, 2, 20, 2)
+    mask = varlen.block_mask(segments, block_size=2)
+    assert mask.to_dense()[:, 0][needed.any(4).any(2)].all()
+    assert torch.equal(mask.full_kv_num_blocks[:, 0].long(), needed.all(4).all(2).sum(-1))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory as Linux reports it")
+def test_the_block_mask_of_128k_tokens_takes_little_memory():
+    script = """
+import re, torch, varlen, torch.nn.attention.flex_attention
+peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) // 1024
+before = peak()
+varlen.block_mask(torch.arange(2**17, dtype=torch.int32)[None] // 1000 + 1, causal=True)
+print(peak() - before)
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True, timeout=120)
+    print(f"\nthe peak grew by {run.stdout.strip()} MB")
+    assert int(run.stdout) < 250
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
