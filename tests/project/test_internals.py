@@ -1,6 +1,7 @@
 """One test for each use of another library's private parts, so that a change there fails by name."""
 
 import torch
+from torch.utils.data import DataLoader, get_worker_info
 
 from varlen._util import internals
 
@@ -13,3 +14,36 @@ def test_torch_new_shared_storage():
     storage = internals.new_shared_storage(16)
     assert storage.is_shared()
     assert storage.tolist() == [0] * 16
+
+
+def test_torch_default_store():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert [internals.default_store().add("key", 2) for _ in range(2)] == [2, 4]
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_torch_worker_info_as():
+    with internals.worker_info_as("another"):
+        assert get_worker_info() == "another"
+    assert get_worker_info() is None
+
+
+def replaced_dataset(_):
+    internals.replace_worker_dataset("another")
+    return get_worker_info().dataset
+
+
+def test_torch_replace_worker_dataset():
+    assert list(DataLoader([0], num_workers=1, collate_fn=replaced_dataset)) == ["another"]
+
+
+def test_torch_forget_dead_workers():
+    loader = DataLoader([0], num_workers=1, persistent_workers=True)
+    first = iter(loader)
+    internals.forget_dead_workers(loader)
+    assert iter(loader) is first
+    first._shutdown_workers()
+    internals.forget_dead_workers(loader)
+    assert iter(loader) is not first

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker as torch_worker
 
 tensor_length: Callable[[torch.Tensor], int] = torch._C.TensorBase.__len__  # type: ignore[attr-defined]
 """`len(tensor)` without its detour through Python, in a fifth of the time. A tensor with no axis gives 0."""
@@ -13,3 +16,29 @@ tensor_length: Callable[[torch.Tensor], int] = torch._C.TensorBase.__len__  # ty
 def new_shared_storage(size: int) -> torch.UntypedStorage:
     """`size` zero bytes that start out in shared memory, as `default_collate` gets them in a worker."""
     return torch.UntypedStorage._new_shared(size)
+
+
+def default_store() -> torch.distributed.Store:
+    """The key-value store through which the ranks of the default process group met."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+@contextmanager
+def worker_info_as(info: object) -> Iterator[None]:
+    """Make `get_worker_info()` give `info`. With None, a stream that splits itself among workers gives everything."""
+    own, torch_worker._worker_info = torch_worker._worker_info, info  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = own
+
+
+def replace_worker_dataset(dataset: object) -> None:
+    """In a worker, set `get_worker_info().dataset`, which is read-only."""
+    object.__setattr__(torch_worker._worker_info, "dataset", dataset)
+
+
+def forget_dead_workers(loader: DataLoader[object]) -> None:
+    """Make a DataLoader start new persistent workers if one of its own was killed."""
+    if not all(worker.is_alive() for worker in getattr(loader._iterator, "_workers", ())):
+        loader._iterator = None

@@ -1,11 +1,20 @@
-"""Which rank this process is."""
+"""Which rank this process is, and its connection to the others."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 from varlen.errors import VarlenError
+from varlen.loading.channel import Channel
 from varlen.sampling.progress import whole_number
+
+
+class Rank(NamedTuple):
+    rank: int
+    world_size: int
 
 
 class Ranks:
@@ -18,12 +27,11 @@ class Ranks:
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._rank = None if rank is None else whole_number("rank", rank)
         self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
-        self.sharded = world_size != 1
+        self._channels: dict[str, Channel] = {}
         self.current()
 
-    def current(self) -> tuple[int, int]:
-        """The rank and the world size."""
-        grouped = dist.is_available() and dist.is_initialized()
+    def current(self) -> Rank:
+        grouped = _has_group()
         rank, world_size = self._rank, self._world_size or (dist.get_world_size() if grouped else 1)
         if rank is None:
             if world_size > 1 and not grouped:
@@ -34,11 +42,31 @@ class Ranks:
             rank = dist.get_rank() if world_size > 1 else 0
         if rank >= world_size:
             raise VarlenError(f"rank is {rank} and world_size is {world_size}; ranks go from 0 to world_size - 1")
-        return rank, world_size
+        return Rank(rank, world_size)
 
-    def agree(self, name: str, value: str) -> bool:
-        """Whether the first rank to get here had the same `value`. Nobody waits, so it cannot hang."""
-        if self.current()[1] == 1 or not (dist.is_available() and dist.is_initialized()):
-            return True
-        store = dist.distributed_c10d._get_default_store()
-        return store.compare_set(f"varlen/{name}", "", value).decode() == value
+    @property
+    def connected(self) -> bool:
+        """Whether there are other ranks, and a process group through which to reach them."""
+        world_size = self.current().world_size
+        return world_size > 1 and _has_group() and world_size <= dist.get_world_size() and dist.get_backend() != "fake"
+
+    def channel(self, topic: str) -> Channel | None:
+        """This loader's channel for `topic`, which is opened at its first use. None unless `connected`."""
+        if not self.connected:
+            return None
+        if topic not in self._channels:
+            self._channels[topic] = Channel(topic, *self.current())
+        return self._channels[topic]
+
+    def share(self, topic: str, count: int, compute: Callable[[int], bytes]) -> list[bytes]:
+        """`compute(part)` for each of `count` parts, divided among the ranks that are there: see `Channel.share`.
+
+        `topic` must identify the work, since ranks with the same one trust each other's results.
+        """
+        if not self.connected:
+            return [compute(part) for part in range(count)]
+        return Channel(topic, *self.current()).share(count, compute)
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()

@@ -9,7 +9,6 @@ sample is lost or repeated, and one small state serves any number of workers and
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -32,7 +31,6 @@ from varlen.sampling.progress import Position, Progress, whole_number
 from varlen.sampling.rank_epoch import StepRecord
 
 CHUNKS_IN_A_BUFFER = 16
-_BUILT: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
@@ -55,10 +53,6 @@ class StreamFeed:
         self._job = _Streaming(pipeline, source)
         self.job: Job = self._job
         self.progress, self._ranks, self._passes = Progress(), ranks, 0
-        # The same on every rank that builds its streams of this recipe in the same order.
-        recipe = self.identity()["recipe"]
-        self._name = f"{recipe}/{_BUILT[recipe]}"
-        _BUILT[recipe] += ranks.sharded
 
     def identity(self) -> dict[str, str]:
         pipeline = self.job.pipeline
@@ -86,10 +80,12 @@ class StreamFeed:
 
     def _compare_ranks(self, position: Any) -> None:
         mark = position.buffer
-        if not self._ranks.agree(f"{self._name}/{position.epoch}/{mark['start']}", mark["check"]):
-            raise VarlenError(
+        if channel := self._ranks.channel("stream"):
+            channel.compare(
+                f"{position.epoch}/{mark['start']}",
+                mark["check"],
                 "the stream gives this rank other samples than another. build_loader shards it, so it must not "
-                "split itself by rank, and its shuffling must have the same seed on every rank"
+                "split itself by rank, and its shuffling must have the same seed on every rank",
             )
 
 

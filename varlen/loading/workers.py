@@ -1,17 +1,21 @@
-"""Running jobs on a user's data set in DataLoader workers."""
+"""Running jobs on a user's data set, in DataLoader workers or in this process."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from varlen._util import internals
 from varlen.collate.pipeline import Pipeline
-from varlen.errors import VarlenError
+from varlen.loading.failures import WorkerFailure
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 # Samples that are read at a time, by the heaviest kind in the recipe. Any other kind counts as audio.
 _CHUNKS = {"image": 8, "audio": 64, "text": 512, "sequence_label": 512, "label": 512, "meta": 512}
@@ -21,22 +25,22 @@ def chunk_size(pipeline: Pipeline) -> int:
     return min(_CHUNKS.get(field.kind, _CHUNKS["audio"]) for field in pipeline.recipe.fields.values())
 
 
-class Job(ABC):
-    """What a worker does with each ticket. To its DataLoader it is the data set, and tickets are indices."""
+class Job(ABC, Generic[Task, Result]):
+    """What a worker does with each task. To its DataLoader the job is the data set, and tasks are indices."""
 
     def __init__(self, pipeline: Pipeline, dataset: Any) -> None:
         self.pipeline, self.dataset = pipeline, dataset
 
     @abstractmethod
-    def run(self, ticket: Any) -> Any: ...
+    def run(self, task: Task) -> Result: ...
 
-    def __getitem__(self, ticket: Any) -> Any:
+    def __getitem__(self, task: Task) -> Result | WorkerFailure:
         try:
-            return self.run(ticket)
-        except VarlenError as error:
+            return self.run(task)
+        except Exception as error:
             if get_worker_info() is None:
                 raise
-            return error  # raised in a worker, it would arrive as text, without its field and index
+            return WorkerFailure(error)
 
     def fetch(self, indices: Sequence[int]) -> list[Any]:
         if indices and getattr(self.dataset, "__getitems__", None):
@@ -47,42 +51,70 @@ class Job(ABC):
         init(worker)
 
 
-class Workers:
-    """A DataLoader that runs a job on each of a pass's tickets, in order, with the user's options."""
+class Workers(Generic[Task, Result]):
+    """Runs a job on each task of a pass, in order, with the user's DataLoader options.
 
-    def __init__(self, job: Job, **options: Any) -> None:
+    Task `i` of a pass goes to worker `i % num_workers`. Passes may overlap: each has workers of its own.
+    """
+
+    def __init__(self, job: Job[Task, Result], **options: object) -> None:
+        self._job, self._options = job, options
+        self._idle: _Pool | None = None
+
+    def run(self, tasks: Iterable[Task], seed: int = 0) -> Generator[Result, None, None]:
+        """Each task's result. `seed` starts the workers' own random generators."""
+        if not (self._options.get("num_workers") or self._options.get("pin_memory")):
+            yield from map(self._job.run, tasks)  # a DataLoader would cost as much as collating a small batch
+            return
+        pool, self._idle = self._idle or _Pool(self._job, self._options), None
+        try:
+            for result in pool.start(tasks, seed):
+                if isinstance(result, WorkerFailure):
+                    raise result.exception()
+                yield result
+        finally:
+            self._idle = self._idle or pool
+
+
+class _Pool:
+    """A DataLoader that serves one pass at a time."""
+
+    def __init__(self, job: Job[Task, Result], options: Mapping[str, Any]) -> None:
         # A generator of its own, or starting a pass would use up a draw of the training loop's.
         self._own_generator = None if options.get("generator") else torch.Generator()
-        options["generator"] = self._own_generator or options["generator"]
-        options["worker_init_fn"] = _WorkerInit(options.get("worker_init_fn"))
-        self._tickets = _Tickets()
-        self._loader: DataLoader[Any] = DataLoader(
+        self._tasks = _Tasks()
+        options = {
+            **options,
+            "generator": self._own_generator or options["generator"],
+            "worker_init_fn": _WorkerInit(options.get("worker_init_fn")),
+        }
+        self._loader: DataLoader[object] = DataLoader(
             job,  # type: ignore[arg-type]
             batch_size=None,
-            sampler=self._tickets,
-            collate_fn=_as_it_is,
+            sampler=self._tasks,
+            collate_fn=_unchanged,
             **options,
         )
 
-    def run(self, tickets: Iterable[Any], seed: int = 0) -> Iterator[Any]:
-        """Each ticket's result. `seed` starts the workers' own random generators."""
-        self._tickets.items = tickets
+    def start(self, tasks: Iterable[object], seed: int) -> Iterator[Any]:
+        self._tasks.replace(tasks)
         if self._own_generator:
             self._own_generator.manual_seed(seed)
-        persistent = getattr(self._loader._iterator, "_workers", ())
-        if not all(worker.is_alive() for worker in persistent):
-            self._loader._iterator = None  # one was killed in an earlier pass: start new ones
-        for result in self._loader:
-            if isinstance(result, VarlenError):
-                raise result
-            yield result
+        internals.forget_dead_workers(self._loader)
+        return iter(self._loader)
 
 
-class _Tickets:
-    items: Iterable[Any] = ()
+class _Tasks:
+    """A sampler that gives the tasks of the current pass."""
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.items)
+    def __init__(self) -> None:
+        self._tasks: Iterable[object] = ()
+
+    def replace(self, tasks: Iterable[object]) -> None:
+        self._tasks = tasks
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._tasks)
 
 
 @dataclass
@@ -94,10 +126,10 @@ class _WorkerInit:
     def __call__(self, worker: int) -> None:
         info: Any = get_worker_info()
         job = info.dataset
-        object.__setattr__(info, "dataset", job.dataset)
+        internals.replace_worker_dataset(job.dataset)
         if self.init:
             job.start_worker(self.init, worker)
 
 
-def _as_it_is(result: Any) -> Any:
+def _unchanged(result: Result) -> Result:
     return result
