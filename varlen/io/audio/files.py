@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
 from varlen._util.extras import require
 from varlen._util.limits import CLIP_BYTES
+from varlen.io.audio.base import Clip, to_mono
 from varlen.io.guards import check_size, corrupt, decoding, named
-from varlen.io.source import Source, Steps
 
-_EXACT_SEEK = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")  # FLAC counts as PCM
+if TYPE_CHECKING:
+    from soundfile import SoundFile
+
+_LOSSLESS = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW")  # FLAC counts as PCM
+_LEAD_IN = 1 << 15  # samples that a lossy decoder needs after a seek, before it gives what it would without one
+_SEEK_FROM = 1 << 21  # earlier samples of a lossy file are decoded from its start, which is exact and still cheap
 _SHORT_CHUNK = re.compile(r"^ *(?:data|SSND|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)", re.M)
 _SHORT_OGG = re.compile(r"lacks an end-of-stream bit.*Junk after the last page", re.S)
 _UNFINISHED_WAV = re.compile(rb"data\0{4}(?![ -~]{4})....", re.S)  # no sound, and then no further chunk
@@ -24,25 +29,27 @@ _UNKNOWN_LENGTH = 2**63 - 1
 _STREAMED = 0x7F000000  # a writer that cannot seek back leaves a size of at least this in the header
 
 
-class AudioFile(Source):
+class AudioFile(Clip):
     """A file's samples, mixed to mono, at its own `rate`. The file is open only during a call."""
 
     def __init__(self, content: Path | bytes) -> None:
         self._content = content
         self.name = content if isinstance(content, Path) else f"the audio file of {len(content):,} bytes"
         with self._opened() as file:
-            self.rate: int = file.samplerate
-            self._seeks = file.subtype.startswith(_EXACT_SEEK)
+            self.rate, self.channels = file.samplerate, file.channels
+            self._lossless = file.subtype.startswith(_LOSSLESS)
             self._check_whole(file)
-            check_size(CLIP_BYTES, f"{named(self.name)}, decoded,", 4 * file.frames * file.channels)
-            self.shape = (self._mp3_length(file.frames) if file.format == "MP3" else file.frames,)
+            self.shape = (self._mp3_length(file) if file.format == "MP3" else file.frames,)
 
-    def take(self, steps: Steps) -> np.ndarray:
-        if not isinstance(steps, slice):
-            first, last = (int(steps[0]), int(steps[-1])) if len(steps) else (0, -1)
-            return self.take(slice(first, last + 1))[steps - first]
-        start, stop, _ = steps.indices(len(self))
-        first = start if self._seeks else 0
+    def identity(self) -> Hashable | None:
+        if not isinstance(self._content, Path):
+            return None
+        with decoding(self.name, "audio"):
+            status = self._content.stat()
+        return self._content.absolute(), status.st_mtime_ns, status.st_size
+
+    def decode(self, start: int, stop: int) -> np.ndarray:
+        first = start if self._lossless else start - _LEAD_IN if start > _SEEK_FROM else 0
         with self._opened() as file:
             if first:
                 file.seek(first)
@@ -50,15 +57,13 @@ class AudioFile(Source):
         if len(samples) < stop - first:
             found = first + len(samples)
             raise corrupt(self.name, f"is truncated: it has {found:,} samples, and promises {len(self):,}")
-        samples = samples[start - first :]
-        with np.errstate(invalid="ignore", over="ignore"):
-            return samples if samples.ndim == 1 else samples.mean(axis=1)
+        return to_mono(samples[start - first :])
 
     def _stream(self) -> BinaryIO:
         return io.BytesIO(self._content) if isinstance(self._content, bytes) else self._content.open("rb")
 
     @contextmanager
-    def _opened(self, stream: BinaryIO | None = None) -> Iterator[Any]:
+    def _opened(self, stream: BinaryIO | None = None) -> Iterator[SoundFile]:
         soundfile = require("soundfile", "audio", "Reading an audio file")
         origin = stream or (self._content if isinstance(self._content, Path) else self._stream())
         with decoding(self.name, "audio"):
@@ -71,7 +76,7 @@ class AudioFile(Source):
             with file:
                 yield file
 
-    def _check_whole(self, file: Any) -> None:
+    def _check_whole(self, file: SoundFile) -> None:
         """libsndfile shortens a damaged clip to what it can find, and says so at most in its log."""
         log = file.extra_info
         short = _SHORT_CHUNK.search(log)
@@ -87,14 +92,16 @@ class AudioFile(Source):
                 if _UNFINISHED_WAV.search(stream.read(8192)):
                     raise corrupt(self.name, "was never finished: it has sound, but its header says none")
 
-    def _mp3_length(self, estimate: int) -> int:
+    def _mp3_length(self, header: SoundFile) -> int:
         """An MP3 states its length in a Xing header. Without one, only decoding tells it."""
+        estimate = header.frames
         with self._stream() as stream:
             tag = stream.read(10)
             tag_size = sum(byte << shift for byte, shift in zip(tag[6:], (21, 14, 7, 0)))
             stream.seek(10 + tag_size if tag.startswith(b"ID3") else 0)
             if re.search(b"Xing|Info", stream.read(48)):
                 return estimate
+            check_size(CLIP_BYTES, f"{named(self.name)}, decoded,", 4 * estimate * header.channels)
             stream.seek(0)
             with self._opened(stream) as file:
                 length = len(file.read(estimate, dtype="float32"))
