@@ -81,7 +81,7 @@ def test_writing_out_a_default_is_not_another_recipe():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "has version 2, and this varlen reads version 1"),
+        ({"version": 99}, "has version 99, and this varlen reads versions 1 to"),
         ({"epoch": -1}, "damaged.*epoch is -1"),
         ({"taken": 3}, "damaged"),
         ({"taken": [{"steps": 1}]}, "damaged.*world_size"),

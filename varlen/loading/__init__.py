@@ -1,7 +1,7 @@
 """From a data set to batches: measuring, caches, workers, streams and the loader."""
 
-from varlen.loading.loader import build_loader
+from varlen.loading.loader import Loader, build_loader
 from varlen.loading.measuring import measure
-from varlen.loading.sampler import build_sampler
+from varlen.loading.sampler import BatchSampler, build_sampler
 
-__all__ = ["build_loader", "build_sampler", "measure"]
+__all__ = ["BatchSampler", "Loader", "build_loader", "build_sampler", "measure"]

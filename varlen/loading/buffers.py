@@ -16,6 +16,7 @@ from varlen.errors import VarlenError
 from varlen.loading import digests
 from varlen.loading.lengths import Lengths, joined
 from varlen.loading.workers import chunk_size
+from varlen.sampling.progress import BufferMark
 
 
 @dataclass(frozen=True)
@@ -28,31 +29,31 @@ class Buffer:
         samples: the kept ones, by their position in the buffer.
     """
 
-    mark: dict[str, Any]
+    mark: BufferMark
     samples: dict[int, Any]
     lengths: Lengths
     last: bool
 
 
-def read_buffers(pipeline: Pipeline, source: Any, size: int, mark: dict[str, Any] | None) -> Iterator[Buffer]:
+def read_buffers(pipeline: Pipeline, source: Any, size: int, mark: BufferMark | None) -> Iterator[Buffer]:
     """Buffers of `size` kept samples. The last takes in a tail of up to a quarter more.
 
     With a `mark`, the first is the buffer that it names. A source with a state of its own goes
     straight there. Any other, or one whose state turns out to lead elsewhere, is read from its start.
     """
     with closing(_Reader(source, mark)) as reader:
-        buffer = reader.buffer(pipeline, size if mark is None else mark["size"])
-        if mark is None or mark["check"] == buffer.mark["check"]:
+        buffer = reader.buffer(pipeline, size if mark is None else mark.size)
+        if mark is None or mark.check == buffer.mark.check:
             yield buffer
             while not buffer.last:
                 yield (buffer := reader.buffer(pipeline, size))
             return
-    if mark["source"] is None:
+    if mark.source is None:
         raise VarlenError(
-            f"from sample {mark['start']} on, the stream does not give what it gave when the state was "
+            f"from sample {mark.start} on, the stream does not give what it gave when the state was "
             "saved. It is another data set, or its order is not repeatable: seed its shuffling"
         )
-    yield from read_buffers(pipeline, source, size, {**mark, "source": None})
+    yield from read_buffers(pipeline, source, size, mark._replace(source=None))
 
 
 @contextmanager
@@ -72,12 +73,12 @@ def is_hugging_face(source: Any) -> bool:
 class _Reader:
     """One pass over a source. It reads a little ahead, to know the last buffer before planning it."""
 
-    def __init__(self, source: Any, mark: dict[str, Any] | None) -> None:
-        self._source, self._start = source, 0 if mark is None else mark["start"]
+    def __init__(self, source: Any, mark: BufferMark | None) -> None:
+        self._source, self._start = source, 0 if mark is None else mark.start
         self._stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
         if is_hugging_face(source) and _shuffles(getattr(source, "_ex_iterable", None)):
             self._stateful = False
-        self._state = mark["source"] if mark and self._stateful else None
+        self._state = mark.source if mark and self._stateful else None
         self._fresh = self._snapshot()
         self._ahead: list[Any] = []
         self._exhausted = False
@@ -109,7 +110,7 @@ class _Reader:
             keep(self._take(len(self._ahead)))
         lengths = joined(pipeline, parts)
         check = digests.of_arrays([lengths.rejected, *(lengths[name] for name in lengths.fields)])
-        return Buffer({"start": start, "size": size, "check": check, "source": state}, samples, lengths, last)
+        return Buffer(BufferMark(start, size, check, state), samples, lengths, last)
 
     def close(self) -> None:
         """Leave the source ready for a whole pass, though this one was restored or given up."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from itertools import tee
 from typing import Any, Protocol
 
 from varlen.batch import Batch
@@ -13,20 +14,22 @@ from varlen.loading.workers import Job
 from varlen.sampling.progress import Position, Progress
 from varlen.sampling.rank_epoch import StepRecord
 
-Run = Callable[[Iterable[Any]], Iterator[Any]]
-"""Hands tickets to the workers, and gives their results in order."""
+Run = Callable[[Iterable[Any]], Generator[Any, None, None]]
+"""Hands tasks to the workers, and gives their results in order."""
 
 
-class Feed(Protocol):
-    """A source of passes: a planned data set, or a stream."""
+class BatchSource(Protocol):
+    """What a loader's passes come from: a planned data set, a replicated stream or a sharded one."""
 
-    job: Job
+    job: Job[Any, Any]
     progress: Progress
 
-    def identity(self) -> dict[str, str]: ...
+    def state_dict(self) -> dict[str, Any]: ...
 
-    def steps(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
-        """The pass from `start`. A plan that gives no batch at all still gives a note."""
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
+        """The pass from `start`. A plan that gives no batch at all still gives a record."""
 
 
 def collate(pipeline: Pipeline, samples: list[Any], indices: list[int], epoch: int, measured: Any) -> Batch:
@@ -35,27 +38,31 @@ def collate(pipeline: Pipeline, samples: list[Any], indices: list[int], epoch: i
     return pipeline.collate(samples, indices=indices, epoch=epoch, measured=measured, report=report)
 
 
-class PlannedFeed:
+class PlannedDataset:
     """A map-style data set. The plan stays in this process; a worker gets one batch's indices and lengths."""
 
     def __init__(self, pipeline: Pipeline, dataset: Any, sampler: BatchSampler) -> None:
-        self.job: Job = _Collating(pipeline, dataset)
+        self.job: Job[Any, Any] = _Collating(pipeline, dataset)
         self.progress, self._sampler = sampler._progress, sampler
 
-    def identity(self) -> dict[str, str]:
-        return self._sampler._identity
+    def state_dict(self) -> dict[str, Any]:
+        return self._sampler.state_dict()
 
-    def steps(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sampler.load_state_dict(state)
+
+    def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
         share, lengths = self._sampler._plan(start), self._sampler._lengths
         if not share.batches:
             yield None, share.record(Position(start.epoch, share.history, ended=True))
             return
-        tickets = ((indices, start.epoch, promised(lengths, indices)) for indices, _ in share)
-        for batch, (_, position) in zip(run(tickets), share):
+        sent, delivered = tee(share)
+        tasks = ((indices, start.epoch, promised(lengths, indices)) for indices, _ in sent)
+        for batch, (_, position) in zip(run(tasks), delivered):
             yield batch, share.record(position)
 
 
 class _Collating(Job):
-    def run(self, ticket: tuple[list[int], int, dict[str, list[int]]]) -> Batch:
-        indices, epoch, measured = ticket
+    def run(self, task: tuple[list[int], int, dict[str, list[int]]]) -> Batch:
+        indices, epoch, measured = task
         return collate(self.pipeline, self.fetch(indices), indices, epoch, measured)

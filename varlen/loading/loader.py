@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from varlen.collate.pipeline import Pipeline
 from varlen.collate.stats import Stats
 from varlen.collator import Collator
 from varlen.errors import VarlenError
-from varlen.loading.feeds import Feed, PlannedFeed
+from varlen.loading.feeds import BatchSource, PlannedDataset
 from varlen.loading.lengths import as_lengths, count_reasons
 from varlen.loading.measuring import as_read_by, measure_dataset, sized
 from varlen.loading.options import check_options
@@ -28,7 +29,6 @@ from varlen.loading.workers import Workers
 from varlen.recipe.loading import Config, load_recipe
 from varlen.sampling.builder import budget_of
 from varlen.sampling.progress import Position
-from varlen.sampling.rank_epoch import StepRecord
 
 _MEASURING_OPTIONS = ("num_workers", "multiprocessing_context", "worker_init_fn")
 
@@ -87,7 +87,7 @@ def build_loader(
             f"there are {len(lengths)} lengths for {len(dataset)} samples. Leave lengths out to measure the data set"
         )
     sampler = BatchSampler(pipeline, lengths, ranks)
-    return Loader(PlannedFeed(pipeline, dataset, sampler), ranks, sampler, dataloader_options)
+    return Loader(PlannedDataset(pipeline, dataset, sampler), ranks, sampler, dataloader_options)
 
 
 class Loader(DataLoader[Any]):
@@ -101,14 +101,16 @@ class Loader(DataLoader[Any]):
     # It shards itself. This makes `accelerator.prepare` hand it back instead of sharding it again.
     _is_accelerate_prepared = True
 
-    def __init__(self, feed: Feed, ranks: Ranks, sampler: BatchSampler | None, options: Mapping[str, Any]) -> None:
-        self._feed, self._ranks, self._options = feed, ranks, (*options, "num_workers", "worker_init_fn")
-        self._pipeline = feed.job.pipeline
-        self._workers: Workers | None = None
+    def __init__(
+        self, source: BatchSource, ranks: Ranks, sampler: BatchSampler | None, options: Mapping[str, Any]
+    ) -> None:
+        self._source, self._ranks, self._options = source, ranks, (*options, "num_workers", "worker_init_fn")
+        self._pipeline = source.job.pipeline
+        self._workers: Workers[Any, Any] | None = None
         self.repeated = self.dropped = 0
         batching: dict[str, Any] = {"batch_size": None} if sampler is None else {"batch_sampler": sampler}
-        super().__init__(feed.job.dataset, collate_fn=Collator(self._pipeline), **batching, **options)
-        vars(self)["sampler"] = _AlreadySharded(feed.progress.set_epoch)
+        super().__init__(source.job.dataset, collate_fn=Collator(self._pipeline), **batching, **options)
+        vars(self)["sampler"] = _AlreadySharded(source.progress.set_epoch)
 
     def __len__(self) -> int:
         """The steps of a whole epoch: the same in every epoch and on every rank."""
@@ -118,17 +120,31 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         # A generator: Lightning calls iter() before set_epoch, so nothing may happen until next().
-        progress = self._feed.progress
-        start = progress.start
-        if not start.ended:
-            workers = self._workers or Workers(self._feed.job, **{n: getattr(self, n) for n in self._options})
-            self._workers = workers
-            seed = mix(mix(torch.initial_seed(), start.epoch), self._ranks.current()[0])
-            for batch, note in self._feed.steps(start, partial(workers.run, seed=seed)):
-                self._record(note)
+        progress = self._source.progress
+        with progress.new_pass() as this:
+            if this.start.ended:
+                return
+            if self._workers is None:
+                self._workers = Workers(self._source.job, **{name: getattr(self, name) for name in self._options})
+            seed = mix(mix(torch.initial_seed(), this.start.epoch), self._ranks.current().rank)
+            for batch, record in self._source.batches(this.start, partial(self._workers.run, seed=seed)):
+                if len(record.rejected):
+                    self._pipeline.counters.add_rejected(count_reasons(record.rejected))
+                if record.repeated or record.dropped:
+                    self.repeated += record.repeated
+                    self.dropped += record.dropped
+                progress.advance(this, record.position)
                 if batch is not None:
                     yield batch
-        progress.finish(start)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "collate_fn" and value is not vars(self).get(name, value):
+            warnings.warn(
+                "assigning loader.collate_fn has no effect: the recipe makes the batches. For a collator of your "
+                "own, give build_sampler(cfg, lengths) to a plain DataLoader",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_workers": None}
@@ -136,19 +152,19 @@ class Loader(DataLoader[Any]):
     @property
     def epoch(self) -> int:
         """The epoch that the next pass gives."""
-        return self._feed.progress.start.epoch
+        return self._source.progress.start.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass give this epoch. A position restored in it is kept."""
-        self._feed.progress.set_epoch(epoch)
+        self._source.progress.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered: small, JSON-safe and the same on every rank."""
-        return self._feed.progress.state(self._feed.identity())
+        return self._source.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give what was still to come, with any number of workers or ranks."""
-        self._feed.progress.restore(state, self._feed.identity())
+        self._source.load_state_dict(state)
 
     def stats(self) -> Stats:
         """This rank's totals over its workers, with its part of the samples left out of the plan."""
@@ -160,15 +176,7 @@ class Loader(DataLoader[Any]):
 
     def _skip(self, epoch: int, steps: int) -> None:
         """Stand so many steps into an epoch, for a trainer that keeps the count itself."""
-        progress = self._feed.progress
-        progress.start = progress.now = Position(epoch, ((self._ranks.current()[1], steps),))
-
-    def _record(self, note: StepRecord) -> None:
-        if len(note.rejected):
-            self._pipeline.counters.add_rejected(count_reasons(note.rejected))
-        self.repeated += note.repeated
-        self.dropped += note.dropped
-        self._feed.progress.reach(note.position)
+        self._source.progress.restore(Position(epoch, ((self._ranks.current().world_size, steps),)))
 
 
 class _AlreadySharded(DistributedSampler[Any]):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.loading.channel import Channel
 from varlen.sampling.progress import whole_number
@@ -27,7 +28,7 @@ class Ranks:
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._rank = None if rank is None else whole_number("rank", rank)
         self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
-        self._channels: dict[str, Channel] = {}
+        self._channels: dict[tuple[str, Rank], Channel] = {}
         self.current()
 
     def current(self) -> Rank:
@@ -44,6 +45,11 @@ class Ranks:
             raise VarlenError(f"rank is {rank} and world_size is {world_size}; ranks go from 0 to world_size - 1")
         return Rank(rank, world_size)
 
+    def set_defaults(self, rank: int, world_size: int) -> None:
+        """Use these instead of the process group's, unless the user has named a rank or a world size."""
+        if self._rank is None and self._world_size is None:
+            self._rank, self._world_size = rank, world_size
+
     @property
     def connected(self) -> bool:
         """Whether there are other ranks, and a process group through which to reach them."""
@@ -54,9 +60,10 @@ class Ranks:
         """This loader's channel for `topic`, which is opened at its first use. None unless `connected`."""
         if not self.connected:
             return None
-        if topic not in self._channels:
-            self._channels[topic] = Channel(topic, *self.current())
-        return self._channels[topic]
+        key = topic, self.current()
+        if key not in self._channels:
+            self._channels[key] = Channel(topic, *self.current())
+        return self._channels[key]
 
     def share(self, topic: str, count: int, compute: Callable[[int], bytes]) -> list[bytes]:
         """`compute(part)` for each of `count` parts, divided among the ranks that are there: see `Channel.share`.
@@ -66,6 +73,11 @@ class Ranks:
         if not self.connected:
             return [compute(part) for part in range(count)]
         return Channel(topic, *self.current()).share(count, compute)
+
+
+def topic_of(pipeline: Pipeline, source: str) -> str:
+    """The topic under which the ranks' loaders find each other. A seed or a budget that differs does not change it."""
+    return f"{source}/{','.join(pipeline.recipe.fields)}/{pipeline.train}"
 
 
 def _has_group() -> bool:

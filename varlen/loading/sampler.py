@@ -11,11 +11,12 @@ from torch.utils.data import Sampler
 from varlen.collate.pipeline import Pipeline
 from varlen.loading import digests
 from varlen.loading.lengths import Lengths, as_lengths, planner_inputs
-from varlen.loading.ranks import Ranks
+from varlen.loading.ranks import Ranks, topic_of
 from varlen.recipe.loading import Config, load_recipe
 from varlen.sampling.planner import EpochPlanner
 from varlen.sampling.progress import Position, Progress
 from varlen.sampling.rank_epoch import RankEpoch
+from varlen.sampling.state import Identity, read_state, write_state
 
 
 def build_sampler(
@@ -58,7 +59,7 @@ class BatchSampler(Sampler[list[int]]):
         recipe = pipeline.recipe
         inputs = planner_inputs(pipeline, lengths)
         self._planner = EpochPlanner(recipe.batching, inputs, [recipe.seed], train=pipeline.train)
-        self._recipe, self._train, self._lengths = recipe, pipeline.train, lengths
+        self._pipeline, self._recipe, self._lengths = pipeline, recipe, lengths
         self._ranks, self._progress = ranks, Progress()
         self.repeated = self.dropped = 0
         len(self)  # `uneven: raise` speaks up now, not in the training loop
@@ -68,12 +69,10 @@ class BatchSampler(Sampler[list[int]]):
         return self._planner.steps(self._ranks.current()[1])
 
     def __iter__(self) -> Iterator[list[int]]:
-        start = self._progress.start
-        if not start.ended:
-            for indices, position in self._plan(start):
-                self._progress.reach(position)
+        with self._progress.new_pass() as this:
+            for indices, position in () if this.start.ended else self._plan(this.start):
+                self._progress.advance(this, position)
                 yield indices
-        self._progress.finish(start)
 
     @property
     def epoch(self) -> int:
@@ -91,19 +90,33 @@ class BatchSampler(Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out: small, JSON-safe and the same on every rank."""
-        return self._progress.state(self._identity)
+        return write_state(self._progress.now, self._identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give what was still to come."""
-        self._progress.restore(state, self._identity)
+        self._progress.restore(read_state(digests.upgrade_state(state, self._pipeline), self._identity))
 
     @cached_property
-    def _identity(self) -> dict[str, str]:
+    def _identity(self) -> Identity:
         by = [self._lengths[name] for name in self._recipe.batching.by]
         data = digests.of_arrays([self._lengths.rejected, *by])
-        return {"recipe": digests.of_batches(self._recipe, self._train), "data": data}
+        return Identity(digests.of_epoch(self._pipeline), data)
 
     def _plan(self, start: Position) -> RankEpoch:
+        self._compare_with_ranks(start)
         share = self._planner.plan(start.epoch, *self._ranks.current(), start.history)
         self.repeated, self.dropped = share.repeated, share.dropped
         return share
+
+    def _compare_with_ranks(self, start: Position) -> None:
+        """Each rank makes the plan for itself, so all must make it from the same recipe and lengths."""
+        if channel := self._ranks.channel(topic_of(self._pipeline, "data set")):
+            channel.retry()
+            channel.compare(
+                f"{start.epoch}/{start.history}",
+                "/".join(self._identity),
+                "the ranks would plan from different lengths or recipes, so some samples would be lost and others "
+                "repeated. Give every rank the same recipe, seed and whole data set. If a read may fail on one rank, "
+                "measure once and pass the result to all as lengths=. For a loader that one rank uses alone, pass "
+                "world_size=1",
+            )

@@ -29,6 +29,7 @@ from varlen.loading.workers import Job, chunk_size
 from varlen.sampling.planner import EpochPlanner
 from varlen.sampling.progress import Position, Progress, whole_number
 from varlen.sampling.rank_epoch import StepRecord
+from varlen.sampling.state import Identity, read_state, write_state
 
 CHUNKS_IN_A_BUFFER = 16
 
@@ -54,11 +55,15 @@ class StreamFeed:
         self.job: Job = self._job
         self.progress, self._ranks, self._passes = Progress(), ranks, 0
 
-    def identity(self) -> dict[str, str]:
-        pipeline = self.job.pipeline
-        return {"recipe": digests.of_batches(pipeline.recipe, pipeline.train), "data": "stream"}
+        self._identity = Identity(digests.of_epoch(pipeline), "stream")
 
-    def steps(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
+    def state_dict(self) -> dict[str, Any]:
+        return write_state(self.progress.now, self._identity)
+
+    def load_state_dict(self, state: Any) -> None:
+        self.progress.restore(read_state(digests.upgrade_state(state, self.job.pipeline), self._identity))
+
+    def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
         rank, world_size = self._ranks.current()
         # Whole rounds of full batches, so that a buffer's end leaves nothing over.
         full_round = (self.job.pipeline.recipe.batching.batch_size or 1) * world_size
@@ -82,8 +87,8 @@ class StreamFeed:
         mark = position.buffer
         if channel := self._ranks.channel("stream"):
             channel.compare(
-                f"{position.epoch}/{mark['start']}",
-                mark["check"],
+                f"{position.epoch}/{mark.start}",
+                mark.check,
                 "the stream gives this rank other samples than another. build_loader shards it, so it must not "
                 "split itself by rank, and its shuffling must have the same seed on every rank",
             )
@@ -93,9 +98,9 @@ def _follows(before: Any, after: Any) -> bool:
     """Whether two successive steps come from one reading of the stream: in one buffer, or opening a later one."""
     if before is None:
         return True
-    if before.buffer["start"] == after.buffer["start"]:
-        return before.buffer["check"] == after.buffer["check"]
-    return before.buffer["start"] < after.buffer["start"]
+    if before.buffer.start == after.buffer.start:
+        return before.buffer.check == after.buffer.check
+    return before.buffer.start < after.buffer.start
 
 
 class _Streaming(Job):
@@ -125,7 +130,7 @@ class _Streaming(Job):
         if places is None:
             return None, note
         samples = [buffer.samples[place] for place in places]
-        indices = [buffer.mark["start"] + place for place in places]
+        indices = [buffer.mark.start + place for place in places]
         return collate(self.pipeline, samples, indices, this.start.epoch, promised(buffer.lengths, places)), note
 
     def close(self) -> None:
@@ -134,12 +139,12 @@ class _Streaming(Job):
         self._steps = None
 
     def _plan(self, this: _Pass) -> Generator[tuple[Buffer, Any, StepRecord], None, None]:
-        pipeline, (epoch, history, _, mark) = self.pipeline, this.start
+        pipeline, (epoch, history, _, mark, _) = self.pipeline, this.start
         recipe, source = pipeline.recipe, _whole(self.dataset, this.world_size)
         if pipeline.train and recipe.batching.shuffle and hasattr(source, "set_epoch"):
             source.set_epoch(epoch)
         for buffer in read_buffers(pipeline, source, this.buffer_size, mark):
-            start = buffer.mark["start"]
+            start = buffer.mark.start
             inputs = planner_inputs(pipeline, buffer.lengths)
             key = [recipe.seed, start]
             planner = EpochPlanner(recipe.batching, inputs, key, train=pipeline.train, trials=[epoch], offset=start)

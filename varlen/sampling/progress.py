@@ -1,17 +1,59 @@
-"""Where a sampler or loader stands, and that position as a small, versioned, JSON-safe state."""
+"""Where a sampler or loader stands, while any number of iterators go over it."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from varlen.errors import VarlenError, brief
 
-STATE_VERSION = 1
-
 WorldSizeHistory = tuple[tuple[int, int], ...]
-"""How far an epoch has come: a world size and the steps taken with it, for each size it has had."""
+"""How far an epoch has come: for each world size that it has had, that size and the batches taken by each rank."""
+
+
+class BufferMark(NamedTuple):
+    """What finds a buffer of a stream again.
+
+    Attributes:
+        start: the place of its first sample in the stream.
+        size: how many kept samples, or pieces of them, it was filled to.
+        check: a digest of what it held.
+        source: the stream's own state from `skip` samples before `start`, if it has one.
+    """
+
+    start: int
+    size: int
+    check: str
+    source: object = None
+    skip: int = 0
+
+
+class ReaderPosition(NamedTuple):
+    """Where one worker stands in its part of a sharded stream: `taken` batches into a buffer, or at the end."""
+
+    buffer: BufferMark | None = None
+    taken: int = 0
+    ended: bool = False
+
+
+class ShardPosition(NamedTuple):
+    """Where one rank stands in a sharded stream.
+
+    Attributes:
+        readers: a position for each worker, or one for a loader without workers.
+        turn: the reader that gives the next batch.
+        lap: how often the rank has run out in this epoch and begun its part again.
+        repeated: the samples that it has repeated in this epoch.
+    """
+
+    rank: int
+    readers: tuple[ReaderPosition, ...]
+    turn: int = 0
+    lap: int = 0
+    repeated: int = 0
 
 
 class Position(NamedTuple):
@@ -19,13 +61,24 @@ class Position(NamedTuple):
 
     Attributes:
         ended: the epoch's last batch has been handed over.
-        buffer: in a stream, the buffer that `history` count steps in.
+        buffer: in a replicated stream, the buffer in which `history` counts batches.
+        shard: in a sharded stream, this rank's own position.
     """
 
     epoch: int = 0
     history: WorldSizeHistory = ()
     ended: bool = False
-    buffer: dict[str, Any] | None = None
+    buffer: BufferMark | None = None
+    shard: ShardPosition | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Pass:
+    """One iterator: where it began, where it is now, and how many batches it has handed over."""
+
+    start: Position
+    now: Position
+    batches: int = 0
 
 
 class Progress:
@@ -34,85 +87,62 @@ class Progress:
     Attributes:
         start: where the next pass begins. A pass that is given up leaves it as it is, so that a
             look at the first batch, or a batch that was prefetched and thrown away, loses nothing.
-        now: just after the last batch that was handed over.
+        now: just after the last batch that was handed over. A look at the first batch in the
+            middle of another pass does not move it.
     """
 
     def __init__(self) -> None:
         self.start = self.now = Position()
         self._restored_end: int | None = None
+        self._running: list[Pass] = []
 
-    def reach(self, position: Position) -> None:
-        """Note that the batch before `position` has been handed over."""
-        self.now, self._restored_end = position, None
+    @contextmanager
+    def new_pass(self) -> Iterator[Pass]:
+        """A pass from `start`. If it runs out, the epoch is over, even if it had no batch to hand over."""
+        this = Pass(self.start, self.start)
+        try:
+            yield this
+            if self.start is this.start:
+                self.advance(this, Position(this.start.epoch, ended=True))
+        finally:
+            if this in self._running:
+                self._running.remove(this)
+                self.now = self._furthest(this).now
+
+    def advance(self, this: Pass, position: Position) -> None:
+        """Note that a pass has handed over the batch before `position`."""
+        this.now, self._restored_end = position, None
+        this.batches += 1
         if position.ended:
+            self.now, self._running = position, []
             self.start = Position(position.epoch + 1)
-
-    def finish(self, start: Position) -> None:
-        """Note that the pass from `start` is over, even if it had no batch to hand over."""
-        if self.start is start:
-            self.reach(Position(start.epoch, ended=True))
+        else:
+            if this not in self._running:
+                self._running.append(this)
+            self.now = position if this.batches > 1 else self._furthest(this).now
 
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number("epoch", epoch)
         if epoch == self._restored_end:
             self.start = self.now
         elif epoch != self.start.epoch:
-            self.start = self.now = Position(epoch)
-            self._restored_end = None
+            self.restore(Position(epoch))
 
-    def state(self, identity: Mapping[str, str]) -> dict[str, Any]:
-        """`now`, with the digests of what it is a position in."""
-        epoch, history, ended, buffer = self.now
-        steps = [{"world_size": size, "steps": taken} for size, taken in history]
-        state = {"version": STATE_VERSION, **identity, "epoch": epoch, "ended": ended, "taken": steps}
-        return state if buffer is None else {**state, "buffer": dict(buffer)}
-
-    def restore(self, state: Mapping[str, Any], identity: Mapping[str, str]) -> None:
-        """Go to the position in `state`, if it is one in the same recipe and data."""
-        position = _read(state)
-        for name, what in (("recipe", "recipe (or value of train)"), ("data", "data set")):
-            if state.get(name) != identity[name]:
-                raise VarlenError(
-                    f"the state was saved with another {what}, so its position means nothing here. "
-                    "Resume with the one it was saved with, or call set_epoch to start an epoch afresh"
-                )
-        self.start = position
-        self.reach(position)
+    def restore(self, position: Position) -> None:
+        """Make the next pass begin at `position`."""
+        self.now, self._running = position, []
+        self.start = Position(position.epoch + 1) if position.ended else position
         self._restored_end = position.epoch if position.ended else None
 
+    def _furthest(self, this: Pass) -> Pass:
+        return max([this, *self._running], key=lambda each: each.batches)
 
-def whole_number(name: str, value: Any, least: int = 0) -> int:
+
+def whole_number(name: str, value: object, least: int = 0) -> int:
     """`value` as an int, or an error that names the argument."""
     try:
-        if not isinstance(value, bool) and operator.index(value) >= least:
-            return operator.index(value)
+        if not isinstance(value, bool) and (number := operator.index(value)) >= least:  # type: ignore[arg-type]
+            return number
     except TypeError:
         pass
     raise VarlenError(f"{name} is {brief(value)}; expected a whole number of at least {least}")
-
-
-def _read(state: Mapping[str, Any]) -> Position:
-    remedy = "Pass what state_dict() gave, unchanged"
-    if not isinstance(state, Mapping) or "version" not in state:
-        raise VarlenError(f"{brief(state)} is not a varlen state. {remedy}")
-    if state["version"] != STATE_VERSION:
-        raise VarlenError(
-            f"the state has version {brief(state['version'])}, and this varlen reads version {STATE_VERSION}. "
-            "Use the varlen that saved it, or a later one"
-        )
-    try:
-        history = tuple(
-            (whole_number("world_size", leg["world_size"], 1), whole_number("steps", leg["steps"]))
-            for leg in state["taken"]
-        )
-        buffer = state.get("buffer")
-        if buffer is not None:
-            buffer = {
-                "start": whole_number("start", buffer["start"]),
-                "size": whole_number("size", buffer["size"], 1),
-                "check": str(buffer["check"]),
-                "source": buffer["source"],
-            }
-        return Position(whole_number("epoch", state["epoch"]), history, bool(state["ended"]), buffer)
-    except (KeyError, TypeError, VarlenError) as error:
-        raise VarlenError(f"the state is damaged ({type(error).__name__}: {error}). {remedy}") from None

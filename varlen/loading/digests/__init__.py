@@ -3,11 +3,9 @@
 from varlen.loading.digests import version1
 from varlen.loading.digests.dependencies import of_encoders, of_epoch, of_fields, of_lengths, upgrade_state
 from varlen.loading.digests.hashing import of_arrays, of_json
-from varlen.loading.digests.version1 import of_batches
 
 __all__ = [
     "of_arrays",
-    "of_batches",
     "of_encoders",
     "of_epoch",
     "of_fields",
