@@ -6,6 +6,7 @@ import io
 import json
 
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 
 ROWS = [
@@ -35,6 +36,12 @@ def parquet(rows=ROWS, **options):
     return sink.getvalue()
 
 
+def arrow(rows=ROWS, compression="uncompressed"):
+    sink = io.BytesIO()
+    pyarrow.feather.write_feather(pyarrow.Table.from_pylist(rows), sink, compression=compression, chunksize=2)
+    return sink.getvalue()
+
+
 def formats(rows=ROWS):
     plain = {
         "jsonl": jsonl(rows).encode(),
@@ -42,6 +49,8 @@ def formats(rows=ROWS):
         "csv": table(rows).encode(),
         "tsv": table(rows, "\t").encode(),
         "parquet": parquet(rows),
+        "arrow": arrow(rows),
+        "feather": arrow(rows, "lz4"),
     }
     return plain | {f"{suffix}.gz": gzip.compress(data, mtime=0) for suffix, data in plain.items()}
 

@@ -63,7 +63,7 @@ def test_a_file_that_cannot_be_opened_says_why(tmp_path, name, content, message)
 def test_a_path_that_is_no_file(tmp_path):
     with pytest.raises(VarlenError, match="No such file"):
         DataFile(tmp_path / "absent.jsonl")
-    with pytest.raises(VarlenError, match="folder"):
+    with pytest.raises(VarlenError, match="folder holds no data file"):
         DataFile(tmp_path)
 
 

@@ -36,7 +36,8 @@ def test_the_whole_column_decides(tmp_path, cells, values):
     ("field", "cells", "values"),
     [
         ({"kind": "text", "tokenizer": "bytes"}, ["42", "1.50", ""], ["42", "1.50", ""]),
-        ({"kind": "text", "tokenizer": "bytes"}, ['["a", "b"]'], [["a", "b"]]),
+        ({"kind": "text", "tokenizer": "bytes"}, ['["Paris", "Bob"]'], ['["Paris", "Bob"]']),
+        ({"kind": "text", "tokenizer": "bytes"}, ["[5, 6]"], [[5, 6]]),
         ({"kind": "text", "tokenizer": "bytes", "optional": True}, ["a", ""], ["a", None]),
         ({"kind": "text"}, ["42", "1 2", "3,4", "[5]"], [[42], [1, 2], [3, 4], [5]]),
         ({"kind": "array"}, ["[[0.5, 1]]"], [[[0.5, 1]]]),
@@ -59,3 +60,28 @@ def test_the_recipes_keys_find_a_header_under_any_preamble(tmp_path):
     path = save(tmp_path, "d.csv", "Exported by,someone\nGroup,Other\ntext,label\na,1\n")
     recipe = {"fields": {"text": {"kind": "text", "tokenizer": "bytes"}, "label": {"kind": "label"}}}
     assert list(DataFile(path, recipe)) == [{"text": "a", "label": 1}]
+
+
+def test_a_list_of_words_stays_a_list_for_a_follower(tmp_path):
+    path = save(tmp_path, "d.csv", table([{"words": '["Paris", "Bob"]', "tags": "[1, 2]"}]))
+    fields = {"words": {"kind": "text", "tokenizer": "bytes"}, "tags": {"kind": "sequence_label", "follows": "words"}}
+    assert list(DataFile(path, {"fields": fields})) == [{"words": ["Paris", "Bob"], "tags": [1, 2]}]
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "values"),
+    [
+        (["1,5 2,5", "3,5", "4"], "array", [[1.5, 2.5], [3.5], [4]]),
+        (["[1,5 2,5]", "[1,5; 2,25]"], "array", [[1.5, 2.5], [1.5, 2.25]]),
+        (["1,5", "1,2,3"], "array", [[1, 5], [1, 2, 3]]),
+        (["1,5", "2"], "text", [[1, 5], [2]]),
+    ],
+)
+def test_commas_in_lists_among_semicolons(tmp_path, cells, kind, values):
+    assert column(tmp_path, cells, {"kind": kind}, ";") == repr(values)
+
+
+@pytest.mark.parametrize(("cell", "delimiter"), [("1,5 2,5", ","), ("[1,5 2,5]", "\t"), ("1,5", ";")])
+def test_a_comma_in_a_list_that_could_mean_either_is_refused(tmp_path, cell, delimiter):
+    with pytest.raises(VarlenError, match=r"line 2: column 'X'.*decimals or separate"):
+        column(tmp_path, [cell], {"kind": "array"}, delimiter)

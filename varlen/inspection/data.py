@@ -58,13 +58,7 @@ class Data:
 
     def place(self, index: int) -> str:
         """`line 17`, with the row where rows share a line; else `row 17` of a file, or `sample 16`."""
-        if self.file is None:
-            return f"sample {index}"
-        line = self.line(index)
-        if line is None:
-            return f"row {index + 1}"
-        shared = any(self.line(other) == line for other in (index - 1, index + 1) if 0 <= other < len(self.file))
-        return f"line {line}, row {index + 1}" if shared else f"line {line}"
+        return f"sample {index}" if self.file is None else self.file._place(index)
 
 
 def imported(data: Any) -> Any:

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
+import json
 import os
 import threading
 import time
 import urllib.error
 import urllib.request
-import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from varlen._util.encodings import encoding_of
 from varlen._util.extras import require
+from varlen._util.files import write_atomically
 from varlen.errors import VarlenError, brief, nearest
 
 
 def load_text(
     cache: str | os.PathLike,
     *,
-    dataset: str | os.PathLike | Mapping[str, Any] | None = None,
+    dataset: str | os.PathLike | Mapping[str, object] | None = None,
     column: str = "text",
     url: str | None = None,
     timeout: float = 60.0,
@@ -49,16 +48,16 @@ def load_text(
     if text := _from_cache(path):
         return text
     failures = [f"cache {str(path)!r}: {'it is empty' if os.path.isfile(path) else 'there is no such file'}"]
-    sources: list[tuple[str, Any, Callable[[Any], str]]] = [
-        ("dataset", dataset, lambda name: _from_dataset(name, column)),
-        ("url", url, lambda address: _from_url(address, timeout)),
-    ]
-    for label, source, fetch in sources:
-        if source is None:
+    fetchers = {
+        "dataset": None if dataset is None else partial(_from_dataset, dataset, column),
+        "url": None if url is None else partial(_from_url, url, timeout),
+    }
+    for (label, fetch), source in zip(fetchers.items(), (dataset, url)):
+        if fetch is None:
             failures.append(f"{label}: none was given")
             continue
         try:
-            text = _within(timeout, fetch, source)
+            text = _within(timeout, fetch)
         except Exception as error:  # whatever stops one source, the next is tried
             name = source.get("path") if isinstance(source, Mapping) else source  # never a dict's token
             failures.append(f"{label} {brief(str(name), 200)}: {type(error).__name__}: {error}")
@@ -80,7 +79,7 @@ def _from_cache(path: Path) -> str:
         ) from error
 
 
-def _from_dataset(dataset: str | os.PathLike | Mapping[str, Any], column: str) -> str:
+def _from_dataset(dataset: str | os.PathLike | Mapping[str, object], column: str) -> str:
     datasets = require("datasets", "text", "A Hugging Face data set")
     arguments = dataset if isinstance(dataset, Mapping) else {"path": os.fspath(dataset)}
     lines: list[str] = []
@@ -116,17 +115,18 @@ def _from_url(url: str, timeout: float) -> str:
 
 
 def _decode(content: bytes | bytearray, charset: str | None = None) -> str:
-    shown = encoding_of(bytes(content[:4]))
-    return content.decode(charset if charset and shown == "utf-8" else shown).removeprefix("\ufeff")
+    """As in a browser, a byte-order mark outranks the `charset` that a server declares."""
+    encoding = json.detect_encoding(content)
+    return content.decode(charset if charset and encoding == "utf-8" else encoding)
 
 
-def _within(seconds: float, fetch: Callable[[Any], str], source: Any) -> str:
+def _within(seconds: float, fetch: Callable[[], str]) -> str:
     """Fetch on a thread that can be left behind: neither a name look-up nor `datasets` takes a time-out."""
     outcome: Future[str] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(fetch(source))
+            outcome.set_result(fetch())
         except Exception as error:
             outcome.set_exception(error)
 
@@ -141,16 +141,8 @@ def _within(seconds: float, fetch: Callable[[Any], str], source: Any) -> str:
 
 
 def _save(path: Path, text: str) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with write_atomically(path) as file:
             file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         warnings.warn(f"the corpus was not cached at {str(path)!r} ({error})", stacklevel=3)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,6 @@ from typing import Any
 import yaml
 
 from varlen._util import limits
-from varlen._util.encodings import encoding_of
 from varlen.errors import RecipeError
 
 KeyPath = tuple[str | int, ...]
@@ -42,7 +42,7 @@ def read_file(path: Path) -> Any:
     if len(raw) > limits.RECIPE_BYTES.value:
         raise RecipeError(limits.RECIPE_BYTES.refusal(f"{path}: the recipe"))
     try:
-        return read_text(raw.decode(encoding_of(raw)).removeprefix("\ufeff"), str(path))
+        return read_text(raw.decode(json.detect_encoding(raw)), str(path))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise RecipeError(f"{path}, line {line}: the encoding is unknown; save the file as UTF-8") from None

@@ -13,7 +13,7 @@ from varlen.collate.targets import IGNORE
 from varlen.errors import SampleError
 from varlen.inspection.check.report import Findings, Level
 from varlen.inspection.chunks import Chunk
-from varlen.io.tables.cells import keys_of
+from varlen.io.tables.needs import keys_of
 from varlen.io.tables.rows import fold
 from varlen.kinds.tokens import Tokens
 

@@ -71,7 +71,7 @@ def suggest(data: Any, *, root: Any = None, progress: Progress | None = None) ->
     if source.size is None:
         source = Data(list(itertools.islice(source.samples(), _STREAMED)), None, source.root)
     rows, columns = _survey(source, progress)
-    tabular = source.file is not None and isinstance(source.file._rows, TableRows)
+    tabular = source.file is not None and isinstance(source.file._files[0], TableRows)
     drafts = Roles(columns, rows, tabular).drafts()
     if all(draft.options["kind"] == "meta" for draft in drafts):
         raise DataError("no column holds text, numbers or media. Check the file's header", None, source.name)

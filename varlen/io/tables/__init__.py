@@ -1,4 +1,4 @@
-"""Data files as map-style data sets: JSON Lines, JSON, CSV, TSV, Parquet and plain text."""
+"""Data files as map-style data sets: JSON Lines, JSON, CSV, TSV, Parquet, Arrow, CoNLL and plain text."""
 
 from varlen.io.tables.dataset import DataFile
 from varlen.io.tables.rows import DataError

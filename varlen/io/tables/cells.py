@@ -9,11 +9,14 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from varlen.errors import brief
-from varlen.io.tables.rows import DataError, fold
-from varlen.recipe.schema import Field, Recipe
+from varlen.io.tables.needs import Need
+from varlen.io.tables.rows import DataError
+
+Comma = Literal["separates", "decimal", "unknown"]
+"""What a comma between two digits does in a list of numbers."""
 
 _MOST = 0.9  # of a column's cells; the others stay text, so that the error names their lines
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none"})
@@ -22,6 +25,7 @@ _TYPESET = str.maketrans("０１２３４５６７８９．，＋－−", "01234
 _INTEGER = re.compile(r"[+-]?[0-9]{1,300}")
 _CODE = re.compile(r"0[0-9]+")
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_GAP = re.compile(r"\s*;\s*|\s*,\s+|\s+,?")  # between the numbers of a list, but for a bare comma
 _DECIMAL = {
     point: re.compile(
         rf"[+-]?(?=[{point}]?[0-9])([0-9]*|[1-9][0-9]{{0,2}}([{group}'’\xa0\u202f][0-9]{{3}})+)"
@@ -43,7 +47,7 @@ def number(cell: str, point: str = ".") -> float | None:
     return _WORDS.get(cell.lower())
 
 
-def structure(cell: str) -> Any:
+def structure(cell: str, comma: Comma = "separates") -> object:
     """The list or dict that a cell spells as JSON, Python or NumPy print it, or None."""
     cell = cell.strip()
     if cell[:1] + cell[-1:] not in ("[]", "{}"):
@@ -52,7 +56,7 @@ def structure(cell: str) -> Any:
         return json.loads(cell)
     except (ValueError, RecursionError):
         pass
-    if (values := _numbers(cell[1:-1])) is not None:
+    if (values := _numbers(cell[1:-1], comma)) is not None:
         return values
     try:
         with warnings.catch_warnings():
@@ -63,40 +67,67 @@ def structure(cell: str) -> Any:
         return None
 
 
-def _numbers(text: str) -> list[float | None] | None:
-    values = [number(word) for word in re.split(r"\s*[,;]\s*|\s+", text.strip())]
+def _numbers(text: str, comma: Comma) -> list[float | None] | None:
+    """The numbers of `1 2`, `1, 2`, `1;2`, `1,2` or, with decimal commas, `1,5 2,5`."""
+    words = _GAP.split(text.strip())
+    if comma == "decimal":
+        values = [number(word, ",") for word in words]
+    else:
+        values = [number(item) for word in words for item in word.split(",")]
+        mixed = len(values) > len(words) > 1
+        if None not in values and (mixed or (comma == "unknown" and len(values) > len(words))):
+            raise DataError(
+                f"the commas in {brief(text)} may mark decimals or separate numbers. "
+                "Write the list as JSON, such as [1.5, 2.5]"
+            )
     return None if None in values else values
 
 
 @dataclass(frozen=True)
-class Column:
+class CellReader:
     """How one column's cells are read. A cell that does not fit stays text."""
 
     holds: Literal["text", "name", "number", "structure", "numbers"]
-    point: str | None = "."  # None where nothing in the file tells it
+    point: str | None = "."  # the decimal mark; None where nothing in the file tells it
+    comma: Comma = "separates"
+    has_text: bool = False  # whether its lists hold more than numbers
     optional: bool = False
     classes: frozenset[str] = frozenset()
 
-    def read(self, cell: str) -> Any:
+    def read(self, cell: str) -> object:
         if self.holds == "text":
             return None if self.optional and not cell else cell
         bare = cell.strip()
         if self.holds == "name" or bare in self.classes:
             return bare or None
+        value: object
         if self.holds == "number":
             if self.point is None and "," in bare and _EITHER.fullmatch(bare):
                 raise DataError(f"the comma in {brief(bare)} may mark decimals or thousands. Use a point, or none")
-            value: Any = number(bare, self.point or ".")
-            value = structure(bare) if value is None else value
+            value = number(bare, self.point or ".")
+            value = structure(bare, self.comma) if value is None else value
         else:
-            value = structure(bare)
-            value = _numbers(bare) if value is None and self.holds == "numbers" else value
+            value = structure(bare, self.comma)
+            value = _numbers(bare, self.comma) if value is None and self.holds == "numbers" else value
         if value is None:
             return None if bare.lower() in _MISSING else cell
         return value
 
+    def meeting(self, need: Need | None) -> CellReader:
+        """The reader for this column under a recipe."""
+        if need is None or need.wants == "anything":
+            return self
+        if need.wants == "scalar":
+            return dataclasses.replace(self, holds="number", classes=need.classes)
+        comma = "separates" if need.whole_numbers and self.comma == "unknown" else self.comma
+        if need.wants == "structure" or (self.holds == "structure" and not (need.wants == "text" and self.has_text)):
+            return CellReader("structure", comma=comma)
+        if need.wants == "numbers":
+            return CellReader("numbers", comma=comma)
+        return CellReader("name") if need.wants == "path" else CellReader("text", optional=need.optional)
 
-def infer(cells: Sequence[str], delimiter: str) -> Column:
+
+def infer_reader(cells: Sequence[str], delimiter: str) -> CellReader:
     """A column's type from a sample of its cells. One `007` makes a column of digits text."""
     given = [cell.strip() for cell in cells if cell.strip().lower() not in _MISSING]
     numbers = [cell for cell in given if number(cell) is not None]
@@ -105,33 +136,28 @@ def infer(cells: Sequence[str], delimiter: str) -> Column:
     point = points.pop() if len(points) == 1 else None
     if point is None and delimiter == ";" and any("," in cell for cell in numbers):
         point = ","
+    comma = _comma_in_lists(given, delimiter)
     if given and len(numbers) >= _MOST * len(given) and not any(map(_CODE.fullmatch, numbers)):
-        return Column("number", point)
-    if given and sum(structure(cell) is not None for cell in given) >= _MOST * len(given):
-        return Column("structure", point)
-    return Column("text", point, optional=not given)
+        return CellReader("number", point, comma)
+    structures = [value for cell in given if (value := _structure_or_none(cell, comma)) is not None]
+    if given and len(structures) >= _MOST * len(given):
+        has_text = any(not isinstance(value, list) or str in map(type, value) for value in structures)
+        return CellReader("structure", point, comma, has_text)
+    return CellReader("text", point, comma, optional=not given)
 
 
-def keys_of(field: Field) -> list[Any]:
-    """The keys under which a field's values are."""
-    return [part.key for part in field.parts] if field.parts else list(field.pair or [field.key])
+def _structure_or_none(cell: str, comma: Comma) -> object:
+    try:
+        return structure(cell, comma)
+    except DataError:
+        return []  # it is a list, and its fault is reported when the row is read
 
 
-def typed_by(recipe: Recipe, name: str, column: Column) -> Column:
-    """The column as the recipe's fields need it, which outranks what its cells look like."""
-    for field in recipe.fields.values():
-        if fold(str(field.length.protect)) == fold(name):
-            return Column("numbers")
-        if field.kind == "meta" or fold(name) not in [fold(str(key)) for key in keys_of(field)]:
-            continue
-        if field.kind == "label":
-            return dataclasses.replace(column, holds="number", classes=frozenset(field.classes or ()))
-        if column.holds == "structure" or field.chat:
-            return Column("structure")
-        if field.kind in ("audio", "image"):
-            return Column("name")
-        if field.tokenizer is not None:
-            return Column("text", optional=field.optional)
-        if field.kind in ("text", "array", "sequence_label"):
-            return Column("numbers")
-    return column
+def _comma_in_lists(cells: Sequence[str], delimiter: str) -> Comma:
+    """Only a file with semicolons comes from a place where commas mark decimals."""
+    if delimiter != ";":
+        return "separates"
+    lists = [_GAP.split(cell.strip("[]")) for cell in cells]
+    if any(word.count(",") > 1 or "." in word for words in lists for word in words):
+        return "separates"
+    return "decimal" if any(len(words) > 1 and "," in "".join(words) for words in lists) else "unknown"

@@ -1,127 +1,205 @@
-"""`DataFile`: the choice of format, and the data set's public face."""
+"""`DataFile`: one or more data files as a map-style data set."""
 
 from __future__ import annotations
 
-import codecs
+import bisect
+import contextlib
 import copy
+import hashlib
+import itertools
 import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from varlen.io.tables.json_rows import open_json
-from varlen.io.tables.parquet import ParquetRows
-from varlen.io.tables.rows import BadRow, DataError, Rows
-from varlen.io.tables.storage import stamp
-from varlen.io.tables.table import TableRows
-from varlen.io.tables.text import TextRows, as_utf8, line_spans, open_text
-from varlen.recipe.loading import load_recipe
+from varlen.errors import VarlenError, brief
+from varlen.io.tables.arrow import ArrowRows, joined_table
+from varlen.io.tables.formats import open_rows
+from varlen.io.tables.listing import Paths, list_files
+from varlen.io.tables.needs import column_needs
+from varlen.io.tables.rows import BadRow, DataError, ReadOptions, Rows, fold
+from varlen.io.tables.storage import Scratch, StampedFile
+from varlen.io.tables.table import TableRows, infer_columns
+from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
 
-_DELIMITERS = {".csv": ",\t;|", ".tsv": "\t;,|", ".tab": "\t"}
-_HEAD = 1 << 18
+if TYPE_CHECKING:
+    import pyarrow
+
+_CHUNK = 64  # rows that iteration reads at a time
 
 
 class DataFile:
-    """A JSON Lines, JSON, CSV, TSV, Parquet or text file, gzipped or not, as a map-style data set.
+    """JSON Lines, JSON, CSV, TSV, Parquet, Arrow, CoNLL or text files, gzipped or not, as a map-style data set.
 
-    Opening reads the file once to find its rows, and keeps only where they are. A row is parsed when
+    Opening reads each file once to find its rows, and keeps only where they are. A row is parsed when
     it is asked for: a dict, whose keys also answer in another case or with spaces. The data set
     pickles, and works in forked and spawned workers.
 
     Args:
-        path: the file.
+        path: a file, a glob such as `"shards/*.parquet"`, a folder, or a list of these.
         recipe: a recipe in any form. Its kinds then say which columns of a CSV or TSV are text,
             numbers or lists; without it, what most of a column's cells look like decides.
+        columns: the names of the columns, for a table without a header or a CoNLL file.
+        rows: where a JSON file's rows are: a key such as `"training"`, or a path through nested lists
+            such as `"data.paragraphs.qas"`.
 
     Attributes:
-        path: the file's absolute path.
-        root: the file's folder, where `build_loader` and `measure` look for relative media paths.
+        paths: the files' absolute paths, in the order of their rows.
+        path: the first of them.
+        root: the files' folder, where `build_loader` and `measure` look for relative media paths.
     """
 
-    def __init__(self, path: str | os.PathLike[str], recipe: Any = None) -> None:
-        recipe = None if recipe is None else load_recipe(recipe)
-        self._name = os.fspath(path)
-        self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self.root = self.path.parent
-        try:
-            self._rows = _open(self.path, recipe)
-            self._fingerprint = stamp(self.path)  # by which a cache of lengths knows that it is stale
-        except (DataError, OSError) as error:
-            raise self._named(error) from None
-        if recipe is not None:
-            self._rows = self._for_recipe(recipe)._rows
-
-    def _named(self, error: DataError | OSError) -> DataError:
-        if isinstance(error, DataError):
-            return DataError(error.cause, error.line, self._name)
-        return DataError(f"the file cannot be read ({error.strerror}). Check its path", None, self._name)
-
-    def _for_recipe(self, recipe: Recipe) -> DataFile:
-        """The same rows, with a table's columns typed by the recipe."""
-        typed = copy.copy(self)
-        if isinstance(self._rows, TableRows):
-            typed._rows = self._rows.typed_by(recipe)
-        return typed
+    def __init__(
+        self,
+        path: Paths,
+        recipe: Config | None = None,
+        *,
+        columns: Sequence[str] | None = None,
+        rows: str | None = None,
+    ) -> None:
+        needs = {} if recipe is None else column_needs(load_recipe(recipe))
+        options = ReadOptions(_checked_columns(columns), _checked_rows(rows), frozenset(needs))
+        self._names = list_files(path)
+        self.paths = tuple(Path(os.path.abspath(os.path.expanduser(name))) for name in self._names)
+        self.path = self.paths[0]
+        self.root = Path(os.path.commonpath([each.parent for each in self.paths]))
+        scratch, self._files = Scratch(), list[Rows]()
+        for number, each in enumerate(self.paths):
+            with self._naming(number):
+                self._files.append(open_rows(StampedFile.of(each), scratch, options))
+        infer_columns([file for file in self._files if isinstance(file, TableRows)])
+        self._files = [file.typed_by(needs) if isinstance(file, TableRows) else file for file in self._files]
+        self._starts = [0, *itertools.accumulate(map(len, self._files))]
+        self._fingerprint = _fingerprint(self._files, options)  # by which a cache knows that it is stale
+        if isinstance(path, str | os.PathLike) and len(self._files) > 1:
+            self._refuse_strangers()
 
     def __repr__(self) -> str:
-        return f"DataFile({self._name!r}, {len(self):,} rows)"
+        more = f" and {len(self._names) - 1:,} more" * (len(self._names) > 1)
+        return f"DataFile({self._names[0]!r}{more}, {len(self):,} rows)"
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
         """The row, or a `VarlenError` that names its line."""
-        try:
-            return self._rows.row(self._checked(index))
-        except (DataError, OSError) as error:
-            raise self._named(error) from None
+        return _raised(self.__getitems__([index])[0])
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
-        """Rows for a batch. A bad line fails in the collator, where `on_error: reject` can count it."""
-        rows = []
-        for index in indices:
-            try:
-                rows.append(self[index])
-            except DataError as error:
-                rows.append(BadRow(error))
-        return rows
+        """Rows for a batch. A bad line fails in the collator, where `on_error: reject` can count it.
+
+        A file that has changed or gone is no fault of one row, so that is raised here.
+        """
+        places = [self._locate(index) for index in indices]
+        wanted: dict[int, list[int]] = {}
+        for number, index in places:
+            wanted.setdefault(number, []).append(index)
+        found = {number: iter(self._read(number, within)) for number, within in wanted.items()}
+        return [next(found[number]) for number, _ in places]
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
+        for start in range(0, len(self), _CHUNK):
+            yield from map(_raised, self.__getitems__(range(start, min(start + _CHUNK, len(self)))))
 
     def line(self, index: int) -> int | None:
-        """The line, counted from 1, on which a row starts. Parquet has no lines, and gives None."""
-        return self._rows.line(self._checked(index))
+        """The line of its file, counted from 1, on which a row starts. Parquet and Arrow give None."""
+        number, within = self._locate(index)
+        return self._files[number].line(within)
 
-    def _checked(self, index: int) -> int:
-        size = len(self._rows)
-        if not -size <= operator.index(index) < size:
-            raise IndexError(f"row {index} of a file with {size:,} rows")
-        return index % size
+    def _place(self, index: int) -> str:
+        """`line 17`, with the row where rows share a line; else `row 17`. Of several files, it names the one."""
+        number, within = self._locate(index)
+        file = self._files[number]
+        line = file.line(within)
+        shared = any(file.line(other) == line for other in (within - 1, within + 1) if 0 <= other < len(file))
+        parts = [self._names[number]] * (len(self._files) > 1) + [f"line {line}"] * (line is not None)
+        return ", ".join(parts + [f"row {within + 1}"] * (line is None or shared))
+
+    def _for_recipe(self, recipe: Recipe) -> DataFile:
+        """The same rows, with a table's columns typed by the recipe."""
+        typed, needs = copy.copy(self), column_needs(recipe)
+        typed._files = [file.typed_by(needs) if isinstance(file, TableRows) else file for file in self._files]
+        return typed
+
+    def _arrow_table(self) -> pyarrow.Table | None:
+        """All rows as one memory-mapped table, if the files are Parquet or Arrow with one schema."""
+        files = [file for file in self._files if isinstance(file, ArrowRows)]
+        return joined_table(files) if len(files) == len(self._files) else None
+
+    def _check_unchanged(self) -> None:
+        """Raise `DataError` if a file was written or removed since it was opened. It costs a `stat` for each."""
+        for number, file in enumerate(self._files):
+            with self._naming(number):
+                file.file.check()
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """The number of a row's file, and the row's index in that file."""
+        size, index = self._starts[-1], operator.index(index)
+        if not -size <= index < size:
+            raise IndexError(f"row {index} of a data set with {size:,} rows")
+        number = bisect.bisect_right(self._starts, index % size) - 1
+        return number, index % size - self._starts[number]
+
+    def _read(self, number: int, indices: list[int]) -> list[object]:
+        with self._naming(number):
+            rows = self._files[number].rows(indices)
+        name = self._names[number]
+        return [BadRow(DataError(row.cause, row.line, name)) if isinstance(row, DataError) else row for row in rows]
+
+    @contextlib.contextmanager
+    def _naming(self, number: int) -> Iterator[None]:
+        """Add the file's name to an error."""
+        try:
+            yield
+        except DataError as error:
+            raise DataError(error.cause, error.line, error.path or self._names[number]) from None
+        except OSError as error:
+            cause = f"the file cannot be read ({error.strerror}). Check its path"
+            raise DataError(cause, None, self._names[number]) from None
+
+    def _refuse_strangers(self) -> None:
+        """A folder or a glob may catch a file that is no part of the data, such as a list of class names."""
+        first: tuple[str, set[str]] | None = None
+        for number, file in enumerate(self._files):
+            row = self._read(number, [0])[0] if len(file) else None
+            if row is None or isinstance(row, BadRow):
+                continue
+            keys = set(map(fold, row)) if isinstance(row, dict) else {type(row).__name__}
+            first = first or (self._names[number], keys)
+            if not keys & first[1]:
+                raise DataError(
+                    f"its rows have no column in common with those of {first[0]}. "
+                    "Give a list of the data's files, or a glob that matches only them",
+                    path=self._names[number],
+                )
 
 
-def _open(path: Path, recipe: Recipe | None) -> Rows:
-    if path.exists() and not path.is_file():
-        raise DataError("this is a folder or a pipe. Give a data file, such as a manifest of the media files")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    head = next(as_utf8(path), b"")[:_HEAD]
-    if suffix in (".parquet", ".pq") or head.startswith(b"PAR1\x15"):
-        return ParquetRows(path)
-    start = head.removeprefix(codecs.BOM_UTF8).lstrip()
-    storage = open_text(path)
-    if not start and len(head) < _HEAD:
-        return TextRows(storage, ())
-    if suffix in _DELIMITERS:
-        return TableRows(storage, head, _DELIMITERS[suffix], recipe)
-    if suffix == ".txt":
-        if all(b"\t" in line for line in start.splitlines()[:2]):  # as spreadsheets save "Unicode text"
-            return TableRows(storage, head, "\t", recipe)
-        return TextRows(storage, line_spans(storage.scan()))
-    if suffix in (".json", ".jsonl", ".ndjson") or start.startswith((b"{", b"[")):
-        return open_json(storage, start or b" ", named_lines=suffix in (".jsonl", ".ndjson"))
-    raise DataError(
-        "the name does not tell the format. Save the data as .jsonl, .json, .csv, .tsv, .parquet or .txt, "
-        "gzipped or not"
-    )
+def _raised(row: object) -> object:
+    if isinstance(row, BadRow):
+        raise row.error
+    return row
+
+
+def _checked_columns(columns: Sequence[str] | None) -> tuple[str, ...] | None:
+    if columns is None:
+        return None
+    names = tuple(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else ()
+    if not names or not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
+        raise VarlenError(f"columns is {brief(columns)}. Give a list with a different name for each column")
+    return names
+
+
+def _checked_rows(rows: str | None) -> str | None:
+    if rows is not None and not (isinstance(rows, str) and rows):
+        raise VarlenError(f"rows is {brief(rows)}. Give the key of a JSON file's list of rows, such as 'training'")
+    return rows
+
+
+def _fingerprint(files: list[Rows], options: ReadOptions) -> str:
+    """For one file read as it is, this is the text that caches of version 1 hold."""
+    if len(files) == 1 and not options.columns and not options.rows:
+        return files[0].file.stamp
+    facts = [(file.file.path.name, file.file.stamp) for file in files], options.columns, options.rows
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]

@@ -1,101 +1,91 @@
-"""Finding a table's records, its delimiter and its header."""
+"""Finding a table's delimiter and its header, and noticing that it has none."""
 
 from __future__ import annotations
 
-import collections
-import csv
+import dataclasses
 import itertools
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from varlen._util import limits
+from varlen.errors import brief
 from varlen.io.tables.cells import number
-from varlen.io.tables.rows import DataError, fold
-from varlen.io.tables.text import numbered_lines
+from varlen.io.tables.records import Dialect
+from varlen.io.tables.rows import DataError, ReadOptions, fold
 
 _LOOK = 60  # records that are enough to tell the layout
+_FILE_NAME = re.compile(r".*[^\s.]\.(?:[a-z]{2,4}|mp3|m4a|nii\.gz)", re.IGNORECASE).fullmatch
+
+Sample = dict[int, list[str]]
+"""The cells of the first records that are not blank, by their line."""
 
 
-@dataclass(frozen=True)
-class Dialect:
-    delimiter: str
-    spaced: bool = False  # a space follows each delimiter
-
-    def reader(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True)
-
-    def split(self, record: str) -> list[str]:
-        if '"' in record or self.spaced:
-            if len(record) > csv.field_size_limit():
-                csv.field_size_limit(len(record))
-            try:
-                return next(self.reader([record]))
-            except csv.Error as error:
-                if self.delimiter != "\t":  # many tab-separated files know no quoting: their quotes are text
-                    raise DataError(
-                        f"the quotes of this row do not pair up ({error}). "
-                        'Put the whole cell in quotes, and write a quote inside it as ""'
-                    ) from None
-        return record.rstrip("\r\n").split(self.delimiter)
-
-    def records(self, chunks: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:
-        """Each record's offset, first line and bytes. A quoted cell may span lines.
-
-        A line whose quotes lead to no proper record is a record by itself, so it spoils no other.
-        """
-        gap, delimiter = b" *" * self.spaced, re.escape(self.delimiter.encode())
-        inside = rb'[^"]*(?:""[^"]*)*'
-        cell = rb'%s(?:"%s"|[^"%s%s][^%s]*|)' % (gap, inside, delimiter, b" " * self.spaced, delimiter)
-        last = rb'(?:%s%s)*%s"%s' % (cell, delimiter, gap, inside)
-        opens = re.compile(last).fullmatch
-        stays_open = re.compile(rb'%s(?:"%s%s)?' % (inside, delimiter, last)).fullmatch
-        closes = re.compile(rb'%s"(?:%s%s)*[\r\n]*' % (inside, delimiter, cell)).fullmatch
-        lines, again = numbered_lines(chunks), collections.deque[tuple[int, int, bytes]]()
-        limit = limits.LINE_BYTES.value
-        while first := again.popleft() if again else next(lines, None):
-            taken, size = [first], len(first[2])
-            is_open = b'"' in first[2] and opens(first[2])
-            while is_open and (following := again.popleft() if again else next(lines, None)):
-                taken.append(following)
-                size += len(following[2]) + 100  # with what it costs to hold a line
-                if size > limit:
-                    raise DataError(limits.LINE_BYTES.refusal("the quoted cell that opens here"), first[1])
-                is_open = stays_open(following[2])
-            if len(taken) > 1 and not is_open and closes(taken[-1][2]):
-                yield first[0], first[1], b"".join(line for _, _, line in taken)
-            else:
-                again.extendleft(reversed(taken[1:]))
-                yield first
+class TableLayout(NamedTuple):
+    dialect: Dialect
+    header_line: int  # rows start below it; 0 where there is nothing above them
 
 
-def find_header(head: bytes, delimiters: str, keys: set[str]) -> tuple[Dialect, int]:
-    """The dialect, and the header's line. The delimiter is the one that gives most rows one width."""
+def find_layout(head: bytes, delimiters: str, options: ReadOptions) -> TableLayout:
+    """The delimiter is the one that gives most rows one width."""
     if told := re.match(rb'(?:\xef\xbb\xbf)?"?sep=([,;|\t])', head):
         delimiters = told[1].decode()
-    tables = {delimiter: _first_rows(head, Dialect(delimiter)) for delimiter in delimiters}
-    spaced = {delimiter: _first_rows(head, Dialect(delimiter, spaced=True)) for delimiter in delimiters}
-    delimiter = max(delimiters, key=lambda d: max(_regularity(tables[d]), _regularity(spaced[d])))
-    if not _regularity(spaced[delimiter])[0]:
+    tables = {delimiter: _first_rows(head, Dialect(delimiter), bool(told)) for delimiter in delimiters}
+    if options.columns:
+        return _named_layout(tables, options.columns, int(bool(told)))
+    spaced = {delimiter: _first_rows(head, Dialect(delimiter, spaced=True), bool(told)) for delimiter in delimiters}
+
+    def rank(delimiter: str) -> tuple[int, bool, int]:
+        count, width = max(_regularity(tables[delimiter]), _regularity(spaced[delimiter]))
+        return count, not _is_punctuation(tables[delimiter]), width
+
+    delimiter = max(delimiters, key=rank)
+    if not _regularity(spaced[delimiter])[0] or (
+        delimiter != delimiters[0] and _is_one_column(tables[delimiter], options.keys)
+    ):
         delimiter = delimiters[0]
-    rows = {line: cells for line, cells in spaced[delimiter].items() if not (told and line == 1)}
+    rows = spaced[delimiter]
     if not rows:
         raise DataError("the file has no header. Start it with a row of column names")
-    line = _header_line(rows, keys)
+    line = _header_line(rows, options.keys)
+    if not options.keys & set(map(fold, rows[line])) and _is_header(rows, line) is False:
+        raise _no_header(rows[line], line)
     names = tables[delimiter].get(line, [])[1:]
-    return Dialect(
-        delimiter, bool(names) and all(name[:1] == " " for name in names) and _is_spaced(tables[delimiter], line)
-    ), line
+    is_spaced = bool(names) and all(name[:1] == " " for name in names) and _is_spaced(tables[delimiter], line)
+    return TableLayout(Dialect(delimiter, is_spaced, len(rows[line])), line)
 
 
-def _is_spaced(rows: dict[int, list[str]], header: int) -> bool:
-    cells = [cell for line, row in rows.items() if line > header for cell in row[1:] if cell]
-    return all(cell[0] == " " for cell in cells) or any(cell[:2] == ' "' for cell in cells)
+def _named_layout(tables: dict[str, Sample], columns: Sequence[str], above: int) -> TableLayout:
+    """The layout of a table whose columns the caller has named. A first row of just these names is a header."""
+
+    def rank(delimiter: str) -> tuple[int, bool]:
+        rows = tables[delimiter]
+        return sum(len(cells) == len(columns) for cells in rows.values()), not _is_punctuation(rows)
+
+    delimiter = max(tables, key=rank)
+    rows = tables[delimiter]
+    if rows and not rank(delimiter)[0]:
+        width = max((_regularity(each) for each in tables.values()), key=lambda found: found[0])[1] or 1
+        raise DataError(f"columns= (--columns) has {len(columns)} names, and the rows have {width} cells. Name each")
+    for line, cells in itertools.islice(rows.items(), 1):
+        if list(map(fold, cells)) == list(map(fold, columns)):
+            above = line
+    dialect = Dialect(delimiter, width=len(columns))
+    return TableLayout(dataclasses.replace(dialect, spaced=delimiter != "\t" and _is_punctuation(rows, 1.0)), above)
 
 
-def _first_rows(head: bytes, dialect: Dialect) -> dict[int, list[str]]:
+def _no_header(cells: list[str], line: int) -> DataError:
+    names = [f"column_{at + 1}" for at in range(len(cells))]
+    return DataError(
+        f"the first row, {brief(cells, 100)}, looks like data, so the table has no header. Name its "
+        f"{len(cells)} columns with columns={brief(names, 100)} (--columns {','.join(names[:8])}), "
+        "or add a row of names. If that row is the header, give its own names",
+        line,
+    )
+
+
+def _first_rows(head: bytes, dialect: Dialect, skip_first: bool) -> Sample:
     rows = {}
-    for _, line, record in itertools.islice(dialect.records([head]), _LOOK):
+    for _, line, record in itertools.islice(dialect.records([head]), skip_first, _LOOK):
         try:
             cells = dialect.split(record.decode(errors="replace"))
         except DataError:
@@ -105,12 +95,23 @@ def _first_rows(head: bytes, dialect: Dialect) -> dict[int, list[str]]:
     return rows
 
 
-def _usual_width(rows: dict[int, list[str]]) -> int:
+def _is_punctuation(rows: Sample, share: float = 0.5) -> bool:
+    """Whether a space follows the delimiter, as it does a comma in a sentence."""
+    cells = [cell for row in rows.values() for cell in row[1:] if cell]
+    return bool(cells) and sum(cell[0] == " " for cell in cells) >= share * len(cells)
+
+
+def _is_spaced(rows: Sample, header: int) -> bool:
+    cells = [cell for line, row in rows.items() if line > header for cell in row[1:] if cell]
+    return all(cell[0] == " " for cell in cells) or any(cell[:2] == ' "' for cell in cells)
+
+
+def _usual_width(rows: Sample) -> int:
     widths = [len(cells) for cells in rows.values()]
     return max(set(widths), key=lambda width: (widths.count(width), width), default=1)
 
 
-def _regularity(rows: dict[int, list[str]]) -> tuple[int, int]:
+def _regularity(rows: Sample) -> tuple[int, int]:
     """How many rows have the commonest width over 1, and that width; zeros if the table has one column."""
     wide = {line: cells for line, cells in rows.items() if len(cells) > 1}
     width = _usual_width(wide)
@@ -120,13 +121,27 @@ def _regularity(rows: dict[int, list[str]]) -> tuple[int, int]:
     return sum(len(cells) == width for cells in wide.values()), width
 
 
-def _header_line(rows: dict[int, list[str]], keys: set[str]) -> int:
+def _is_one_column(rows: Sample, keys: frozenset[str]) -> bool:
+    """Whether a lone name heads texts that hold the delimiter, rather than a title standing above a header."""
+    wide = next((line for line, cells in rows.items() if len(cells) > 1), None)
+    if wide is None or wide - 1 not in rows or keys & set(map(fold, rows[wide])):
+        return False
+    if keys & {fold(cells[0]) for line, cells in rows.items() if line < wide}:
+        return True
+    name = rows[wide - 1][0].strip()
+    return not _is_header(rows, _header_line(rows, keys)) and (" " not in name or _is_punctuation(rows))
+
+
+def _header_line(rows: Sample, keys: frozenset[str]) -> int:
     """The row that names most of the recipe's keys; failing that, the first that is not a title.
 
     Titles and export details fill a row from the left, and stop short of the table's last column.
     """
     named = max(rows, key=lambda line: len(keys & {fold(cell) for cell in rows[line]}))
-    if keys & {fold(cell) for cell in rows[named]}:
+    # Below a row that is as wide, one cell that happens to equal a key is data.
+    matches = len(keys & {fold(cell) for cell in rows[named]})
+    above = [cells for line, cells in rows.items() if line < named]
+    if matches > 1 or (matches and (len(above) < 6 or len(above[-1]) != len(rows[named]))):
         return named
     reach = {line: max(i for i, cell in enumerate(cells) if cell.strip()) for line, cells in rows.items()}
     width = _usual_width(dict(list(rows.items())[len(rows) // 2 :]))
@@ -140,3 +155,48 @@ def _header_line(rows: dict[int, list[str]], keys: set[str]) -> int:
             break
     # A row with numbers is data, so the header above it is short of names.
     return max((above for above in rows if above < line), key=reach.__getitem__, default=line)
+
+
+def _is_header(rows: Sample, line: int) -> bool | None:
+    """True if a cell of the row stands out from its column, False if none does and one is like it, else None."""
+    first = [cell.strip() for cell in rows[line]]
+    below = [cells for other, cells in rows.items() if other > line and cells != rows[line]]
+    numbers = [int(cell) for cell in first if cell.isdecimal() and len(cell) < 5]
+    if len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+        counted = numbers[0] == 0 and len(numbers) >= len(first) - 1
+        if counted or numbers[0] > 1800:  # pandas' default names, or years
+            return True
+    votes = {
+        _stands_out(name, [cells[at].strip() for cells in below if at < len(cells) and cells[at].strip()])
+        for at, name in enumerate(first)
+        if name
+    }
+    return True if True in votes else False if False in votes else None
+
+
+def _look(cell: str) -> str:
+    """What sets a value apart from a column's name. It is empty for a cell that could be either."""
+    if number(cell) is not None:
+        return "number"
+    if cell[0] + cell[-1] in ("[]", "{}"):
+        return "list"
+    if _FILE_NAME(cell):
+        return "file"
+    words = cell.split()
+    if len(words) > 3 or (len(words) > 1 and re.search(r"[,;]|[.!?]$", cell)) or re.search("[。，！？]", cell):
+        return "sentence"
+    if all(number(word) is not None for word in words):
+        return "number"
+    return "code" if re.search(r"[0-9]{3}", cell) and len(words) == 1 else ""
+
+
+def _stands_out(name: str, cells: list[str]) -> bool | None:
+    look, looks = _look(name), list(map(_look, cells))
+    if name in cells or (look and look in looks):
+        return False
+    if not cells:
+        return False if look in ("file", "number", "code") else None
+    if look == "" and " " not in name:
+        return True if looks.count("") <= len(looks) // 10 else None
+    # Short and long texts mix in one column, so a phrase stands out only from what is no text.
+    return True if not {"", "sentence"} & set(looks) else None

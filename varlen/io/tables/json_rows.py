@@ -2,45 +2,36 @@
 
 from __future__ import annotations
 
-import codecs
+import bisect
+import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 
 from varlen._util import limits
-from varlen.io.tables.rows import DataError, Row
+from varlen.errors import brief, nearest
+from varlen.io.tables.json_cursor import DECODER, JsonCursor, invalid_json
+from varlen.io.tables.rows import DataError, ReadOptions, Row, Rows, fold
 from varlen.io.tables.storage import Storage
 from varlen.io.tables.text import Span, TextRows, line_spans
 
-_DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"[ \t\r\n]*")
 _WRAPPERS = ("data", "rows", "records", "samples", "items", "examples")
-_MARGIN = 64  # longer than any literal, so a value that ends this far from the buffer's end is whole
+_EVERY_VALUE = "*"
+_WHOLE_OBJECT = "."
+_LOOK = 8  # items of a nested list whose keys are looked at
 
 
 class JsonRows(TextRows):
-    def parse(self, text: str, line: int) -> Any:
+    def parse(self, text: str, line: int) -> object:
         try:
-            value = _DECODER.decode(text)
+            value = DECODER.decode(text)
         except (ValueError, RecursionError) as error:
-            raise _invalid(error, line) from None
+            raise invalid_json(error, line) from None
         return Row(value) if type(value) is dict else value
 
 
-def _invalid(error: Exception, line: int) -> DataError:
-    if not isinstance(error, json.JSONDecodeError):
-        return DataError("the JSON is nested too deeply or has a number too long. Remove the row", line)
-    near = error.doc[error.pos : error.pos + 20].rstrip()
-    where = f"at {near!r}" if near else "at the end"
-    return DataError(
-        f"this is not valid JSON ({error.msg.removesuffix(' at')} {where}). Mend or remove the row; "
-        "JSON has double quotes, no comments and no comma after a last item",
-        line,
-    )
-
-
-def open_json(storage: Storage, head: bytes, named_lines: bool) -> JsonRows:
+def open_json(storage: Storage, head: bytes, named_lines: bool, options: ReadOptions) -> Rows:
     """The content decides between lines and a document where it can, and else the file's name."""
     first, *rest = head.splitlines()
     try:
@@ -49,115 +40,171 @@ def open_json(storage: Storage, head: bytes, named_lines: bool) -> JsonRows:
     except (ValueError, RecursionError):
         lines = False
     lines = lines or (named_lines and not re.match(rb"\[\s*\{|\{\s*[\r\n]\s+\"", head))
-    return JsonRows(storage, line_spans(storage.scan()) if lines else _document_spans(storage.scan()))
+    document = _Document(options)
+    rows = JsonRows(storage, line_spans(storage.scan()) if lines else document.spans(storage.scan()))
+    inside = document.rest or (() if options.rows else _path_to_keys(rows, options.keys))
+    return NestedRows(rows, inside) if inside else rows
 
 
-class _Cursor:
-    """Walks a document while holding about one value of it.
+class _Document:
+    """Finds the outermost rows of a document: the items of a list, which may stand in an object.
 
-    The bytes are read as Latin-1, so that a position is an offset; JSON's syntax is all ASCII.
+    Attributes:
+        rest: the part of the `rows=` path that leads on inside these rows.
     """
 
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks = iter(chunks)
-        self._text, self._at, self._base = "", 0, 0
-        self._limit = limits.LINE_BYTES.value
-        self.line = 1
-        self._extend()
-        self._at = 3 * self._text.startswith(codecs.BOM_UTF8.decode("latin-1"))
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._path = () if options.rows in (None, _WHOLE_OBJECT) else tuple(str(options.rows).split("."))
+        self.rest = self._path
 
-    def _extend(self) -> bool:
-        """Drop what was passed and at least double the rest, so that a long value is parsed in linear time."""
-        parts = [self._text[self._at :]]
-        wanted = min(len(parts[0]), self._limit - len(parts[0]))
-        for chunk in self._chunks:
-            parts.append(chunk.decode("latin-1"))
-            wanted -= len(chunk)
-            if wanted < 0:
-                break
-        self._text, self._base, self._at = "".join(parts), self._base + self._at, 0
-        return len(parts) > 1
+    def spans(self, chunks: Iterable[bytes]) -> Iterator[Span]:
+        cursor, first = JsonCursor(chunks), True
+        while symbol := cursor.peek():
+            if symbol == "[":
+                yield from (span for _, span in cursor.items())
+            elif symbol == "{" and self._path:
+                yield from self._along(cursor, self._path)
+            elif symbol == "{" and first and not self._options.rows:
+                yield from self._first_object(cursor)
+            else:
+                yield cursor.value()[1]
+            first = False
 
-    def _move(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
+    def _along(self, cursor: JsonCursor, path: tuple[str, ...]) -> Iterator[Span]:
+        line, keys, found = cursor.line, [], False
+        for key in cursor.keys():  # noqa: SIM118
+            keys.append(key)
+            rest = () if key == ".".join(path) else path[1:] if path[0] in (key, _EVERY_VALUE) else None
+            if rest is None:
+                _skip(cursor)
+                continue
+            found = True
+            if cursor.peek() == "[":
+                self.rest = rest
+                yield from (span for _, span in cursor.items())
+            elif cursor.peek() == "{" and (rest or path[0] != _EVERY_VALUE):
+                yield from self._along(cursor, rest or (_EVERY_VALUE,))
+            elif cursor.peek() == "{":
+                self.rest = ()
+                yield cursor.value()[1]
+            else:
+                raise _no_list(key, cursor.value()[0], cursor.line)
+        if not found:
+            raise _no_key(path[0], keys, line)
 
-    def peek(self) -> str:
-        """The next character that is not a space; nothing at the end."""
-        while True:
-            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._extend():
-                return self._text[self._at : self._at + 1]
-
-    def take(self, symbols: str) -> str:
-        symbol = self.peek()
-        if not symbol or symbol not in symbols:
-            wanted = " or ".join(map(repr, symbols))
-            raise _invalid(json.JSONDecodeError(f"Expecting {wanted}", self._text, self._at), self.line)
-        self._at += 1
-        return symbol
-
-    def value(self) -> tuple[Any, Span]:
-        self.peek()
-        while True:
-            fault = None
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                fault, end = error, len(self._text) if "Unterminated" in error.msg else error.pos
-            except (ValueError, RecursionError) as error:
-                raise _invalid(error, self.line) from None
-            if end - self._at > self._limit:
-                raise DataError(limits.LINE_BYTES.refusal("the row"), self.line)
-            size = end - self._at
-            if end + _MARGIN < len(self._text) or not self._extend():
-                break
-        if fault:
-            raise _invalid(fault, self.line + self._text.count("\n", self._at, self._at + size))
-        span = self._base + self._at, self._base + self._at + size, self.line
-        self._move(self._at + size)
-        return value, span
-
-    def offset(self) -> int:
-        return self._base + self._at
-
-
-def _document_spans(chunks: Iterable[bytes]) -> Iterator[Span]:
-    """The items of a list, also one under a key such as `data`; any other value is itself a row."""
-    cursor = _Cursor(chunks)
-    while symbol := cursor.peek():
-        if symbol == "[":
-            yield from _items(cursor)
-        elif symbol == "{":
-            yield from _object(cursor)
-        else:
-            yield cursor.value()[1]
-
-
-def _items(cursor: _Cursor) -> Iterator[Span]:
-    cursor.take("[")
-    while cursor.peek() != "]":
-        yield cursor.value()[1]
-        if cursor.peek() != "]":
-            cursor.take(",]")
-    cursor.take("]")
+    def _first_object(self, cursor: JsonCursor) -> Iterator[Span]:
+        """The object is a row if others follow it. Alone, it is a row only if it holds nothing like a list of rows."""
+        start, line = cursor.offset(), cursor.line
+        lists: dict[str, array[int]] = {}  # the spans of the items of each list that may be the rows
+        keys, objects = [], 0
+        for key in cursor.keys():  # noqa: SIM118
+            keys.append(key)
+            if cursor.peek() != "[":
+                objects += cursor.peek() == "{"
+                cursor.value()
+                continue
+            spans, records = array("q"), True
+            for value, span in cursor.items():
+                records = records and isinstance(value, dict) and not {"role", "from"} & value.keys()
+                spans.extend(span)
+            if key in _WRAPPERS or (records and spans):
+                lists[key] = spans
+        whole = Span(start, cursor.offset(), line)
+        wrapped = {key: spans for key, spans in lists.items() if key in _WRAPPERS}
+        is_row = bool(cursor.peek()) or frozenset() < self._options.keys <= set(map(fold, keys))
+        lists = {} if is_row else wrapped or lists
+        if len(lists) > 1:
+            raise DataError(
+                f"the file has several lists that could be its rows: {brief(list(lists), 200)}. "
+                f"Name one, as in rows={next(iter(lists))!r} (--rows {next(iter(lists))})"
+            )
+        if not is_row and not lists and objects == len(keys) > 1:
+            raise DataError(
+                f"the file is one object, with the keys {brief(keys)}. If each value is a row, say rows='*' "
+                "(--rows '*'), and if the whole is one row, rows='.'. From pandas, save with orient='records'"
+            )
+        for spans in lists.values():
+            yield from map(Span, spans[::3], spans[1::3], spans[2::3])
+        if not lists:
+            if whole.stop - whole.start > limits.LINE_BYTES.value:
+                raise DataError(limits.LINE_BYTES.refusal("the row"), line)
+            yield whole
 
 
-def _object(cursor: _Cursor) -> Iterator[Span]:
-    start, line, wraps = cursor.offset(), cursor.line, False
-    cursor.take("{")
-    while cursor.peek() != "}":
-        key, _ = cursor.value()
-        cursor.take(":")
-        if key in _WRAPPERS and cursor.peek() == "[":
-            wraps = True
-            yield from _items(cursor)
-        else:
-            cursor.value()
-        if cursor.peek() != "}":
-            cursor.take(",}")
-    cursor.take("}")
-    if not wraps:
-        if cursor.offset() - start > limits.LINE_BYTES.value:
-            raise DataError(limits.LINE_BYTES.refusal("the row"), line)
-        yield start, cursor.offset(), line
+def _skip(cursor: JsonCursor) -> None:
+    """Pass a value. A list may be larger than the limit for one row."""
+    for _ in cursor.items() if cursor.peek() == "[" else [cursor.value()]:
+        pass
+
+
+def _no_key(key: str, keys: Sequence[str], line: int) -> DataError:
+    return DataError(
+        f"rows= (--rows) names {key!r}, and the keys here are {brief(keys, 200)}.{nearest(key, keys)}", line
+    )
+
+
+def _no_list(key: str, value: object, line: int) -> DataError:
+    return DataError(f"rows= (--rows) names {key!r}, which holds {brief(value)}. Name a list of rows", line)
+
+
+def nested_lists(row: object) -> Iterator[tuple[tuple[str, ...], set[str]]]:
+    """Each path through the row's lists of objects, with the keys that a row there would have."""
+    for key, value in row.items() if isinstance(row, dict) else ():
+        for item in value[:_LOOK] if isinstance(value, list) else ():
+            if isinstance(item, dict):
+                outer = set(row) - {key}  # type: ignore[call-overload]
+                yield (key,), outer | set(item)
+                for path, keys in nested_lists(item):
+                    yield (key, *path), outer | keys
+
+
+def _path_to_keys(rows: JsonRows, keys: frozenset[str]) -> tuple[str, ...]:
+    """Where the recipe's keys are, if the rows have none of them and one nested list gives them all."""
+    first = rows.rows([0])[0] if keys and len(rows) else None
+    if not isinstance(first, dict) or keys & set(map(fold, first)):
+        return ()
+    paths = {path for path, found in nested_lists(first) if keys <= set(map(fold, found))}
+    outermost = [path for path in paths if len(path) == min(map(len, paths))]
+    return outermost[0] if len(outermost) == 1 else ()
+
+
+class NestedRows:
+    """The items of lists inside each outer row. An item also gets the other keys of the objects around it."""
+
+    def __init__(self, outer: JsonRows, path: tuple[str, ...]) -> None:
+        self.file = outer.file
+        self._outer, self._path = outer, path
+        counts = (len(self._items(index)) for index in range(len(outer)))
+        self._starts = array("q", itertools.accumulate(counts, initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def line(self, index: int) -> int:
+        return self._outer.line(bisect.bisect_right(self._starts, index) - 1)
+
+    def rows(self, indices: Sequence[int]) -> list[object]:
+        owners = [bisect.bisect_right(self._starts, index) - 1 for index in indices]
+        items = {owner: self._items(owner) for owner in set(owners)}
+        return [items[owner][index - self._starts[owner]] for owner, index in zip(owners, indices)]
+
+    def _items(self, index: int) -> list[object]:
+        [row] = self._outer.rows([index])
+        if isinstance(row, DataError):
+            raise row  # it is not known how many rows it hides
+        return list(_flattened(row, self._path, self._outer.line(index)))
+
+
+def _flattened(value: object, path: tuple[str, ...], line: int) -> Iterator[object]:
+    if not path:
+        yield Row(value) if isinstance(value, dict) else value
+        return
+    if not isinstance(value, dict) or path[0] not in value:
+        raise _no_key(path[0], list(value) if isinstance(value, dict) else [], line)
+    inner = value[path[0]]
+    if not isinstance(inner, list | dict):
+        raise _no_list(path[0], inner, line)
+    around = {key: item for key, item in value.items() if key != path[0]}
+    for item in inner if isinstance(inner, list) else [inner]:
+        yield from _flattened({**around, **item} if isinstance(item, dict) else item, path[1:], line)

@@ -5,10 +5,14 @@ from __future__ import annotations
 import functools
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from varlen.errors import SampleError, VarlenError
+
+if TYPE_CHECKING:
+    from varlen.io.tables.storage import StampedFile
 
 
 class DataError(VarlenError):
@@ -19,17 +23,28 @@ class DataError(VarlenError):
         super().__init__(f"{place}: {cause}" if place else cause)
         self.cause, self.line, self.path = cause, line, path
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.cause, self.line, self.path)
 
 
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the caller says about a file's layout."""
+
+    columns: tuple[str, ...] | None = None  # the names for a table without a header
+    rows: str | None = None  # the path to a JSON file's rows
+    keys: frozenset[str] = frozenset()  # the folded names of the columns that the recipe reads
+
+
 class Rows(Protocol):
-    """One format's view of a file."""
+    """One format's view of one file."""
+
+    file: StampedFile
 
     def __len__(self) -> int: ...
 
-    def row(self, index: int) -> Any:
-        """Parse one row, or raise `DataError`."""
+    def rows(self, indices: Sequence[int]) -> list[object]:
+        """The rows, with a `DataError` in the place of each that cannot be parsed."""
 
     def line(self, index: int) -> int | None:
         """The line on which a row starts, where the format has lines."""
@@ -41,7 +56,7 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
-class Row(dict[str, Any]):
+class Row(dict[str, object]):
     """A dict in which a key that is absent finds the one column that differs only in case or spaces."""
 
     __slots__ = ()
@@ -50,7 +65,7 @@ class Row(dict[str, Any]):
         matches = [name for name in self if fold(name) == fold(key)] if isinstance(key, str) else []
         return matches[0] if len(matches) == 1 else None
 
-    def __missing__(self, key: str) -> Any:
+    def __missing__(self, key: str) -> object:
         name = self._match(key)
         if name is None:
             raise KeyError(key)
@@ -59,11 +74,11 @@ class Row(dict[str, Any]):
     def __contains__(self, key: object) -> bool:
         return dict.__contains__(self, key) or self._match(key) is not None
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> object:
         return self[key] if key in self else default  # noqa: SIM401
 
 
-class BadRow(Mapping[str, Any]):
+class BadRow(Mapping[str, object]):
     """Stands in a batch for a row that cannot be parsed, so that the recipe's `on_error` decides its fate."""
 
     def __init__(self, error: DataError) -> None:
@@ -72,7 +87,7 @@ class BadRow(Mapping[str, Any]):
     def _fail(self) -> NoReturn:
         raise SampleError(str(self.error), "corrupt_file")
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> object:
         self._fail()
 
     def __iter__(self) -> Iterator[str]:

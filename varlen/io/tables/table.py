@@ -1,86 +1,117 @@
-"""CSV and TSV."""
+"""CSV, TSV and other delimited tables."""
 
 from __future__ import annotations
 
+import collections
 import copy
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 
-from varlen.io.tables import cells
-from varlen.io.tables.header import find_header
-from varlen.io.tables.rows import DataError, Row, fold
+from varlen.io.tables.cells import CellReader, infer_reader
+from varlen.io.tables.header import find_layout
+from varlen.io.tables.needs import Need
+from varlen.io.tables.rows import DataError, ReadOptions, Row, fold
 from varlen.io.tables.storage import Storage
 from varlen.io.tables.text import Span, TextRows, decode
-from varlen.recipe.schema import Recipe
 
-_SAMPLE = 500  # rows, spread over the whole file, from which the columns' types are told
+_SAMPLE = 500  # rows, spread over all the files, from which the columns' types are told
 
 
 class TableRows(TextRows):
-    def __init__(self, storage: Storage, head: bytes, delimiters: str, recipe: Recipe | None) -> None:
-        fields = recipe.fields.values() if recipe else ()
-        keys = {fold(str(key)) for field in fields for key in cells.keys_of(field)}
-        self._dialect, self.header_line = find_header(head, delimiters, keys)
-        self._names: list[str] = []
+    """Its cells are text until `infer_columns` has given each column a reader."""
+
+    def __init__(self, storage: Storage, head: bytes, delimiters: str, options: ReadOptions) -> None:
+        self.dialect, self._header_line = find_layout(head, delimiters, options)
+        self._named = options.columns is not None
+        self.names = list(options.columns or ())
+        self._readers: dict[str, CellReader] = {}
+        self._inferred: dict[str, CellReader] = {}
         super().__init__(storage, self._scan(storage))
-        sample = list(self._sample())
-        self._columns = {
-            name: (i, cells.infer([row[i] for row in sample if i < len(row)], self._dialect.delimiter))
-            for i, name in enumerate(self._names)
-            if name
-        }
 
     def _scan(self, storage: Storage) -> Iterator[Span]:
-        blank = b' \t\r\n"' + self._dialect.delimiter.encode()
-        for offset, line, record in self._dialect.records(storage.scan()):
-            if line == self.header_line:
-                self._names = self._read_names(decode(record, line), line)
-            elif line > self.header_line and (record.strip(blank) or b'"""' in record):
-                yield offset, offset + len(record), line
+        dialect, header = self.dialect, None
+        blank = b' \t\r\n"' + dialect.delimiter.encode()
+        evidence: set[bool | None] = set()
+        for offset, line, record in dialect.records(storage.scan()):
+            if line < self._header_line:
+                continue
+            if dialect.may_lack_quoting and b'"' in record and True not in evidence:
+                evidence.add(line == self._header_line or dialect.quoting_evidence(record))
+            if line == self._header_line:
+                self.names = self.names or self._read_names(decode(record, line), line)
+                header = record.rstrip() if len(self.names) > 1 else None
+            # The header comes again where files were joined.
+            elif (record.strip(blank) or b'"""' in record) and record.rstrip() != header:
+                yield Span(offset, offset + len(record), line)
+        if False in evidence and True not in evidence:
+            self.dialect = dataclasses.replace(dialect, quoting=False)
 
     def _read_names(self, record: str, line: int) -> list[str]:
         if "\0" in record:
             raise DataError("this is not text in UTF-8 or UTF-16. Save the table as CSV UTF-8", line)
         names = [name.strip() for name in self._split(record, line)]
-        seen = set()
-        for name in filter(None, names):
-            if name in seen:
-                raise DataError(f"the header has two columns named {name!r}. Rename one", line)
-            seen.add(name)
+        for name, count in collections.Counter(filter(None, names)).items():
+            if count > 1:
+                raise DataError(
+                    f"the header has two columns named {name!r}. Rename one; or, if this row is data, "
+                    "name the columns with columns= (--columns)",
+                    line,
+                )
         return names
 
-    def _sample(self) -> Iterator[list[str]]:
-        for index in range(0, len(self), len(self) // _SAMPLE + 1):
+    def sample(self, step: int) -> Iterator[list[str]]:
+        """The cells of every `step`-th row that can be split."""
+        for record in self.raw(range(0, len(self), step)):
             try:
-                yield self._dialect.split(self.text(index))
+                yield self.dialect.split(decode(record, 0))
             except DataError:
                 continue  # it is reported when the row is read
 
+    def use_readers(self, readers: Mapping[str, CellReader]) -> None:
+        """Read each column with the reader under its name."""
+        self._readers = self._inferred = {name: readers[name] for name in self.names if name}
+
+    def typed_by(self, needs: Mapping[str, Need]) -> TableRows:
+        typed = copy.copy(self)
+        typed._readers = {name: reader.meeting(needs.get(fold(name))) for name, reader in self._inferred.items()}
+        return typed
+
     def _split(self, record: str, line: int) -> list[str]:
         try:
-            return self._dialect.split(record)
+            return self.dialect.split(record)
         except DataError as error:
             raise DataError(error.cause, line) from None
 
-    def typed_by(self, recipe: Recipe) -> TableRows:
-        typed = copy.copy(self)
-        typed._columns = {
-            name: (i, cells.typed_by(recipe, name, column)) for name, (i, column) in self._columns.items()
-        }
-        return typed
-
     def parse(self, text: str, line: int) -> Row:
-        values = self._split(text, line)
-        if len(values) > len(self._names) and any(map(str.strip, values[len(self._names) :])):
+        values, width = self._split(text, line), len(self.names)
+        if len(values) > width and any(map(str.strip, values[width:])):
+            named = "columns= names" if self._named else f"the header on line {self._header_line} has"
             raise DataError(
-                f"the row has {len(values)} cells, but the header on line {self.header_line} has "
-                f"{len(self._names)}. Put quotes around a cell that holds {self._dialect.delimiter!r}",
+                f"the row has {len(values)} cells, but {named} {width}. "
+                f"Put quotes around a cell that holds {self.dialect.delimiter!r}",
                 line,
             )
         row = Row()
-        for name, (i, column) in self._columns.items():
-            if i < len(values):
-                try:
-                    row[name] = column.read(values[i])
-                except DataError as error:
-                    raise DataError(f"column {name!r}: {error.cause}", line) from None
+        for name, cell in zip(self.names, values):
+            try:
+                if name:
+                    row[name] = self._readers[name].read(cell)
+            except DataError as error:
+                raise DataError(f"column {name!r}: {error.cause}", line) from None
         return row
+
+
+def infer_columns(tables: Sequence[TableRows]) -> None:
+    """Tell each column's type from all the tables together, so that a cell means the same in every one."""
+    step = sum(map(len, tables)) // _SAMPLE + 1
+    cells: dict[str, list[str]] = {name: [] for table in tables for name in table.names}
+    for table in tables:
+        for row in table.sample(step):
+            for name, cell in zip(table.names, row):
+                cells[name].append(cell)
+    readers = {
+        delimiter: {name: infer_reader(column, delimiter) for name, column in cells.items()}
+        for delimiter in {table.dialect.delimiter for table in tables}
+    }
+    for table in tables:
+        table.use_readers(readers[table.dialect.delimiter])

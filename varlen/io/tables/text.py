@@ -4,44 +4,48 @@ from __future__ import annotations
 
 import codecs
 import itertools
+import json
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from varlen._util import limits
-from varlen._util.encodings import encoding_of
 from varlen.io.tables.rows import DataError, Row
-from varlen.io.tables.storage import Storage, is_gzipped, unzipped
+from varlen.io.tables.storage import Scratch, StampedFile, Storage, UnpackedStorage, is_gzipped, unzipped
 
-Span = tuple[int, int, int]
-"""A row's first byte, the byte after its last, and its first line."""
+_UTF8 = ("utf-8", "utf-8-sig")
+
+
+class Span(NamedTuple):
+    """A row's first byte, the byte after its last, and its first line."""
+
+    start: int
+    stop: int
+    line: int
 
 
 def as_utf8(path: Path) -> Iterator[bytes]:
-    """The file's text in UTF-8 chunks. Bytes that are not UTF-8 pass, to be named with their row."""
-    chunks = unzipped(path)
-    head = next(chunks, b"")
-    encoding = encoding_of(head)
-    if encoding == "utf-8":
-        yield from itertools.chain([head], chunks)
+    """The file's text in UTF-8 chunks. Bytes that are not UTF-8 pass, to be reported with their row."""
+    encoding = _encoding(path)
+    if encoding in _UTF8:
+        yield from unzipped(path)
         return
-    decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
-    line = 1
     try:
-        for chunk in itertools.chain([head], chunks, [b""]):
-            text = decoder.decode(chunk, final=not chunk)
-            line += text.count("\n")
+        for text in codecs.iterdecode(unzipped(path), encoding, "surrogatepass"):
             yield text.encode(errors="surrogatepass")
-    except UnicodeError:
-        cause = f"the file starts as {encoding.upper()}, but that encoding breaks here or below. Save it as UTF-8"
-        raise DataError(cause, line) from None
+    except UnicodeError as error:
+        raise DataError(f"the file starts as {encoding.upper()}, but is not ({error}). Save it as UTF-8") from None
 
 
-def open_text(path: Path) -> Storage:
+def _encoding(path: Path) -> str:
+    return json.detect_encoding(next(unzipped(path, 4), b""))
+
+
+def open_text(file: StampedFile, scratch: Scratch) -> Storage:
     """UTF-8 is read in place; anything else through a temporary copy."""
-    in_place = not is_gzipped(path) and encoding_of(next(unzipped(path), b"")) == "utf-8"
-    return Storage(path, None if in_place else as_utf8)
+    in_place = not is_gzipped(file.path) and _encoding(file.path) in _UTF8
+    return Storage(file) if in_place else UnpackedStorage(file, as_utf8, scratch)
 
 
 def decode(data: bytes, line: int) -> str:
@@ -82,7 +86,7 @@ def line_spans(chunks: Iterable[bytes]) -> Iterator[Span]:
     """A row for each line that is not blank."""
     for offset, number, line in numbered_lines(chunks):
         if line.strip():
-            yield offset, offset + len(line), number
+            yield Span(offset, offset + len(line), number)
 
 
 class TextRows:
@@ -92,6 +96,7 @@ class TextRows:
     """
 
     def __init__(self, storage: Storage, spans: Iterable[Span]) -> None:
+        self.file = storage.file
         self._storage = storage
         self._spans = array("q", itertools.chain.from_iterable(spans))
 
@@ -101,12 +106,22 @@ class TextRows:
     def line(self, index: int) -> int:
         return self._spans[3 * index + 2]
 
+    def raw(self, indices: Iterable[int]) -> list[bytes]:
+        spans = self._spans
+        return self._storage.read([(spans[3 * index], spans[3 * index + 1]) for index in indices])
+
     def text(self, index: int) -> str:
-        start, stop, line = self._spans[3 * index : 3 * index + 3]
-        return decode(self._storage.read(start, stop), line)
+        return decode(self.raw([index])[0], self.line(index))
 
-    def row(self, index: int) -> Any:
-        return self.parse(self.text(index), self._spans[3 * index + 2])
+    def rows(self, indices: Sequence[int]) -> list[object]:
+        rows: list[object] = []
+        for index, data in zip(indices, self.raw(indices)):
+            line = self._spans[3 * index + 2]
+            try:
+                rows.append(self.parse(decode(data, line), line))
+            except DataError as error:
+                rows.append(error)
+        return rows
 
-    def parse(self, text: str, line: int) -> Any:
+    def parse(self, text: str, line: int) -> object:
         return Row(text=text.rstrip("\r\n"))

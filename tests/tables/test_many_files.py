@@ -1,0 +1,114 @@
+"""Several files as one data set, and files that change."""
+
+import os
+import pickle
+
+import psutil
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from tests.tables.files import ROWS, formats, parquet, save
+from varlen import DataFile, VarlenError, build_loader
+
+SUFFIXES = ["jsonl", "csv.gz", "parquet", "arrow", "feather"]
+
+
+def shard(number):
+    return [{"id": 3 * number + at, "text": f"t{number}"} for at in range(3)]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_list_a_glob_and_a_folder(tmp_path, suffix):
+    paths = [save(tmp_path, f"part-{at}.{suffix}", formats(shard(at))[suffix]) for at in range(3)]
+    for name in "README.txt", "_SUCCESS", ".hidden.csv", "notes.md":
+        save(tmp_path, name, "no data")
+    rows = [*shard(0), *shard(1), *shard(2)]
+    for given in paths, tmp_path, str(tmp_path / f"*.{suffix}"), iter(paths):
+        data = DataFile(given)
+        assert (list(data), data.paths, data.root) == (rows, tuple(paths), tmp_path)
+    assert data.__getitems__([8, 0, 4, 1, -1]) == [rows[at] for at in (8, 0, 4, 1, 8)]
+    assert list(pickle.loads(pickle.dumps(data))) == rows
+    assert list(DataFile(paths[::-2])) == shard(2) + shard(0)
+    assert DataFile(paths)._fingerprint != DataFile(paths[::-1])._fingerprint
+
+
+def test_formats_mix_and_empty_files_add_nothing(tmp_path):
+    paths = [save(tmp_path, f"d.{suffix}", content) for suffix, content in formats().items()]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS)[:0], tmp_path / "empty.parquet")
+    data = DataFile([save(tmp_path, "empty.jsonl", ""), tmp_path / "empty.parquet", *paths])
+    assert (list(data), data._arrow_table()) == (ROWS * len(paths), None)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_files_are_not_held_open(tmp_path, suffix):
+    content = formats(shard(0))[suffix]
+    for at in range(60):
+        save(tmp_path, f"{at}.{suffix}", content)
+    before = len(psutil.Process().open_files())
+    data = DataFile(tmp_path)
+    assert len(list(data)) == len(list(pickle.loads(pickle.dumps(data)))) == 180
+    assert len(psutil.Process().open_files()) <= before + 4
+
+
+def test_parquet_and_arrow_are_one_mapped_table(tmp_path):
+    rows = [{"ids": list(range(at % 300)), "kind": "ab"[at // 1500]} for at in range(3000)]
+    paths = [save(tmp_path, f"d.{suffix}", formats(rows)[suffix]) for suffix in ("arrow", "feather")]
+    shards = [save(tmp_path, f"{at}.parquet", parquet(rows, row_group_size=700)) for at in range(2)]
+    for files in paths, shards:
+        before = pyarrow.total_allocated_bytes()
+        table = DataFile(files)._arrow_table()
+        assert pyarrow.total_allocated_bytes() - before < table.nbytes / 100
+        assert table.to_pylist() == rows * 2
+    kinds = pyarrow.table({"kind": pyarrow.array([row["kind"] for row in rows]).dictionary_encode()})
+    pyarrow.parquet.write_table(kinds, tmp_path / "kinds.parquet", row_group_size=700)
+    assert list(DataFile(tmp_path / "kinds.parquet")) == kinds.to_pylist()
+
+
+def test_a_folder_that_datasets_saved(tmp_path):
+    import datasets
+
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path, num_shards=2)
+    datasets.load_from_disk(tmp_path).map(lambda row: {"label": 9})  # leaves a cache file beside the data
+    assert list(DataFile(tmp_path)) == ROWS
+
+
+def test_a_column_has_one_type_in_all_files(tmp_path):
+    paths = [save(tmp_path, "a.csv", "code,n\n12,1\n"), save(tmp_path, "b.csv", "n,code\n2,007\n")]
+    assert list(DataFile(paths)) == [{"code": "12", "n": 1}, {"code": "007", "n": 2}]
+
+
+def test_messages_name_the_file(tmp_path):
+    paths = [save(tmp_path, "a.jsonl", '{"a": 1}\n'), save(tmp_path, "b.jsonl", '{"a": 2}\n{oops\n')]
+    with pytest.raises(VarlenError, match=r"b\.jsonl, line 2"):
+        DataFile(paths)[2]
+    save(tmp_path, "labels.json", '["cat", "dog"]')
+    for given, message in (
+        (tmp_path, r"labels\.json.*no column in common"),
+        (tmp_path / "*.csv", "matches"),
+        ([], "empty"),
+    ):
+        with pytest.raises(VarlenError, match=message):
+            DataFile(given)
+    assert len(DataFile(save(tmp_path, "d[1].jsonl", "{}"))) == 1
+
+
+@pytest.mark.parametrize("name", ["d.txt", "d.csv", "d.jsonl", "d.arrow"])
+@pytest.mark.parametrize("on_error", ["raise", "reject"])
+def test_a_file_that_changes_under_a_loader_is_an_error(tmp_path, name, on_error):
+    def content(first):
+        rows = [{"text": text} for text in (first, *(f"text {at}" for at in range(99)))]
+        return formats(rows).get(name[2:]) or "\n".join(row["text"] for row in rows)
+
+    path = save(tmp_path, name, content("short"))
+    data = DataFile(path)
+    fields = {"text": {"kind": "text", "tokenizer": "bytes"}}
+    loader = build_loader({"fields": fields, "batching": {"batch_size": 8}, "on_error": on_error}, data)
+    data._check_unchanged()
+    path.write_bytes(save(tmp_path, "new", content("a good deal longer")).read_bytes())
+    for use in lambda: list(loader), data._check_unchanged:
+        with pytest.raises(VarlenError, match="file has changed"):
+            use()
+    os.remove(path)
+    with pytest.raises(VarlenError, match="cannot be read"):
+        data[0]

@@ -1,0 +1,166 @@
+"""A file gives each of its rows, and no other, or a message that says how to read it."""
+
+import json
+
+import pytest
+
+from tests.tables.files import save, table
+from varlen import DataFile, VarlenError
+
+SENTENCES = [f"sentence number {at} of the file" for at in range(20)]
+SPEECH = [["AB-001", "Some text, more", "Some text, more"], ["AB-002", '"Yes," he said, twice', "So, on"]]
+SQUAD = {
+    "version": "1.1",
+    "data": [
+        {
+            "title": title,
+            "paragraphs": [
+                {"context": f"{title}{at}", "qas": [{"question": f"{title}{at}?{n}"} for n in range(at)]}
+                for at in range(3)
+            ],
+        }
+        for title in "ab"
+    ],
+}
+QUESTIONS = [
+    {"title": title, "context": f"{title}{at}", "question": f"{title}{at}?{n}"}
+    for title in "ab"
+    for at in range(3)
+    for n in range(at)
+]
+
+
+def lines(rows, delimiter):
+    return "".join(delimiter.join(map(str, row)) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize("delimiter", "\t|")
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("closing", [4, 7, 19])
+def test_quotes_in_different_rows_join_nothing(tmp_path, delimiter, order, closing):
+    texts = [f'"{text}' if at == 3 else f'{text}"' if at == closing else text for at, text in enumerate(SENTENCES)]
+    texts[1] = '"A whole quotation."'
+    rows = [row[::order] for row in [("text", "label"), *((text, "x") for text in texts)]]
+    assert [row["text"] for row in DataFile(save(tmp_path, "d.tsv", lines(rows, delimiter)))] == texts
+
+
+def test_stray_quotes_among_commas_are_an_error_of_their_row(tmp_path):
+    data = DataFile(save(tmp_path, "d.csv", 'id,text\n1,"a\n2,b\n3,c"\n4,d\n'))
+    assert [data[at]["text"] for at in (1, 2, 3)] == ["b", 'c"', "d"]
+    with pytest.raises(VarlenError, match="line 2: the quotes"):
+        data[0]
+
+
+@pytest.mark.parametrize("text", ["def f():\n\treturn 1", "a, b\nc, d\ne", 'two\n\n"lines"'])
+@pytest.mark.parametrize("delimiter", "\t,")
+def test_a_properly_quoted_cell_still_spans_lines(tmp_path, text, delimiter):
+    rows = [{"id": 1, "text": text}, {"id": 2, "text": "b"}]
+    assert list(DataFile(save(tmp_path, "d.csv", table(rows, delimiter)))) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "delimiter", "rows"),
+    [
+        ("metadata.csv", "|", SPEECH),
+        ("metadata.csv", "|", SPEECH[:1]),
+        ("metadata.csv", "|", [[f"AB-00{at}", "Some text, more", "Some text, more"] for at in range(5)]),
+        ("sms.tsv", "\t", [["ham", "Ok then"], ["spam", "Win a prize"], ["ham", "See you"]]),
+        ("pairs.txt", "\t", [["Go.", "Where do you want to go?"], ["Hi.", "It is good to see you."]]),
+        ("clips.csv", ",", [["a.wav", "cat"], ["b.wav", "dog"]]),
+        ("numbers.csv", ",", [[5.1, 3.5, "setosa"], [4.9, 3.0, "virginica"]]),
+        ("labels.csv", ";", [["good", 1], ["bad", 0]]),
+    ],
+)
+def test_a_table_without_a_header_asks_for_columns_and_then_gives_every_row(tmp_path, name, delimiter, rows):
+    path, names = save(tmp_path, name, lines(rows, delimiter)), ["a", "b", "c"][: len(rows[0])]
+    with pytest.raises(VarlenError, match=rf"line 1: .*{len(names)} columns with columns=.*--columns"):
+        DataFile(path)
+    assert list(DataFile(path, columns=names)) == [dict(zip(names, row)) for row in rows]
+    with pytest.raises(VarlenError, match=f"has 7 names, and the rows have {len(names)}"):
+        DataFile(path, columns=list("abcdefg"))
+
+
+@pytest.mark.parametrize(
+    "header", ["0,1", "name,score", "What did you like most?,How would you rate it?", "Review text,Stars (1-5)"]
+)
+def test_unusual_headers_are_headers(tmp_path, header):
+    path = save(tmp_path, "d.csv", f"{header}\nThe food was very good,5\nNothing at all was good,1\n")
+    assert len(DataFile(path)) == len(DataFile(path, columns=header.split(","))) == 2
+
+
+def test_a_header_that_comes_again_is_no_row(tmp_path):
+    assert len(DataFile(save(tmp_path, "d.csv", "text,label\na,x\ntext,label\nb,y\n"))) == 2
+
+
+@pytest.mark.parametrize("texts", [["a; b", "c; d", "e; f"], ["a;b", "c;d;e", "f;g"], ["x | y", "z | w"]])
+@pytest.mark.parametrize("recipe", [None, "logs"])
+def test_one_column_whose_texts_hold_another_delimiter(tmp_path, texts, recipe):
+    path = save(tmp_path, "d.csv", "\n".join(["text", *texts]))
+    assert [row["text"] for row in DataFile(path, recipe)] == texts
+
+
+def test_indented_prose_is_no_table(tmp_path):
+    assert len(DataFile(save(tmp_path, "d.txt", "\tTo be,\n\tor not\n\tto be\n"))) == 3
+
+
+def test_the_rows_of_a_json_object(tmp_path):
+    def opened(document, **options):
+        return list(DataFile(save(tmp_path, "d.json", json.dumps(document, ensure_ascii=False)), **options))
+
+    train, test = [{"image": "a"}, {"image": "b"}], [{"image": "c"}]
+    assert opened({"description": "x", "labels": {"0": "air"}, "training": train, "test": ["c"]}) == train
+    for both in {"training": train, "测试": test}, {"data": train, "items": test}:
+        with pytest.raises(VarlenError, match=r"several lists.*rows=.*--rows"):
+            opened(both)
+        assert [opened(both, rows=key) for key in both] == [train, test]
+    assert opened({"splits": {"train": train}}, rows="splits.train") == train
+    with pytest.raises(VarlenError, match="Did you mean 'training'"):
+        opened({"training": train}, rows="trainig")
+    by_id = {"u1": train[0], "u2": train[1]}
+    with pytest.raises(VarlenError, match=r"rows='\*'"):
+        opened(by_id)
+    assert (opened(by_id, rows="*"), opened(by_id, rows=".")) == (train, [by_id])
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    assert opened(chat) == [chat]
+
+
+def test_rows_inside_rows_get_the_keys_around_them(tmp_path):
+    path = save(tmp_path, "d.json", json.dumps(SQUAD))
+    data = DataFile(path, rows="data.paragraphs.qas")
+    assert (list(data), data.__getitems__([5, 0])) == (QUESTIONS, [QUESTIONS[5], QUESTIONS[0]])
+    assert len(DataFile(path)) == 2
+    recipe = {"fields": {"x": {"kind": "text", "tokenizer": "bytes", "pair": ["question", "context"]}}}
+    assert list(DataFile(path, recipe)) == QUESTIONS
+    each_line = save(tmp_path, "d.jsonl", "\n".join(map(json.dumps, SQUAD["data"])))
+    assert list(DataFile(each_line, rows="paragraphs.qas")) == QUESTIONS
+
+
+@pytest.mark.parametrize("gap", [" ", "\t"])
+def test_conll_gives_sentences_and_under_another_name_a_message(tmp_path, gap):
+    text = '-DOCSTART- O\n\nEU B-ORG\nrejects O\n\n\n# O\n1 O\n" O\n\nPeter B-PER\n'.replace(" ", gap)
+    assert list(DataFile(save(tmp_path, "d.conll", text))) == [
+        {"tokens": ["EU", "rejects"], "tags": ["B-ORG", "O"]},
+        {"tokens": ["#", "1", '"'], "tags": ["O", "O", "O"]},
+        {"tokens": ["Peter"], "tags": ["B-PER"]},
+    ]
+    assert DataFile(tmp_path / "d.conll", columns=["words", "ner"])[2] == {"words": ["Peter"], "ner": ["B-PER"]}
+    for name in "d.txt", "d.tsv", "d.csv":
+        with pytest.raises(VarlenError, match=r"end the file's name in \.conll"):
+            DataFile(save(tmp_path, name, text))
+
+
+def test_conllu_keeps_words_alone(tmp_path):
+    words = [("1-2", "Don't", "_"), ("1", "Do", "AUX"), ("2", "n't", "PART"), ("2.1", "go", "VERB"), ("3", "#", "SYM")]
+    sentence = "# sent_id = 1\n# text = Don't #\n" + lines([[at, w, w, tag, *"______"] for at, w, tag in words], "\t")
+    data = DataFile(save(tmp_path, "d.conllu", f"# newdoc\n\n{sentence}\n{sentence}4\tcut\n"))
+    assert (len(data), data[0]["tokens"], data[0]["upos"]) == (2, ["Do", "n't", "#"], ["AUX", "PART", "SYM"])
+    with pytest.raises(VarlenError, match="line 18: the line has 2 columns; expected 10"):
+        data[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("d.jsonl", {"columns": ["a"]}), ("d.csv", {"rows": "a"}), ("d.csv", {"columns": "a,b"})]
+)
+def test_an_option_that_does_not_fit_is_refused(tmp_path, name, options):
+    with pytest.raises(VarlenError, match=next(iter(options))):
+        DataFile(save(tmp_path, name, '{"a": 1}\n'), **options)

@@ -1,0 +1,63 @@
+"""The files that a path, a list, a glob or a folder names."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from varlen.errors import brief
+from varlen.io.tables.formats import SUFFIXES, suffix_of
+from varlen.io.tables.rows import DataError
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+# What lies beside the data in a folder: hidden files, markers, notes, and the metadata and caches of `datasets`.
+_BESIDE_DATA = re.compile(
+    r"[._].*|(readme|licen[cs]e|notice)\b.*|(state|dataset_infos?|dataset_dict)\.json|cache-\w+\.arrow", re.IGNORECASE
+).fullmatch
+
+
+def list_files(paths: Paths) -> list[str]:
+    """A list keeps its order. The files of a glob or a folder are sorted by name."""
+    given = [paths] if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) else list(paths)
+    if not given:
+        raise DataError("the list of data files is empty. Give at least one")
+    for path in given:
+        if not isinstance(path, str | os.PathLike):
+            raise DataError(f"{brief(path)} is not a path. Give a file, a folder, a glob, or a list of them")
+    return [name for path in given for name in _expanded(os.fspath(path))]
+
+
+def is_glob(name: str) -> bool:
+    """A file's real name wins over a pattern that is spelt the same."""
+    return glob.escape(name) != name and not os.path.lexists(os.path.expanduser(name))
+
+
+def _expanded(name: str) -> list[str]:
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        return _in_folder(name)
+    if not is_glob(name):
+        return [name]
+    if found := sorted(filter(os.path.isfile, glob.glob(path, recursive=True))):
+        return found
+    raise DataError("no file has this name or matches this pattern. Check the path", path=name)
+
+
+def _in_folder(name: str) -> list[str]:
+    folder = Path(name).expanduser()
+    found = [
+        os.path.join(name, path.name)
+        for path in sorted(folder.iterdir())
+        if suffix_of(path) in SUFFIXES and not _BESIDE_DATA(path.name) and not path.is_dir()
+    ]
+    if not found:
+        raise DataError(
+            "this folder holds no data file. Give a manifest of the media files, or for files in its "
+            f"sub-folders a glob such as {os.path.join(name, '**', '*.parquet')!r}",
+            path=name,
+        )
+    return found
