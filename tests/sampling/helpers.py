@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from varlen.loading import build_sampler
+from varlen.sampling.sizes import ItemSizes
 
 ROOT = Path(__file__).parents[2]
 WINDOWS = {"length": {"source": "outlier", "policy": "window", "max": 12}}
@@ -99,3 +100,8 @@ def torchrun(module, *arguments, processes=2):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=240)
+
+
+def sizes_of(widths):
+    widths = np.array(widths)
+    return ItemSizes(widths, widths, widths)

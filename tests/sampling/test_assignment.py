@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.sampling.helpers import flat, in_step_order, lists, on_ranks, recipe
+from tests.sampling.helpers import flat, in_step_order, lists, on_ranks, recipe, sizes_of
 from varlen.errors import VarlenError
 from varlen.loading import build_sampler
 from varlen.sampling.assignment import RankAssigner
@@ -20,20 +20,22 @@ from varlen.sampling.batches import Batches, positions
     ],
 )
 def test_steps(assigner, batches, samples, steps):
-    assert assigner.steps(batches, samples, 2) == steps
+    assert assigner.rounds(batches, samples, 2) == steps
 
 
 def test_rounds_hold_like_costs_and_follow_the_order_given():
     widths = np.array([[50, 1, 9, 51, 2, 8, 30]])
-    deal = RankAssigner(False, "repeat", True).assign(Batches.cut(positions(7), np.arange(7)), 4, 2, widths)
-    assert flat(lists(deal.batches)) == [0, 3, 1, 4, 2, 5, 6, 0]
-    assert (deal.steps, deal.fillers, flat(lists(deal.after(2)))) == (4, 1, [2, 5, 6])
+    assignment = RankAssigner(False, "repeat", True).assign(
+        Batches.cut(positions(7), np.arange(7)), 4, 2, sizes_of(widths)
+    )
+    assert flat(lists(assignment.batches)) == [0, 3, 1, 4, 2, 5, 6, 0]
+    assert (assignment.rounds, assignment.fillers, flat(lists(assignment.after(2)))) == (4, 1, [2, 5, 6])
 
 
 def test_uneven_drops_the_smallest_and_drop_last_the_last():
     batches, widths = Batches.cut(positions(5), np.array([0, 1, 3])), np.ones((1, 5), dtype=int)
-    assert lists(RankAssigner(False, "drop", True).assign(batches, 1, 2, widths).batches) == [[1, 2], [3, 4]]
-    assert lists(RankAssigner(True, "drop", True).assign(batches, 1, 2, widths).batches) == [[0], [1, 2]]
+    assert lists(RankAssigner(False, "drop", True).assign(batches, 1, 2, sizes_of(widths)).batches) == [[1, 2], [3, 4]]
+    assert lists(RankAssigner(True, "drop", True).assign(batches, 1, 2, sizes_of(widths)).batches) == [[0], [1, 2]]
 
 
 def test_five_batches_on_two_ranks_take_equal_steps():
@@ -80,3 +82,21 @@ def test_drop_last_says_when_the_budget_keeps_samples_out_for_good():
     with pytest.warns(UserWarning, match="leaves 2 samples out of every epoch"):
         assert sorted(flat(sampler)) == [0, 2, 3, 5]
     assert sampler.dropped == 2
+
+
+@pytest.mark.parametrize(("samples", "world_size"), [(3, 1), (7, 2), (3, 8)])
+def test_an_epoch_that_drop_last_would_empty_is_an_error_or_a_warning(samples, world_size):
+    said = f"{samples} samples make {samples // 4} full batches, too few for {world_size} ranks"
+    with pytest.raises(VarlenError, match=f"uneven is raise, and {said}"):
+        on_ranks(recipe(batch_size=4, drop_last=True, uneven="raise"), [5] * samples, world_size)
+    with pytest.warns(UserWarning, match=said):
+        assert list(on_ranks(recipe(batch_size=4, drop_last=True), [5] * samples, world_size)[0]) == []
+
+
+def test_uneven_raise_lets_drop_last_take_the_rest_of_a_resumed_epoch():
+    cfg = recipe(batch_size=2, drop_last=True, uneven="raise")
+    first = build_sampler(cfg, [5] * 8)
+    list(zip(range(3), first))
+    resumed = build_sampler(cfg, [5] * 8, rank=0, world_size=2)
+    resumed.load_state_dict(first.state_dict())
+    assert (list(resumed), resumed.dropped) == ([], 2)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.sampling.helpers import lists
+from tests.sampling.helpers import lists, sizes_of
 from varlen.sampling.batches import Batches, positions, radix_argsort
 from varlen.sampling.budget import Budget
 
@@ -25,14 +25,14 @@ def test_cut_take_and_join():
     assert lists(batches.take(np.array([2, 0]))) == [[4, 5], [0]]
     assert lists(Batches.join([batches, cut(3, [0, 2])])) == [[0], [1, 2, 3], [4, 5], [0, 1], [2]]
     assert Batches.join([batches]) is batches
-    assert (lists(Batches.join([])), Batches.join([]).samples.dtype) == ([], np.int32)
+    assert (lists(Batches.join([])), Batches.join([]).items.dtype) == ([], np.int32)
 
 
 def test_cost_is_rows_times_the_added_widths_or_what_is_packed():
     widths = np.array([[5, 1, 9, 2, 3, 4], [1, 7, 1, 1, 1, 2]])
-    assert cut(6, [0, 1, 4]).costs(widths).tolist() == [6, 48, 12]
-    assert cut(6, [0, 1, 4]).take(np.array([2, 0])).costs(widths).tolist() == [12, 6]
-    assert cut(6, [0, 1, 4], row_starts=[0, 1, 3, 4]).costs(widths[:1]).tolist() == [5, 12, 7]
+    assert cut(6, [0, 1, 4]).costs(sizes_of(widths)).tolist() == [6, 48, 12]
+    assert cut(6, [0, 1, 4]).take(np.array([2, 0])).costs(sizes_of(widths)).tolist() == [12, 6]
+    assert cut(6, [0, 1, 4], row_starts=[0, 1, 3, 4]).costs(sizes_of(widths[:1])).tolist() == [5, 12, 7]
 
 
 @pytest.mark.parametrize(
@@ -69,8 +69,14 @@ def test_rows_in_a_budget():
 
 def test_fill_takes_as_many_as_fit_in_the_order_given():
     widths = np.array([[1, 1, 1, 8, 6, 6, 2, 2, 2, 2, 2, 4]])
-    assert lists(Budget(4, 12).fill(positions(12), widths)) == [[0, 1, 2], [3], [4, 5], [6, 7, 8, 9], [10, 11]]
-    assert lists(Budget(2).fill(np.array([4, 0, 2]), widths)) == [[4, 0], [2]]
+    assert lists(Budget(4, 12).fill(positions(12), sizes_of(widths))) == [
+        [0, 1, 2],
+        [3],
+        [4, 5],
+        [6, 7, 8, 9],
+        [10, 11],
+    ]
+    assert lists(Budget(2).fill(np.array([4, 0, 2]), sizes_of(widths))) == [[4, 0], [2]]
     crossed = np.array([[5, 1, 1], [1, 5, 5]])
-    assert lists(Budget(tokens=19).fill(positions(3), crossed)) == [[0], [1, 2]]
-    assert lists(Budget(tokens=20).fill(positions(3), crossed)) == [[0, 1], [2]]
+    assert lists(Budget(tokens=19).fill(positions(3), sizes_of(crossed))) == [[0], [1, 2]]
+    assert lists(Budget(tokens=20).fill(positions(3), sizes_of(crossed))) == [[0, 1], [2]]

@@ -19,8 +19,8 @@ DISTRIBUTIONS = {
 
 
 def form(lengths, width, rows, tight=True):
-    packs = packing.Packs(np.array(lengths), Budget(rows, width), tight=tight, shuffle=True)
-    return packs.form(np.random.default_rng(0), 0, 0)
+    packs = packing.Packer(np.array(lengths), Budget(rows, width), keep_order=not tight, shuffle=True)
+    return packs.draw(np.random.default_rng(0), 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_next_fit_opens_a_row_exactly_at_each_seam(monkeypatch, width, low, pool
     monkeypatch.setattr(packing, "POOL", pool)
     lengths = np.random.default_rng(low).integers(low, 61, 800)
     batches = form(lengths, width, 3)
-    assert sorted(batches.samples) == list(range(800))
+    assert sorted(batches.items) == list(range(800))
     rows = flat(next_fit(lengths[batch].tolist(), width) for batch in lists(batches))
     assert [len(row) for row in rows] == np.diff(batches.row_starts, append=800).tolist()
     assert set(batches.rows[:-1]) == {3}

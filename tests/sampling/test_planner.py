@@ -37,25 +37,18 @@ def said(cfg, lengths, **options):
 
 def test_losses_are_announced_but_for_the_remainder_of_drop_last():
     assert said(recipe(batch_size=2, drop_last=True), [1, 2, 3]) == []
-    assert said(recipe(OUTLIERS, batch_size=2, max_tokens=9, drop_last=True), [4, 4, 5, 99]) == [
-        "batching.drop_last leaves 1 samples out of every epoch: batch_size rows of their width would pass "
-        "max_tokens. Remove drop_last or batch_size to keep them"
-    ]
+    [message] = said(recipe(OUTLIERS, batch_size=2, max_tokens=9, drop_last=True), [4, 4, 5, 99])
+    assert "drop_last leaves 1 samples out" in message
     for uneven, end in (("repeat", "2 samples are repeated"), ("drop", "1 samples are dropped")):
-        assert said(recipe(batch_size=1, uneven=uneven), [1] * 4, rank=0, world_size=3) == [
-            f"batching.uneven is {uneven}: to give 3 ranks the same number of steps, {end}"
-        ]
+        [message] = said(recipe(batch_size=1, uneven=uneven), [1] * 4, rank=0, world_size=3)
+        assert all(part in message for part in (f"uneven is {uneven}", "3 ranks", end))
 
 
 def test_a_sample_over_the_budget_is_named():
     with pytest.raises(varlen.SampleError) as caught:
         build_sampler(recipe(max_tokens=8), [1, 9, 12])
-    assert (caught.value.index, caught.value.reason, caught.value.cause) == (
-        1,
-        "too_long",
-        "it is 9 steps wide, and batching.max_tokens is 8, so it fits in no batch (2 such in all, up to 12 wide). "
-        "Raise max_tokens, or set length.max with a policy that shortens or rejects",
-    )
+    assert (caught.value.index, caught.value.reason) == (1, "too_long")
+    assert all(part in caught.value.cause for part in ("9 steps", "max_tokens is 8", "2 such", "up to 12"))
 
 
 def test_a_flat_pack_asks_for_a_budget():

@@ -27,7 +27,7 @@ from varlen.loading.sampler import BatchSampler
 from varlen.loading.streams import StreamFeed
 from varlen.loading.workers import Workers
 from varlen.recipe.loading import Config, load_recipe
-from varlen.sampling.builder import budget_of
+from varlen.sampling.budget import budget_of
 from varlen.sampling.progress import Position
 
 _MEASURING_OPTIONS = ("num_workers", "multiprocessing_context", "worker_init_fn")

@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from varlen.recipe.options import option
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Loading fills in `unit`, and turns the keys of `shares` into text."""
+
+    shares: Mapping[str, float] | Literal["equal"] = option("Each data set's, or each value's, share of an epoch.")
+    unit: Literal["tokens", "samples"] | None = option(
+        "What the shares count: by default tokens, or samples with by.", None
+    )
+    by: str | None = option("The label or meta field whose values are balanced, within one data set.", None)
 
 
 @dataclass(frozen=True)
@@ -28,5 +40,8 @@ class Batching:
     shuffle: bool = option("Draw a new order in each epoch.", True)
     drop_last: bool = option("Drop batches short of batch_size, and an incomplete round of ranks.", False)
     uneven: Literal["repeat", "drop", "raise"] = option(
-        "For when splitting batches cannot give all ranks equal steps.", "repeat"
+        "For when splitting batches cannot give all ranks equally many.", "repeat"
     )
+    evaluate: Literal["in_order", "by_length"] = option("The order of the samples with train=False.", "in_order")
+    quadratic: int | None = option("A sequence of width w costs w + w²/quadratic against max_tokens.", None, least=1)
+    mix: Mix | None = option("The shares of several data sets, or of a label's values, in an epoch.", None)

@@ -23,8 +23,9 @@ def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:
     named = [sequence_field(recipe.fields, name, "batching.by") for name in names or sequences[:1]]
     by = tuple(field.follows or field.name for field in named)
     rules.need(len(set(by)) == len(by), "by", "it counts one field's lengths twice")
-    keys = ["max_tokens", "max_padding", "buckets", "pack"]
+    keys = ["max_tokens", "max_padding", "buckets", "pack", "quadratic"]
     rules.only_if(by, keys, "in a recipe with no sequence field")
+    rules.only_if(batching.max_tokens or batching.pack, ["quadratic"], "without max_tokens or pack")
     _check_buckets(batching, rules)
     if batching.pack is not None:
         rules.need(len(by) == 1, "by", "packing takes one field, with its followers")

@@ -1,4 +1,7 @@
-"""Dealing an epoch's batches to ranks: the same number of steps for each, of like cost."""
+"""Assigning an epoch's batches to ranks: the same number for each, and like costs in each round.
+
+A round is the batches that the ranks work on at the same time, one for each rank.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,15 @@ import numpy as np
 
 from varlen.errors import VarlenError
 from varlen.sampling.batches import Batches
+from varlen.sampling.sizes import ItemSizes
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """Step `s` of rank `r` is batch `s * world_size + r`.
+    """In round `n`, rank `r` gets batch `n * world_size + r`.
 
     Attributes:
-        fillers: how many batches at the end only make up the last round: repeats, or empty ones.
+        fillers: how many batches at the end only complete the last round. They are repeats, or empty.
     """
 
     batches: Batches
@@ -23,47 +27,47 @@ class Assignment:
     fillers: int
 
     @property
-    def steps(self) -> int:
+    def rounds(self) -> int:
         return len(self.batches) // self.world_size
 
-    def after(self, steps: int) -> Batches:
-        """The batches that no rank has had after so many steps, fillers aside."""
-        return self.batches.take(slice(steps * self.world_size, len(self.batches) - self.fillers))
+    def after(self, rounds: int) -> Batches:
+        """The batches that no rank has had after this many rounds, without the fillers."""
+        return self.batches.take(slice(rounds * self.world_size, len(self.batches) - self.fillers))
 
 
 @dataclass(frozen=True)
 class RankAssigner:
-    """The recipe's rules for dealing. With `train` false, order is kept and no sample is repeated or lost."""
+    """Applies `drop_last` and `uneven`. With `train` false, the order is kept and no item is repeated or lost."""
 
     drop_last: bool
     uneven: str
     train: bool
 
-    def steps(self, batches: int, samples: int, world_size: int) -> int:
-        """The steps that each rank takes, for so many batches of so many samples."""
+    def rounds(self, batches: int, items: int, world_size: int) -> int:
+        """How many batches each rank gets, out of this many batches that hold this many items."""
         down, up = batches // world_size, -(-batches // world_size)
         if self.drop_last:
             return down
-        if up * world_size <= samples:
+        if up * world_size <= items:
             return up
         if self.uneven == "raise":
             raise VarlenError(
-                f"batching.uneven is raise, and {samples} samples in {batches} batches cannot give "
-                f"{world_size} ranks the same number of steps. Use fewer ranks or larger batches, "
+                f"batching.uneven is raise, and {items} samples in {batches} batches cannot give "
+                f"{world_size} ranks the same number of batches. Use fewer ranks or larger batches, "
                 "or set uneven to repeat or drop"
             )
         return down if self.uneven == "drop" and self.train else up
 
-    def assign(self, batches: Batches, steps: int, world_size: int, widths: np.ndarray) -> Assignment:
-        """Bring `batches`, which are in the order wanted, to `steps` rounds of like cost."""
-        count = steps * world_size
+    def assign(self, batches: Batches, rounds: int, world_size: int, sizes: ItemSizes) -> Assignment:
+        """Drop, split or repeat `batches`, which are in the order wanted, to make `rounds` rounds."""
+        count = rounds * world_size
         if len(batches) > count:
-            # Under `uneven: drop` the smallest go, so that the fewest samples are lost.
-            largest = np.arange(count) if self.drop_last else np.argsort(-batches.sizes, kind="stable")[:count]
-            batches = batches.take(np.sort(largest))
+            # Under `uneven: drop` the smallest are dropped, so that the fewest items are lost.
+            kept = np.arange(count) if self.drop_last else np.argsort(-batches.sizes, kind="stable")[:count]
+            batches = batches.take(np.sort(kept))
         batches = batches.split(count)
         if self.train and world_size > 1 and len(batches) > world_size:
-            batches = batches.take(_like_costs(batches.costs(widths), world_size))
+            batches = batches.take(_order_by_cost(batches.costs(sizes), world_size))
         fillers = count - len(batches)
         starts, stops = np.resize(batches.starts, count), np.resize(batches.stops, count)
         if not self.train:
@@ -71,10 +75,10 @@ class RankAssigner:
         return Assignment(replace(batches, starts=starts, stops=stops), world_size, fillers)
 
 
-def _like_costs(costs: np.ndarray, world_size: int) -> np.ndarray:
-    """An order in which each round holds neighbours in cost.
+def _order_by_cost(costs: np.ndarray, world_size: int) -> np.ndarray:
+    """An order in which each round holds batches that are neighbours in cost.
 
-    Rounds, and the batches in each, follow the order given, so a random order stays random.
+    The rounds, and the batches in each, follow the order given, so a random order stays random.
     An incomplete round stays at the end.
     """
     complete = len(costs) - len(costs) % world_size

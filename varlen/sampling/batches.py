@@ -1,4 +1,4 @@
-"""Batches as two arrays of offsets into one array of samples, so that a plan holds no Python objects."""
+"""Batches as two arrays of offsets into one array of items, so that a plan holds no Python objects."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+
+from varlen.sampling.sizes import ItemSizes
 
 
 def _index_type(count: int) -> np.dtype:
@@ -27,21 +29,21 @@ def radix_argsort(keys: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Batches:
-    """Batch `i` is `samples[starts[i]:stops[i]]`. Reordering or splitting batches moves no sample.
+    """Batch `i` is `items[starts[i]:stops[i]]`. Reordering or splitting batches moves no item.
 
     Attributes:
-        row_starts: where each packed row starts in `samples`; None when every sample is a row.
+        row_starts: where each packed row starts in `items`; None without packing.
     """
 
-    samples: np.ndarray
+    items: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
     row_starts: np.ndarray | None = None
 
     @classmethod
-    def cut(cls, samples: np.ndarray, starts: np.ndarray, row_starts: np.ndarray | None = None) -> Batches:
-        """Batches that follow each other without a gap, to the end of `samples`."""
-        return cls(samples, starts, np.append(starts, len(samples))[1:], row_starts)
+    def cut(cls, items: np.ndarray, starts: np.ndarray, row_starts: np.ndarray | None = None) -> Batches:
+        """Batches that follow each other without a gap, to the end of `items`."""
+        return cls(items, starts, np.append(starts, len(items))[1:], row_starts)
 
     @classmethod
     def join(cls, parts: Sequence[Batches]) -> Batches:
@@ -49,9 +51,9 @@ class Batches:
         if len(parts) == 1:
             return parts[0]
         nothing = np.zeros(0, dtype=np.int32)
-        offsets = np.cumsum([0] + [len(part.samples) for part in parts])
+        offsets = np.cumsum([0] + [len(part.items) for part in parts])
         return cls.cut(
-            np.concatenate([nothing] + [part.samples for part in parts]),
+            np.concatenate([nothing] + [part.items for part in parts]),
             np.concatenate([nothing] + [part.starts + offset for part, offset in zip(parts, offsets)]),
         )
 
@@ -59,21 +61,21 @@ class Batches:
         return len(self.starts)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        return self.samples[self.starts[index] : self.stops[index]]
+        return self.items[self.starts[index] : self.stops[index]]
 
     @property
     def sizes(self) -> np.ndarray:
-        """The samples in each batch."""
+        """The items in each batch."""
         return self.stops - self.starts
 
     @property
     def size(self) -> int:
-        """The samples in all the batches."""
+        """The items in all the batches."""
         return int(self.sizes.sum())
 
     @property
     def rows(self) -> np.ndarray:
-        """The rows in each batch."""
+        """The packed rows in each batch. Without packing, its items."""
         if self.row_starts is None:
             return self.sizes
         return np.searchsorted(self.row_starts, self.stops) - np.searchsorted(self.row_starts, self.starts)
@@ -82,20 +84,21 @@ class Batches:
         """These batches, in this order."""
         return replace(self, starts=self.starts[which], stops=self.stops[which])
 
-    def costs(self, widths: np.ndarray) -> np.ndarray:
-        """Each batch's steps, given `[fields, samples]` widths: rows × width, or what is packed in it."""
-        edges = np.union1d(self.starts, self.stops)
-        edges = edges[edges < len(self.samples)]
-        place = np.searchsorted(edges, self.starts)
-        if self.row_starts is not None:
-            return np.add.reduceat(widths[0][self.samples], edges, dtype=np.int64)[place]
-        widest = [np.maximum.reduceat(field[self.samples], edges)[place] for field in widths]
-        return self.sizes * np.sum(widest, axis=0, dtype=np.int64)
+    def costs(self, sizes: ItemSizes) -> np.ndarray:
+        """What each batch costs: its padded rows, or the items that are packed in it."""
+        if self.row_starts is None:
+            return self.padded_costs(sizes.costs, sizes.rows)
+        return self._reduce(np.add, sizes.costs)[0]
+
+    def padded_costs(self, costs: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
+        """For each batch, rows × the costliest row, added up over the fields. Both are `[fields, items]`."""
+        counts = self.sizes if rows is None else self._reduce(np.add, rows)
+        return (counts * self._reduce(np.maximum, costs)).sum(axis=0)
 
     def split(self, count: int) -> Batches:
-        """Halve the batches with most rows until there are `count`, or each is one sample.
+        """Halve the batches with most rows until there are `count`, or each is one item.
 
-        The order of the samples is kept, and a packed row is cut only when no batch has two.
+        The order of the items is kept, and a packed row is cut only when no batch has two.
         """
         batches = self
         while len(batches) < min(count, batches.size):
@@ -119,3 +122,10 @@ class Batches:
             else self.row_starts[np.searchsorted(self.row_starts, starts) + half]
         )
         return replace(self, starts=np.insert(self.starts, chosen + 1, cuts), stops=np.insert(self.stops, chosen, cuts))
+
+    def _reduce(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """`[fields, items]` values reduced over each batch, as `[fields, batches]`."""
+        edges = np.union1d(self.starts, self.stops)
+        edges = edges[edges < len(self.items)]
+        place = np.searchsorted(edges, self.starts)
+        return np.stack([operation.reduceat(field[self.items], edges, dtype=np.int64)[place] for field in values])

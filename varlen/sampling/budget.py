@@ -1,48 +1,149 @@
-"""How much one batch may hold, and cutting a given order of samples into such batches."""
+"""How much one batch may hold, which items pass that alone, and cutting an order of items into batches."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from varlen.errors import RecipeError
+from varlen.recipe.batching import Batching
 from varlen.sampling.batches import Batches
+from varlen.sampling.items import Items
+from varlen.sampling.sizes import ItemSizes
 
 UNLIMITED = 2**62
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The most rows, and the most rows × width, in a batch."""
+    """The limits of a batch.
+
+    Attributes:
+        rows: the most rows of any one field.
+        tokens: the most that rows × the costliest row may come to, added up over the fields.
+            With packing, the width of one row.
+    """
 
     rows: int = UNLIMITED
     tokens: int = UNLIMITED
 
-    def rows_in(self, width: int) -> int:
-        """How many rows of this width a batch takes. One always does; an empty one counts as a step."""
-        return min(self.rows, self.tokens // (width or 1)) or 1
+    def rows_in(self, cost: int) -> int:
+        """How many rows of this cost a batch takes: at least one. An empty row counts as costing 1."""
+        return min(self.rows, self.tokens // (cost or 1)) or 1
 
-    def rows_at(self, widths: np.ndarray) -> np.ndarray:
-        """`rows_in` for each of `widths`."""
-        return (self.tokens // np.maximum(widths, 1, dtype=np.int64)).clip(1, self.rows)
+    def rows_at(self, costs: np.ndarray) -> np.ndarray:
+        """`rows_in` for each of `costs`."""
+        return (self.tokens // np.maximum(costs, 1, dtype=np.int64)).clip(1, self.rows)
 
-    def fixed_rows(self, widths: np.ndarray) -> int | None:
-        """The rows in every full batch of these `[fields, samples]` widths, if their mix does not matter."""
-        fewest = self.rows_in(int(widths.max(axis=1).sum()))
-        return fewest if fewest == self.rows_in(int(widths.min(axis=1).sum())) else None
+    def fixed_rows(self, costs: np.ndarray) -> int | None:
+        """The rows of a full batch of these `[fields, items]` costs, if that is the same whichever items it holds."""
+        fewest = self.rows_in(int(costs.max(axis=1).sum()))
+        return fewest if fewest == self.rows_in(int(costs.min(axis=1).sum())) else None
 
-    def fill(self, samples: np.ndarray, widths: np.ndarray) -> Batches:
-        """Cut one or more `samples`, in their order, into batches that each take as many as fit.
-
-        Costs one step a batch, and none where the number of rows is fixed.
-        """
-        ordered = widths.take(samples, axis=1)
-        if rows := self.fixed_rows(ordered):
-            return Batches.cut(samples, np.arange(0, len(samples), rows))
-        alone = self.rows_at(ordered.sum(axis=0))
+    def fill(self, items: np.ndarray, sizes: ItemSizes) -> Batches:
+        """Cut one or more `items`, in their order, into batches that each take as many as fit."""
+        costs = sizes.costs.take(items, axis=1)
+        if sizes.rows is not None:
+            return self._fill_rows(items, costs, sizes.rows.take(items, axis=1))
+        if rows := self.fixed_rows(costs):
+            return Batches.cut(items, np.arange(0, len(items), rows))
+        alone = self.rows_at(costs.sum(axis=0))
         starts, start = [], 0
-        while start < len(samples):
+        while start < len(items):
             starts.append(start)
-            width = np.maximum.accumulate(ordered[:, start : start + alone[start]], axis=1).sum(axis=0)
-            start += int(np.count_nonzero(width * np.arange(1, len(width) + 1) <= self.tokens))
-        return Batches.cut(samples, np.array(starts, dtype=np.int64))
+            cost = np.maximum.accumulate(costs[:, start : start + alone[start]], axis=1).sum(axis=0)
+            start += int(np.count_nonzero(cost * np.arange(1, len(cost) + 1) <= self.tokens))
+        return Batches.cut(items, np.array(starts, dtype=np.int64))
+
+    def _fill_rows(self, items: np.ndarray, costs: np.ndarray, rows: np.ndarray) -> Batches:
+        """`fill` for items that differ in rows. It looks ahead twice as far as the last batch reached."""
+        starts, start, ahead = [], 0, 16
+        while start < len(items):
+            window = slice(start, start + ahead)
+            counts = rows[:, window].cumsum(axis=1, dtype=np.int64)
+            cost = (counts * np.maximum.accumulate(costs[:, window], axis=1)).sum(axis=0)
+            fitting = int(np.count_nonzero((cost <= self.tokens) & (counts.max(axis=0) <= self.rows)))
+            if fitting < ahead:
+                starts.append(start)
+                start += fitting
+            ahead = 2 * fitting + 1
+        return Batches.cut(items, np.array(starts, dtype=np.int64))
+
+
+def budget_of(batching: Batching) -> Budget:
+    """The recipe's budget, in the units of `row_costs`."""
+    if not (batching.batch_size or batching.max_tokens):
+        key = "max_tokens" if batching.pack == "flat" else "batch_size, batching.max_tokens or both"
+        raise RecipeError(f"batching: nothing says how large a batch is. Set batching.{key}")
+    rows, tokens = batching.batch_size or UNLIMITED, batching.max_tokens or UNLIMITED
+    if batching.pack is None:
+        return Budget(rows, min(tokens * (batching.quadratic or 1), UNLIMITED))
+    width = tokens if batching.pack == "flat" else batching.pack
+    return Budget(Budget(rows, tokens).rows_in(width), width)
+
+
+def row_costs(batching: Batching, widths: np.ndarray) -> np.ndarray:
+    """What a row of each width costs: `w`, or with `quadratic: N`, `w + w²/N`.
+
+    To stay a whole number, a padded row's cost is given N times over, and a packed item's is rounded up.
+    """
+    if batching.quadratic is None:
+        return widths
+    scaled = widths.astype(np.int64) * (widths + np.int64(batching.quadratic))
+    return scaled if batching.pack is None else -(-scaled // batching.quadratic)
+
+
+def sizes_of(batching: Batching, items: Items, chosen: np.ndarray | None) -> tuple[ItemSizes, Budget]:
+    """The sizes of the `chosen` items (None for all), and the budget that goes with them."""
+    budget, costs = budget_of(batching), row_costs(batching, items.widths)
+    if batching.pack is None:
+        sizes = ItemSizes(items.lengths, items.widths, costs, items.rows)
+    else:
+        sizes = ItemSizes(items.lengths, costs if batching.pack == "flat" else items.widths, costs)
+    if chosen is not None:
+        sizes = sizes.take(chosen)
+    if sizes.rows is None or not len(sizes) or np.ptp(sizes.rows, axis=1).any():
+        return sizes, budget
+    rows = sizes.rows[:, 0]
+    return sizes.with_rows(rows), replace(budget, rows=budget.rows // int(rows.max()))
+
+
+class Oversized:
+    """The kept items that fit in no batch, because each passes the budget alone.
+
+    Attributes:
+        mask: true for each of them.
+    """
+
+    def __init__(self, batching: Batching, items: Items) -> None:
+        self._batching, self._items, self._budget = batching, items, budget_of(batching)
+        self._rows = items.rows if batching.pack is None else None
+        costs = items.widths if isinstance(batching.pack, int) else row_costs(batching, items.widths)
+        if self._rows is not None:
+            costs = costs * self._rows.astype(np.int64)
+        self._costs = costs[0] if len(costs) == 1 else costs.sum(axis=0)
+        over = self._costs > np.int64(self._budget.tokens)
+        if self._rows is not None:
+            over |= self._rows.max(axis=0) > np.int64(self._budget.rows)
+        self.mask = over & (items.reasons == 0)
+
+    def explain(self, item: int) -> str:
+        """Why this one does not fit, and what to change."""
+        batching = self._batching
+        rows = 1 if self._rows is None else int(self._rows[:, item].max())
+        if rows > self._budget.rows:
+            return (
+                f"it has {rows} rows, and batching.batch_size is {batching.batch_size}, so it fits in no batch. "
+                "Raise batch_size, which counts rows, or name a field with one row for each sample in batching.by"
+            )
+        key = "pack" if isinstance(batching.pack, int) else "max_tokens"
+        size = f"it is {self._items.widths[:, item].sum()} steps wide"
+        if rows > 1 or (batching.quadratic and key == "max_tokens"):
+            scale = batching.quadratic if batching.quadratic and batching.pack is None else 1
+            size += f" and costs {-(-self._costs[item] // scale)}"
+            size += f" in its {rows} rows" * (rows > 1) + " under batching.quadratic" * bool(batching.quadratic)
+        return (
+            f"{size}, and batching.{key} is {getattr(batching, key)}, so it fits in no batch. "
+            f"Raise {key}, or set length.max with a policy that shortens or rejects"
+        )

@@ -34,3 +34,15 @@ class Items:
 
     def __len__(self) -> int:
         return len(self.reasons)
+
+    def sample_of(self, item: int) -> int:
+        return item if self.samples is None else int(self.samples[item])
+
+    def take(self, items: np.ndarray) -> Items:
+        """These items, which must be in ascending order. Each still knows its sample."""
+        rows = None if self.rows is None else self.rows[:, items]
+        samples = items if self.samples is None else self.samples[items]
+        groups = None if self.groups is None else self.groups[items]
+        return Items(
+            self.lengths[:, items], self.widths[:, items], self.reasons[items], rows, samples, groups, self.group_names
+        )

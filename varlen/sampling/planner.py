@@ -1,4 +1,4 @@
-"""From lengths to each rank's batches, as a pure function of recipe, epoch and world size."""
+"""From the items' sizes to each rank's batches, as a pure function of recipe, epoch and world size."""
 
 from __future__ import annotations
 
@@ -13,18 +13,22 @@ from varlen.errors import SampleError, VarlenError
 from varlen.recipe.batching import Batching
 from varlen.sampling.assignment import RankAssigner
 from varlen.sampling.batches import Batches, positions
-from varlen.sampling.builder import TRIAL_EPOCHS, BatchBuilder, budget_of
+from varlen.sampling.budget import Oversized, sizes_of
+from varlen.sampling.builder import TRIAL_EPOCHS, BatchBuilder, drops_short_batches
 from varlen.sampling.items import Items
+from varlen.sampling.mixing import MixedBatchBuilder, Mixer
 from varlen.sampling.progress import WorldSizeHistory
 from varlen.sampling.rank_epoch import RankEpoch
+from varlen.sampling.sizes import ItemSizes
 
 
 class EpochPlanner:
-    """Plans epochs. It keeps a few arrays of one number a sample, which forked workers never touch.
+    """Plans epochs. It keeps a few arrays of one number for each item, which forked workers never touch.
 
     Args:
-        key: the seed of every draw.
-        offset: the data set index of the first sample, for messages.
+        key: the seed of every random draw.
+        trials: the epochs that set the number of batches, where that depends on chance.
+        offset: where the items are one buffer of a stream, the index of its first sample.
     """
 
     def __init__(
@@ -37,93 +41,126 @@ class EpochPlanner:
         trials: Sequence[int] = TRIAL_EPOCHS,
         offset: int = 0,
     ) -> None:
-        if not train:
-            batching = replace(
-                batching, shuffle=False, drop_last=False, max_padding=1, buckets=None, bucket_shares=None
-            )
-        lengths, widths, reasons = items.lengths, items.widths, items.reasons
-        self._key, self._shuffle = key, batching.shuffle
+        self._batching = batching = batching if train else _for_evaluation(batching)
+        self._key, self._offset = key, offset
         self._assigner = RankAssigner(batching.drop_last, batching.uneven, train)
-        self._rejected = reasons[reasons > 0]
-        planned = _fitting(batching, widths, reasons == 0, offset)
-        self._never_full = len(reasons) - len(self._rejected) - int(planned.sum())
-        self._planned = None if planned.all() else positions(len(planned))[planned]
-        if self._planned is not None:
-            lengths, widths = lengths[:, planned], widths[:, planned]
-        self._widths = widths
-        self._builder = BatchBuilder(batching, lengths, widths, key, train=train, trials=trials)
+        self._rejected = items.reasons[items.reasons > 0]
+        _refuse_oversized(batching, items, offset)
+
+        kept = items.reasons == 0
+        self._planned = None if kept.all() else positions(len(kept))[kept]
+        sizes, budget = sizes_of(batching, items, self._planned)
+        self._never_full = 0
+        if drops_short_batches(batching, sizes) and batching.pack is None:
+            # These are too wide for a full batch. Left in the plan, they would have their batch-mates dropped too.
+            narrow = np.flatnonzero(sizes.costs.sum(axis=0) <= np.int64(budget.tokens // budget.rows))
+            if never_full := len(sizes) - len(narrow):
+                self._planned = positions(len(kept))[kept][narrow]
+                self._never_full, sizes = never_full, sizes.take(narrow)
+        self._sizes = sizes
+
+        def builder_for(sizes: ItemSizes, trials: Sequence[int]) -> BatchBuilder:
+            keep_order = not train and batching.evaluate == "in_order"
+            return BatchBuilder(batching, sizes, budget, key, keep_order=keep_order, trials=trials)
+
+        self._builder: BatchBuilder | MixedBatchBuilder
+        if batching.mix is None:
+            self._builder = builder_for(sizes, trials)
+        else:
+            planned = items if self._planned is None else items.take(self._planned)
+            mixer = Mixer(batching.mix, planned, key, shuffle=batching.shuffle)
+            plain = batching.pack is None and batching.buckets is None and sizes.rows is None
+            steady = not len(sizes) or (plain and budget.fixed_rows(sizes.costs) is not None)
+            self._builder = MixedBatchBuilder(mixer, sizes, builder_for, steady=steady)
 
     def steps(self, world_size: int) -> int:
-        """The steps that each rank takes in an epoch."""
-        return self._assigner.steps(self._builder.count, self._builder.size, world_size)
+        """The training steps in an epoch, which is the number of batches that each rank gets."""
+        rounds = self._assigner.rounds(self._builder.count, self._builder.size, world_size)
+        if self._drops_everything(rounds) and self._batching.uneven == "raise":
+            raise VarlenError(f"batching.uneven is raise, and {self._too_few(world_size)}")
+        return rounds
 
     def plan(self, epoch: int, rank: int, world_size: int, history: WorldSizeHistory = ()) -> RankEpoch:
-        """What `rank` has still to do in `epoch`. Costs one plan, however far `history` have come."""
+        """What `rank` still has to do in `epoch`. It takes the same time however far `history` has come."""
         if not history or history[-1][0] != world_size:
             history = (*history, (world_size, 0))
-        first_size = history[0][0]
-        steps = self.steps(first_size)
-        batches = self._ordered(self._builder.form(epoch, steps * first_size), epoch)
-        deal = self._assigner.assign(batches, steps, first_size, self._widths)
-        due, rejected = self._builder.size + self._never_full, self._rejected
+        assigner, first_size = self._assigner, history[0][0]
+        rounds = self.steps(first_size)
+        batches = self._ordered(self._builder.build(epoch, rounds * first_size), epoch)
+        assignment = assigner.assign(batches, rounds, first_size, self._sizes)
+        due, rejected = self._builder.size_in(epoch) + self._never_full, self._rejected
         for (_, taken), (size, _) in pairwise(history):
-            batches = deal.after(_within(taken, deal.steps))
-            due, rejected = batches.size, rejected[len(rejected) * taken // max(deal.steps, 1) :]
-            deal = self._assigner.assign(batches, self._assigner.steps(len(batches), due, size), size, self._widths)
-        _within(history[-1][1], deal.steps)
-        own = deal.batches.take(slice(rank, None, world_size))
+            batches = assignment.after(_checked_steps(taken, assignment.rounds))
+            due, rejected = batches.size, rejected[len(rejected) * taken // max(assignment.rounds, 1) :]
+            assignment = assigner.assign(batches, assigner.rounds(len(batches), due, size), size, self._sizes)
+        _checked_steps(history[-1][1], assignment.rounds)
+        own = assignment.batches.take(slice(rank, None, world_size))
         if self._planned is not None:
-            own = replace(own, samples=self._planned[own.samples])
-        once = deal.after(0).size
-        share = RankEpoch(own, epoch, history, rank, rejected, repeated=deal.batches.size - once, dropped=due - once)
-        self._warn_of_losses(share, world_size)
-        return share
+            own = replace(own, items=self._planned[own.items])
+        once = assignment.after(0).size
+        plan = RankEpoch(own, epoch, history, rank, rejected, assignment.batches.size - once, dropped=due - once)
+        if self._drops_everything(rounds):
+            warnings.warn(f"batching.drop_last leaves no batch: {self._too_few(first_size)}", stacklevel=2)
+        self._warn_of_losses(plan, world_size)
+        return plan
 
     def _ordered(self, batches: Batches, epoch: int) -> Batches:
-        """Whole batches are shuffled, never the samples between them."""
-        if self._shuffle:
+        """The order of the batches. No item moves from one to another."""
+        batching = self._batching
+        if batching.shuffle:
             return batches.take(np.random.default_rng([*self._key, epoch, 0, 2]).permutation(len(batches)))
-        return batches.take(np.argsort(batches.samples[batches.starts]))
+        if batching.mix or (not self._assigner.train and batching.evaluate == "by_length"):
+            return batches
+        return batches.take(np.argsort(batches.items[batches.starts]))
 
-    def _warn_of_losses(self, share: RankEpoch, world_size: int) -> None:
-        """Say what a plan repeats or leaves out, beyond the remainder that `drop_last` is for."""
+    def _drops_everything(self, rounds: int) -> bool:
+        """A stream's later buffers are no cause for alarm: what they drop is the remainder of the stream."""
+        return self._batching.drop_last and not (rounds or self._offset) and self._builder.size + self._never_full > 0
+
+    def _too_few(self, world_size: int) -> str:
+        return (
+            f"{self._builder.size + self._never_full} samples make {self._builder.count} full batches, too few for "
+            f"{world_size} ranks to have one each. Use fewer ranks or smaller batches, or remove drop_last"
+        )
+
+    def _warn_of_losses(self, plan: RankEpoch, world_size: int) -> None:
+        """Say what a plan repeats or leaves out, apart from the remainder that `drop_last` is meant to drop."""
         if self._never_full:
             warnings.warn(
                 f"batching.drop_last leaves {self._never_full} samples out of every epoch: batch_size rows of "
                 "their width would pass max_tokens. Remove drop_last or batch_size to keep them",
                 stacklevel=2,
             )
-        if share.repeated or (share.dropped and not self._assigner.drop_last):
+        if plan.repeated or (plan.dropped and not self._batching.drop_last):
             warnings.warn(
-                f"batching.uneven is {self._assigner.uneven}: to give {world_size} ranks the same number of steps, "
-                f"{share.repeated or share.dropped} samples are {'repeated' if share.repeated else 'dropped'}",
+                f"batching.uneven is {self._batching.uneven}: to give {world_size} ranks the same number of batches, "
+                f"{plan.repeated or plan.dropped} samples are {'repeated' if plan.repeated else 'dropped'}",
                 stacklevel=2,
             )
 
 
-def _within(taken: int, steps: int) -> int:
-    if taken > steps:
-        raise VarlenError(f"the state is at step {taken} of an epoch that has {steps}; it is not from this loader")
+def _for_evaluation(batching: Batching) -> Batching:
+    """Every item once and nothing random: in data set order, or sorted by width."""
+    max_padding = 0 if batching.evaluate == "by_length" else 1
+    return replace(
+        batching, shuffle=False, drop_last=False, max_padding=max_padding, buckets=None, bucket_shares=None, mix=None
+    )
+
+
+def _checked_steps(taken: int, rounds: int) -> int:
+    if taken > rounds:
+        raise VarlenError(f"the state is at step {taken} of an epoch that has {rounds}; it is not from this loader")
     return taken
 
 
-def _fitting(batching: Batching, widths: np.ndarray, kept: np.ndarray, offset: int) -> np.ndarray:
-    """The kept samples that can be in a batch. One that fits in none is an error."""
-    budget = budget_of(batching)
-    totals = widths[0] if len(widths) == 1 else widths.sum(axis=0)
-    over = kept & (totals > np.int64(budget.tokens))
-    if over.any():
-        index = int(over.argmax())
-        key = "pack" if isinstance(batching.pack, int) else "max_tokens"
+def _refuse_oversized(batching: Batching, items: Items, offset: int) -> None:
+    oversized = Oversized(batching, items)
+    if oversized.mask.any():
+        item, count = int(oversized.mask.argmax()), int(oversized.mask.sum())
+        widest = items.widths[:, oversized.mask].sum(axis=0).max()
         raise SampleError(
-            f"it is {totals[index]} steps wide, and batching.{key} is {budget.tokens}, so it fits in no batch "
-            f"({over.sum()} such in all, up to {totals[over].max()} wide). "
-            f"Raise {key}, or set length.max with a policy that shortens or rejects",
+            f"{oversized.explain(item)} ({count} such in all, up to {widest} wide)",
             "too_long",
             " + ".join(batching.by),
-            index=offset + index,
+            index=offset + items.sample_of(item),
         )
-    if batching.drop_last and batching.batch_size and batching.pack is None:
-        # Left in the plan, these would take their batch-mates with them.
-        return kept & (totals <= np.int64(budget.tokens // budget.rows))
-    return kept

@@ -13,11 +13,11 @@ from varlen.sampling.progress import Position, WorldSizeHistory
 
 @dataclass(frozen=True)
 class StepRecord:
-    """What a loader records when a step is handed over.
+    """What a loader records when it hands over the batch of one training step.
 
     Attributes:
-        position: just after the step.
-        rejected: the reasons of the samples left out of the plan that count at this step.
+        position: just after that batch.
+        rejected: the reason codes of the rejected samples that are counted with this batch.
     """
 
     position: Position
@@ -31,10 +31,10 @@ class RankEpoch:
     """One rank's part of an epoch, or of what a change of world size left of it.
 
     Attributes:
-        batches: one for each step, as positions among the lengths given to the planner.
-        history: how far the epoch has come; the last leg is in `batches`.
+        batches: one for each training step, as indices of the items given to the planner.
+        history: how far the epoch has come. Its last entry counts into `batches`.
         rejected: the reason of each sample left out of the plan, over all ranks.
-        repeated, dropped: how many samples `uneven` and `drop_last` add or take out, over all ranks.
+        repeated, dropped: how many items `uneven` and `drop_last` add or take out, over all ranks.
     """
 
     batches: Batches
@@ -46,18 +46,18 @@ class RankEpoch:
     dropped: int
 
     def __iter__(self) -> Iterator[tuple[list[int], Position]]:
-        """The samples of each step that is still to come, and the position after it."""
+        """The items of each batch that is still to come, and the position after it."""
         batches, epoch, earlier, (world_size, step) = self.batches, self.epoch, self.history[:-1], self.history[-1]
-        samples, steps = batches.samples, len(batches)
+        items, steps = batches.items, len(batches)
         for start, stop in zip(batches.starts[step:].data, batches.stops[step:].data):
             step += 1
-            yield samples[start:stop].tolist(), Position(epoch, (*earlier, (world_size, step)), step == steps)
+            yield items[start:stop].tolist(), Position(epoch, (*earlier, (world_size, step)), step == steps)
 
     def record(self, position: Position) -> StepRecord:
-        """The record of the step before `position`.
+        """The record of the batch before `position`.
 
-        Rejections are spread evenly over ranks and steps, which keeps a drop rate right all
-        along. Repeats and drops count at the last step.
+        Rejections are spread evenly over ranks and batches, so that the drop rate is right
+        throughout an epoch. Repeats and drops are counted with the last batch.
         """
         (world_size, step), steps = position.history[-1], len(self.batches)
         low, high = (len(self.rejected) * end // steps for end in (step - 1, step)) if steps else (0, None)

@@ -112,7 +112,7 @@ class Epoch:
         steps = {name: [0, 0] for name in lengths}
         shapes, count, largest, where = set(), 0, 0, 0
         for start, stop in zip(batches.starts, batches.stops):
-            members = batches.samples[start:stop]
+            members = batches.items[start:stop]
             places = {name: placer.place(lengths[name][members].tolist()) for name, placer in placers.items()}
             sizes = {name: tuple(each[members].max(axis=0).tolist()) for name, each in planes.items()}
             for name, place in places.items():

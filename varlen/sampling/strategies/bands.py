@@ -1,12 +1,12 @@
 """`max_padding`: the most random batches whose expected padding is within a given share.
 
-The samples are lined up by width and the line is cut into bands. An epoch shuffles each band and
+The items are sorted by width into a line, and the line is cut into bands. An epoch shuffles each band and
 cuts it into batches, so wide bands give randomness and narrow ones give little padding.
 
     widths   90 71 60 52 | 48 45 41 40 38 37 | 35 34 34 33 33 32 32 31      one epoch
              90 71 | 60 52 48 45 | 41 40 38 37 35 34 | 34 33 33 32 32 31    the next
 
-A band of m samples where widths fall by s a sample wastes about s·m²/2 steps, and repeats about
+A band of m items where widths fall by s an item wastes about s·m²/2 steps, and repeats about
 rows²/2 pairs of batch-mates whatever its size. The best trade therefore has m ∝ rows/√s, which
 leaves one number to search for: how many bands. The cuts then move from epoch to epoch, which
 costs no padding and halves the pairs that can meet again.
@@ -24,19 +24,20 @@ import numpy as np
 
 from varlen.sampling.batches import Batches
 from varlen.sampling.budget import Budget
-from varlen.sampling.strategies.runs import Runs
+from varlen.sampling.sizes import ItemSizes
+from varlen.sampling.strategies.runs import WidthRuns
 
-# How far the cuts stand into their bands in successive epochs, as a share of a band.
+# How far the cuts are shifted in successive epochs, as a share of a band.
 PHASES = (0.1, 0.5, 0.9, 0.3, 0.7)
 # Single epochs scatter around the expected padding, so the search aims a little under the limit.
 AIM = 0.98
-# A band's widest sample sets its rows. Bands may not be so wide that this adds more batches than:
+# A band's widest item sets its rows. Bands are kept narrow enough that this multiplies the batches by at most:
 SLACK = 1.06
 BISECTIONS = 6
 
 
 @dataclass(frozen=True)
-class Cuts:
+class BandCuts:
     """Where each band starts in the line (and where the last ends), and the rows of its batches."""
 
     bounds: np.ndarray
@@ -54,41 +55,46 @@ class Cuts:
 
 
 class Bands:
-    """Forms an epoch's batches within `max_padding`, or the tightest if that is out of reach.
+    """Draws an epoch's batches within `max_padding`, or the tightest ones if that is out of reach.
 
     Args:
-        widths: `[fields, samples]`, each sample's width in a batch of its own.
-        steps: the real steps in all the samples.
-        whole: the batch that is short of `budget.rows` will be dropped.
+        full_only: the batch that is short of `budget.rows` will be dropped.
     """
 
-    def __init__(
-        self, widths: np.ndarray, steps: int, budget: Budget, max_padding: float, *, whole: bool, shuffle: bool
-    ) -> None:
-        self._budget, self._shuffle, self.size = budget, shuffle, widths.shape[1]
-        self._most_steps = steps / (1 - AIM * max_padding)
-        self._rows = budget.fixed_rows(widths)
-        self._whole = whole
-        self._runs = Runs(widths, max(1, self.size / budget.rows, steps / budget.tokens))
+    steady = False
+
+    def __init__(self, sizes: ItemSizes, budget: Budget, max_padding: float, *, full_only: bool, shuffle: bool) -> None:
+        self._budget, self._shuffle, self.size = budget, shuffle, len(sizes)
+        real_steps = int(sizes.lengths.sum(dtype=np.int64))
+        self._most_steps = real_steps / (1 - AIM * max_padding)
+        self._rows = budget.fixed_rows(sizes.costs)
+        self._full_only = full_only
+        cost = real_steps if sizes.costs is sizes.widths else sizes.costs.sum(dtype=np.float64)
+        self._runs = WidthRuns(sizes, max(1, self.size / budget.rows, cost / budget.tokens))
         self._scale = self._band_scale()
         self._count = self._fewest_bands()
         self._cuts = [self._cut(self._count, phase, budget) for phase in PHASES]
 
+    @property
+    def sorted_only(self) -> bool:
+        """Whether `max_padding` is out of reach, so that only items of equal width change places."""
+        return self._count is None
+
     def counts(self) -> list[int]:
-        """The numbers of batches that epochs can have; with `whole`, of full ones."""
-        if self._whole:
+        """The numbers of batches that epochs can have; with `full_only`, of full ones."""
+        if self._full_only:
             return [int((np.diff(c.bounds) // c.rows)[c.rows == self._budget.rows].sum()) for c in self._cuts]
         return [int(cuts.batches.sum()) for cuts in self._cuts]
 
-    def form(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
+    def draw(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
         """The epoch's batches. Under a token budget they are thinned evenly to come near `count`."""
         turn = epoch % len(PHASES) if self._shuffle else 0
         rng = rng if self._shuffle else np.random.default_rng(0)
         cuts = self._cuts[turn]
-        if not (self._rows or self._whole) and cuts.batches.sum() < count:
+        if not (self._rows or self._full_only) and cuts.batches.sum() < count:
             cuts = self._thinned(cuts, PHASES[turn], count)
         order = self._runs.shuffled_ties(cuts.bounds, rng)
-        if self._whole and self._rows:
+        if self._full_only and self._rows:
             # The batch to be dropped is drawn from everywhere, or the longest would never be seen.
             spare = rng.choice(self.size, self.size % self._rows, replace=False)
             order = np.append(np.delete(order, spare), order[spare])
@@ -101,7 +107,7 @@ class Bands:
         """At the start of each run, the share of all bands that should lie before it."""
         widths, counts = self._runs.widths, np.diff(self._runs.edges)
         falls = np.abs(np.diff(widths, axis=1)).sum(axis=0)
-        rows = self._budget.rows_at(widths[:, :-1].sum(axis=0))
+        rows = self._budget.rows_at(self._runs.costs[:, :-1].sum(axis=0))
         scale = np.cumsum(np.sqrt(falls * (counts[:-1] + counts[1:])) / rows)
         return np.append(0, scale / scale[-1:])
 
@@ -110,7 +116,7 @@ class Bands:
 
         def enough(count: float) -> bool:
             trials = (self._cut(count, phase, self._budget) for phase in PHASES)
-            return all(self._within_padding(cuts) and self._full(cuts) for cuts in trials)
+            return all(self._within_padding(cuts) and self._nearly_full(cuts) for cuts in trials)
 
         low, high = 0.0, 0.0
         while not enough(high):
@@ -122,46 +128,47 @@ class Bands:
             low, high = (low, middle) if enough(middle) else (middle, high)
         return high
 
-    def _within_padding(self, cuts: Cuts) -> bool:
-        return np.diff(cuts.bounds) @ self._runs.expected_widths(cuts.bounds, cuts.rows) <= self._most_steps
+    def _within_padding(self, cuts: BandCuts) -> bool:
+        widths = self._runs.expected_maxima(self._runs.widths, cuts.bounds, cuts.rows)
+        return np.diff(cuts.bounds) @ widths <= self._most_steps
 
-    def _full(self, cuts: Cuts) -> bool:
-        """Whether the bands make few more batches than their expected widths need."""
+    def _nearly_full(self, cuts: BandCuts) -> bool:
+        """Whether the bands make few more batches than their expected costs need."""
         if self._rows:
             return True
-        sizes, widths = np.diff(cuts.bounds), self._runs.expected_widths(cuts.bounds, cuts.rows)
-        needed = sizes / self._budget.rows_at(widths.round().astype(np.int64))
+        sizes, costs = np.diff(cuts.bounds), self._runs.expected_maxima(self._runs.costs, cuts.bounds, cuts.rows)
+        needed = sizes / self._budget.rows_at(costs.round().astype(np.int64))
         return (sizes / cuts.rows).sum() <= SLACK * needed.sum()
 
-    def _cut(self, count: float | None, phase: float, budget: Budget) -> Cuts:
+    def _cut(self, count: float | None, phase: float, budget: Budget) -> BandCuts:
         """About `count` bands, or for None one at every run, each grown to a whole number of batches."""
         wanted = self._runs.edges[1:]
         if count is not None:
             wanted = wanted[np.diff(np.floor(self._scale * count + phase), append=np.inf) > 0]
         if not self._rows:
-            return self._walk(wanted.tolist(), budget)
+            return self._cut_in_turn(wanted.tolist(), budget)
         # The short batch saves most padding among the widest. One that will be dropped goes last.
         spare = self.size % self._rows
-        lead, end = (0, self.size - spare) if self._whole else (spare, self.size)
+        lead, end = (0, self.size - spare) if self._full_only else (spare, self.size)
         grown = np.minimum(wanted + (lead - wanted) % self._rows, end)
         bounds = np.unique(np.append([0, self.size], grown))
-        return Cuts(bounds, np.full(len(bounds) - 1, self._rows))
+        return BandCuts(bounds, np.full(len(bounds) - 1, self._rows))
 
-    def _walk(self, wanted: list[int], budget: Budget) -> Cuts:
+    def _cut_in_turn(self, wanted: list[int], budget: Budget) -> BandCuts:
         """Cut bands one after another, because each one's rows depend on where it starts."""
         bounds, all_rows = [0], []
         while (start := bounds[-1]) < self.size:
             least = stop = wanted[bisect_right(wanted, start)]
             rows = math.inf
             # With several fields, growing a band can widen it, and then fewer rows fit.
-            while (fit := budget.rows_in(self._runs.width(start, stop))) < rows:
+            while (fit := budget.rows_in(self._runs.cost(start, stop))) < rows:
                 rows = fit
                 stop = min(least + (start - least) % fit, self.size)
             bounds.append(stop)
             all_rows.append(rows)
-        return Cuts(np.array(bounds), np.array(all_rows))
+        return BandCuts(np.array(bounds), np.array(all_rows))
 
-    def _thinned(self, cuts: Cuts, phase: float, count: int) -> Cuts:
+    def _thinned(self, cuts: BandCuts, phase: float, count: int) -> BandCuts:
         """The same bands under the smallest budget that needs no more than `count` batches.
 
         Halving a few batches would also reach `count`, but leave ranks with unlike costs.

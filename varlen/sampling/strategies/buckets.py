@@ -8,6 +8,7 @@ import numpy as np
 
 from varlen.sampling.batches import Batches, radix_argsort
 from varlen.sampling.budget import Budget
+from varlen.sampling.sizes import ItemSizes
 
 
 def quantile_boundaries(lengths: np.ndarray, count: int) -> np.ndarray:
@@ -17,44 +18,39 @@ def quantile_boundaries(lengths: np.ndarray, count: int) -> np.ndarray:
 
 
 class Buckets:
-    """Forms an epoch's batches by shuffling each bucket and filling batches in that order.
+    """Draws an epoch's batches by shuffling each bucket and filling batches in that order.
 
     With no boundary this is plain shuffling, or data set order. An epoch costs one shuffle.
 
     Args:
-        lengths: what the boundaries are compared with, for each sample.
-        widths: `[fields, samples]`, each sample's width in a batch of its own.
-        shares: for each bucket, the share of its samples in an epoch; None for all.
-
-    Attributes:
-        size: the samples in an epoch.
-        steady: every epoch has the same number of batches.
+        boundaries: the inclusive upper limits of the items' lengths, added up over the fields.
+        shares: for each bucket, the share of its items in an epoch; None for all.
     """
 
     def __init__(
         self,
-        lengths: np.ndarray,
-        widths: np.ndarray,
+        sizes: ItemSizes,
         budget: Budget,
         boundaries: Sequence[int] | np.ndarray,
         shares: Sequence[float] | None,
         *,
         shuffle: bool,
     ) -> None:
-        self._widths, self._budget, self._shuffle = widths, budget, shuffle
-        bucket = np.searchsorted(boundaries, lengths)
-        sizes = np.bincount(bucket, minlength=len(boundaries) + 1)
+        self._sizes, self._budget, self._shuffle = sizes, budget, shuffle
+        bucket = np.searchsorted(boundaries, sizes.lengths.sum(axis=0))
+        counts = np.bincount(bucket, minlength=len(boundaries) + 1)
         # A bucket with any share at all is never rounded away.
-        drawn = sizes if shares is None else np.maximum(np.rint(sizes * shares), (sizes * shares) > 0)
-        members = np.split(radix_argsort(bucket), np.cumsum(sizes)[:-1])
-        self._buckets = [(samples, int(count)) for samples, count in zip(members, drawn) if count]
+        drawn = counts if shares is None else np.maximum(np.rint(counts * shares), (counts * shares) > 0)
+        members = np.split(radix_argsort(bucket), np.cumsum(counts)[:-1])
+        self._buckets = [(items, int(count)) for items, count in zip(members, drawn) if count]
         self.size = int(drawn.sum())
-        self.steady = not self.size or bool(budget.fixed_rows(widths)) or not (shuffle or shares)
+        self.steady = not (self.size and (shuffle or shares)) or (
+            sizes.rows is None and bool(budget.fixed_rows(sizes.costs))
+        )
 
-    def form(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
-        """The batches of one draw."""
+    def draw(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
         parts = []
-        for samples, size in self._buckets:
-            drawn = rng.permutation(samples)[:size] if self._shuffle or size < len(samples) else samples
-            parts.append(self._budget.fill(drawn if self._shuffle else np.sort(drawn), self._widths))
+        for items, size in self._buckets:
+            drawn = rng.permutation(items)[:size] if self._shuffle or size < len(items) else items
+            parts.append(self._budget.fill(drawn if self._shuffle else np.sort(drawn), self._sizes))
         return Batches.join(parts)

@@ -1,4 +1,4 @@
-"""Packing whole samples into rows of one width."""
+"""Packing whole items into rows of one width."""
 
 from __future__ import annotations
 
@@ -14,34 +14,34 @@ import numpy as np
 from varlen.sampling.batches import Batches, positions, radix_argsort
 from varlen.sampling.budget import Budget
 
-# A large data set repeats each row's pattern of lengths, so that about this many samples are searched through.
+# A large data set repeats each row's pattern of lengths, so that about this many items are searched through.
 POOL = 4096
-# The subset sum chooses from this many samples, evenly spaced from a random start, and the longest that fits;
+# The subset sum chooses from this many items, evenly spaced from a random start, and the longest that fits;
 # from fewer in a row so wide that their sums would pass SEARCH_BITS.
 CANDIDATES = 128
 SEARCH_BITS = 2**24
 
 
-class Packs:
+class Packer:
     """Forms an epoch's batches of `budget.rows` rows, each `budget.tokens` steps wide.
 
     Args:
-        tight: choose the order that fills rows best. Otherwise samples keep their order.
+        keep_order: leave the items in their order, instead of choosing one that fills the rows.
     """
 
-    def __init__(self, lengths: np.ndarray, budget: Budget, *, tight: bool, shuffle: bool) -> None:
-        self._lengths, self._tight = lengths, tight
+    def __init__(self, lengths: np.ndarray, budget: Budget, *, keep_order: bool, shuffle: bool) -> None:
+        self._lengths, self._keep_order = lengths, keep_order
         self._width, self._rows = budget.tokens, budget.rows
         self.size, self.steady = len(lengths), not shuffle
 
-    def form(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
+    def draw(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
         """The batches of one draw."""
         rng = np.random.default_rng(0) if self.steady else rng
-        samples, row_starts = self._tightly(rng) if self._tight else self._in_order()
-        return Batches.cut(samples, row_starts[:: self._rows], row_starts)
+        items, row_starts = self._in_order() if self._keep_order else self._tightly(rng)
+        return Batches.cut(items, row_starts[:: self._rows], row_starts)
 
     def _in_order(self) -> tuple[np.ndarray, np.ndarray]:
-        """Open a row when the next sample does not fit, as the collator does. Costs one step a row."""
+        """Open a row when the next item does not fit, as the collator does. Costs one step a row."""
         ends = np.append(0, np.cumsum(self._lengths, dtype=np.int64))
         row_starts, start = [], 0
         while start < self.size:
@@ -50,12 +50,12 @@ class Packs:
         return positions(self.size), np.array(row_starts)
 
     def _tightly(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Start each row with the longest sample left, and fill it with a random subset that sums up.
+        """Start each row with the longest item left, and fill it with a random subset that sums up.
 
-        The search runs on the histogram of lengths, so its cost does not grow with the samples,
+        The search runs on the histogram of lengths, so its cost does not grow with the items,
         which are handed to their places by linear sorts.
 
-        A row is closed only when no sample left fits in it. Rows go to batches at random, but
+        A row is closed only when no item left fits in it. Rows go to batches at random, but
         keep their order inside one, so the collator's next fit opens a row exactly at each seam.
         """
         pool = _Pool(*np.unique(self._lengths, return_counts=True))
@@ -63,9 +63,9 @@ class Packs:
         sizes = np.repeat(list(map(len, patterns)), copies)
         rows = chain.from_iterable(map(mul, patterns, copies))
         places = np.fromiter(rows, self._lengths.dtype, self.size)
-        samples = rng.permutation(positions(self.size))
-        packed = np.empty_like(samples)
-        packed[radix_argsort(places)] = samples[radix_argsort(self._lengths[samples])]
+        items = rng.permutation(positions(self.size))
+        packed = np.empty_like(items)
+        packed[radix_argsort(places)] = items[radix_argsort(self._lengths[items])]
 
         by_batch = radix_argsort(rng.permutation(len(sizes)) // self._rows)
         starts, sizes = (np.cumsum(sizes) - sizes)[by_batch], sizes[by_batch]
@@ -74,16 +74,16 @@ class Packs:
 
 
 class _Pool:
-    """The lengths still to pack. `entries` lists them in rising order, once for each `unit` samples or part of it."""
+    """The lengths still to pack. `entries` lists them in rising order, once for each `unit` items or part of it."""
 
     def __init__(self, lengths: np.ndarray, counts: np.ndarray) -> None:
         self.unit = 1 + int(counts.sum()) // POOL
         self.counts: dict[int, int] = dict(zip(lengths.tolist(), counts.tolist()))
         self.entries: list[int] = np.repeat(lengths, -(-counts // self.unit)).tolist()
 
-    def take(self, length: int, samples: int = 1) -> int:
+    def take(self, length: int, items: int = 1) -> int:
         before = self.counts[length]
-        self.counts[length] = after = before - samples
+        self.counts[length] = after = before - items
         if fewer := (before - 1) // self.unit - (after - 1) // self.unit:
             end = bisect_right(self.entries, length)
             del self.entries[end - fewer : end]
@@ -117,7 +117,7 @@ def _row(pool: _Pool, width: int, draw: Callable[[], float]) -> list[int]:
         stride = -(-fitting // min(most, 16 + SEARCH_BITS // (room + 1)))
         # Long ones first: the short are needed for the last gaps.
         drawn = [entries[fitting - 1], *entries[int(draw() * stride) : fitting - 1 : stride][::-1]]
-        for length in _subset(drawn, room) or drawn:  # only empty samples make no sum
+        for length in _subset(drawn, room) or drawn:  # only empty items make no sum
             row.append(pool.take(length))
             room -= length
     return row

@@ -1,4 +1,4 @@
-"""Samples lined up so that neighbours have like widths, and what shuffling a stretch of them costs."""
+"""Items sorted so that neighbours have like widths, and the padding to expect from shuffling a stretch of them."""
 
 from __future__ import annotations
 
@@ -8,41 +8,45 @@ from itertools import chain
 import numpy as np
 
 from varlen.sampling.batches import radix_argsort
+from varlen.sampling.sizes import ItemSizes
 
+# Expected widths are worked out to one part in this many.
 GRADES = 2048
 
 
-class Runs:
-    """The samples in line, widest first, as runs of equal widths.
+class WidthRuns:
+    """The items sorted into a line, widest first. A run is a stretch of the line with equal widths.
 
     Attributes:
-        order: the samples in line.
+        order: the items in line.
         edges: where each run starts in the line, and the line's end.
-        widths: `[fields, runs]`.
+        widths, costs: `[fields, runs]`.
     """
 
-    def __init__(self, widths: np.ndarray, batches: float) -> None:
-        """Line up `[fields, samples]` widths that will make about this many batches."""
-        self.order = _line_up(widths, batches)
-        lined = widths.take(self.order, axis=1)
+    def __init__(self, sizes: ItemSizes, batches: float) -> None:
+        """Sort items that will make about this many batches."""
+        self.order = _line_up(sizes.widths, batches)
+        lined = sizes.widths.take(self.order, axis=1)
         starts = np.flatnonzero(np.append(True, (lined[:, 1:] != lined[:, :-1]).any(axis=0)))
         self.edges = np.append(starts, len(self.order))
         self.widths = lined[:, starts].astype(np.int64)
+        self.costs = sizes.costs.take(self.order[starts], axis=1).astype(np.int64)
         self._edges = self.edges.tolist()
         self._coarse = self._coarse_edges()
 
-    def width(self, start: int, stop: int) -> int:
-        """The width of a batch that holds this whole stretch of the line."""
+    def cost(self, start: int, stop: int) -> int:
+        """The cost of a row in a batch that holds this whole stretch of the line."""
         first = bisect_right(self._edges, start) - 1
         if len(self.widths) == 1:
-            return self.widths.item(first)
-        return int(self.widths[:, first : bisect_left(self._edges, stop)].max(axis=1).sum())
+            return self.costs.item(first)
+        return int(self.costs[:, first : bisect_left(self._edges, stop)].max(axis=1).sum())
 
-    def expected_widths(self, bounds: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """For each stretch between `bounds`, the mean width of a batch of `rows` drawn from it.
+    def expected_maxima(self, values: np.ndarray, bounds: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """For each stretch between `bounds`, the expected width or cost of a batch of `rows` drawn from it.
 
-        It takes no draw: b of m samples all lie among the narrowest x with probability C(x, b) / C(m, b).
-        Costs a sort of the runs, however many samples they hold. Of very many runs, neighbours
+        `values` is `widths` or `costs`. The result is computed and not sampled:
+        b of m items all lie among the narrowest x with probability C(x, b) / C(m, b).
+        Costs a sort of the runs, however many items they hold. Of very many runs, neighbours
         count as wide as their first, which errs a little on the safe side.
         """
         cuts = np.union1d(self._coarse, bounds)
@@ -52,7 +56,7 @@ class Runs:
         drawn = np.minimum(rows, sizes)
         all_ways, drawn = _log_ways(sizes, drawn)[stretch], drawn[stretch]
         expected = np.zeros(len(sizes))
-        for widths in self.widths[:, run]:
+        for widths in values[:, run]:
             falling = np.lexsort((-widths, stretch))
             counts = np.diff(cuts)[falling]
             narrower = bounds[stretch + 1] - np.cumsum(counts)
@@ -92,7 +96,7 @@ def _log_factorial(number: np.ndarray) -> np.ndarray:
 
 
 def _line_up(widths: np.ndarray, batches: float) -> np.ndarray:
-    """Sort by each sample's widest field. With several fields, lay the line in strips if that is tighter."""
+    """Sort by each item's widest field. With several fields, lay the line in strips if that is tighter."""
     by_widest = radix_argsort(widths.max() - widths.max(axis=0))
     if len(widths) == 1:
         return by_widest
