@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from varlen.errors import RecipeError, brief
 from varlen.features.tokenizers.base import PairTemplate, Tokenizer
-from varlen.features.tokenizers.huggingface import Backend, Transformers, load
+from varlen.features.tokenizers.huggingface import Backend, Transformers
+from varlen.features.tokenizers.pretrained import load
 from varlen.features.tokenizers.simple import Alphabet, Bytes, BytesChat, Encoder, Tiktoken
 from varlen.recipe import schema
 
@@ -15,7 +14,7 @@ __all__ = ["PairTemplate", "Tokenizer", "open_tokenizer"]
 _BUILT_IN = {"bytes": Bytes, "bytes_chat": BytesChat}
 
 
-def open_tokenizer(given: Any, where: str) -> Tokenizer:
+def open_tokenizer(given: object, where: str) -> Tokenizer:
     """Adapt a recipe's `tokenizer`, or a ready object. `where` names it in errors."""
     if isinstance(given, Tokenizer):
         return given

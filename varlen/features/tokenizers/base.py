@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import chain
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 Ids = list[int]
 _PROBE = "Sphinx of black quartz, judge my vow 12345.\n  Größe 用户"
+_ANCHORS = "\ue000§。\n"  # the first is a private-use character, which few vocabularies have
 
 
 class PairTemplate(NamedTuple):
@@ -51,6 +53,57 @@ class Tokenizer(ABC):
         return [
             (list(chain.from_iterable(words)), [at for at, ids in enumerate(words) for _ in ids]) for words in grouped
         ]
+
+    def is_continued(self, before: str) -> bool:
+        """Whether a text that comes right after `before` needs `encode_continued`.
+
+        SentencePiece puts a space before every text. That space is wanted only where it stands in for white space
+        that the tokenizer drops from the end of `before`.
+        """
+        if not before or self._anchor is None:
+            return False
+        return not before[-1].isspace() or self._keeps_last(before[-1])
+
+    def encode_continued(self, texts: list[str]) -> list[Ids]:
+        """As `encode`, for texts that continue another: no space is put before them."""
+        if self._anchor is None:
+            return self.encode(texts)
+        [anchor] = self.encode([self._anchor])
+        return [ids[len(anchor) :] for ids in self.encode([self._anchor + text for text in texts])]
+
+    def as_target(self, where: str) -> Tokenizer:
+        """The tokenizer for a decoder's labels, which may be in another language than the inputs."""
+        return self
+
+    def decoder_start(self) -> int | None:
+        """The id that the tokenizer's model puts before its labels, if that is known."""
+        return None
+
+    @functools.cached_property
+    def _anchor(self) -> str | None:
+        """A character that takes the added space and joins no token after it; None if no space is added."""
+        if not self._adds_space():
+            return None
+        for anchor in _ANCHORS:
+            alone, followed = self.encode([anchor, anchor + "the"])
+            rest = followed[len(alone) :]
+            if alone and followed[: len(alone)] == alone and rest and rest != self.encode(["the"])[0]:
+                return anchor
+        return None
+
+    def _adds_space(self) -> bool:
+        """Whether a text's first word is encoded as if a space came before it."""
+        return False
+
+    def _keeps_last(self, space: str) -> bool:
+        if space not in self._kept_spaces:
+            plain, spaced = self.encode(["a", "a" + space])
+            self._kept_spaces[space] = plain != spaced
+        return self._kept_spaces[space]
+
+    @functools.cached_property
+    def _kept_spaces(self) -> dict[str, bool]:
+        return {}
 
     def identity(self) -> object:
         """JSON-safe facts that change when the lengths it gives would."""

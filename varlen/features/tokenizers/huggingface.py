@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import copy
-import functools
 import json
-import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from varlen._util.extras import require
 from varlen.errors import RecipeError
 from varlen.features.tokenizers.base import Ids, PairTemplate, Tokenizer
+
+if TYPE_CHECKING:
+    import tokenizers
+    from transformers import PreTrainedTokenizerBase
 
 # A tokenizer.json does not say which special token plays which role.
 _USUAL_NAMES = {
@@ -22,31 +22,8 @@ _USUAL_NAMES = {
     "unk": ("[UNK]", "<unk>"),
     "mask": ("[MASK]", "<mask>"),
 }
-
-
-def load(name: str, where: str) -> Tokenizer:
-    """The tokenizer in a `tokenizer.json`, in a folder, or on the hub."""
-    is_file = name.lower().endswith(".json")
-    library = require("tokenizers" if is_file else "transformers", "text", where)
-    try:
-        if is_file:
-            return Backend(library.Tokenizer.from_str(Path(name).read_text(encoding="utf-8-sig")))
-        return _pretrained(name) if os.path.isdir(name) else _from_hub(name)
-    except Exception as error:  # `tokenizers` raises a bare Exception, and the hub's client many kinds
-        cause = str(error).partition("\n")[0]
-        raise RecipeError(
-            f"{where}: {name!r} cannot be loaded ({cause}). Allowed: bytes, {{alphabet: ...}}, "
-            "{tiktoken: ...}, a Hugging Face name or folder, or a tokenizer.json"
-        ) from error
-
-
-def _pretrained(name: str) -> Tokenizer:
-    from transformers import AutoTokenizer
-
-    return Transformers(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
-
-
-_from_hub = functools.lru_cache(maxsize=8)(_pretrained)
+_SPACES = ("▁", "Ġ", " ")  # a space as SentencePiece and byte-level BPE write it
+_TRANSCRIPT_START = "<|startoftranscript|>"  # known without a configuration, which a tokenizer made in code lacks
 
 
 def _stretches(ids: Ids, special: list[int], types: list[int], first: int, second: int) -> PairTemplate:
@@ -65,7 +42,7 @@ def _stretches(ids: Ids, special: list[int], types: list[int], first: int, secon
 class Backend(Tokenizer):
     """A `tokenizers.Tokenizer`. Its own truncation and padding are never applied, and it is never changed."""
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         self._splits_special = backend.encode_special_tokens
         added = backend.get_added_tokens_decoder()
@@ -96,7 +73,7 @@ class Backend(Tokenizer):
         self.pair = _stretches(pair.ids, pair.special_tokens_mask, pair.type_ids, count, count)
 
     @property
-    def backend(self) -> Any:
+    def backend(self) -> tokenizers.Tokenizer:
         # transformers leaves the truncation and padding of its last call set on the backend.
         backend = self._backend
         if backend.truncation or backend.padding or backend.encode_special_tokens != self._splits_special:
@@ -115,9 +92,27 @@ class Backend(Tokenizer):
         encoded = self.backend.encode_batch(sentences, is_pretokenized=True, add_special_tokens=False)
         return [(each.ids, each.word_ids) for each in encoded]
 
-    def encode_spans(self, texts: list[str]) -> list[tuple[Ids, list[tuple[int, int]]]]:
-        """Each text's ids, and for each id its span of characters."""
-        return [(each.ids, each.offsets) for each in self.backend.encode_batch(texts, add_special_tokens=False)]
+    def encode_spans(self, texts: list[str], continued: bool = False) -> list[tuple[Ids, list[tuple[int, int]]]]:
+        """Each text's ids, and for each id its span of characters. `continued` is as for `encode_continued`."""
+        if not continued or self._anchor is None:
+            return [(each.ids, each.offsets) for each in self.backend.encode_batch(texts, add_special_tokens=False)]
+        results = []
+        for ids, spans in self.encode_spans([self._anchor + text for text in texts]):
+            # By position, not by count: an unknown anchor and an unknown first character are one token.
+            first = next((at for at, (_, end) in enumerate(spans) if end > 1), len(ids))
+            results.append((ids[first:], [(max(start - 1, 0), end - 1) for start, end in spans[first:]]))
+        return results
+
+    def encode_continued(self, texts: list[str]) -> list[Ids]:
+        return [ids for ids, _ in self.encode_spans(texts, continued=True)] if self._anchor else self.encode(texts)
+
+    def _adds_space(self) -> bool:
+        backend, text = self._backend, "a"
+        if backend.normalizer is not None:
+            text = backend.normalizer.normalize_str(text)
+        if backend.pre_tokenizer is not None:
+            text = "".join(piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str(text))
+        return text.startswith(_SPACES)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         decoded = [self._backend.decode([each], skip_special_tokens=False) for each in ids]
@@ -127,7 +122,7 @@ class Backend(Tokenizer):
         ]
 
 
-def _tokens(backend: Any, text: str) -> int:
+def _tokens(backend: tokenizers.Tokenizer, text: str) -> int:
     try:
         return len(backend.encode(text, add_special_tokens=False))
     except Exception:  # a vocabulary that has neither this text nor an unknown token
@@ -135,27 +130,40 @@ def _tokens(backend: Any, text: str) -> int:
 
 
 class _Slow(Tokenizer):
-    """A transformers tokenizer that is written in Python."""
+    """A transformers tokenizer that is written in Python. `side` is its argument for a text: text or text_target."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, side: str = "text") -> None:
         self._tokenizer = tokenizer
-        flags = {"return_special_tokens_mask": True, "return_token_type_ids": True}
-        single, pair = tokenizer("a", **flags), tokenizer("a", "a", **flags)
-        count, start = len(self.encode(["a"])[0]), single["special_tokens_mask"].index(0)
-        self.head, self.tail = tuple(single["input_ids"][:start]), tuple(single["input_ids"][start + count :])
+        self._side = side
+        self.head, self.tail = _special_tokens(tokenizer, side)
+        pair = tokenizer("a", "a", return_special_tokens_mask=True, return_token_type_ids=True)
+        count = len(tokenizer("a", add_special_tokens=False)["input_ids"])
         self.pair = _stretches(pair["input_ids"], pair["special_tokens_mask"], pair["token_type_ids"], count, count)
 
     def encode(self, texts: list[str]) -> list[Ids]:
-        return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        if not texts:
+            return []
+        return self._tokenizer(**{self._side: texts}, add_special_tokens=False, verbose=False)["input_ids"]
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return self._tokenizer.convert_ids_to_tokens(list(ids))
+
+    def _adds_space(self) -> bool:
+        return "".join(self._tokenizer.tokenize("a")).startswith(_SPACES)
+
+
+def _special_tokens(tokenizer: PreTrainedTokenizerBase, side: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """What the tokenizer puts before a text and behind it."""
+    count = len(tokenizer(**{side: "a"}, add_special_tokens=False)["input_ids"])
+    framed = tokenizer(**{side: "a"}, return_special_tokens_mask=True)
+    start = framed["special_tokens_mask"].index(0)
+    return tuple(framed["input_ids"][:start]), tuple(framed["input_ids"][start + count :])
 
 
 class Transformers(Tokenizer):
     """A transformers tokenizer: it knows the roles of its tokens and a chat template, and its backend encodes."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.original = tokenizer
         fast = hasattr(tokenizer, "backend_tokenizer")
         self.encoder = encoder = Backend(tokenizer.backend_tokenizer) if fast else _Slow(tokenizer)
@@ -179,6 +187,39 @@ class Transformers(Tokenizer):
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return self.encoder.pieces(ids)
+
+    def is_continued(self, before: str) -> bool:
+        return self.encoder.is_continued(before)
+
+    def encode_continued(self, texts: list[str]) -> list[Ids]:
+        return self.encoder.encode_continued(texts)
+
+    def as_target(self, where: str) -> Tokenizer:
+        target = copy.copy(self)
+        try:
+            if isinstance(self.encoder, _Slow):  # Marian has a vocabulary for each side
+                target.encoder = _Slow(self.original, "text_target")
+            if self.head or self.tail:
+                target.head, target.tail = _special_tokens(self.original, "text_target")
+        except Exception as error:  # a tokenizer with no target language fails in ways of its own
+            raise RecipeError(
+                f"{where}: the tokenizer cannot encode a target text ({error}). Give it the target's language, "
+                "as in {huggingface: NAME, options: {tgt_lang: ...}}"
+            ) from error
+        if self.unk in target.head + target.tail and self.unk not in (*self.head, *self.tail, self.eos):
+            raise RecipeError(f"{where}: the tokenizer has no token for the target's language. Correct its tgt_lang")
+        return target
+
+    def decoder_start(self) -> int | None:
+        from transformers import PreTrainedConfig
+
+        if self.head and self.pieces(self.head[:1]) == [_TRANSCRIPT_START]:
+            return self.head[0]
+        try:  # loading a tokenizer by name has fetched its model's configuration too
+            config, _ = PreTrainedConfig.get_config_dict(self.original.name_or_path, local_files_only=True)
+        except (OSError, ValueError):
+            return None
+        return config.get("decoder_start_token_id")
 
     def identity(self) -> object:
         return [super().identity(), json.dumps(self.original.chat_template)]

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
 from varlen._util.extras import require
 from varlen.errors import RecipeError, SampleError, nearest
 from varlen.features.tokenizers.base import Ids, Tokenizer
+
+if TYPE_CHECKING:
+    import tiktoken
+
+
+class Encodes(Protocol):
+    def encode(self, text: str, /) -> Sequence[int]: ...
 
 
 class Bytes(Tokenizer):
@@ -60,7 +67,7 @@ class Tiktoken(Tokenizer):
 
     word_prefix = " "
 
-    def __init__(self, encoding: Any) -> None:
+    def __init__(self, encoding: tiktoken.Encoding) -> None:
         self._encoding = encoding
         special = {name: encoding.encode_single_token(name) for name in encoding.special_tokens_set}
         self.bos = self.eos = special.get("<|endoftext|>")
@@ -69,12 +76,12 @@ class Tiktoken(Tokenizer):
 
     @classmethod
     def named(cls, name: str, where: str) -> Tiktoken:
-        tiktoken = require("tiktoken", "text", f"{where}.tiktoken")
-        known = tiktoken.list_encoding_names()
+        library = require("tiktoken", "text", f"{where}.tiktoken")
+        known = library.list_encoding_names()
         if name not in known:
             raise RecipeError(f"{where}.tiktoken: found {name!r}; allowed: {', '.join(known)}.{nearest(name, known)}")
         try:
-            return cls(tiktoken.get_encoding(name))
+            return cls(library.get_encoding(name))
         except (OSError, ValueError) as error:
             raise RecipeError(
                 f"{where}.tiktoken: {name} cannot be downloaded ({error}). Point TIKTOKEN_CACHE_DIR at a "
@@ -92,7 +99,7 @@ class Tiktoken(Tokenizer):
 class Encoder(Tokenizer):
     """A user's own tokenizer: `encode(text)`, and whichever of transformers' id attributes it has."""
 
-    def __init__(self, encoder: Any) -> None:
+    def __init__(self, encoder: Encodes) -> None:
         self._encoder = encoder
         for name in ("pad", "bos", "eos", "unk", "mask"):
             setattr(self, name, getattr(encoder, f"{name}_token_id", None))
