@@ -80,6 +80,18 @@ class Rejection(SampleError):
     """A sample that the recipe itself turns away. It is counted, never raised to the user."""
 
 
+class DataError(VarlenError):
+    """A data file, or one line of it, cannot be read. Raise it without `path`: `DataFile` adds that."""
+
+    def __init__(self, cause: str, line: int | None = None, path: object = None) -> None:
+        place = ", ".join(str(part) for part in (path, line and f"line {line}") if part)
+        super().__init__(f"{place}: {cause}" if place else cause)
+        self.cause, self.line, self.path = cause, line, path
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.cause, self.line, self.path)
+
+
 class MissingExtraError(VarlenError, ImportError):
     """An optional package is absent or broken. It is never counted as a bad sample."""
 

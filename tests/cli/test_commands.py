@@ -44,7 +44,7 @@ def test_overrides_stand_on_either_side_of_flags(varlen, write):
         ("check r.yaml", "DATA"),
         ("check r.yaml d.jsonl --jsn", "unrecognized"),
         ("check r.yaml absent.jsonl --json", "absent.jsonl is not a file"),
-        ("check r.yaml .", "is a folder"),
+        ("check r.yaml *.csv", "no file has this name"),
         ("check absent.yaml d.jsonl", "neither a recipe file"),
         ("check r.yaml d.jsonl fields.ids.lenght.max=2", "length"),
         ("check r.yaml d.jsonl stray", "KEY=VALUE"),
@@ -58,6 +58,7 @@ def test_overrides_stand_on_either_side_of_flags(varlen, write):
         ("show r.yaml d.jsonl --plot no/b.png", "cannot be written"),
         ("suggest d.jsonl -o no/r.yaml", "cannot be written"),
         ("suggest d.jsonl seed=1", "unrecognized"),
+        ("suggest os:environ --rows a", "for data files"),
         ("recipes clinik", "Did you mean 'clinic'"),
     ],
 )
@@ -69,6 +70,18 @@ def test_wrong_use_exits_with_2(varlen, write, arguments, message):
     result = varlen(*arguments.split())
     assert (result.code, message in result.err) == (2, True), result
     assert "--json" not in arguments or not result.out
+
+
+def test_columns_rows_and_many_files(varlen, write):
+    recipe = write("r.yaml", RECIPE)
+    write("a.csv", "a.wav|1 2\n")
+    write("b.csv", "b.wav|3\nc.wav|x\n")
+    refused = varlen("check", recipe, "*.csv", "--no-spawn")
+    assert (refused.code, "--columns" in refused.out) == (1, True)
+    report = json.loads(varlen("check", recipe, "*.csv", "--columns", "wav,ids", "--json", "--no-spawn").out)
+    assert (report["samples"], report["findings"][0]["place"]) == (3, "b.csv, line 2")
+    both = write("d.json", {"train": [{"ids": [1]}], "test": [{"ids": [2]}]})
+    assert [varlen("show", recipe, both, *flags).code for flags in ([], ["--rows", "test"])] == [1, 0]
 
 
 def test_without_the_extra_a_command_names_it_or_needs_none(varlen, write, monkeypatch):

@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 
 from varlen import __version__
 from varlen.cli import commands
-from varlen.errors import SampleError, VarlenError
+from varlen.errors import DataError, SampleError, VarlenError
 from varlen.inspection.visible import visible
-from varlen.io.tables import DataError
 
-_DATA = "a JSON Lines, JSON, CSV, TSV or Parquet file, gzipped or not; or module:attribute for a Python data set"
+_DATA = (
+    "a JSON Lines, JSON, CSV, TSV, Parquet, Arrow, CoNLL or text file, gzipped or not; a folder of them, or a glob "
+    "in quotes; or module:attribute for a Python data set"
+)
 _CODES = "Exit codes: 0 with no more than warnings, 1 for an error in the data, 2 for wrong use."
 
 
@@ -25,6 +27,10 @@ def _whole(least: int) -> Callable[[str], int]:
         return int(text)
 
     return number
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def parser() -> argparse.ArgumentParser:
@@ -44,6 +50,10 @@ def parser() -> argparse.ArgumentParser:
         if "data" in takes:
             command.add_argument("data", metavar="DATA", help=_DATA)
             command.add_argument("--root", metavar="FOLDER", help="where media paths start (default: DATA's folder)")
+            command.add_argument(
+                "--columns", metavar="NAMES", type=_names, help="for a table without a header, as in id,text,label"
+            )
+            command.add_argument("--rows", metavar="KEY", help="where a JSON file's rows are, as in training")
         if "overrides" in takes:
             command.add_argument(
                 "overrides",

@@ -1,4 +1,7 @@
-"""Each command calls one public function and prints its result. A docstring here is the command's help."""
+"""Each command calls one public function and prints its result. A docstring here is the command's help.
+
+A command imports what it needs when it runs, so that `--help` and `recipes` do not wait for torch.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +13,16 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import varlen
 from varlen.cli import reports
-from varlen.cli.demo_data import write_clinic
 from varlen.cli.terminal import Terminal, working
 from varlen.errors import VarlenError
-from varlen.inspection.data import imported
-from varlen.inspection.show.showing import View
-from varlen.recipe.json_schema import recipe_schema
-from varlen.recipe.loading import load_recipe
-from varlen.recipe.schema import Recipe
 from varlen.recipe.shipped import shipped_names, shipped_text
+
+if TYPE_CHECKING:
+    from varlen.inspection.show.showing import View
 
 
 @contextlib.contextmanager
@@ -33,9 +33,16 @@ def _writing(path: str) -> Iterator[None]:
         raise VarlenError(f"{path} cannot be written ({error.strerror}). Choose another place") from None
 
 
-def _inputs(arguments: Namespace) -> tuple[Recipe, Any]:
+def _data(arguments: Namespace) -> object:
+    """DATA with its flags. Call it before the recipe is loaded: a module may register kinds and policies."""
+    from varlen.inspection.data import FileSpec, imported
+
     data = imported(arguments.data)
-    return load_recipe(arguments.recipe, arguments.overrides), data
+    if data is arguments.data:
+        return FileSpec(data, arguments.columns, arguments.rows)
+    if arguments.columns or arguments.rows:
+        raise VarlenError("--columns and --rows are for data files, and DATA is a Python data set. Leave them out")
+    return data
 
 
 def suggest(arguments: Namespace) -> int:
@@ -45,7 +52,7 @@ def suggest(arguments: Namespace) -> int:
         raise VarlenError(f"{output} exists. Choose another name, or add --force to overwrite it")
     terminal = Terminal("" if output or sys.stdout.isatty() else "# ")
     with working("Reading") as progress:
-        suggestion = varlen.suggest(arguments.data, root=arguments.root, progress=progress)
+        suggestion = varlen.suggest(_data(arguments), root=arguments.root, progress=progress)
     reports.print_suggestion(terminal, suggestion)
     if not output:
         print(suggestion.text, end="")
@@ -60,7 +67,8 @@ def check(arguments: Namespace) -> int:
     """Run all the data through a recipe, and report what would go wrong in training."""
     terminal = None if arguments.json else Terminal()
     with working("Checking") as progress:
-        recipe, data = _inputs(arguments)
+        data = _data(arguments)
+        recipe = varlen.load_recipe(arguments.recipe, arguments.overrides)
         report = varlen.check(recipe, data, root=arguments.root, spawn=arguments.spawn, progress=progress)
     if terminal:
         reports.print_report(terminal, report)
@@ -73,7 +81,8 @@ def show(arguments: Namespace) -> int:
     """Show one batch: its tokens and targets, and what is padding and what was cut."""
     terminal = Terminal()
     with working("Reading"):
-        recipe, data = _inputs(arguments)
+        data = _data(arguments)
+        recipe = varlen.load_recipe(arguments.recipe, arguments.overrides)
         view = varlen.show(recipe, data, root=arguments.root, samples=arguments.samples, start=arguments.start)
     reports.print_batch(terminal, view)
     reports.print_tokens(terminal, view, whole=arguments.all)
@@ -90,9 +99,11 @@ def _plot(terminal: Terminal, view: View, path: str | None) -> int:
 
 def demo(arguments: Namespace) -> int:
     """Batch generated text, audio files and volumes through a shipped recipe."""
-    recipe, terminal = load_recipe("clinic", arguments.overrides), Terminal()
+    from varlen.cli.demo_data import write_clinic
+
+    recipe, terminal = varlen.load_recipe("clinic", arguments.overrides), Terminal()
     with tempfile.TemporaryDirectory() as folder, working("Generating"):
-        manifest = write_clinic(Path(folder), load_recipe("clinic"))
+        manifest = write_clinic(Path(folder), varlen.load_recipe("clinic"))
         view = varlen.show(recipe, manifest)
         report = varlen.check(recipe, manifest, spawn=False)
     terminal.say(f"{report.samples} generated samples (made-up reports, tones in WAV files, NIfTI phantoms)", "bold")
@@ -117,5 +128,5 @@ def recipes(arguments: Namespace) -> int:
 
 def schema(arguments: Namespace) -> int:
     """Print the JSON Schema of recipes, for completion in editors."""
-    print(json.dumps(recipe_schema(), indent=2))
+    print(json.dumps(varlen.recipe_schema(), indent=2))
     return 0

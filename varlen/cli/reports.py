@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-
-import torch
+from typing import TYPE_CHECKING
 
 from varlen.cli.terminal import Terminal
 from varlen.errors import brief
-from varlen.inspection.check.report import Report
-from varlen.inspection.show.showing import View
-from varlen.inspection.show.strips import Strip
-from varlen.inspection.suggest.suggesting import Suggestion
+
+if TYPE_CHECKING:
+    from varlen.inspection.check.report import Report
+    from varlen.inspection.show.showing import View
+    from varlen.inspection.show.strips import Strip
+    from varlen.inspection.suggest.suggesting import Suggestion
 
 _BAR = 36
 _RUN = 24  # of steps that are alike, the most that are printed
@@ -110,7 +111,7 @@ def print_batch(terminal: Terminal, view: View) -> None:
     terminal.say(f"A batch of {_count(view.batch.size, 'sample')}", "bold")
     rows: list[tuple[object, ...]] = []
     for key, value in view.batch.items():
-        if isinstance(value, torch.Tensor):
+        if hasattr(value, "shape"):
             values = brief(value.tolist()) if value.ndim == 1 else ""
             rows.append((key, list(value.shape), str(value.dtype).removeprefix("torch."), values))
         else:

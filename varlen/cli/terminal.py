@@ -6,14 +6,19 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from varlen._util.extras import require
-from varlen.inspection.data import Progress
 from varlen.inspection.visible import visible
 
+if TYPE_CHECKING:
+    from rich.text import Text
 
-def _rich(module: str) -> Any:
+    from varlen.inspection.data import Progress
+
+
+def _rich(module: str) -> ModuleType:
     return require(f"rich.{module}", "cli", "Printing tables")
 
 
@@ -25,12 +30,12 @@ class Terminal:
         self._console = _rich("console").Console(markup=False, emoji=False, highlight=False, width=width)
         self._prefix = prefix
 
-    def _text(self, text: object, style: str = "") -> Any:
+    def _text(self, text: object, style: str = "") -> Text:
         return _rich("text").Text(visible(text), style)
 
-    def _print(self, thing: Any, **options: Any) -> None:
+    def _print(self, thing: object, soft_wrap: bool = False) -> None:
         with self._console.capture() as captured:
-            self._console.print(thing, **options)
+            self._console.print(thing, soft_wrap=soft_wrap)
         for line in captured.get().split("\n")[:-1]:
             print((self._prefix + line).rstrip())
 

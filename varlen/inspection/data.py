@@ -10,25 +10,39 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from varlen.errors import VarlenError, brief
-from varlen.io.tables import DataError, DataFile
+from varlen.errors import DataError, VarlenError, brief
+from varlen.io.tables import DataFile
+from varlen.io.tables.listing import is_glob, list_files
 from varlen.io.tables.rows import BadRow
 from varlen.recipe.schema import Recipe
 
+_CHUNK = 16  # rows of a file that are read at a time
+
 Progress = Callable[[int, int | None], object]
 """Called now and then with the count of samples done, and of all where that is known."""
+
+
+@dataclass(frozen=True)
+class FileSpec:
+    """Data files with their `--columns` and `--rows`. They are opened once the recipe is known."""
+
+    path: str | os.PathLike[str]
+    columns: list[str] | None = None
+    rows: str | None = None
 
 
 class Data:
     """Samples in order, each with its place. One that cannot be read is a `BadRow`."""
 
     def __init__(self, data: Any, recipe: Recipe | None = None, root: Any = None) -> None:
-        self.name = os.fspath(data) if isinstance(data, str | os.PathLike) else type(data).__name__
+        given = data.path if isinstance(data, FileSpec | DataFile) else data
+        self.name = os.fspath(given) if isinstance(given, str | os.PathLike) else type(given).__name__
         self.dataset = _open(imported(data), recipe)
         self.file = self.dataset if isinstance(self.dataset, DataFile) else None
         indexed = hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__")
@@ -41,7 +55,10 @@ class Data:
     def samples(self, start: int = 0) -> Iterator[Any]:
         if self.size is None:
             return itertools.islice(self.dataset, start, None)
-        return map(self.sample, range(start, self.size))
+        if self.file is None:
+            return map(self.sample, range(start, self.size))
+        chunks = (range(at, min(at + _CHUNK, self.size)) for at in range(start, self.size, _CHUNK))
+        return itertools.chain.from_iterable(map(self.file.__getitems__, chunks))
 
     def sample(self, index: int) -> Any:
         try:
@@ -70,15 +87,20 @@ def imported(data: Any) -> Any:
 def _open(data: Any, recipe: Recipe | None) -> Any:
     if isinstance(data, DataFile):
         return data if recipe is None else data._for_recipe(recipe)
-    if not isinstance(data, str | os.PathLike):
+    spec = FileSpec(data) if isinstance(data, str | os.PathLike) else data
+    if not isinstance(spec, FileSpec):
         return data
-    if os.path.isfile(os.path.expanduser(data)):
-        return DataFile(data, recipe)
-    found = "a folder" if os.path.isdir(data) else "not a file"
-    raise VarlenError(
-        f"{os.fspath(data)} is {found}. Give a JSON Lines, JSON, CSV, TSV or Parquet file (for media, a "
-        "manifest of their paths), or module:attribute for a Python data set"
-    )
+    name = os.fspath(spec.path)
+    if not os.path.exists(os.path.expanduser(name)) and not is_glob(name):
+        raise VarlenError(
+            f"{name} is not a file. Give a data file (for media, a manifest of their paths), a folder or a glob "
+            "of them, or module:attribute for a Python data set"
+        )
+    try:
+        list_files(name)
+    except DataError as error:  # wrong use, and no fault in the data
+        raise VarlenError(str(error)) from None
+    return DataFile(name, recipe, columns=spec.columns, rows=spec.rows)
 
 
 def _attribute(module: str, attribute: str) -> Any:

@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import IO, TYPE_CHECKING
 
 from varlen._util.extras import require
-from varlen.errors import MissingExtraError
-from varlen.io.tables.rows import DataError, Row
+from varlen.errors import DataError, MissingExtraError
+from varlen.io.tables.rows import Row
 from varlen.io.tables.storage import Scratch, StampedFile, UnpackedStorage, is_gzipped, unzipped
 
 if TYPE_CHECKING:

@@ -11,9 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from varlen.errors import brief
+from varlen.errors import DataError, brief
 from varlen.io.tables.needs import Need
-from varlen.io.tables.rows import DataError
 
 Comma = Literal["separates", "decimal", "unknown"]
 """What a comma between two digits does in a list of numbers."""

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from varlen._util import limits
-from varlen.io.tables.rows import DataError, Row
+from varlen.errors import DataError
+from varlen.io.tables.rows import Row
 from varlen.io.tables.storage import Storage
 from varlen.io.tables.text import Span, TextRows, numbered_lines
 

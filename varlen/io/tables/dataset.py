@@ -13,12 +13,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from varlen.errors import VarlenError, brief
+from varlen.errors import DataError, VarlenError, brief
 from varlen.io.tables.arrow import ArrowRows, joined_table
 from varlen.io.tables.formats import open_rows
 from varlen.io.tables.listing import Paths, list_files
 from varlen.io.tables.needs import column_needs
-from varlen.io.tables.rows import BadRow, DataError, ReadOptions, Rows, fold
+from varlen.io.tables.rows import BadRow, ReadOptions, Rows, fold
 from varlen.io.tables.storage import Scratch, StampedFile
 from varlen.io.tables.table import TableRows, infer_columns
 from varlen.recipe.loading import Config, load_recipe
@@ -128,11 +128,12 @@ class DataFile:
         files = [file for file in self._files if isinstance(file, ArrowRows)]
         return joined_table(files) if len(files) == len(self._files) else None
 
-    def _check_unchanged(self) -> None:
-        """Raise `DataError` if a file was written or removed since it was opened. It costs a `stat` for each."""
-        for number, file in enumerate(self._files):
+    def _check_unchanged(self, indices: Iterable[int] | None = None) -> None:
+        """Raise `DataError` if a file, or that of one of these rows, was written or removed since it was opened."""
+        every = indices is None or len(self._files) == 1
+        for number in range(len(self._files)) if every else {self._locate(index)[0] for index in indices}:  # type: ignore[union-attr]
             with self._naming(number):
-                file.file.check()
+                self._files[number].file.check()
 
     def _locate(self, index: int) -> tuple[int, int]:
         """The number of a row's file, and the row's index in that file."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 import codecs
 from pathlib import Path
 
+from varlen.errors import DataError
 from varlen.io.tables import conll
 from varlen.io.tables.arrow import ARROW_FILE_START, PARQUET_START, ArrowRows
 from varlen.io.tables.json_rows import open_json
-from varlen.io.tables.rows import DataError, ReadOptions, Rows
+from varlen.io.tables.rows import ReadOptions, Rows
 from varlen.io.tables.storage import Scratch, StampedFile, unzipped
 from varlen.io.tables.table import TableRows
 from varlen.io.tables.text import TextRows, as_utf8, line_spans, open_text

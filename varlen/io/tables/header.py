@@ -8,10 +8,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from varlen.errors import brief
+from varlen.errors import DataError, brief
 from varlen.io.tables.cells import number
 from varlen.io.tables.records import Dialect
-from varlen.io.tables.rows import DataError, ReadOptions, fold
+from varlen.io.tables.rows import ReadOptions, fold
 
 _LOOK = 60  # records that are enough to tell the layout
 _FILE_NAME = re.compile(r".*[^\s.]\.(?:[a-z]{2,4}|mp3|m4a|nii\.gz)", re.IGNORECASE).fullmatch

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from varlen._util import limits
-from varlen.io.tables.rows import DataError
+from varlen.errors import DataError
 from varlen.io.tables.text import Span
 
 DECODER = json.JSONDecoder()

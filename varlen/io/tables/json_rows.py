@@ -10,9 +10,9 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 
 from varlen._util import limits
-from varlen.errors import brief, nearest
+from varlen.errors import DataError, brief, nearest
 from varlen.io.tables.json_cursor import DECODER, JsonCursor, invalid_json
-from varlen.io.tables.rows import DataError, ReadOptions, Row, Rows, fold
+from varlen.io.tables.rows import ReadOptions, Row, Rows, fold
 from varlen.io.tables.storage import Storage
 from varlen.io.tables.text import Span, TextRows, line_spans
 

@@ -8,9 +8,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from varlen.errors import brief
+from varlen.errors import DataError, brief
 from varlen.io.tables.formats import SUFFIXES, suffix_of
-from varlen.io.tables.rows import DataError
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

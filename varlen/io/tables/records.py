@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from varlen._util import limits
-from varlen.io.tables.rows import DataError
+from varlen.errors import DataError
 from varlen.io.tables.text import numbered_lines
 
 _DIGITS = re.compile(rb"\s*[-+]?[0-9.]+\s*").fullmatch

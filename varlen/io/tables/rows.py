@@ -9,22 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
-from varlen.errors import SampleError, VarlenError
+from varlen.errors import DataError, SampleError
 
 if TYPE_CHECKING:
     from varlen.io.tables.storage import StampedFile
-
-
-class DataError(VarlenError):
-    """A data file, or one line of it, cannot be read. Raise it without `path`: `DataFile` adds that."""
-
-    def __init__(self, cause: str, line: int | None = None, path: object = None) -> None:
-        place = ", ".join(str(part) for part in (path, line and f"line {line}") if part)
-        super().__init__(f"{place}: {cause}" if place else cause)
-        self.cause, self.line, self.path = cause, line, path
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.cause, self.line, self.path)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from varlen.io.tables.rows import DataError
+from varlen.errors import DataError
 
 CHUNK = 1 << 20
 _ALIGNMENT = 64  # of each copy's start, as Arrow's buffers need

@@ -7,10 +7,11 @@ import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
+from varlen.errors import DataError
 from varlen.io.tables.cells import CellReader, infer_reader
 from varlen.io.tables.header import find_layout
 from varlen.io.tables.needs import Need
-from varlen.io.tables.rows import DataError, ReadOptions, Row, fold
+from varlen.io.tables.rows import ReadOptions, Row, fold
 from varlen.io.tables.storage import Storage
 from varlen.io.tables.text import Span, TextRows, decode
 

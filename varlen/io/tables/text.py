@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from varlen._util import limits
-from varlen.io.tables.rows import DataError, Row
+from varlen.errors import DataError
+from varlen.io.tables.rows import Row
 from varlen.io.tables.storage import Scratch, StampedFile, Storage, UnpackedStorage, is_gzipped, unzipped
 
 _UTF8 = ("utf-8", "utf-8-sig")
