@@ -1,0 +1,31 @@
+"""The recipe's keys for audio features."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from varlen.recipe.options import option
+
+
+@dataclass(frozen=True)
+class MeanAndStd:
+    mean: float | tuple[float, ...] = option("What is subtracted: one number, or one a feature.", 0.0, least=-math.inf)
+    std: float | tuple[float, ...] = option("What the result is divided by, in the same form.", 1.0)
+
+
+@dataclass(frozen=True)
+class Mel:
+    backend: Literal["librosa", "torchaudio", "kaldi"] = option("The library whose frames are matched.", "librosa")
+    n_mels: int = option("Mel filters, and so features in a frame.", 80, least=1, most=1024)
+    n_fft: int | None = option("Samples in a window; 25 ms by default.", None, least=2, most=65536)
+    win_length: int | None = option("Samples in a window that is padded to n_fft.", None, least=2, most=65536)
+    hop_length: int | None = option("Samples between windows; 10 ms by default.", None, least=1)
+    fmin: float | None = option("The lower edge of the filters, in Hz; 0 by default, and 20 for kaldi.", None)
+    fmax: float | None = option("The upper edge of the filters, in Hz; half the rate by default.", None)
+    top_db: float | Literal["backend"] | None = option(
+        "The floor, in dB under the clip's loudest value, or null. By default 80 for librosa, else none.", "backend"
+    )
+    snip_edges: bool = option("For kaldi: only windows that lie within the clip. Lhotse's default is false.", True)
+    normalize: bool | MeanAndStd = option("Zero mean and unit variance over the clip, or by given values.", False)
