@@ -16,7 +16,7 @@ from varlen.recipe.loading import Config, load_recipe
 from varlen.sampling.planner import EpochPlanner
 from varlen.sampling.progress import Position, Progress
 from varlen.sampling.rank_epoch import RankEpoch
-from varlen.sampling.state import Identity, read_state, write_state
+from varlen.sampling.state import LATEST_VERSION, Identity, read_state, write_state
 
 
 def build_sampler(
@@ -56,16 +56,14 @@ class BatchSampler(Sampler[list[int]]):
     # There is no `batch_size` attribute: Accelerate would take it for the size of every batch.
 
     def __init__(self, pipeline: Pipeline, lengths: Lengths, ranks: Ranks) -> None:
-        recipe = pipeline.recipe
-        inputs = planner_inputs(pipeline, lengths)
-        self._planner = EpochPlanner(recipe.batching, inputs, [recipe.seed], train=pipeline.train)
-        self._pipeline, self._recipe, self._lengths = pipeline, recipe, lengths
+        self._pipeline, self._recipe, self._lengths = pipeline, pipeline.recipe, lengths
+        self._planner = self._planner_of(LATEST_VERSION)
         self._ranks, self._progress = ranks, Progress()
         self.repeated = self.dropped = 0
         len(self)  # `uneven: raise` speaks up now, not in the training loop
 
     def __len__(self) -> int:
-        """The steps of a whole epoch: the same in every epoch and on every rank."""
+        """The batches of a whole epoch: the same in every epoch and on every rank."""
         return self._planner.steps(self._ranks.current()[1])
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -90,11 +88,19 @@ class BatchSampler(Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out: small, JSON-safe and the same on every rank."""
-        return write_state(self._progress.now, self._identity)
+        return write_state(self._progress.now, self._identity, self._planner.version)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give what was still to come."""
-        self._progress.restore(read_state(digests.upgrade_state(state, self._pipeline), self._identity))
+        position = read_state(digests.upgrade_state(state, self._pipeline), self._identity)
+        if state["version"] != self._planner.version:
+            self._planner = self._planner_of(state["version"])
+        self._progress.restore(position)
+
+    def _planner_of(self, version: int) -> EpochPlanner:
+        pipeline, recipe = self._pipeline, self._recipe
+        items = planner_inputs(pipeline, self._lengths)
+        return EpochPlanner(recipe.batching, items, [recipe.seed], train=pipeline.train, version=version)
 
     @cached_property
     def _identity(self) -> Identity:
@@ -104,9 +110,9 @@ class BatchSampler(Sampler[list[int]]):
 
     def _plan(self, start: Position) -> RankEpoch:
         self._compare_with_ranks(start)
-        share = self._planner.plan(start.epoch, *self._ranks.current(), start.history)
-        self.repeated, self.dropped = share.repeated, share.dropped
-        return share
+        plan = self._planner.plan(start.epoch, *self._ranks.current(), start.history)
+        self.repeated, self.dropped = plan.repeated, plan.dropped
+        return plan
 
     def _compare_with_ranks(self, start: Position) -> None:
         """Each rank makes the plan for itself, so all must make it from the same recipe and lengths."""

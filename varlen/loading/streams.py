@@ -147,7 +147,9 @@ class _Streaming(Job):
             start = buffer.mark.start
             inputs = planner_inputs(pipeline, buffer.lengths)
             key = [recipe.seed, start]
-            planner = EpochPlanner(recipe.batching, inputs, key, train=pipeline.train, trials=[epoch], offset=start)
+            planner = EpochPlanner(
+                recipe.batching, inputs, key, train=pipeline.train, trials=[epoch], offset=start, version=1
+            )
             share = planner.plan(epoch, this.rank, this.world_size, history)
             for places, after in share:
                 yield (

@@ -27,12 +27,14 @@ class BatchBuilder:
 
     Args:
         key: the seed of every random draw.
+        keep_order, version: as for `Packer`.
         trials: the epochs that set `count`, where it depends on chance.
 
     Attributes:
         size: the items in an epoch, including those that `drop_last` takes out.
         count: the most batches that an epoch has. With `full_only`, the full batches that every epoch has.
         full_only: batches short of the budget's rows are left out.
+        version: the earliest version of a state whose plan this is.
     """
 
     def __init__(
@@ -43,11 +45,13 @@ class BatchBuilder:
         key: Sequence[int],
         *,
         keep_order: bool,
+        version: int,
         trials: Sequence[int] = TRIAL_EPOCHS,
     ) -> None:
         self.full_only = drops_short_batches(batching, sizes)
         self._budget, self._key = budget, key
-        self._strategy = strategy = _strategy(batching, sizes, budget, keep_order)
+        self._strategy = strategy = _strategy(batching, sizes, budget, keep_order, version)
+        self.version = strategy.version if isinstance(strategy, Packer) else 1
         self.size = strategy.size
         if isinstance(strategy, Bands):
             counts = strategy.counts()
@@ -77,12 +81,12 @@ def drops_short_batches(batching: Batching, sizes: ItemSizes) -> bool:
     return bool(batching.drop_last and batching.batch_size) and sizes.rows is None
 
 
-def _strategy(batching: Batching, sizes: ItemSizes, budget: Budget, keep_order: bool) -> Strategy:
+def _strategy(batching: Batching, sizes: ItemSizes, budget: Budget, keep_order: bool, version: int) -> Strategy:
     shuffle, buckets = batching.shuffle, batching.buckets
     if not len(sizes):
         return Buckets(sizes, budget, (), None, shuffle=False)
     if batching.pack is not None:
-        return Packer(sizes.widths[0], budget, keep_order=keep_order, shuffle=shuffle)
+        return Packer(sizes.widths[0], budget, keep_order=keep_order, shuffle=shuffle, version=version)
     if buckets is None and batching.max_padding < 1:
         if sizes.rows is not None:
             return RowBands(sizes, sizes.rows, budget, batching.max_padding, shuffle=shuffle)

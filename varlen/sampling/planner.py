@@ -20,6 +20,7 @@ from varlen.sampling.mixing import MixedBatchBuilder, Mixer
 from varlen.sampling.progress import WorldSizeHistory
 from varlen.sampling.rank_epoch import RankEpoch
 from varlen.sampling.sizes import ItemSizes
+from varlen.sampling.state import LATEST_VERSION
 
 
 class EpochPlanner:
@@ -29,6 +30,10 @@ class EpochPlanner:
         key: the seed of every random draw.
         trials: the epochs that set the number of batches, where that depends on chance.
         offset: where the items are one buffer of a stream, the index of its first sample.
+        version: plan as this version of a saved state requires. Version 2 packs some lengths better than version 1.
+
+    Attributes:
+        version: the earliest version that gives the same plan.
     """
 
     def __init__(
@@ -40,6 +45,7 @@ class EpochPlanner:
         train: bool = True,
         trials: Sequence[int] = TRIAL_EPOCHS,
         offset: int = 0,
+        version: int = LATEST_VERSION,
     ) -> None:
         self._batching = batching = batching if train else _for_evaluation(batching)
         self._key, self._offset = key, offset
@@ -61,17 +67,19 @@ class EpochPlanner:
 
         def builder_for(sizes: ItemSizes, trials: Sequence[int]) -> BatchBuilder:
             keep_order = not train and batching.evaluate == "in_order"
-            return BatchBuilder(batching, sizes, budget, key, keep_order=keep_order, trials=trials)
+            return BatchBuilder(batching, sizes, budget, key, keep_order=keep_order, version=version, trials=trials)
 
         self._builder: BatchBuilder | MixedBatchBuilder
         if batching.mix is None:
             self._builder = builder_for(sizes, trials)
+            self.version = self._builder.version
         else:
             planned = items if self._planned is None else items.take(self._planned)
             mixer = Mixer(batching.mix, planned, key, shuffle=batching.shuffle)
             plain = batching.pack is None and batching.buckets is None and sizes.rows is None
             steady = not len(sizes) or (plain and budget.fixed_rows(sizes.costs) is not None)
             self._builder = MixedBatchBuilder(mixer, sizes, builder_for, steady=steady)
+            self.version = version
 
     def steps(self, world_size: int) -> int:
         """The training steps in an epoch, which is the number of batches that each rank gets."""

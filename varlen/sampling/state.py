@@ -1,7 +1,8 @@
 """A position as a small, versioned, JSON-safe state.
 
 Version 1 serves data sets, and streams whose buffers hold a fixed number of samples. Version 2 is
-for streams whose buffers follow the budget and the ranks, and for sharded streams.
+for streams whose buffers follow the budget and the ranks, for sharded streams, for `batching.mix`,
+and for packed data sets whose plan differs from that of version 1.
 """
 
 from __future__ import annotations

@@ -3,140 +3,108 @@
 from __future__ import annotations
 
 import random
-from bisect import bisect_right
-from collections import Counter
-from collections.abc import Callable
-from itertools import chain
-from operator import mul
 
 import numpy as np
 
 from varlen.sampling.batches import Batches, positions, radix_argsort
 from varlen.sampling.budget import Budget
+from varlen.sampling.strategies.cutting_stock import PatternRows, in_cells, solve_rows
+from varlen.sampling.strategies.subset_sum import search_rows
 
-# A large data set repeats each row's pattern of lengths, so that about this many items are searched through.
-POOL = 4096
-# The subset sum chooses from this many items, evenly spaced from a random start, and the longest that fits;
-# from fewer in a row so wide that their sums would pass SEARCH_BITS.
-CANDIDATES = 128
-SEARCH_BITS = 2**24
+# The search takes time in proportion to the row's width and the distinct lengths. So a row wider than WIDE_ROW is
+# measured in cells: CELLS, which every count up to 10 divides, for each ten items that it holds on average.
+# Rounding the items up to whole cells wastes about 0.2% of the row at most.
+WIDE_ROW = 16384
+CELLS = 2520
+FEW_LENGTHS = 64
+
+# All rows are solved at once where there are enough items, hardly any are short, and the search fills rows poorly.
+ENOUGH_ITEMS = 500
+SHORT_ITEM, SHORT_SHARE = 1 / 8, 0.02
+POOR_FILL = 0.995
 
 
 class Packer:
-    """Forms an epoch's batches of `budget.rows` rows, each `budget.tokens` steps wide.
+    """Draws an epoch's batches of `budget.rows` rows, each `budget.tokens` steps wide.
+
+    The collator opens a new row whenever the next item does not fit. No other way of cutting that order
+    needs fewer rows, so a batch never has more rows than were planned.
 
     Args:
         keep_order: leave the items in their order, instead of choosing one that fills the rows.
+        version: that of the saved state. In version 1 there is only the search, on exact lengths.
+
+    Attributes:
+        version: the earliest version that draws the same batches.
     """
 
-    def __init__(self, lengths: np.ndarray, budget: Budget, *, keep_order: bool, shuffle: bool) -> None:
-        self._lengths, self._keep_order = lengths, keep_order
-        self._width, self._rows = budget.tokens, budget.rows
+    def __init__(self, lengths: np.ndarray, budget: Budget, *, keep_order: bool, shuffle: bool, version: int) -> None:
+        self._lengths, self._width, self._rows = lengths, budget.tokens, budget.rows
+        self._keep_order = keep_order
         self.size, self.steady = len(lengths), not shuffle
+        self._solved: PatternRows | None = None
+        if version > 1 and not keep_order:
+            if cells := _cells_in_a_row(lengths, self._width):
+                self._lengths, self._width = in_cells(lengths, self._width, cells), cells
+            self._solve_if_better()
+        self.version = 1 if self._solved is None and self._lengths is lengths else 2
 
     def draw(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
-        """The batches of one draw."""
-        rng = np.random.default_rng(0) if self.steady else rng
-        items, row_starts = self._in_order() if self._keep_order else self._tightly(rng)
+        if self._keep_order:
+            items, row_starts = positions(self.size), self._next_fit()
+        else:
+            rng = np.random.default_rng(0) if self.steady else rng
+            items, row_starts = self._shuffle_rows(*self._pack(rng), rng)
         return Batches.cut(items, row_starts[:: self._rows], row_starts)
 
-    def _in_order(self) -> tuple[np.ndarray, np.ndarray]:
-        """Open a row when the next item does not fit, as the collator does. Costs one step a row."""
+    def _next_fit(self) -> np.ndarray:
+        """Where each row starts, if a row is opened whenever the next item does not fit."""
         ends = np.append(0, np.cumsum(self._lengths, dtype=np.int64))
         row_starts, start = [], 0
         while start < self.size:
             row_starts.append(start)
             start = int(ends.searchsorted(ends[start] + self._width, side="right")) - 1
-        return positions(self.size), np.array(row_starts)
+        return np.array(row_starts)
 
-    def _tightly(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Start each row with the longest item left, and fill it with a random subset that sums up.
-
-        The search runs on the histogram of lengths, so its cost does not grow with the items,
-        which are handed to their places by linear sorts.
-
-        A row is closed only when no item left fits in it. Rows go to batches at random, but
-        keep their order inside one, so the collator's next fit opens a row exactly at each seam.
-        """
-        pool = _Pool(*np.unique(self._lengths, return_counts=True))
-        patterns, copies = _rows(pool, self._width, random.Random(int(rng.integers(2**63))).random)
-        sizes = np.repeat(list(map(len, patterns)), copies)
-        rows = chain.from_iterable(map(mul, patterns, copies))
-        places = np.fromiter(rows, self._lengths.dtype, self.size)
+    def _pack(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The items row after row, and how many each row has."""
+        draw = random.Random(int(rng.integers(2**63))).random
         items = rng.permutation(positions(self.size))
+        solved_items, solved_sizes = positions(0), positions(0)
+        if self._solved is not None:
+            (solved_items, items), solved_sizes = self._solved.fill(items), self._solved.row_sizes
+        lengths = self._lengths[items]
+        places, sizes = search_rows(lengths, self._width, draw)
         packed = np.empty_like(items)
-        packed[radix_argsort(places)] = items[radix_argsort(self._lengths[items])]
+        packed[radix_argsort(places)] = items[radix_argsort(lengths)]
+        return np.append(solved_items, packed), np.append(solved_sizes, sizes)
 
+    def _shuffle_rows(
+        self, items: np.ndarray, sizes: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Rows go to batches at random, but keep their order inside one: no item fits into an earlier searched row."""
         by_batch = radix_argsort(rng.permutation(len(sizes)) // self._rows)
         starts, sizes = (np.cumsum(sizes) - sizes)[by_batch], sizes[by_batch]
         row_starts = np.cumsum(sizes) - sizes
-        return packed[np.repeat(starts - row_starts, sizes) + positions(self.size)], row_starts
+        return items[np.repeat(starts - row_starts, sizes) + positions(self.size)], row_starts
+
+    def _solve_if_better(self) -> None:
+        lengths, width = self._lengths, self._width
+        partial = lengths[lengths < width]
+        short = partial[partial < SHORT_ITEM * width].sum(dtype=np.int64)
+        if len(partial) < ENOUGH_ITEMS or short >= SHORT_SHARE * partial.sum(dtype=np.int64):
+            return
+        searched = len(search_rows(lengths, width, random.Random(0).random)[1])
+        if lengths.sum(dtype=np.int64) < POOR_FILL * searched * width:
+            self._solved = solve_rows(lengths, width)
+            if len(self._pack(np.random.default_rng(0))[1]) > 0.999 * searched:
+                self._solved = None
 
 
-class _Pool:
-    """The lengths still to pack. `entries` lists them in rising order, once for each `unit` items or part of it."""
-
-    def __init__(self, lengths: np.ndarray, counts: np.ndarray) -> None:
-        self.unit = 1 + int(counts.sum()) // POOL
-        self.counts: dict[int, int] = dict(zip(lengths.tolist(), counts.tolist()))
-        self.entries: list[int] = np.repeat(lengths, -(-counts // self.unit)).tolist()
-
-    def take(self, length: int, items: int = 1) -> int:
-        before = self.counts[length]
-        self.counts[length] = after = before - items
-        if fewer := (before - 1) // self.unit - (after - 1) // self.unit:
-            end = bisect_right(self.entries, length)
-            del self.entries[end - fewer : end]
-        return length
-
-
-def _rows(pool: _Pool, width: int, draw: Callable[[], float]) -> tuple[list[list[int]], list[int]]:
-    """Empty the pool. Gives the patterns of lengths, and how many rows have each."""
-    patterns, copies = [], []
-    while pool.entries:
-        row = _row(pool, width, draw)
-        uses = Counter(row).items()
-        more = min(pool.unit - 1, *(pool.counts[length] // times for length, times in uses))
-        for length, times in uses if more else ():
-            pool.take(length, more * times)
-        patterns.append(row)
-        copies.append(1 + more)
-    return patterns, copies
-
-
-def _row(pool: _Pool, width: int, draw: Callable[[], float]) -> list[int]:
-    """Take the lengths of one row, which starts with the longest and has room for no more."""
-    entries = pool.entries
-    row = [pool.take(entries[-1])]
-    room = width - row[0]
-    while entries and room > 5 * row[0]:  # only the end of a wide row needs a search
-        row.append(pool.take(entries[int(draw() * len(entries))]))
-        room -= row[-1]
-    while fitting := bisect_right(entries, room):
-        most = CANDIDATES * (16 if 3 * entries[0] > row[0] else 1)  # lengths that are all alike leave less choice
-        stride = -(-fitting // min(most, 16 + SEARCH_BITS // (room + 1)))
-        # Long ones first: the short are needed for the last gaps.
-        drawn = [entries[fitting - 1], *entries[int(draw() * stride) : fitting - 1 : stride][::-1]]
-        for length in _subset(drawn, room) or drawn:  # only empty items make no sum
-            row.append(pool.take(length))
-            room -= length
-    return row
-
-
-def _subset(lengths: list[int], room: int) -> list[int]:
-    """The lengths with the largest sum within `room`, from as early as possible.
-
-    Bit s of `sums[i]` says whether some of the first i lengths add up to s.
-    """
-    within = (2 << room) - 1
-    sums = [1]
-    for length in lengths:
-        sums.append((sums[-1] | sums[-1] << length) & within)
-        if sums[-1] >> room:
-            break
-    total, chosen = sums[-1].bit_length() - 1, []
-    for position in reversed(range(len(sums) - 1)):
-        if not sums[position] >> total & 1:
-            chosen.append(lengths[position])
-            total -= lengths[position]
-    return chosen
+def _cells_in_a_row(lengths: np.ndarray, width: int) -> int | None:
+    """How many cells a row is measured in, or None to keep the exact lengths."""
+    steps = int(lengths.sum(dtype=np.int64))
+    if width <= WIDE_ROW or not steps:
+        return None
+    cells = CELLS * -(-width * len(lengths) // (10 * steps))
+    return cells if 4 * cells <= width and len(np.unique(lengths)) > FEW_LENGTHS else None
