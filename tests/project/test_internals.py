@@ -47,3 +47,23 @@ def test_torch_forget_dead_workers():
     first._shutdown_workers()
     internals.forget_dead_workers(loader)
     assert iter(loader) is not first
+
+
+def test_accelerate_iterating():
+    from accelerate import Accelerator
+
+    accelerator, loader = Accelerator(cpu=True), torch.nn.Module()
+    loader.end_of_dataloader = True
+    with internals.accelerate_iterating(accelerator, loader):
+        assert accelerator.gradient_state.end_of_dataloader
+    assert not accelerator.gradient_state.end_of_dataloader
+
+
+def test_trl_preparation():
+    import inspect
+
+    import trl
+
+    for trainer in (trl.SFTTrainer, trl.DPOTrainer, trl.RewardTrainer):
+        assert list(inspect.signature(trainer._prepare_dataset).parameters)[:2] == ["self", "dataset"]
+        assert "self._prepare_dataset(" in inspect.getsource(trainer.__init__)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker as torch_worker
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 
 tensor_length: Callable[[torch.Tensor], int] = torch._C.TensorBase.__len__  # type: ignore[attr-defined]
 """`len(tensor)` without its detour through Python, in a fifth of the time. A tensor with no axis gives 0."""
@@ -42,3 +46,25 @@ def forget_dead_workers(loader: DataLoader[object]) -> None:
     """Make a DataLoader start new persistent workers if one of its own was killed."""
     if not all(worker.is_alive() for worker in getattr(loader._iterator, "_workers", ())):
         loader._iterator = None
+
+
+@contextmanager
+def accelerate_iterating(accelerator: Accelerator, loader: object) -> Iterator[None]:
+    """Make `loader` the one whose `end_of_dataloader` and `remainder` Accelerate reads."""
+    accelerator.gradient_state._add_dataloader(loader)
+    try:
+        yield
+    finally:
+        accelerator.gradient_state._remove_dataloader(loader)
+
+
+class TrlPreparation:
+    """Before one of TRL's trainers among a class's bases, this keeps it from tokenizing and appending an EOS."""
+
+    def _leaves_data_to_trl(self) -> bool:
+        return False
+
+    def _prepare_dataset(self, dataset: object, *args: object, **kwargs: object) -> object:
+        if self._leaves_data_to_trl():
+            return super()._prepare_dataset(dataset, *args, **kwargs)  # type: ignore[misc]
+        return dataset
