@@ -21,8 +21,12 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.speed
 
+# MODULES chooses the mutants by name, and TESTS the tests as pytest's -k does. No earlier result is reused.
+MODULES ?= varlen.policies.* varlen.layout.* varlen.sampling.*
 mutants: .venv/.dev
-	$(BIN)/python -m tools.mutants
+	rm -rf mutants
+	set -f; HYPOTHESIS_PROFILE=mutants PYTEST_ADDOPTS="-k '$(TESTS)'" $(BIN)/mutmut run $(MODULES)
+	$(BIN)/mutmut results | grep -v 'not checked' || true
 
 release-check: .venv/.dev
 	$(BIN)/python -m tools.release_check

@@ -23,9 +23,9 @@ HELD_EQUAL = {
 
 
 def cases():
-    from benchmarks import collating, epochs
+    from benchmarks import collating, epochs, planning
 
-    return collating.CASES | epochs.CASES
+    return collating.CASES | epochs.CASES | planning.CASES
 
 
 def time_here(name, seconds):
