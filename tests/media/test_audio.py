@@ -212,3 +212,12 @@ collate = varlen.build_collator({"fields": {"x": {"kind": "audio"}}})
 print(collate([{"x": (numpy.full((2, 3), 16384, "int16"), 16000)}])["x"].tolist())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[[0.5, 0.5, 0.5]]"
+
+
+@pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "PCM_U8", "FLOAT", "ULAW"])
+def test_the_short_cut_for_plain_wav_files_changes_nothing(tmp_path, subtype):
+    path = sound_file(tmp_path / "clip.wav", MONO, subtype=subtype)
+    expected = soundfile.read(path, dtype="float32")[0]
+    assert np.array_equal(collated("audio", path), expected)
+    path.write_bytes(path.read_bytes() + b"LIST\4\0\0\0INFO")  # a chunk after the sound is not sound
+    assert np.array_equal(collated("audio", path), expected)

@@ -11,9 +11,9 @@ import torch
 
 from varlen.io.source import Source
 
-_BLOCK = 1 << 17  # samples transformed at once, so that windows and spectra stay in the CPU's cache
+_BLOCK = 1 << 16  # samples transformed at once, so that windows and spectra stay in the CPU's cache
 _READ = 1 << 21  # samples decoded at once
-_BAND = 16  # mel filters that share one matrix product
+_BAND = 20  # mel filters that share one matrix product
 _ONE_THREAD = 1 << 18  # multiplications in a matrix product, up to which OpenBLAS keeps to one thread
 
 
@@ -93,7 +93,7 @@ class MelSpectrogram:
         self.framing, self.n_mels, self.least_power = framing, bank.shape[1], least_power
         self.n_fft = framing.length if len(bank) == framing.length // 2 + 1 else 2 * (len(bank) - 1)
         self._rfft, self._preemphasis = rfft, preemphasis
-        self._window, bank = window, bank.astype(window.dtype)
+        self._window, bank = np.pad(window, (0, self.n_fft - len(window))), bank.astype(window.dtype)
         self._bands = [_band(bank, slice(at, at + _BAND)) for at in range(0, self.n_mels, _BAND)]
         self.empty_filters = int((~(bank.max(axis=0) > 0)).sum())
 
@@ -122,11 +122,13 @@ class MelSpectrogram:
 
     def _emphasized(self, windows: np.ndarray) -> np.ndarray:
         """Kaldi's steps in Kaldi's order: in float32, any other order moves the quietest bins by 0.003."""
-        tensor = torch.from_numpy(windows)
-        flat = (tensor - tensor.mean(1, keepdim=True)).numpy().ravel()
-        flat[1:] -= np.float32(self._preemphasis) * flat[:-1]  # wrong at a window's start, where its weight is 0
-        rows = np.zeros((len(windows), self.n_fft), np.float32)
-        np.multiply(flat.reshape(windows.shape), self._window, out=rows[:, : windows.shape[1]])
+        rows = np.empty((len(windows), self.n_fft), np.float32)
+        length = windows.shape[1]
+        rows[:, :length], rows[:, length:] = windows, 0
+        rows -= torch.from_numpy(windows).mean(1, keepdim=True).numpy()
+        flat = rows.ravel()
+        flat[1:] -= np.float32(self._preemphasis) * flat[:-1]  # wrong only where the window's weight is 0
+        rows *= self._window
         return rows
 
 

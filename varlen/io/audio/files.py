@@ -13,6 +13,7 @@ import numpy as np
 
 from varlen._util.extras import require
 from varlen._util.limits import CLIP_BYTES
+from varlen.io.audio import plain_wav
 from varlen.io.audio.base import Clip, to_mono
 from varlen.io.guards import check_size, corrupt, decoding, named
 
@@ -35,6 +36,13 @@ class AudioFile(Clip):
     def __init__(self, content: Path | bytes) -> None:
         self._content = content
         self.name = content if isinstance(content, Path) else f"the audio file of {len(content):,} bytes"
+        require("soundfile", "audio", "Reading an audio file")  # at once, and not at the first file that is not plain
+        with decoding(self.name, "audio"):
+            plain = plain_wav.read_header(content) if isinstance(content, Path) else None
+        self._plain = self._lossless = plain is not None
+        if plain:
+            self.rate, self.shape = plain.rate, (plain.samples,)
+            return
         with self._opened() as file:
             self.rate, self.channels = file.samplerate, file.channels
             self._lossless = file.subtype.startswith(_LOSSLESS)
@@ -50,10 +58,14 @@ class AudioFile(Clip):
 
     def decode(self, start: int, stop: int) -> np.ndarray:
         first = start if self._lossless else start - _LEAD_IN if start > _SEEK_FROM else 0
-        with self._opened() as file:
-            if first:
-                file.seek(first)
-            samples = file.read(stop - first, dtype="float32")
+        if self._plain and isinstance(self._content, Path) and stop - start == len(self):
+            with decoding(self.name, "audio"):
+                samples = plain_wav.read_samples(self._content, stop)
+        else:
+            with self._opened() as file:
+                if first:
+                    file.seek(first)
+                samples = file.read(stop - first, dtype="float32")
         if len(samples) < stop - first:
             found = first + len(samples)
             raise corrupt(self.name, f"is truncated: it has {found:,} samples, and promises {len(self):,}")
@@ -64,7 +76,8 @@ class AudioFile(Clip):
 
     @contextmanager
     def _opened(self, stream: BinaryIO | None = None) -> Iterator[SoundFile]:
-        soundfile = require("soundfile", "audio", "Reading an audio file")
+        import soundfile
+
         origin = stream or (self._content if isinstance(self._content, Path) else self._stream())
         with decoding(self.name, "audio"):
             try:
