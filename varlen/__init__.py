@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from varlen.inspection.suggest.suggesting import suggest
     from varlen.io.corpus import TokenWindows, split_tail
     from varlen.io.download import load_text
-    from varlen.loading import BatchSampler, Loader, build_loader, build_sampler, measure
+    from varlen.loading import BatchSampler, Lengths, Loader, build_loader, build_sampler, measure
     from varlen.recipe.json_schema import recipe_schema
 
 # What a collator does not need is imported when it is first used, which keeps `import varlen` quick.
@@ -32,7 +32,7 @@ _LATER = {
     "inspection.suggest.suggesting": ("suggest",),
     "io.corpus": ("TokenWindows", "split_tail"),
     "io.download": ("load_text",),
-    "loading": ("BatchSampler", "Loader", "build_loader", "build_sampler", "measure"),
+    "loading": ("BatchSampler", "Lengths", "Loader", "build_loader", "build_sampler", "measure"),
     "recipe.json_schema": ("recipe_schema",),
 }
 
@@ -44,6 +44,7 @@ __all__ = [
     "Cut",
     "DataFile",
     "Kind",
+    "Lengths",
     "Loader",
     "Recipe",
     "RecipeError",

@@ -96,6 +96,10 @@ class MissingExtraError(VarlenError, ImportError):
     """An optional package is absent or broken. It is never counted as a bad sample."""
 
 
+class NotWrittenWarning(UserWarning):
+    """A cache cannot be written. The results are right, and the work will be done again."""
+
+
 def nearest(word: object, choices: Iterable[object]) -> str:
     """A sentence that offers the closest spelling among `choices`, or nothing."""
     spellings = {str(choice).lower(): str(choice) for choice in choices}

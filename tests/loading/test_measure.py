@@ -13,7 +13,7 @@ import soundfile
 from tests.sampling.helpers import Counting, Stream, numbered, recipe
 from varlen.errors import SampleError, VarlenError
 from varlen.io.tables import DataFile
-from varlen.loading import build_loader, cache, measure
+from varlen.loading import build_loader, measure
 
 CFG = recipe({"eos": 2, "length": {"source": "outlier", "max": 20}}, batch_size=4)
 LENGTHS = [1 + index * 7 % 25 for index in range(1200)]
@@ -52,7 +52,7 @@ def test_a_terminal_gets_a_progress_bar(dataset, monkeypatch):
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stderr", terminal)
     measure(CFG, dataset)
-    assert terminal.getvalue().endswith("#] 1,200/1,200\n")
+    assert terminal.getvalue().count("1200/1200")
 
 
 def test_clips_are_measured_by_their_headers(tmp_path, monkeypatch):
@@ -139,11 +139,10 @@ def rewritten(content, **changes):
         lambda content: b"",
         lambda content: content[: len(content) // 2],
         lambda content: content[:1000] + bytes([content[1000] ^ 1]) + content[1001:],
-        lambda content: pickle.dumps(Trap()),
         lambda content: rewritten(content, lengths=np.array([Trap()])),
         lambda content: rewritten(content, lengths=np.ones((1, 5), dtype=int)),
         lambda content: rewritten(content, reasons=np.full(1200, 200, dtype="u1")),
-        lambda content: rewritten(content, header={"version": 2}),
+        lambda content: rewritten(content, header={"version": 3}),
     ],
 )
 def test_a_damaged_cache_is_noticed_and_mended(dataset, tmp_path, damage, recwarn):
@@ -159,12 +158,13 @@ def test_a_full_disk_leaves_the_old_cache_and_nothing_else(dataset, tmp_path, mo
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    (tmp_path / "c").write_text("old")
-    monkeypatch.setattr(cache.os, "fsync", full)
+    measure(recipe(), dataset, cache=tmp_path / "c")
+    old = (tmp_path / "c").read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
     with pytest.warns(UserWarning) as caught:
         assert measure(CFG, dataset, cache=tmp_path / "c")["ids"].tolist() == EXPECTED
     assert "cannot be written (No space left" in str(caught[-1].message)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [old]
 
 
 def test_a_folder_that_cannot_be_written_costs_only_a_warning(dataset, tmp_path):

@@ -1,5 +1,10 @@
 """One test for each use of another library's private parts, so that a change there fails by name."""
 
+import subprocess
+import sys
+
+import datasets
+import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -67,3 +72,29 @@ def test_trl_preparation():
     for trainer in (trl.SFTTrainer, trl.DPOTrainer, trl.RewardTrainer):
         assert list(inspect.signature(trainer._prepare_dataset).parameters)[:2] == ["self", "dataset"]
         assert "self._prepare_dataset(" in inspect.getsource(trainer.__init__)
+
+
+@pytest.mark.parametrize("tqdm", ["", "sys.modules['tqdm'] = None"])
+def test_torch_progress_bar(tqdm):
+    code = f"""import sys; {tqdm}
+from varlen._util.internals import progress_bar
+with progress_bar("Measuring", 8) as bar: bar.update(8)"""
+    assert "100" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
+
+
+def test_datasets_dataset_fingerprint():
+    one, two = (datasets.Dataset.from_dict({"x": [value]}) for value in (1, 2))
+    seen = {internals.dataset_fingerprint(each) for each in (one, two, [])}
+    one.set_transform(dict)
+    assert len({*seen, internals.dataset_fingerprint(one)}) == 4
+
+
+def test_datasets_dataset_order():
+    dataset = datasets.Dataset.from_dict({"x": [0, 1, 2]})
+    assert internals.dataset_order(dataset) is None
+    assert internals.dataset_order(dataset.select([2, 0])).tolist() == [2, 0]
+
+
+def test_datasets_decoded_columns():
+    features = datasets.Features(x=datasets.Value("int64"), y=[datasets.Image()], z=datasets.Image(decode=False))
+    assert internals.decoded_columns(datasets.Dataset.from_dict({"x": [], "y": [], "z": []}, features)) == {"y"}

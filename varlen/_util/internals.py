@@ -11,7 +11,10 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker as torch_worker
 
 if TYPE_CHECKING:
+    import datasets
+    import numpy as np
     from accelerate import Accelerator
+    from tqdm import tqdm
 
 tensor_length: Callable[[torch.Tensor], int] = torch._C.TensorBase.__len__  # type: ignore[attr-defined]
 """`len(tensor)` without its detour through Python, in a fifth of the time. A tensor with no axis gives 0."""
@@ -68,3 +71,23 @@ class TrlPreparation:
         if self._leaves_data_to_trl():
             return super()._prepare_dataset(dataset, *args, **kwargs)  # type: ignore[misc]
         return dataset
+
+
+def progress_bar(title: str, total: int) -> tqdm:
+    """tqdm's bar, or where that is not installed the plain stand-in that torch has for it."""
+    return torch.hub.tqdm(total=total, desc=title, unit="sample")
+
+
+def dataset_fingerprint(dataset: object) -> str:
+    """What changes with the contents or format of a `datasets.Dataset`. `DataFile` has one too; others give ''."""
+    return str(getattr(dataset, "_fingerprint", ""))
+
+
+def dataset_order(dataset: datasets.Dataset) -> np.ndarray | None:
+    """The row of `dataset.data` for each index, if the data set is shuffled or filtered."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+
+
+def decoded_columns(dataset: datasets.Dataset) -> frozenset[str]:
+    """The columns whose stored values are not what indexing gives, such as `Audio` and `Image`."""
+    return frozenset(name for name, decoded in dataset.features._column_requires_decoding.items() if decoded)

@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import tempfile
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING
 import varlen
 from varlen.cli import reports
 from varlen.cli.terminal import Terminal, working
-from varlen.errors import VarlenError
+from varlen.errors import NotWrittenWarning, VarlenError
 from varlen.recipe.shipped import shipped_names, shipped_text
 
 if TYPE_CHECKING:
@@ -75,6 +76,31 @@ def check(arguments: Namespace) -> int:
     else:
         print(json.dumps(report.to_dict(), indent=2))
     return 0 if report.ok else 1
+
+
+def measure(arguments: Namespace) -> int:
+    """Measure and tokenize all the data ahead of a run, and keep the result in a cache."""
+    from varlen.inspection.data import Data
+
+    terminal, cache = Terminal(), arguments.cache
+    with working("Opening"):
+        given = _data(arguments)
+        recipe = varlen.load_recipe(arguments.recipe, arguments.overrides)
+        dataset = Data(given, recipe).dataset
+    if cache and not (cache.endswith(".npz") or os.path.isfile(os.path.expanduser(cache))):
+        with _writing(cache):
+            Path(cache).expanduser().mkdir(parents=True, exist_ok=True)
+    with working(None), warnings.catch_warnings():
+        warnings.simplefilter("error", NotWrittenWarning)  # here, writing the cache is the whole job
+        options = {"root": arguments.root, "train": arguments.train, "num_workers": arguments.workers}
+        try:
+            lengths = varlen.measure(recipe, dataset, cache=cache, **options)
+        except NotWrittenWarning as warning:
+            raise VarlenError(str(warning)) from None
+    reports.print_lengths(terminal, lengths)
+    if cache:
+        terminal.say(f"The cache is in {cache}. Pass cache={cache!r} to build_loader.")
+    return 0
 
 
 def show(arguments: Namespace) -> int:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from varlen.inspection.show.showing import View
     from varlen.inspection.show.strips import Strip
     from varlen.inspection.suggest.suggesting import Suggestion
+    from varlen.loading import Lengths
 
 _BAR = 36
 _RUN = 24  # of steps that are alike, the most that are printed
@@ -206,3 +207,18 @@ def _token_rows(
     if size in gaps:
         yield note("", f"({gaps[size]:,} cut)")
     yield from padding(strip.stop, strip.width)
+
+
+def print_lengths(terminal: Terminal, lengths: Lengths) -> None:
+    kept = ~lengths.rejected
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in lengths.reasons.items())
+    terminal.say(f"{len(lengths):,} samples, {kept.sum():,} kept" + f"; rejected: {reasons}" * bool(reasons), "bold")
+    rows = []
+    for name in lengths.fields if kept.any() else ():
+        steps = lengths[name][kept]
+        steps.sort()
+        rows.append(
+            [name, *(f"{each:,}" for each in (steps[0], steps[len(steps) // 2], steps[-1], steps.sum(dtype=int)))]
+        )
+    if rows:
+        terminal.table(["field", "shortest", "median", "longest", "all steps"], rows, "<>>>>")

@@ -61,11 +61,11 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def working(title: str) -> Iterator[Progress | None]:
-    """A progress bar, on a terminal only. Whatever a user's data set prints goes to stderr meanwhile."""
+def working(title: str | None) -> Iterator[Progress | None]:
+    """A progress bar, on a terminal and with a title. Whatever a user's data set prints goes to stderr meanwhile."""
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"varlen: {visible(message)}", file=sys.stderr)
-        if not sys.stderr.isatty():
+        if title is None or not sys.stderr.isatty():
             yield None
             return
         with _rich("progress").Progress(console=_rich("console").Console(stderr=True), transient=True) as bar:

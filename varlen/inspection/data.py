@@ -20,6 +20,7 @@ from varlen.errors import DataError, VarlenError, brief
 from varlen.io.tables import DataFile
 from varlen.io.tables.listing import is_glob, list_files
 from varlen.io.tables.rows import BadRow
+from varlen.loading.datasets import SampleReader
 from varlen.recipe.schema import Recipe
 
 _CHUNK = 16  # rows of a file that are read at a time
@@ -51,6 +52,7 @@ class Data:
             raise VarlenError(f"{self.name} is {brief(self.dataset)}; expected a data set or a list of samples")
         root = getattr(self.dataset, "root", None) if root is None else root
         self.root = Path(root) if isinstance(root, str | os.PathLike) else None
+        self._reader = SampleReader(self.dataset)
 
     def samples(self, start: int = 0) -> Iterator[Any]:
         if self.size is None:
@@ -62,7 +64,7 @@ class Data:
 
     def sample(self, index: int) -> Any:
         try:
-            return self.dataset[index]
+            return self._reader.fetch([index])[0] if self._reader.gives_tables else self.dataset[index]
         except DataError as error:
             return BadRow(error)
         except Exception as error:

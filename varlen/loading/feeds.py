@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from varlen.batch import Batch
 from varlen.collate.pipeline import Pipeline
+from varlen.loading.datasets import MapDataset, SampleReader
 from varlen.loading.lengths import promised
 from varlen.loading.sampler import BatchSampler
 from varlen.loading.workers import Job
@@ -63,6 +64,10 @@ class PlannedDataset:
 
 
 class _Collating(Job):
+    def __init__(self, pipeline: Pipeline, dataset: MapDataset) -> None:
+        super().__init__(pipeline, dataset)
+        self._reader = SampleReader(dataset)
+
     def run(self, task: tuple[list[int], int, dict[str, list[int]]]) -> Batch:
         indices, epoch, measured = task
-        return collate(self.pipeline, self.fetch(indices), indices, epoch, measured)
+        return collate(self.pipeline, list(self._reader.fetch(indices)), indices, epoch, measured)

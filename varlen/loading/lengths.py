@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from varlen.collate.pipeline import Pipeline
+from varlen.collate.pipeline import Measured, Pipeline
 from varlen.errors import REASONS, VarlenError, brief, nearest
 from varlen.loading import digests
 from varlen.sampling.items import Items
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from varlen.loading.cache.tokens import TokenStore
+
 LONGEST = 2**31 - 1
+
+
+class Signature(NamedTuple):
+    """What `measure` used besides the recipe's fields, for a loader that is given its result.
+
+    Attributes:
+        encoders: by field, a digest of its tokenizer.
+        passed: whether any of those was passed as an argument.
+        reading: a digest of all that the cached tokens depend on.
+    """
+
+    encoders: Mapping[str, str]
+    passed: bool
+    reading: str
 
 
 class Lengths:
@@ -21,6 +41,10 @@ class Lengths:
     `lengths[field]` is an int32 array: the real steps that each sample will have in a batch, after
     the policy and with special tokens. It is 0 for a rejected sample. `len()` counts the samples.
     """
+
+    # Lengths that varlen 0.1 pickled have neither of these.
+    _tokens: TokenStore | None = None  # what measuring tokenized
+    _signature: Signature | None = None
 
     def __init__(self, by_field: Mapping[str, np.ndarray], codes: np.ndarray, made_for: str) -> None:
         self._by_field = {name: lengths.astype(np.int32, copy=False) for name, lengths in by_field.items()}
@@ -54,6 +78,51 @@ class Lengths:
         """How many samples are rejected, for each reason."""
         return count_reasons(self._codes)
 
+    def _with_tokens(self, tokens: TokenStore | None) -> Lengths:
+        if tokens is not None:
+            tokens.open()
+        lengths = copy.copy(self)
+        lengths._tokens = tokens
+        return lengths
+
+    def _signed_by(self, pipeline: Pipeline, passed: bool) -> Lengths:
+        lengths = copy.copy(self)
+        lengths._signature = Signature(digests.of_encoders(pipeline), passed, digests.of_tokens(pipeline))
+        return lengths
+
+    def _agrees_at(self, indices: Sequence[int], other: Lengths) -> bool:
+        """Whether `other` holds what these lengths have at `indices`."""
+        return (
+            self.fields == other.fields
+            and np.array_equal(self._codes[indices], other._codes)
+            and all(np.array_equal(self[field][indices], other[field]) for field in self.fields)
+        )
+
+    def _to_arrays(self) -> dict[str, np.ndarray]:
+        table = np.array([self[name] for name in self.fields], dtype="<i4").reshape(len(self.fields), len(self))
+        return {"lengths": table, "reasons": self._codes}
+
+    @classmethod
+    def _from_arrays(cls, fields: Sequence[str], arrays: Mapping[str, np.ndarray], made_for: str) -> Lengths:
+        """The inverse of `_to_arrays`. Raises `ValueError` for arrays that it cannot have given."""
+        table, codes = arrays["lengths"], arrays["reasons"]
+        if codes.ndim != 1 or table.shape != (len(fields), len(codes)) or codes.dtype != np.uint8:
+            raise ValueError("the arrays do not fit together")
+        if table.min(initial=0) < 0 or codes.max(initial=0) >= len(REASONS):
+            raise ValueError("the arrays hold values out of range")
+        return cls(dict(zip(fields, table)), codes, made_for)
+
+    @classmethod
+    def _concatenate(cls, parts: Sequence[Lengths]) -> Lengths:
+        """The lengths of several data sets under one recipe, end to end."""
+        first, *others = parts
+        if not others:
+            return first
+        by_field = {name: np.concatenate([part[name] for part in parts]) for name in first.fields}
+        lengths = cls(by_field, np.concatenate([part._codes for part in parts]), first._made_for)
+        stores = [part._tokens for part in parts if part._tokens]
+        return lengths._with_tokens(stores[0].joined_with(stores[1:])) if stores else lengths
+
 
 def count_reasons(codes: np.ndarray) -> dict[str, int]:
     counts = np.bincount(codes[codes > 0]).tolist()
@@ -61,10 +130,10 @@ def count_reasons(codes: np.ndarray) -> dict[str, int]:
 
 
 def measured_by(pipeline: Pipeline, by_field: Mapping[str, np.ndarray], codes: np.ndarray) -> Lengths:
-    return Lengths(by_field, codes, digests.version1.of_fields(pipeline.recipe))
+    return Lengths(by_field, codes, digests.of_fields(pipeline.recipe))
 
 
-def joined(pipeline: Pipeline, parts: Sequence[Any]) -> Lengths:
+def joined(pipeline: Pipeline, parts: Sequence[Measured]) -> Lengths:
     """The results of one or more calls of `pipeline.measure`, end to end."""
     by_field = {name: np.concatenate([part.lengths[name] for part in parts]) for name in parts[0].lengths}
     return measured_by(pipeline, by_field, np.concatenate([part.reasons for part in parts]))
@@ -73,15 +142,6 @@ def joined(pipeline: Pipeline, parts: Sequence[Any]) -> Lengths:
 def promised(lengths: Lengths, indices: list[int]) -> dict[str, list[int]]:
     """The lengths that these samples were planned with, for the collator to hold them to."""
     return {name: lengths[name][indices].tolist() for name in lengths.fields}
-
-
-def agree(first: Lengths, second: Lengths, indices: Sequence[int]) -> bool:
-    """Whether `second` holds what `first` has at `indices`."""
-    return (
-        first.fields == second.fields
-        and np.array_equal(first._codes[indices], second._codes)
-        and all(np.array_equal(first[field][indices], second[field]) for field in first.fields)
-    )
 
 
 def planner_inputs(pipeline: Pipeline, lengths: Lengths) -> Items:
@@ -97,17 +157,29 @@ def planner_inputs(pipeline: Pipeline, lengths: Lengths) -> Items:
     return Items(steps, widths, lengths._codes)
 
 
-def as_lengths(pipeline: Pipeline, given: Any) -> Lengths:
-    """Check `measure`'s result against the recipe, or apply the recipe to a bare array of lengths."""
+def as_lengths(pipeline: Pipeline, given: Lengths | ArrayLike, knows_tokenizer: bool = True) -> Lengths:
+    """Check `measure`'s result against the recipe, or apply the recipe to a bare array of lengths.
+
+    A sampler reads no sample, so it need not be passed the tokenizer that `measure` was: then not `knows_tokenizer`.
+    """
     if isinstance(given, Lengths):
-        if given._made_for != digests.version1.of_fields(pipeline.recipe):
+        if given._made_for not in (digests.of_fields(pipeline.recipe), digests.version1.of_fields(pipeline.recipe)):
             raise VarlenError("these lengths were measured with other fields. Call measure with this recipe")
         if not pipeline.train and given.reasons.get("too_long") and not _rejects_by_name(pipeline):
             raise VarlenError(
                 "these lengths leave out samples that are too long, which evaluation must not lose. "
                 "Call measure with train=False"
             )
-        return given
+        if (signature := given._signature) is None:
+            return given
+        if knows_tokenizer or not signature.passed:
+            for name, digest in digests.of_encoders(pipeline).items():
+                if signature.encoders.get(name, digest) != digest:
+                    raise VarlenError(
+                        f"these lengths were measured with another tokenizer for {name!r}. "
+                        "Call measure with the same recipe and tokenizer"
+                    )
+        return given if signature.reading == digests.of_tokens(pipeline) else given._with_tokens(None)
     by = pipeline.recipe.batching.by
     if len(by) != 1:
         raise VarlenError(
@@ -122,7 +194,7 @@ def _rejects_by_name(pipeline: Pipeline) -> bool:
     return recipe.on_error == "reject" or any(field.length.policy == "reject" for field in recipe.fields.values())
 
 
-def _checked(given: Any) -> np.ndarray:
+def _checked(given: ArrayLike) -> np.ndarray:
     expected = "expected measure's result, or one whole number of steps for each sample"
     try:
         array = np.asarray(given)

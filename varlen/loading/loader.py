@@ -78,7 +78,7 @@ def build_loader(
         raise VarlenError("buffer_size is for an IterableDataset; this data set is planned as a whole")
     if lengths is None:
         options = {name: dataloader_options[name] for name in _MEASURING_OPTIONS if name in dataloader_options}
-        lengths = measure_dataset(pipeline, dataset, cache, **options)
+        lengths = measure_dataset(pipeline, dataset, cache, ranks, **options)
     elif cache is not None:
         raise VarlenError("with lengths given nothing is measured, so the cache would not be used. Pass one of them")
     lengths = as_lengths(pipeline, lengths)

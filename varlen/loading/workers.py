@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -41,11 +41,6 @@ class Job(ABC, Generic[Task, Result]):
             if get_worker_info() is None:
                 raise
             return WorkerFailure(error)
-
-    def fetch(self, indices: Sequence[int]) -> list[Any]:
-        if indices and getattr(self.dataset, "__getitems__", None):
-            return list(self.dataset.__getitems__(list(indices)))
-        return [self.dataset[index] for index in indices]
 
     def start_worker(self, init: Callable[[int], None], worker: int) -> None:
         init(worker)

@@ -44,6 +44,12 @@ def of_lengths(pipeline: Pipeline) -> str:
     return of_json([of_fields(recipe), of_encoders(pipeline), transforms, rules])
 
 
+def of_tokens(pipeline: Pipeline) -> str:
+    """Changes with whatever can change what is read from a text. Some outputs need more to be read than ids."""
+    extras = {name: sorted(field.extras.values()) for name, field in pipeline.recipe.fields.items()}
+    return of_json([of_fields(pipeline.recipe), of_encoders(pipeline), extras, sorted(pipeline._transforms)])
+
+
 def of_epoch(pipeline: Pipeline) -> str:
     """Changes with whatever in the recipe changes an epoch's batches. A state has a digest of the lengths too.
 

@@ -1,0 +1,158 @@
+"""An Arrow table as a data set whose rows are fetched a column at a time."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Protocol, overload
+
+import numpy as np
+
+from varlen.io.arrow.chunks import ListChunk, number_type, python_chunk
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Sample = dict[str, object]
+
+
+class Numbers(enum.Enum):
+    """The form in which a field wants a list of numbers."""
+
+    STORED = enum.auto()  # a read-only view in the dtype of the file, for values that are only copied
+    WIDENED = enum.auto()  # an array in the dtype that a Python list would get, for values that are computed with
+    PYTHON = enum.auto()  # as the data set gives it, for code of the user's
+
+
+class _Chunk(Protocol):
+    def __getitem__(self, row: int, /) -> object: ...
+
+
+class _Chunks(dict[int, _Chunk]):
+    """A column's chunks by number. Each is opened when it is first read, so that a large file opens at once."""
+
+    def __init__(self, column: pa.ChunkedArray, opener: Callable[[pa.Array], _Chunk]) -> None:
+        self._arrays = [chunk for chunk in column.chunks if len(chunk)]
+        self._firsts = np.cumsum([0, *map(len, self._arrays)])
+        self._opener = opener
+
+    def __missing__(self, number: int) -> _Chunk:
+        self[number] = chunk = self._opener(self._arrays[number])
+        return chunk
+
+    def take(self, rows: np.ndarray) -> list[object]:
+        if len(self._arrays) == 1:
+            return list(map(self[0].__getitem__, rows.tolist()))
+        numbers = self._firsts[1:].searchsorted(rows, "right")
+        return [self[number][row] for number, row in zip(numbers.tolist(), (rows - self._firsts[numbers]).tolist())]
+
+
+class ArrowTable:
+    """A table whose rows are dicts of Python values. A data set that gives them in another form has a subclass.
+
+    `order` holds the table's row for each index, where the data set is shuffled or filtered.
+    """
+
+    def __init__(self, table: pa.Table, order: np.ndarray | None = None) -> None:
+        self.table, self._order = table, order
+        self.names: list[str] = table.column_names
+        self._readers: dict[tuple[str, Numbers], Callable[[np.ndarray], list[object]] | None] = {}
+
+    def fetch(self, indices: Sequence[int]) -> RowBatch:
+        rows = (
+            np.arange(indices.start, indices.stop, indices.step) if type(indices) is range else np.array(indices, int)
+        )
+        return RowBatch(self, indices, rows if self._order is None else self._order[rows].astype(int))
+
+    def name_of(self, key: str) -> str | None:
+        """The column that answers to `key`."""
+        return key if key in self.names else None
+
+    def is_plain(self, name: str, numbers: Numbers) -> bool:
+        """Whether the data set gives this column's values as they are stored."""
+        return True
+
+    def widest_float(self, name: str) -> type[np.floating]:
+        """The dtype of the floats in this column, once the data set has given them."""
+        return np.float64
+
+    def samples(self, rows: RowBatch, names: Sequence[str]) -> list[Sample]:
+        """These columns of the rows, as the data set gives them."""
+        columns = {name: rows.column(name, Numbers.PYTHON) or () for name in names}
+        return [{name: values[at] for name, values in columns.items()} for at in range(len(rows))]
+
+    def reader(self, key: str, numbers: Numbers) -> Callable[[np.ndarray], list[object]] | None:
+        """What takes rows from the column or the struct's member at `key`. None if it takes whole samples to tell."""
+        if (key, numbers) not in self._readers:
+            self._readers[key, numbers] = self._find(key, numbers)
+        return self._readers[key, numbers]
+
+    def _find(self, key: str, numbers: Numbers) -> Callable[[np.ndarray], list[object]] | None:
+        name, members = self.name_of(key), []
+        if name is None:
+            first, *members = key.split(".")
+            name = self.name_of(first)
+        if name is None or not self.is_plain(name, numbers):
+            return None
+        column = self.table.column(len(self.names) - 1 - self.names[::-1].index(name))  # as in a dict, the last wins
+        for member in members:
+            at = column.type.get_field_index(member) if hasattr(column.type, "get_field_index") else -1
+            if at < 0 or column.null_count:
+                return None
+            column = column.flatten()[at]
+        return self._open(name, column, numbers)
+
+    def _open(self, name: str, column: pa.ChunkedArray, numbers: Numbers) -> Callable[[np.ndarray], list[object]]:
+        dtype, depth = number_type(column.type) or (None, 0)
+        if dtype is None or not depth or numbers is Numbers.PYTHON:
+            return _Chunks(column, python_chunk).take
+        take = _Chunks(column, partial(ListChunk, bits=dtype.kind == "b")).take
+        wide = np.dtype(self.widest_float(name) if dtype.kind == "f" else np.int64)
+        if numbers is Numbers.STORED or dtype.kind == "b" or dtype == np.uint64:
+            return take
+        return lambda rows: [each.astype(wide, copy=False) if type(each) is np.ndarray else each for each in take(rows)]
+
+
+class RowBatch(Sequence[Sample]):
+    """Some rows of a table. The collator asks for a column at a time, and no row is built unless someone indexes it.
+
+    Attributes:
+        indices: the rows' indices in the data set.
+    """
+
+    def __init__(self, table: ArrowTable, indices: Sequence[int], rows: np.ndarray) -> None:
+        self._table, self.indices, self._rows = table, indices, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, at: int) -> Sample: ...
+    @overload
+    def __getitem__(self, at: slice) -> Sequence[Sample]: ...
+    def __getitem__(self, at: int | slice) -> Sample | Sequence[Sample]:
+        if isinstance(at, slice):
+            return RowBatch(self._table, self.indices[at], self._rows[at])
+        return self._table.samples(self.select([at]), self._table.names)[0]
+
+    def __iter__(self) -> Iterator[Sample]:
+        return iter(self._samples)
+
+    @cached_property
+    def _samples(self) -> list[Sample]:
+        return self._table.samples(self, self._table.names)
+
+    def select(self, places: Sequence[int]) -> RowBatch:
+        return RowBatch(self._table, [self.indices[at] for at in places], self._rows[list(places)])
+
+    def column(self, key: object, numbers: Numbers) -> list[object] | None:
+        """Each row's value at `key`, or None if it must be looked up in `holding(key)`."""
+        read = self._table.reader(key, numbers) if isinstance(key, str) else None
+        return None if read is None else read(self._rows)
+
+    def holding(self, key: object) -> list[Sample]:
+        """The rows with only the columns in which `key`, or a path that starts with it, can be found."""
+        words = str(key).split(".")
+        names = (self._table.name_of(".".join(words[:count])) for count in range(1, len(words) + 1))
+        return self._table.samples(self, [name for name in names if name is not None])

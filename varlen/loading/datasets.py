@@ -1,0 +1,196 @@
+"""Fetching samples by index from any map-style data set, by column where it is an Arrow table underneath."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset
+
+from varlen._util import internals
+from varlen.errors import VarlenError, brief
+from varlen.io.arrow import ArrowTable, Numbers, RowBatch
+from varlen.io.arrow.chunks import number_type
+from varlen.io.arrow.table import Sample
+from varlen.io.in_memory import arrow_table, is_instance, is_table, pandas_rows
+from varlen.io.tables import DataFile
+from varlen.io.tables.rows import Row
+from varlen.loading.failures import add_note
+
+if TYPE_CHECKING:
+    import datasets
+    import pyarrow as pa
+
+_TABLE_FORMATS = ("arrow", "pandas", "polars")  # in which a `datasets.Dataset` gives tables, and no rows
+_ARRAY_FORMATS = ("numpy", "torch")
+
+
+class MapDataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> object: ...
+
+
+def size_of(dataset: object) -> int:
+    """The size of a map-style data set, or an error for anything else."""
+    if isinstance(dataset, IterableDataset):
+        raise VarlenError("a stream cannot be measured ahead. Pass it to build_loader, which measures as it reads")
+    if isinstance(dataset, str | bytes) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise VarlenError(
+            f"the data set is a {type(dataset).__name__}; expected samples with len() and indexing, "
+            "such as a list, or for a stream a torch IterableDataset"
+        )
+    if isinstance(dataset, dict) and dataset and all(isinstance(key, str) for key in dataset):
+        raise VarlenError(
+            f"the data set is a {type(dataset).__name__} with the keys {brief(list(dataset), 200)}; expected samples "
+            "by index. Pass one of its splits, or set batching.mix to train on several data sets"
+        )
+    return len(dataset)
+
+
+class SampleReader:
+    """Reads a data set's samples. It pickles as the data set does, and looks at it again in each process."""
+
+    def __init__(self, dataset: MapDataset) -> None:
+        self.dataset = dataset
+        self._refills = False
+        self._seen: str | None = None
+        self._table: ArrowTable | None = None
+        self._inner = SampleReader(dataset.dataset) if type(dataset) is Subset else None  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return SampleReader, (self.dataset,)
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether a sample costs next to nothing to fetch, and can change without the data set telling."""
+        if self._inner:
+            return self._inner.in_memory
+        return (
+            type(self.dataset) in (list, tuple)
+            or is_table(self.dataset)
+            or is_instance(self.dataset, "pandas", "Series")
+        )
+
+    @property
+    def gives_tables(self) -> bool:
+        """Whether indexing the data set itself gives a column or a table, and not a sample."""
+        if is_instance(self.dataset, "datasets", "Dataset"):
+            return self.dataset.format["type"] in _TABLE_FORMATS  # type: ignore[attr-defined]
+        return is_table(self.dataset) or is_instance(self.dataset, "pandas", "Series")
+
+    def fetch(self, indices: Sequence[int]) -> Sequence[object]:
+        dataset = self.dataset
+        if type(dataset) is list:
+            return [dataset[index] for index in indices]
+        if self._inner:
+            return self._inner.fetch([int(dataset.indices[index]) for index in indices])  # type: ignore[attr-defined]
+        if self._seen != (fingerprint := internals.dataset_fingerprint(dataset)):  # at first, and after `set_transform`
+            self._table, self._seen = _as_table(dataset), fingerprint
+        if self._table is not None:
+            return self._table.fetch(indices)
+        if is_instance(dataset, "pandas", "DataFrame", "Series"):
+            return pandas_rows(dataset, indices)
+        samples = _fetch_rows(dataset, indices, copies=self._refills)
+        if not self._refills and _is_refilled(samples, indices):
+            self._refills = True
+            return self.fetch(indices)
+        return samples
+
+
+def _fetch_rows(dataset: MapDataset, indices: Sequence[int], copies: bool = False) -> list[object]:
+    samples: list[object] = []
+    together = None if copies else getattr(dataset, "__getitems__", None)
+    try:
+        if together and indices:
+            return list(together(list(indices)))
+        for index in indices:
+            samples.append(copy.deepcopy(dataset[index]) if copies else dataset[index])
+    except Exception as error:
+        which = f"the samples {brief(list(indices), 400)}" if together else f"sample {indices[len(samples)]}"
+        add_note(error, f"The data set raised this while varlen read {which}.")
+        raise
+    return samples
+
+
+def _is_refilled(samples: Sequence[object], indices: Sequence[int]) -> bool:
+    """Whether the data set fills one dict or array again for each index, so that every sample looks like the last."""
+    return (
+        len(samples) > 1
+        and samples[0] is samples[-1]
+        and isinstance(samples[0], dict | list | np.ndarray | Tensor)
+        and indices[0] != indices[-1]
+        and all(sample is samples[0] for sample in samples)
+    )
+
+
+def _as_table(dataset: object) -> ArrowTable | None:
+    """The table behind a data set, unless code of the user's stands between the two."""
+    if is_instance(dataset, "pyarrow", "Table", "RecordBatch"):
+        return arrow_table(dataset)
+    if type(dataset) is DataFile:
+        table = dataset._arrow_table()
+        return None if table is None else _FileTable(table, dataset)
+    if type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None):
+        form: Mapping[str, object] = dataset.format  # type: ignore[attr-defined]
+        if form["type"] in _TABLE_FORMATS or (form["type"] in (None, *_ARRAY_FORMATS) and not form["format_kwargs"]):
+            return _DatasetTable(dataset)
+    return None
+
+
+class _FileTable(ArrowTable):
+    """A Parquet or Arrow `DataFile`, whose columns also answer in another case or with spaces."""
+
+    def __init__(self, table: pa.Table, file: DataFile) -> None:
+        super().__init__(table)
+        self._file = file
+        self._names = Row(zip(self.names, self.names))
+
+    def fetch(self, indices: Sequence[int]) -> RowBatch:
+        self._file._check_unchanged(indices)
+        return super().fetch(indices)
+
+    def name_of(self, key: str) -> str | None:
+        return self._names.get(key)
+
+    def samples(self, rows: RowBatch, names: Sequence[str]) -> list[Sample]:
+        return list(map(Row, super().samples(rows, names)))
+
+
+class _DatasetTable(ArrowTable):
+    """A `datasets.Dataset`. A column that its features decode, or its format changes, is fetched through it."""
+
+    def __init__(self, dataset: datasets.Dataset) -> None:
+        super().__init__(dataset.data.table, internals.dataset_order(dataset))
+        form = dataset.format
+        if not form["output_all_columns"]:
+            self.names = [name for name in self.names if name in form["columns"]]
+            self.table = self.table.select(self.names)
+        self._formatted = frozenset(form["columns"] if form["type"] in _ARRAY_FORMATS else ())
+        self._decoded = internals.decoded_columns(dataset)
+        self._only = cache((dataset.with_format() if form["type"] in _TABLE_FORMATS else dataset).select_columns)
+
+    def widest_float(self, name: str) -> type[np.floating]:
+        return np.float32 if name in self._formatted else np.float64
+
+    def is_plain(self, name: str, numbers: Numbers) -> bool:
+        if name in self._decoded or name not in self._formatted:
+            return name not in self._decoded
+        # These formats make arrays of int64 and of float32, which changes no value but a float64.
+        kind = self.table.schema.field(name).type
+        dtype, _ = number_type(kind) or (None, 0)
+        exact = str(kind) in ("string", "large_string") if dtype is None else dtype not in (np.float64, np.uint64)
+        return exact and numbers is not Numbers.PYTHON
+
+    def samples(self, rows: RowBatch, names: Sequence[str]) -> list[Sample]:
+        samples = super().samples(rows, [name for name in names if self.is_plain(name, Numbers.PYTHON)])
+        for name in names:
+            if not self.is_plain(name, Numbers.PYTHON):
+                for sample, own in zip(samples, _fetch_rows(self._only(name), rows.indices)):
+                    sample[name] = own[name]  # type: ignore[index]
+        return samples

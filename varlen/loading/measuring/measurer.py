@@ -1,0 +1,227 @@
+"""Measuring a data set in chunks: in workers, divided among ranks, and keeping the tokens on the way."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import string
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from varlen._util import internals
+from varlen.collate.pipeline import Pipeline
+from varlen.errors import NotWrittenWarning
+from varlen.features.tokenizers import Tokenizer
+from varlen.loading import digests
+from varlen.loading.cache.token_files import Records, TokenFile, TokenWriter
+from varlen.loading.cache.tokens import Recorder, TokenStore
+from varlen.loading.datasets import MapDataset, SampleReader, size_of
+from varlen.loading.digests.contents import of_contents
+from varlen.loading.lengths import Lengths, joined
+from varlen.loading.ranks import Ranks
+from varlen.loading.workers import Job, Workers, chunk_size
+
+_BAR_FROM = 65  # the samples from which a terminal shows progress
+_PARTS_FOR_A_RANK = 4  # so that a rank that is fast can take work from one that is slow
+_MOST_PARTS = 128  # each has a token file that every rank keeps open
+_MOST_IN_A_PART = 400_000  # samples, whose lengths must fit in one message between ranks
+
+
+class Chunk(NamedTuple):
+    """The result for some samples."""
+
+    lengths: Lengths
+    records: Records
+
+
+class Outcome(NamedTuple):
+    """The result for a whole data set.
+
+    Attributes:
+        token_files: those that were written, by this rank or another.
+        worked: whether this rank measured any of it.
+        failed: whether some tokens could not be written.
+    """
+
+    lengths: Lengths
+    token_files: list[TokenFile]
+    worked: bool
+    failed: bool
+
+
+class _Part(NamedTuple):
+    lengths: Lengths
+    token_file: TokenFile | None
+    failed: bool
+
+
+class _Measuring(Job[Sequence[int], Chunk]):
+    def __init__(self, pipeline: Pipeline, dataset: MapDataset, token_fields: frozenset[str]) -> None:
+        super().__init__(pipeline, dataset)
+        self.reader, self._token_fields = SampleReader(dataset), token_fields
+
+    def run(self, task: Sequence[int]) -> Chunk:
+        recorder = Recorder(self._token_fields)
+        measured = self.pipeline.measure(list(self.reader.fetch(task)), task)
+        return Chunk(joined(self.pipeline, [measured]), recorder.result())
+
+
+class Measurer:
+    """Measures one data set with one pipeline."""
+
+    def __init__(
+        self, pipeline: Pipeline, dataset: MapDataset, ranks: Ranks, name: str, options: Mapping[str, object]
+    ) -> None:
+        self.pipeline, self.name = pipeline, name
+        self.size, self.fingerprint = size_of(dataset), internals.dataset_fingerprint(dataset)
+        # A transform may draw, and must then run in every epoch.
+        self.token_fields = frozenset(
+            field
+            for field, tokenizer in pipeline.tokenizers.items()
+            if field not in pipeline._transforms and not _draws(tokenizer)
+        )
+        self._job = _Measuring(pipeline, dataset, self.token_fields)
+        self._ranks, self._options = ranks, options
+
+    @cached_property
+    def contents(self) -> str:
+        """A digest of the texts and lengths in a data set that is in memory. Empty for any other."""
+        reader = self._job.reader
+        return of_contents(self.pipeline, map(reader.fetch, self._chunks(range(self.size)))) if reader.in_memory else ""
+
+    def spread_indices(self, most: int) -> list[int]:
+        """A few indices from all over the data set."""
+        return np.linspace(0, self.size - 1, min(self.size, most, 2 + self.size // 16), dtype=np.int64).tolist()
+
+    def measure_some(self, indices: Sequence[int]) -> Iterator[Chunk]:
+        """Workers are started only for many samples, or where the data set needs its `worker_init_fn`."""
+        chunks = self._chunks(indices)
+        options = self._options if len(chunks) > 8 or self._options.get("worker_init_fn") else {}
+        return Workers(self._job, **options).run(chunks)
+
+    def measure_all(self, token_path: Callable[[int, int], Path] | None = None) -> Outcome:
+        """`token_path(part, parts)` says where a part's tokens go. Without it they go to a temporary file."""
+        count = self._count_parts()
+        persist = {"persistent_workers": True} if count > 1 and self._options.get("num_workers") else {}
+        workers = Workers(self._job, **self._options, **persist)
+        own: dict[int, _Part] = {}
+        with _progress(self.size) as advance:
+
+            def compute(number: int) -> _Part:
+                indices = range(self.size * number // count, self.size * (number + 1) // count)
+                chunks = workers.run(self._chunks(indices))
+                own[number] = _collect(chunks, token_path(number, count) if token_path else None, advance)
+                return own[number]
+
+            if self._ranks.connected:
+                topic = self._topic(str(token_path(0, count).name) if token_path else "")
+                messages = self._ranks.share(topic, count, lambda number: _to_message(compute(number)))
+                made_for = digests.of_fields(self.pipeline.recipe)
+                parts = [_from_message(each, made_for, own.get(number)) for number, each in enumerate(messages)]
+            else:
+                parts = [compute(0)]
+        files = [part.token_file for part in parts if part.token_file]
+        lengths = Lengths._concatenate([part.lengths for part in parts])
+        if files:
+            lengths = lengths._with_tokens(TokenStore(files, self.token_fields))
+        return Outcome(lengths, files, bool(own), any(part.failed for part in parts))
+
+    def _chunks(self, indices: Sequence[int]) -> list[Sequence[int]]:
+        size = chunk_size(self.pipeline)
+        return [indices[start : start + size] for start in range(0, len(indices) or 1, size)]
+
+    def _count_parts(self) -> int:
+        if not self._ranks.connected:
+            return 1
+        wanted = min(_PARTS_FOR_A_RANK * self._ranks.current().world_size, _MOST_PARTS, self.size // 8)
+        return max(wanted, 1 + self.size * len(self.pipeline.recipe.fields) // _MOST_IN_A_PART)
+
+    def _topic(self, place: str) -> str:
+        """Ranks trust each other's lengths only if all that can be known of their work ahead is the same."""
+        probes = [
+            digests.of_arrays([*chunk.lengths._to_arrays().values(), chunk.records.entries["check"]])
+            for chunk in self.measure_some(self.spread_indices(16))
+        ]
+        facts = [digests.of_lengths(self.pipeline), self.name, self.size, self.fingerprint, self.contents, place]
+        return f"measure/{digests.of_json([facts, probes])}"
+
+
+def _draws(tokenizer: Tokenizer) -> bool:
+    """Whether a text gets other ids each time, as under BPE dropout."""
+    try:
+        first, second = tokenizer.encode([f"{string.ascii_lowercase} the international understanding " * 8] * 2)
+    except Exception:  # a small vocabulary may refuse this text in any way
+        return False
+    return first != second
+
+
+def _collect(chunks: Iterator[Chunk], path: Path | None, advance: Callable[[int], object]) -> _Part:
+    """Join the chunks' lengths, and write their records to `path` or to a temporary file."""
+    lengths: list[Lengths] = []
+    file: TokenFile | None = None
+    writer: TokenWriter | None = None
+    failure: OSError | None = None
+    with contextlib.ExitStack() as stack:
+        for chunk in chunks:
+            lengths.append(chunk.lengths)
+            advance(len(chunk.lengths))
+            if chunk.records.data and failure is None:
+                try:
+                    with stack:  # on an error this removes what was written, which gives the room back
+                        if writer is None:
+                            file = TokenFile(path, path.name) if path else TokenFile.new_temporary()
+                            writer = stack.enter_context(file.writing())
+                        writer.add(chunk.records)
+                        still_open = stack.pop_all()
+                    stack.push(still_open)
+                except OSError as error:
+                    failure = error
+        try:
+            stack.close()
+        except OSError as error:
+            failure = error
+    if failure:
+        place, remedy = (path.parent, "pass another cache") if path else (tempfile.gettempdir(), "set TMPDIR")
+        warnings.warn(
+            f"the tokens cannot be written to {place} ({failure.strerror or failure}), so every epoch will "
+            f"tokenize again. Free some space, or {remedy}",
+            NotWrittenWarning,
+            stacklevel=2,
+        )
+    return _Part(Lengths._concatenate(lengths), None if failure else file, failure is not None)
+
+
+def _to_message(part: _Part) -> bytes:
+    file = part.token_file
+    place = file and [str(file.path), file.name, file.temporary]
+    header = json.dumps({"fields": part.lengths.fields, "token_file": place, "failed": part.failed})
+    np.savez(message := io.BytesIO(), header=np.frombuffer(header.encode(), np.uint8), **part.lengths._to_arrays())  # type: ignore[arg-type]
+    return message.getvalue()
+
+
+def _from_message(message: bytes, made_for: str, own: _Part | None) -> _Part:
+    """The part that the ranks settled on. `own` is what this rank made of it, which keeps its file alive."""
+    with np.load(io.BytesIO(message), allow_pickle=False) as arrays:
+        header = json.loads(arrays["header"].tobytes())
+        lengths = Lengths._from_arrays(header["fields"], arrays, made_for)
+    place = header["token_file"]
+    file = place and TokenFile(Path(place[0]), *place[1:])
+    return _Part(lengths, own.token_file if own else file, header["failed"])
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], object]]:
+    """What to call with each count of samples that are done. On a terminal it moves a bar."""
+    if total < _BAR_FROM or not (sys.stderr and sys.stderr.isatty()):
+        yield lambda count: None
+        return
+    with internals.progress_bar("Measuring", total) as bar:
+        yield bar.update

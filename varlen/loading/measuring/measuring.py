@@ -1,0 +1,68 @@
+"""`measure`: read and plan a whole data set, in parallel, behind a cache."""
+
+from __future__ import annotations
+
+import os
+
+from varlen.collate.lanes import Root, Transforms
+from varlen.collate.pipeline import Pipeline
+from varlen.io.tables import DataFile
+from varlen.loading.datasets import MapDataset
+from varlen.loading.lengths import Lengths
+from varlen.loading.measuring.caching import measure_with_cache
+from varlen.loading.measuring.measurer import Measurer
+from varlen.loading.ranks import Ranks
+from varlen.recipe.loading import Config, load_recipe
+from varlen.recipe.schema import Recipe
+
+
+def measure(
+    cfg: Config,
+    dataset: MapDataset,
+    *,
+    cache: str | os.PathLike[str] | None = None,
+    tokenizer: object = None,
+    root: Root | None = None,
+    transforms: Transforms | None = None,
+    train: bool = True,
+    num_workers: int = 0,
+) -> Lengths:
+    """Find each sample's lengths, and whether the recipe will reject it.
+
+    Samples are read and planned exactly as the collator does it, but only a file's header is read
+    where that tells its length. Ranks of `torch.distributed` that measure the same data set share
+    the work. On a terminal there is a progress bar.
+
+    Args:
+        cfg: a recipe, in any form that `load_recipe` takes.
+        dataset: anything with `len()` and indexing, a `pyarrow` table or a `pandas` data frame.
+        cache: an existing folder, which keeps the lengths and the tokens of every text; or a file,
+            which keeps the lengths. A cache that is damaged or stale is measured again.
+        tokenizer, root, transforms, train: as for `build_collator`.
+        num_workers: how many processes measure; 0 for this one alone.
+    """
+    recipe = load_recipe(cfg)
+    dataset, root = as_read_by(recipe, dataset, root)
+    pipeline = Pipeline(recipe, tokenizer, root, transforms, train)
+    lengths = measure_dataset(pipeline, dataset, cache, num_workers=num_workers)
+    return lengths._signed_by(pipeline, passed=tokenizer is not None)
+
+
+def as_read_by(recipe: Recipe, dataset: MapDataset, root: Root | None) -> tuple[MapDataset, Root | None]:
+    """The data set and its root. A `DataFile` takes its columns' types from the recipe, and knows its folder."""
+    if isinstance(dataset, DataFile):
+        return dataset._for_recipe(recipe), dataset.root if root is None else root
+    return dataset, root
+
+
+def measure_dataset(
+    pipeline: Pipeline,
+    dataset: MapDataset,
+    cache: str | os.PathLike[str] | None,
+    ranks: Ranks | None = None,
+    name: str = "",
+    **options: object,
+) -> Lengths:
+    """`measure`, with a DataLoader's options for the workers. `name` tells apart the data sets of a mix."""
+    measurer = Measurer(pipeline, dataset, ranks or Ranks(None, None), name, options)
+    return measurer.measure_all().lengths if cache is None else measure_with_cache(measurer, cache)
