@@ -9,10 +9,10 @@ import accelerate
 import datasets
 import lightning
 import torch
-import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from tests.sampling.helpers import Stream, small_set
+from tests.integrations.helpers import Echo, arguments, recipe
+from tests.sampling.helpers import Stream, numbered, small_set
 from varlen.integrations.accelerate import prepare_loader
 from varlen.integrations.lightning import DataModule
 from varlen.integrations.transformers import Trainer
@@ -20,31 +20,16 @@ from varlen.loading import build_loader
 
 SAMPLES = small_set(75)
 FIELD = {"kind": "text", "key": "ids", "length": {"source": "outlier", "policy": "window", "max": 12}}
+FIELD["targets"] = {"if_none": "keep"}
 RECIPE = {"fields": {"input_ids": {**FIELD, "outputs": "huggingface"}}, "batching": {"max_tokens": 60}}
 STEPS = len(build_loader(RECIPE, SAMPLES, rank=0, world_size=2))
 # Mid-way through either epoch, and at the last batch of the first.
 RESUME_AT = (2, STEPS + 2, STEPS)
 
 
-class Model(torch.nn.Module):
-    """Notes each row's first token, which tells the sample and the window."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.table, self.seen, self.evaluated = torch.nn.Embedding(97, 1), [], []
-
-    def forward(self, input_ids, attention_mask, return_loss=True):
-        (self.seen if self.training else self.evaluated).append(input_ids[:, 0].tolist())
-        return {"loss": (self.table(input_ids % 97)[..., 0] * attention_mask).square().mean()}
-
-    def result(self):
-        return {"seen": self.seen, "weights": self.table.weight.tolist(), "evaluated": self.evaluated}
-
-
 def with_accelerate(folder, step=None):
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=STEPS + 1 if step == "summed" else 1)
-    plain = Model()
+    plain = Echo()
     loader = build_loader(RECIPE, SAMPLES)
     model, optimizer, same = accelerator.prepare(plain, torch.optim.SGD(plain.parameters(), lr=0.1), loader)
     loader, synced = prepare_loader(accelerator, same), []
@@ -65,31 +50,39 @@ def with_accelerate(folder, step=None):
 
 
 def with_trainer(folder, step=None, stream=False):
-    arguments = transformers.TrainingArguments(
-        str(folder),
+    args = arguments(
+        folder,
         num_train_epochs=2,
         max_steps=2 * STEPS if stream else -1,
         save_steps=1,
         save_strategy="steps" if step is None else "no",
-        optim="sgd",
-        learning_rate=0.1,
-        use_cpu=True,
         ddp_backend="gloo",
-        report_to=[],
-        disable_tqdm=True,
     )
-    dataset, model = datasets.Dataset.from_list(SAMPLES), Model()
-    trainer = Trainer(model, arguments, train_dataset=Stream(SAMPLES) if stream else dataset, recipe=RECIPE)
+    dataset, model = datasets.Dataset.from_list(SAMPLES), Echo()
+    trainer = Trainer(model, args, train_dataset=Stream(SAMPLES) if stream else dataset, recipe=RECIPE)
     trainer.train(resume_from_checkpoint=step and str(folder / f"checkpoint-{step}"))
     loss = trainer.evaluate(dataset)["eval_loss"]
     torch.distributed.barrier()
     return {**model.result(), "loss": loss}
 
 
+def predictions(folder):
+    """The first token of each predicted row and of its labels, and what the loss is a mean of."""
+    packed = recipe({"targets": {}}, pack=64, batch_size=2)
+    args = arguments(folder, ddp_backend="gloo", per_device_eval_batch_size=4, include_for_metrics=["loss"])
+    trainer = Trainer(Echo(), args, recipe=packed, compute_metrics=lambda found: {"losses": len(found.losses)})
+    found = {}
+    for name, dataset in {"33": SAMPLES[:33], "1": SAMPLES[:1], "stream": Stream(SAMPLES[:33])}.items():
+        output = trainer.predict(dataset)
+        found[name] = [output.predictions[:, 0].tolist(), len(output.label_ids), output.metrics["test_losses"]]
+    found["evaluated stream"] = trainer.evaluate(Stream(numbered([3] * 33)))["eval_losses"]
+    return found
+
+
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model = Model()
+        self.model = Echo()
 
     def training_step(self, batch):
         return self.model(**batch)["loss"]
@@ -139,5 +132,6 @@ if __name__ == "__main__":
         ("lightning on a stream", with_lightning, (*RESUME_AT, "end0"), {"stream": True}),
     ):
         results[name] = {str(step): run(root / name, step, **options) for step in (None, *steps)}
+    results["predictions"] = predictions(root / "predictions")
     (root / f"{os.environ['RANK']}.json").write_text(json.dumps({"steps": STEPS, **results}))
     torch.distributed.barrier()

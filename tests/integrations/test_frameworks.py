@@ -66,6 +66,13 @@ def test_trainer_evaluates_through_the_recipe(ranks):
     assert set(samples(flat(rank["trainer"]["None"]["evaluated"] for rank in ranks))) == set(range(75))
 
 
+def test_trainer_predicts_and_evaluates_each_sample_once_with_a_packed_recipe(ranks):
+    for rank in ranks:
+        for name, count in {"33": 33, "1": 1, "stream": 33}.items():
+            assert rank["predictions"][name] == [list(range(0, 1000 * count, 1000)), count, count]
+        assert rank["predictions"]["evaluated stream"] == 33
+
+
 def test_lightning_validates_and_predicts_each_sample_once(ranks):
     runs = [rank["lightning"]["None"] for rank in ranks]
     assert samples(flat(run["evaluated"] for run in runs)) == sorted(2 * list(range(75)))

@@ -1,6 +1,7 @@
 """The sampler under other people's loaders."""
 
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 from accelerate.data_loader import prepare_data_loader, skip_first_batches
@@ -61,3 +62,14 @@ def test_accelerates_copy_of_a_loader_skips_into_the_epoch_that_was_set():
 def test_prepare_loader_refuses_another_dataloader():
     with pytest.raises(VarlenError, match="expected what build_loader gives"):
         prepare_loader(None, loader_of(DataLoader))
+
+
+def test_prepare_loader_shards_by_the_data_parallel_rank_unless_the_loader_has_its_own():
+    """Accelerate splits no model on CPUs, so its view of the last of eight processes is put in by hand."""
+    sizes = SimpleNamespace(tp_size=2, cp_size=2)
+    view = SimpleNamespace(process_index=7, num_processes=8, parallelism_config=sizes, state=None)
+    view.register_for_checkpointing = lambda loader: None
+    for given, expected in (({}, {"rank": 1, "world_size": 2}), ({"world_size": 1}, {})):
+        loader = build_loader(CFG, SAMPLES, **given)
+        prepare_loader(view, loader)
+        assert who(loader) == who(build_loader(CFG, SAMPLES, **expected))

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from varlen._util.internals import accelerate_iterating
 from varlen.batch import Batch
 from varlen.errors import VarlenError
+from varlen.integrations._ranks import DataParallel
 from varlen.loading.loader import Loader
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 
 __all__ = ["prepare_loader"]
 
 
-def prepare_loader(accelerator: Any, loader: Loader) -> PreparedLoader:
-    """Do for a loader from `build_loader` what `accelerator.prepare` does for others, bar the sharding.
+def prepare_loader(accelerator: Accelerator, loader: Loader) -> PreparedLoader:
+    """Do for a loader from `build_loader` what `accelerator.prepare` does for others, without sharding it again.
 
-    Batches move to the accelerator's device, `accumulate` steps the optimizer at an epoch's last
-    batch, and `save_state` and `load_state` keep the loader's position.
+    Batches move to the accelerator's device, `accumulate` steps the optimizer at an epoch's last batch, and
+    `save_state` and `load_state` keep the loader's position. A loader that was given no `rank` and `world_size` takes
+    the data-parallel ones, so the processes of a tensor- or context-parallel group get the same batches.
     """
     if not isinstance(loader, Loader):
         raise VarlenError(
             f"prepare_loader got a {type(loader).__name__}; expected what build_loader gives. "
             "Pass any other DataLoader to accelerator.prepare"
         )
+    parallel = DataParallel.of(accelerator)
+    loader._ranks.set_defaults(parallel.rank, parallel.world_size)
     accelerator.register_for_checkpointing(loader)
     return PreparedLoader(accelerator, loader)
 
@@ -32,7 +40,7 @@ class PreparedLoader:
 
     remainder = 0  # no sample is repeated to fill a batch, so `gather_for_metrics` has none to cut
 
-    def __init__(self, accelerator: Any, loader: Loader) -> None:
+    def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
         self._accelerator, self._loader = accelerator, loader
         self.end_of_dataloader = False
 
@@ -47,12 +55,12 @@ class PreparedLoader:
     def __iter__(self) -> Iterator[Batch]:
         accelerator, epoch = self._accelerator, self._loader.epoch
         self.end_of_dataloader = False
-        accelerator.gradient_state._add_dataloader(self)
-        try:
-            for batch in self._loader:
+        with accelerate_iterating(accelerator, self):
+            for batch in self._batches():
                 self.end_of_dataloader = self._loader.epoch != epoch
                 if accelerator.device_placement:
                     batch = batch.to(accelerator.device, non_blocking=accelerator.non_blocking)
                 yield batch
-        finally:
-            accelerator.gradient_state._remove_dataloader(self)
+
+    def _batches(self) -> Iterator[Batch]:
+        return iter(self._loader)

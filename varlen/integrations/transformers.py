@@ -1,43 +1,60 @@
-"""A transformers `Trainer` that takes its batches from a recipe."""
+"""A transformers `Trainer`, or one of TRL's, that takes its batches from a recipe."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from itertools import islice
-from typing import Any
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from varlen._util.extras import require
+from varlen._util.internals import TrlPreparation
 from varlen.batch import Batch
 from varlen.collator import build_collator
-from varlen.errors import VarlenError
-from varlen.loading import build_loader
+from varlen.errors import RecipeError, VarlenError
+from varlen.integrations._prediction import for_prediction
+from varlen.integrations._ranks import DataParallel
+from varlen.integrations._trainer import arguments, evaluation, trl
+from varlen.integrations._trainer.packing import check_packing
+from varlen.integrations._trainer.streams import EndlessPasses, StreamPasses
+from varlen.integrations._trainer.tokenizers import padded_for, tokenizers_for
+from varlen.loading import build_loader, measure
 from varlen.loading.loader import Loader
 from varlen.recipe.loading import Config, load_recipe
+from varlen.recipe.schema import Recipe
 
-__all__ = ["RecipeMixin", "Trainer"]
+if TYPE_CHECKING:
+    from transformers import Trainer as _Trainer
+    from transformers import TrainerControl, TrainerState, TrainingArguments
+    from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+else:
+    _Trainer = object
+
+__all__ = ["RecipeMixin", "Trainer", "check_packing"]
 
 _transformers = require("transformers", "text", "varlen's Trainer")
+# The options that say how a sample is read, such as `tokenizer` and `root`. Evaluation shares them with training.
+_READING = inspect.signature(build_collator).parameters.keys() - {"cfg", "train"}
+_WORKERS = {"num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context", "worker_init_fn", "timeout"}
 
 
-class RecipeMixin:
-    """Makes any `Trainer` subclass batch by a recipe: `class Mine(RecipeMixin, Seq2SeqTrainer)`.
+class RecipeMixin(TrlPreparation, _Trainer):
+    """Makes a `Trainer` subclass batch by a recipe: `class Mine(RecipeMixin, SFTTrainer)`.
 
-    Training batches come from `build_loader`, so the recipe's `batching` stands in for
-    `per_device_train_batch_size`. Evaluation keeps the Trainer's own loader, with the recipe's
-    collator at `train=False`, because the Trainer can gather only batches of one size.
+    The recipe's `batching` stands in for `per_device_train_batch_size`. Evaluation and prediction use the recipe with
+    `train=False`, unpacked, in batches of `per_device_eval_batch_size` samples. The trainer's `processing_class`
+    serves each text field that names no tokenizer.
 
     Args:
         recipe: in any form that `load_recipe` takes.
-        loader_options: for `build_loader`, such as `tokenizer`, `root` or `cache`. Workers and
-            pinning follow the `dataloader_*` training arguments unless they are named here.
+        loader_options: for `build_loader`, such as `tokenizer`, `augment` or `cache`. Workers and pinning follow the
+            `dataloader_*` training arguments unless they are named here.
     """
-
-    args: Any
-    state: Any
-    train_dataset: Any
 
     def __init__(
         self, *args: Any, recipe: Config, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
@@ -45,59 +62,168 @@ class RecipeMixin:
         if kwargs.pop("data_collator", None) is not None:
             raise VarlenError("this Trainer takes no data_collator: the recipe makes the batches")
         self._recipe, self._loader_options = load_recipe(recipe), dict(loader_options or {})
-        reading = {name: self._loader_options.get(name) for name in ("tokenizer", "root", "transforms")}
-        kwargs["data_collator"] = build_collator(self._recipe, train=False, **reading)
-        super().__init__(*args, **kwargs)
+        self._checkpoint: Path | None = None
+        self._trl_prepares = False
+        if name := trl.trl_trainer(self):
+            self._init_trl(name, args, kwargs)
+        else:
+            super().__init__(*args, data_collator=self._collate, **kwargs)
         self.args.remove_unused_columns = False  # the recipe reads columns that the model does not take
-        self.add_callback(_EpochSetter())  # type: ignore[attr-defined]
+        self._recipe = arguments.following(self.args, self._recipe)
+        if not self._trl_prepares:
+            arguments.warn_of_unused(self.args, self._recipe)
+        # Only now is the tokenizer settled: TRL loads one, and sets its special tokens and its chat template.
+        tokenizers = tokenizers_for(self._recipe, self._loader_options.get("tokenizer"), self.processing_class)
+        self._loader_options["tokenizer"] = tokenizers or None
+        self.data_collator = build_collator(self._fitted(self._recipe), train=False, **self._options(_READING))
+        self.add_callback(_LoaderCallback())
 
-    def get_train_dataloader(self) -> DataLoader[Batch]:
-        options = {
-            "rank": self.args.process_index,
-            "world_size": self.args.world_size,
-            "num_workers": self.args.dataloader_num_workers,
-            "pin_memory": self.args.dataloader_pin_memory and self.args.device.type != "cpu",
-            "persistent_workers": self.args.dataloader_persistent_workers,
-            "prefetch_factor": self.args.dataloader_prefetch_factor,
-        }
-        loader = build_loader(self._recipe, self.train_dataset, **{**options, **self._loader_options})
-        if loader.batch_sampler is None and not hasattr(_transformers.Trainer, "get_resumed_dataloader"):
+    def _init_trl(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        for each in (*args, kwargs.get("args")):
+            arguments.refuse_unsupported(each)
+        trl.check_recipe(name, self._recipe)
+        dataset = kwargs.get("train_dataset")
+        self._trl_prepares = bool(kwargs.get("formatting_func")) or trl.reads_trls_ids(self._recipe, dataset)
+        if self._trl_prepares:  # TRL then appends the EOS
+            ending = [name for name, field in self._recipe.fields.items() if field.eos]
+            self._recipe = load_recipe(self._recipe, [f"fields.{name}.eos=false" for name in ending])
+        else:
+            kwargs["train_dataset"] = trl.as_trl_takes(dataset)
+        super().__init__(*args, data_collator=self._collate, **kwargs)
+        if not self._trl_prepares:
+            self.train_dataset = dataset
+        # TRL gathers a value for each pair, and the ranks' batches differ in size.
+        self.accelerator.gather = evaluation.gather_rows
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """As the Trainer's. A stream goes on from the position that its checkpoint holds."""
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = _transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
+        self._checkpoint = Path(str(folder)) if folder else None
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_train_dataloader(self) -> DataLoader[Batch] | StreamPasses:
+        if self.train_dataset is None:
+            raise VarlenError("the Trainer has nothing to train on. Pass train_dataset")
+        self._check_packing()
+        parallel = self._data_parallel()
+        defaults = {"rank": parallel.rank, "world_size": parallel.world_size, **arguments.worker_options(self.args)}
+        loader = build_loader(self._fitted(self._recipe), self.train_dataset, **{**defaults, **self._loader_options})
+        if loader.batch_sampler is not None:
+            return loader
+        if not hasattr(_transformers.Trainer, "get_resumed_dataloader"):
             # Such a version resumes through a loader of its own over `dataset`, which must therefore give batches.
-            return DataLoader(_AfterSteps(loader, 0), batch_size=None, collate_fn=copy.copy)
-        return loader
+            return DataLoader(EndlessPasses(loader), batch_size=None, collate_fn=copy.copy)
+        return StreamPasses(loader, self.args)
 
-    def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Any:
+    def get_resumed_dataloader(self, dataloader: Loader | StreamPasses, num_batches: int) -> Loader | StreamPasses:
         """Go on from a checkpoint, `num_batches` into its epoch."""
-        if dataloader.batch_sampler is None:
-            return _AfterSteps(dataloader, num_batches)
-        dataloader._skip(int(self.state.epoch), num_batches)
+        if isinstance(dataloader, StreamPasses):
+            dataloader.resume(self._checkpoint, num_batches // self.args.gradient_accumulation_steps)
+        else:
+            dataloader._skip(int(self.state.epoch), num_batches)
         return dataloader
 
+    def get_eval_dataloader(self, eval_dataset: object = None) -> evaluation.EvaluationBatches:
+        """The batches of `evaluate`. Samples that the recipe rejects are left out, with a warning."""
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if dataset is None:
+            raise VarlenError("the Trainer has nothing to evaluate. Pass eval_dataset")
+        with_predictions = self.compute_metrics is not None and not self.args.prediction_loss_only
+        if with_predictions:
+            evaluation.refuse_split(self._recipe, targets_suffice=True)
+        recipe = evaluation.for_evaluation(self._recipe, self.args.eval_batch_size, with_predictions)
+        return self._evaluation_batches(recipe, dataset)
 
-class _EpochSetter(_transformers.TrainerCallback):  # type: ignore[name-defined]
-    """Versions without `get_resumed_dataloader` resume through a copy of the loader, which gets no epoch."""
+    def get_test_dataloader(self, test_dataset: object) -> evaluation.EvaluationBatches:
+        """The batches of `predict`, which hold every sample."""
+        evaluation.refuse_split(self._recipe, targets_suffice=False)
+        recipe = evaluation.for_evaluation(for_prediction(self._recipe), self.args.eval_batch_size, True)
+        dataset = list(test_dataset) if isinstance(test_dataset, IterableDataset) else test_dataset
+        lengths = measure(recipe, dataset, train=False, **self._options(_READING))
+        if lengths.reasons:
+            raise VarlenError(
+                f"predict gives a row for each sample, but the recipe rejects some: {lengths.reasons}, the first being "
+                f"sample {lengths.rejected.argmax()}. Take them out of the data set (varlen.measure marks them), or "
+                "let the recipe keep them"
+            )
+        return self._evaluation_batches(recipe, dataset, lengths=lengths)
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **others: Any) -> None:
-        if isinstance(train_dataloader, Loader) and train_dataloader.batch_sampler is not None:
-            train_dataloader.set_epoch(int(state.epoch or 0))
+    def evaluation_loop(self, dataloader: object, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        """As the Trainer's, which cannot gather batches of several sizes by itself."""
+        if isinstance(dataloader, evaluation.EvaluationBatches):
+            self.gather_function = dataloader.gather
+        return super().evaluation_loop(dataloader, *args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor | None, ...]:
+        """As the Trainer's."""
+        loss, predictions, labels = super().prediction_step(*args, **kwargs)
+        batches = self.callback_handler.eval_dataloader
+        if loss is not None and isinstance(batches, evaluation.EvaluationBatches):
+            batches.expect_loss()
+        return loss, predictions, labels
+
+    def _evaluation_batches(self, recipe: Recipe, dataset: object, **more: object) -> evaluation.EvaluationBatches:
+        options = {**arguments.worker_options(self.args), "persistent_workers": False}
+        options |= self._options(_READING | _WORKERS)
+        build = partial(build_loader, self._fitted(recipe), dataset, train=False, **options, **more)
+        return evaluation.EvaluationBatches(self.accelerator, build, recipe, self._data_parallel())
+
+    def _collate(self, samples: list[object]) -> Batch:
+        """Stands in for the collator while the trainer is built."""
+        return self.data_collator(samples)
+
+    def _leaves_data_to_trl(self) -> bool:
+        return self._trl_prepares
+
+    def _options(self, names: set[str]) -> dict[str, Any]:
+        return {name: value for name, value in self._loader_options.items() if name in names}
+
+    def _fitted(self, recipe: Recipe) -> Recipe:
+        """Asked for each loader, because `train` gives the model the tokenizer's pad id."""
+        return padded_for(self._bare_model(), recipe)
+
+    def _bare_model(self) -> torch.nn.Module:
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+    def _data_parallel(self) -> DataParallel:
+        return DataParallel.of(self.accelerator, self.get_tp_size())
+
+    def _check_packing(self) -> None:
+        if self._recipe.batching.pack is None:
+            return
+        if self.args.n_gpu > 1:
+            raise RecipeError(
+                "batching.pack: nn.DataParallel would split a packed batch, but not the boundaries of its samples. "
+                "Start a process for each GPU, with torchrun or accelerate launch"
+            )
+        if getattr(self.accelerator.parallelism_config, "cp_size", 1) > 1:
+            raise RecipeError(
+                "batching.pack: context parallelism drops the mask that keeps packed samples apart. Remove one of them"
+            )
+        model = self._bare_model()
+        # A model whose weights are spread over processes cannot be run before the Trainer has prepared it.
+        spread = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.get_tp_size() > 1
+        if isinstance(model, _transformers.PreTrainedModel) and not spread:
+            with self.accelerator.autocast():
+                check_packing(self._recipe, model)
 
 
-class _AfterSteps(IterableDataset[Batch]):
-    """A stream behind its first steps. The Trainer counts those over all passes, as it knows no length."""
+class _LoaderCallback(_transformers.TrainerCallback):  # type: ignore[name-defined]
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
+        # Versions without `get_resumed_dataloader` resume through a copy of the loader, which gets no epoch.
+        if isinstance(loader := given["train_dataloader"], Loader):
+            loader.set_epoch(int(state.epoch or 0))
 
-    def __init__(self, loader: Loader, steps: int) -> None:
-        self._loader, self._steps = loader, steps
-
-    def __iter__(self) -> Iterator[Batch]:
-        return islice(self._passes(), self._steps, None)
-
-    def _passes(self) -> Iterator[Batch]:
-        while True:
-            batch = None
-            for batch in self._loader:
-                yield batch
-            if batch is None:
-                return
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object) -> None:
+        if isinstance(loader := given["train_dataloader"], StreamPasses) and not state.is_hyper_param_search:
+            loader.save(Path(args.output_dir, f"checkpoint-{state.global_step}"))
 
 
 class Trainer(RecipeMixin, _transformers.Trainer):  # type: ignore[name-defined]

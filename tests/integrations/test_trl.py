@@ -1,0 +1,131 @@
+"""TRL's trainers with a recipe, beside TRL's own pipeline on the same raw rows. `-s` prints the losses."""
+
+import datasets
+import peft
+import pytest
+import transformers
+import trl
+
+import varlen
+from tests.integrations.helpers import arguments, tiny_llama
+from tests.sampling.helpers import Stream
+from varlen.integrations.transformers import RecipeMixin
+
+
+class SFTTrainer(RecipeMixin, trl.SFTTrainer):
+    pass
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+QUESTIONS = [(f"What follows {'1 ' * count}?", f" Just {'1 ' * (7 - count)}.") for count in range(6)]
+ROWS = {
+    "text": [{"text": question + answer} for question, answer in QUESTIONS],
+    "completion": [{"prompt": question, "completion": answer} for question, answer in QUESTIONS],
+    "chat": [{"messages": [user(q), assistant(a), user("Sure?"), assistant("Yes.")]} for q, a in QUESTIONS],
+}
+PROMPT = {"key": "prompt", "learn": False}
+FIELDS = {
+    "text": {"key": "text", "eos": True},
+    "completion": {"parts": [PROMPT, {"key": "completion"}], "eos": True},
+    "chat": {"key": "messages", "chat": True},
+}
+TRL_OPTIONS = {"chat": {"assistant_only_loss": True}}
+
+
+def sft_recipe(form, **batching):
+    field = {"kind": "text", "targets": {}, "outputs": "huggingface", **FIELDS[form]}
+    return {"fields": {"input_ids": field}, "batching": batching or {"batch_size": 6}}
+
+
+def build(kind, folder, tokenizer, rows, args=None, **options):
+    """A trainer of a tiny model with LoRA. Its one batch holds all the rows, so their order does not matter."""
+    reward = issubclass(kind, trl.RewardTrainer)
+    config = trl.RewardConfig if reward else trl.DPOConfig if issubclass(kind, trl.DPOTrainer) else trl.SFTConfig
+    model = tiny_llama(tokenizer, *[transformers.LlamaForSequenceClassification] * reward, num_labels=1)
+    settings = {"max_steps": 3, "per_device_eval_batch_size": 4, "bf16": False, "gradient_checkpointing": False}
+    settings |= {"logging_strategy": "steps", "logging_steps": 1, "learning_rate": 1.0, **(args or {})}
+    lora = peft.LoraConfig(r=2, task_type="SEQ_CLS" if reward else "CAUSAL_LM", target_modules=["q_proj", "v_proj"])
+    dataset = datasets.Dataset.from_list(rows) if isinstance(rows, list) else rows
+    return kind(
+        model,
+        args=arguments(folder, config, **settings),
+        train_dataset=dataset,
+        eval_dataset=dataset,
+        processing_class=tokenizer,
+        peft_config=lora,
+        **options,
+    )
+
+
+def losses(trainer):
+    """The loss of each training step, and then that of the evaluation."""
+    trainer.train()
+    return [each["loss"] for each in trainer.state.log_history if "loss" in each] + [trainer.evaluate()["eval_loss"]]
+
+
+def assert_same_losses(name, ours, theirs):
+    ours, theirs = losses(ours), losses(theirs)
+    print(f"\n{name}: varlen {[round(each, 6) for each in ours]}, TRL {[round(each, 6) for each in theirs]}")
+    assert ours == pytest.approx(theirs, abs=1e-5)
+    assert abs(ours[2] - ours[0]) > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("form", "batching"),
+    [
+        *((form, {}) for form in ROWS),
+        ("chat", {"pack": 512, "batch_size": 2}),
+        ("text", {"pack": "flat", "max_tokens": 999}),
+    ],
+)
+def test_sft_has_the_losses_of_trls_own_pipeline(tmp_path, tokenizer, form, batching):
+    ours = build(SFTTrainer, tmp_path, tokenizer, ROWS[form], recipe=sft_recipe(form, **batching))
+    theirs = build(trl.SFTTrainer, tmp_path, tokenizer, ROWS[form], TRL_OPTIONS.get(form))
+    assert_same_losses(f"SFT, {form} {batching}", ours, theirs)
+
+
+@pytest.mark.parametrize("key", ["text", "input_ids"])
+def test_one_eos_whether_the_recipe_reads_the_text_or_the_ids_that_trl_makes(tmp_path, tokenizer, key):
+    cfg = varlen.load_recipe(sft_recipe("text"), [f"fields.input_ids.key={key}"])
+    trainer = build(SFTTrainer, tmp_path, tokenizer, ROWS["text"], recipe=cfg)
+    for loader in (trainer.get_train_dataloader(), trainer.get_eval_dataloader()):
+        assert set((next(iter(loader))["labels"] == tokenizer.eos_token_id).sum(1).tolist()) == {1}
+
+
+@pytest.mark.parametrize("source", [tuple, Stream, lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()])
+def test_sft_takes_any_data_set_that_the_loader_takes(tmp_path, tokenizer, source):
+    expected = losses(build(SFTTrainer, tmp_path, tokenizer, ROWS["chat"], recipe=sft_recipe("chat")))
+    found = losses(build(SFTTrainer, tmp_path, tokenizer, source(ROWS["chat"]), recipe=sft_recipe("chat")))
+    assert found == pytest.approx(expected, abs=1e-5)
+
+
+def test_sft_resumes(tmp_path, tokenizer):
+    cfg, args = sft_recipe("chat", batch_size=2), {"max_steps": 5, "save_strategy": "steps", "save_steps": 2}
+    unbroken = losses(build(SFTTrainer, tmp_path, tokenizer, ROWS["chat"], args, recipe=cfg))
+    resumed = build(SFTTrainer, tmp_path, tokenizer, ROWS["chat"], args, recipe=cfg)
+    resumed.train(str(tmp_path / "checkpoint-2"))
+    assert resumed.evaluate()["eval_loss"] == unbroken[-1]
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("packing", "batching.pack"), ("padding_free", "batching.pack: flat")])
+def test_trls_own_packing_is_refused(tmp_path, tokenizer, name, remedy):
+    with pytest.raises(varlen.VarlenError, match=f"{name}=True.*{remedy}"):
+        build(SFTTrainer, tmp_path, tokenizer, ROWS["text"], {name: True}, recipe=sft_recipe("text"))
+
+
+def test_trls_own_length_limit_is_reported(tmp_path, tokenizer):
+    with pytest.warns(UserWarning, match=r"no effect: max_length.*length.max"):
+        build(SFTTrainer, tmp_path, tokenizer, ROWS["text"], {"max_length": 8}, recipe=sft_recipe("text"))
+
+
+def test_sft_needs_targets(tmp_path, tokenizer):
+    cfg = varlen.load_recipe(sft_recipe("text"), ["fields.input_ids.targets=null"])
+    with pytest.raises(varlen.RecipeError, match=r"SFTTrainer needs labels.*targets"):
+        build(SFTTrainer, tmp_path, tokenizer, ROWS["text"], recipe=cfg)

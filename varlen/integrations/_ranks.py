@@ -1,0 +1,52 @@
+"""What the integrations share about processes: the data-parallel rank, and a loader's state in a file for each."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from varlen._util.files import write_atomically
+from varlen.errors import VarlenError
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+
+class DataParallel(NamedTuple):
+    """This process's place among the groups that read different batches.
+
+    Under tensor or context parallelism, `group_size` neighbouring processes work on one batch.
+    """
+
+    rank: int
+    world_size: int
+    group_size: int
+
+    @classmethod
+    def of(cls, accelerator: Accelerator, group_size: int = 1) -> DataParallel:
+        """As Accelerate shards its own loaders. `group_size` is for a model that was split without its knowledge."""
+        config = getattr(accelerator, "parallelism_config", None)
+        if config is not None:
+            group_size = max(group_size, config.tp_size * config.cp_size)
+        mesh = getattr(accelerator.state, "ds_device_mesh", None)  # DeepSpeed's own tensor parallelism
+        if mesh is not None and "tp" in mesh.mesh_dim_names:
+            group_size = max(group_size, mesh["tp"].size())
+        return cls(accelerator.process_index // group_size, max(accelerator.num_processes // group_size, 1), group_size)
+
+
+def write_state(path: Path, state: Mapping[str, object]) -> None:
+    text = json.dumps(state)
+    with write_atomically(path) as file:
+        file.write(text.encode())
+
+
+def read_state(path: Path) -> dict[str, object]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise VarlenError(
+            f"the loader's position cannot be read from {path} ({error}). Resume from a checkpoint that every "
+            "process saved, with the same number of processes"
+        ) from error

@@ -1,0 +1,1 @@
+"""The parts of `RecipeMixin`. These modules import transformers and Accelerate."""

@@ -1,0 +1,60 @@
+"""A trial of whether a model keeps packed samples apart. Many do not, and nothing in their configuration says so."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from varlen.collator import build_collator
+from varlen.errors import RecipeError
+from varlen.recipe.loading import Config, load_recipe
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_LENGTH = 4
+_SAMPLES = [list(range(start, start + _LENGTH)) for start in (5, 9, 13, 17)]
+
+
+def check_packing(cfg: Config, model: PreTrainedModel) -> None:
+    """Try a transformers model on two tiny batches that are packed as the recipe's are.
+
+    The second batch swaps two of the samples. The outputs of the samples behind them must stay as they were. A recipe
+    that does not pack for `outputs: huggingface` passes at once.
+
+    Raises:
+        RecipeError: with this model and its attention implementation, the samples of a row see each other.
+    """
+    recipe = load_recipe(cfg)
+    field = recipe.fields.get("input_ids")
+    if recipe.batching.pack is None or field is None or "use_cache" not in field.extras:
+        return
+    flat, seq_idx = recipe.batching.pack == "flat", "seq_idx" in field.extras
+    if not _leaks(model, flat, seq_idx):
+        return
+    remedy = "Remove batching.pack: batches grouped by length have about 2% padding"
+    if not flat and not _leaks(model, True, seq_idx):
+        remedy = "It does keep them apart with batching.pack: flat"
+    elif not seq_idx:
+        remedy += ". Layers with a convolution or a state may pack flat with the seq_idx output and their GPU kernels"
+    raise RecipeError(f"batching.pack: {type(model).__name__} lets the samples of a row see each other. {remedy}")
+
+
+def _leaks(model: PreTrainedModel, flat: bool, seq_idx: bool) -> bool:
+    outputs = {"preset": "huggingface", "seq_idx": "seq_idx"} if seq_idx else "huggingface"
+    fields = {"input_ids": {"kind": "text", "outputs": outputs}}
+    collate = build_collator({"fields": fields, "batching": {"pack": "flat" if flat else 2 * _LENGTH}})
+    # Both batches hold the same tokens, so a mixture of experts gives each expert the same work and rounds alike.
+    batches = [collate([_SAMPLES[at] for at in order]).to(model.device) for order in ((0, 1, 2, 3), (2, 1, 0, 3))]
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            before, after = (model.base_model(**batch)[0].float().reshape(len(_SAMPLES), -1) for batch in batches)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    change = (before - after).abs().mean(1)
+    rounds_coarsely = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
+    return bool(change[1::2].max() > (2e-2 if rounds_coarsely else 1e-5) * change[::2].min())

@@ -1,0 +1,62 @@
+"""What TRL's trainers need beyond the Trainer's. Nothing here imports TRL."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch.utils.data import IterableDataset
+
+from varlen._util.extras import require
+from varlen.errors import RecipeError
+from varlen.integrations._trainer.evaluation import rows_per_sample
+from varlen.recipe.schema import Recipe
+
+
+def trl_trainer(trainer: object) -> str | None:
+    """The name of the TRL trainer that this one derives from, if any."""
+    return next((base.__name__ for base in type(trainer).__mro__ if base.__module__.startswith("trl.")), None)
+
+
+def reads_trls_ids(recipe: Recipe, dataset: object) -> bool:
+    """Whether the recipe reads `input_ids` from a data set of texts, which TRL must then tokenize first."""
+    columns = getattr(dataset, "column_names", None)
+    keys = {field.key for field in recipe.fields.values() if not (field.parts or field.pair)}
+    return columns is not None and "input_ids" in keys and "input_ids" not in columns
+
+
+def as_trl_takes(dataset: object) -> object:
+    """TRL's trainers insist on a Hugging Face data set, and look at its first row. Others get such a stand-in."""
+    datasets = require("datasets", "text", "TRL's trainers")
+    if dataset is None or isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
+        return dataset
+    # A stream is not opened, since it may be readable only once. A dict holds the data sets of a mix.
+    first = None if isinstance(dataset, IterableDataset | Mapping) else next(iter(dataset), None)  # type: ignore[call-overload]
+    columns = {key: [value] for key, value in first.items()} if isinstance(first, Mapping) else {}
+    return datasets.Dataset.from_dict({"row": [0]}).with_transform(lambda _: columns or {"row": [0]})
+
+
+def check_recipe(trainer: str, recipe: Recipe) -> None:
+    """Refuse a recipe whose batches the trainer would misread, or fail on far from the cause."""
+    field = recipe.fields.get("input_ids")
+    keys = {*recipe.fields, *(key for each in recipe.fields.values() for key in each.extras)}
+    needed = {
+        "SFTTrainer": {"labels": "give it targets"},
+        "DPOTrainer": {"completion_mask": "give it outputs: {preset: huggingface, learned: completion_mask}"},
+        "RewardTrainer": {},
+    }.get(trainer)
+    if needed is None:
+        return
+    if field is None:
+        raise RecipeError(f"fields: {trainer} reads a text field named input_ids; found {', '.join(recipe.fields)}")
+    if trainer != "SFTTrainer":
+        if rows_per_sample(recipe) != 2 or recipe.batching.pack is not None:
+            raise RecipeError(
+                f"fields.input_ids: {trainer} takes the first half of a batch's rows as chosen and the second as "
+                "rejected. Give the field the key {each: [chosen, rejected]}, and do not pack"
+            )
+        if "labels" in keys:
+            raise RecipeError(f"fields.input_ids.targets: {trainer} takes no labels. Remove it")
+        needed["attention_mask"] = "give it outputs: huggingface"
+    for key, remedy in needed.items():
+        if key not in keys:
+            raise RecipeError(f"fields.input_ids: {trainer} needs {key} in each batch, so {remedy}")
