@@ -172,6 +172,7 @@ def test_the_processes_of_a_parallel_group_get_the_same_batches(trainer_of, monk
     for process in range(4):
         sizes = types.SimpleNamespace(tp_size=tp, cp_size=cp)
         view = types.SimpleNamespace(process_index=process, num_processes=4, parallelism_config=sizes, state=None)
+        view.unwrap_model = lambda model, **options: model
         monkeypatch.setattr(trainer, "accelerator", view)
         loader = varlen.build_loader(cfg, SAMPLES, rank=process // 2, world_size=2)
         assert order(trainer) == [batch.indices for batch in loader]

@@ -167,9 +167,9 @@ class RecipeMixin(TrlPreparation, _Trainer):
         return loss, predictions, labels
 
     def _evaluation_batches(self, recipe: Recipe, dataset: object, **more: object) -> evaluation.EvaluationBatches:
-        options = {**arguments.worker_options(self.args), "persistent_workers": False}
-        options |= self._options(_READING | _WORKERS)
-        build = partial(build_loader, self._fitted(recipe), dataset, train=False, **options, **more)
+        options: dict[str, Any] = {**arguments.worker_options(self.args), "persistent_workers": False}
+        options |= self._options(_READING | _WORKERS) | more
+        build = partial(build_loader, self._fitted(recipe), dataset, train=False, **options)
         return evaluation.EvaluationBatches(self.accelerator, build, recipe, self._data_parallel())
 
     def _collate(self, samples: list[object]) -> Batch:

@@ -25,7 +25,7 @@ def tokenizers_for(recipe: Recipe, given: object, processing_class: object) -> o
     Raises:
         RecipeError: the recipe names tokenizers, and none has the vocabulary of the trainer's.
     """
-    own = getattr(processing_class, "tokenizer", processing_class)
+    own: PreTrainedTokenizerBase = getattr(processing_class, "tokenizer", processing_class)
     if not hasattr(own, "all_special_ids"):
         return given
     try:
