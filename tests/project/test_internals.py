@@ -98,3 +98,11 @@ def test_datasets_dataset_order():
 def test_datasets_decoded_columns():
     features = datasets.Features(x=datasets.Value("int64"), y=[datasets.Image()], z=datasets.Image(decode=False))
     assert internals.decoded_columns(datasets.Dataset.from_dict({"x": [], "y": [], "z": []}, features)) == {"y"}
+
+
+def test_transformers_predicted_picture_tokens():
+    from transformers import AutoProcessor
+
+    processor = AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+    assert internals.predicted_picture_tokens(processor, (40, 30)) == (13 * 64, (13, 4, 3))
+    assert internals.predicted_picture_tokens(object(), (40, 30)) == (None, None)

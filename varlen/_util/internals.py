@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
     from accelerate import Accelerator
     from tqdm import tqdm
+    from transformers import ProcessorMixin
 
 tensor_length: Callable[[torch.Tensor], int] = torch._C.TensorBase.__len__  # type: ignore[attr-defined]
 """`len(tensor)` without its detour through Python, in a fifth of the time. A tensor with no axis gives 0."""
@@ -59,6 +60,19 @@ def accelerate_iterating(accelerator: Accelerator, loader: object) -> Iterator[N
         yield
     finally:
         accelerator.gradient_state._remove_dataloader(loader)
+
+
+def predicted_picture_tokens(processor: ProcessorMixin, size: tuple[int, int]) -> tuple[int | None, object]:
+    """From a picture's height and width alone: its number of tokens and its grid of tiles, or None for each."""
+    try:
+        count = int(processor._get_num_multimodal_tokens(image_sizes=[size]).num_image_tokens[0])
+    except Exception:  # not every processor has the method, and some have it only for their default settings
+        return None, None
+    try:
+        grid = processor.image_processor.get_number_of_image_patches(*size, {})
+    except Exception:
+        return count, None
+    return count, grid if isinstance(grid, tuple) else None
 
 
 class TrlPreparation:

@@ -1,15 +1,42 @@
 """Chats: messages as people store them, through a model's own template, with the assistant's tokens marked."""
 
-from varlen.features.chat.formats import ChatFormat, EncodedChat, open_chat
+from __future__ import annotations
+
+from varlen.errors import RecipeError
+from varlen.features.chat.formats import BytesFormat, ChatFormat, EncodedChat
 from varlen.features.chat.messages import Conversation, Message, read_messages, read_options, read_tools
+from varlen.features.chat.pictures import with_pictures
+from varlen.features.chat.template_format import TemplateFormat
+from varlen.features.chat.vision import PictureProcessor
+from varlen.features.tokenizers.base import Tokenizer
+from varlen.features.tokenizers.huggingface import Transformers
+from varlen.features.tokenizers.simple import BytesChat
 
 __all__ = [
     "ChatFormat",
     "Conversation",
     "EncodedChat",
     "Message",
+    "PictureProcessor",
     "open_chat",
     "read_messages",
     "read_options",
     "read_tools",
+    "with_pictures",
 ]
+
+
+def open_chat(
+    tokenizer: Tokenizer, generate: bool, where: str, processor: PictureProcessor | None = None
+) -> ChatFormat:
+    """The chat format of the tokenizer, or of the processor that it belongs to."""
+    if isinstance(tokenizer, BytesChat):
+        return BytesFormat(generate)
+    if isinstance(tokenizer, Transformers) and (
+        tokenizer.original.chat_template or (processor and processor.chat_template)
+    ):
+        return TemplateFormat(tokenizer, generate, where, processor)
+    raise RecipeError(
+        f"{where}: the tokenizer has no chat template. Use an instruction-tuned model's tokenizer or bytes_chat, "
+        "set its chat_template and pass it as tokenizer=, or write the format out with parts"
+    )

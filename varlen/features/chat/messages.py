@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from varlen.errors import SampleError, brief
+from varlen.io.images.photos import Photo
 
 Json = dict[str, object]
 
@@ -45,6 +46,7 @@ class Message:
     calls: Sequence[ToolCall] = ()
     learn: bool = True
     other: Json = field(default_factory=dict)  # keys that go to the template as they are, such as "name"
+    photos: Sequence[Photo] = ()  # one for each image part, where there is a processor
 
     @property
     def parts(self) -> list[Json]:
@@ -67,6 +69,10 @@ class Conversation:
     messages: list[Message]
     tools: list[Json] = field(default_factory=list)
     options: Json = field(default_factory=dict)  # arguments for the template
+
+    @property
+    def photos(self) -> list[Photo]:
+        return [photo for message in self.messages for photo in message.photos]
 
     def learning_last(self) -> Conversation:
         """The conversation with only its last assistant message left to learn."""

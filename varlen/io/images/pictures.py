@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm", ".jp2")
 # Pillow's other formats include one that runs Ghostscript.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000")
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000")
 ORIENTATION = 274  # the tag, in EXIF and in TIFF
 _UPRIGHT = {
     2: Turn((0, 1, 2), (False, False, True)),
@@ -85,7 +85,7 @@ class _Picture(Stack):
         pillow = require("PIL.Image", "image", "Reading a picture")
         with decoding(self._picture, "a NIfTI, DICOM, TIFF, .npy or picture file"):
             try:
-                image = pillow.open(self._picture, formats=_FORMATS)
+                image = pillow.open(self._picture, formats=FORMATS)
             except pillow.DecompressionBombError as error:
                 raise SampleError(
                     f"{named(self._picture)} is over Pillow's limit of {2 * pillow.MAX_IMAGE_PIXELS:,} pixels. "

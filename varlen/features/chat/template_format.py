@@ -1,0 +1,165 @@
+"""Chats through a transformers chat template."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Sequence
+from itertools import chain, takewhile
+from typing import NamedTuple
+
+import numpy as np
+
+from varlen._util.extras import require
+from varlen.errors import RecipeError, SampleError
+from varlen.features.chat.formats import ChatFormat, EncodedChat
+from varlen.features.chat.forms import MessageWriter, write
+from varlen.features.chat.losses import LossCheck
+from varlen.features.chat.markers import Markers
+from varlen.features.chat.messages import SYSTEM, Conversation, Json
+from varlen.features.chat.template import RESERVED_OPTIONS, AtomSplitter, ChatTemplate
+from varlen.features.chat.turns import Turn, TurnFinder
+from varlen.features.chat.vision import PictureProcessor
+from varlen.features.tokenizers.base import Ids
+from varlen.features.tokenizers.huggingface import Backend, Transformers
+
+_MOST_TEMPLATES = 64  # sets of options whose probes are remembered
+
+
+class _Probed(NamedTuple):
+    """A template with one set of options, and what probes have found out about it."""
+
+    template: ChatTemplate
+    writer: MessageWriter
+    finder: TurnFinder
+
+
+class _Rendering(NamedTuple):
+    """A chat's text, and positions in it as counts of characters."""
+
+    text: str
+    turns: list[Turn]  # those that are learned
+    ends: list[int]  # where each message's text ends
+    pictures: Sequence[range] = ()
+
+
+class TemplateFormat(ChatFormat):
+    """A transformers chat template, as it is. Each chat is rendered twice, whatever its length."""
+
+    def __init__(self, tokenizer: Transformers, generate: bool, where: str, processor: PictureProcessor | None) -> None:
+        super().__init__(generate)
+        if not isinstance(tokenizer.encoder, Backend):
+            raise RecipeError(f"{where}: needs a fast tokenizer, which can say where each token stands")
+        require("jinja2", "text", where)
+        self._tokenizer = tokenizer
+        self._backend = tokenizer.encoder
+        self._processor = processor
+        template = processor.chat_template if processor else None
+        self._apply = functools.partial(tokenizer.original.apply_chat_template, chat_template=template)
+        self._split = AtomSplitter(tokenizer.original.get_added_vocab())
+        self._losses = LossCheck(where)
+        self._probed: dict[tuple[str, bool], _Probed] = {}
+
+    def encode(self, chats: list[Conversation]) -> list[EncodedChat]:
+        renderings = [self._render(chat) for chat in chats]
+        if self._processor:
+            renderings = [_expanded(self._processor, *pair) for pair in zip(renderings, chats)]
+        encoded = self._backend.encode_spans([rendering.text for rendering in renderings])
+        return [self._mark(rendering, ids, spans) for rendering, (ids, spans) in zip(renderings, encoded)]
+
+    def _for(self, chat: Conversation) -> _Probed:
+        key = repr(chat.options), bool(chat.tools)
+        if key not in self._probed:
+            if len(self._probed) >= _MOST_TEMPLATES:
+                self._probed.clear()
+            for name in sorted(chat.options.keys() & RESERVED_OPTIONS):
+                raise SampleError(f"its chat_template_kwargs hold {name!r}, which is no template's option; remove it")
+            template = ChatTemplate(self._apply, chat.options, bool(chat.tools))
+            writer = MessageWriter(template)
+            finder = TurnFinder(writer, self._split, self._tokenizer.original.eos_token)
+            self._probed[key] = _Probed(template, writer, finder)
+        return self._probed[key]
+
+    def _render(self, chat: Conversation) -> _Rendering:
+        template, writer, finder = self._for(chat)
+        messages = writer.adapt(chat.messages)
+        written = write(messages)
+        text = template.render(written, chat.tools, self.generate)
+        if getattr(self._tokenizer.original, "sanitize_control_tokens", False):
+            self._refuse_sanitized(text, written, chat)
+        markers = Markers(text)
+        marked = template.render(write(markers.mark_messages(messages)), markers.mark_tools(chat.tools), self.generate)
+        located = markers.locate(marked)
+        self._losses.check(text, messages, markers.sources, located, writer)
+        ends = [0] * len(messages)
+        for each in located:
+            if each.source.message >= 0:
+                ends[each.source.message] = each.end
+        if self.generate:
+            return _Rendering(text, [], ends)
+        system = list(takewhile(lambda message: message.role == SYSTEM, messages))
+        turns = [turn for turn in finder.find(text, located, system) if messages[turn.message].is_answer]
+        return _Rendering(text, turns, ends)
+
+    def _refuse_sanitized(self, text: str, messages: list[Json], chat: Conversation) -> None:
+        """Such a tokenizer encodes a control token in a message as plain text, and then gives no positions."""
+        options = {"tools": chat.tools or None, "add_generation_prompt": self.generate, "return_dict": False}
+        if self._apply(messages, **options, **chat.options) != self._backend.encode([text])[0]:
+            raise SampleError(
+                "a message spells a control token, and the tokenizer has sanitize_control_tokens set. Remove the "
+                "token from the text, or skip such samples with on_error: reject"
+            )
+
+    def _mark(self, rendering: _Rendering, ids: Ids, spans: list[tuple[int, int]]) -> EncodedChat:
+        text, turns, _, pictures = rendering
+        if self._processor and not text.startswith(self._tokenizer.original.bos_token or "\0"):
+            # Unlike a tokenizer, a processor adds the special tokens of a plain text unless the template wrote BOS.
+            head, tail = self._tokenizer.head, self._tokenizer.tail
+            ids, spans = [*head, *ids, *tail], [(0, 0)] * len(head) + spans + [(len(text), len(text))] * len(tail)
+        offsets = np.fromiter(chain.from_iterable(spans), np.int64, 2 * len(spans))
+        starts, ends = offsets[::2], offsets[1::2]
+        chat = EncodedChat(ids, np.zeros(len(ids), dtype=bool), starts.searchsorted(rendering.ends).tolist())
+        firsts = ends.searchsorted([turn.start for turn in turns], side="right").tolist()
+        stops = starts.searchsorted([turn.end for turn in turns]).tolist()
+        for turn, first, stop in zip(turns, firsts, stops):
+            start, end = spans[first] if first < len(spans) else (turn.start, turn.start)
+            # A header's token that has swallowed the white space after it is still the header's.
+            first += bool(text[start : turn.start].strip()) and not text[turn.start : end].strip()
+            chat.learned[first:stop] = True
+            chat.answer = range(first, stop) if turn.message == len(rendering.ends) - 1 else None
+        for picture in pictures:
+            tokens = range(ends.searchsorted(picture.start, side="right"), starts.searchsorted(picture.stop))
+            chat.learned[tokens.start : tokens.stop] = False
+            chat.pictures.append(tokens)
+        if self.generate:
+            chat.prompt = len(ids) - max([*chat.ends, *(tokens.stop for tokens in chat.pictures)])
+        return chat
+
+
+def _expanded(processor: PictureProcessor, rendering: _Rendering, chat: Conversation) -> _Rendering:
+    """The rendering with each picture's one token replaced by all of its tokens."""
+    photos = chat.photos
+    between = rendering.text.split(processor.token)
+    if len(between) != len(photos) + 1:
+        raise SampleError(
+            f"it has {len(photos)} pictures, and its text has {processor.token} {len(between) - 1} times. Give each "
+            "picture one image part, in a message of a role whose pictures the template writes",
+            "wrong_shape",
+        )
+    pieces, places, pictures = [between[0]], [], []
+    old = new = len(between[0])
+    growth = [0]
+    for photo, after in zip(photos, between[1:]):
+        expansion = processor.expansion(photo.size, len(photos) > 1)
+        pieces += [expansion, after]
+        places.append(old)
+        # White space around the tokens may share a token with the text beside it.
+        pictures.append(range(new + len(expansion) - len(expansion.lstrip()), new + len(expansion.rstrip())))
+        old, new = old + len(processor.token) + len(after), new + len(expansion) + len(after)
+        growth.append(new - old)
+
+    def moved(position: int) -> int:
+        return position + growth[bisect.bisect_left(places, position)]
+
+    turns = [Turn(turn.message, moved(turn.start), moved(turn.end)) for turn in rendering.turns]
+    return _Rendering("".join(pieces), turns, list(map(moved, rendering.ends)), pictures)
