@@ -33,7 +33,7 @@ def cost(items, batch, quadratic=None):
 @given(
     seed=st.integers(0, 99),
     shape=st.tuples(st.integers(1, 2), st.integers(1, 80)),
-    rows=st.sampled_from([(1, 2), (2, 3), (1, 6)]),
+    rows=st.sampled_from([(1, 2), (2, 3), (1, 6), (0, 3), (0, 1)]),
     limits=st.sampled_from([(5, None), (None, 900), (13, 1200)]),
     strategy=st.sampled_from([{"max_padding": rate} for rate in (0, 0.1, 0.4, 1)] + [{"buckets": 3}]),
     quadratic=st.sampled_from([None, 31]),

@@ -39,7 +39,9 @@ def build_sampler(
         train: false gives the samples in data set order, each exactly once.
     """
     pipeline = Pipeline(load_recipe(cfg), tokenizer=tokenizer, train=train)
-    return BatchSampler(pipeline, as_lengths(pipeline, lengths), Ranks(rank, world_size))
+    return BatchSampler(
+        pipeline, as_lengths(pipeline, lengths, knows_tokenizer=tokenizer is not None), Ranks(rank, world_size)
+    )
 
 
 class BatchSampler(Sampler[list[int]]):

@@ -6,9 +6,10 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from varlen.errors import RecipeError
-from varlen.recipe.batching import Batching
+from varlen.errors import RecipeError, nearest
+from varlen.recipe.batching import Batching, Mix
 from varlen.recipe.field_rules import sequence_field
+from varlen.recipe.options import FrozenMap
 from varlen.recipe.registry import KINDS
 from varlen.recipe.rules import Rules
 from varlen.recipe.schema import Recipe
@@ -34,7 +35,24 @@ def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:
         if isinstance(batching.pack, int) and batching.max_tokens:
             rules.need(batching.max_tokens >= batching.pack, "max_tokens", "it is less than one packed row")
         _check_packed(recipe, by[0], sequences)
-    return replace(recipe, batching=replace(batching, by=by))
+    mix = batching.mix and _settle_mix(batching.mix, recipe, rules, has_tokens=bool(by))
+    return replace(recipe, batching=replace(batching, by=by, mix=mix))
+
+
+def _settle_mix(mix: Mix, recipe: Recipe, rules: Rules, has_tokens: bool) -> Mix:
+    rules.need(
+        not recipe.batching.bucket_shares, "bucket_shares", "mix decides what an epoch holds. Remove one of them"
+    )
+    rules.need(has_tokens or mix.unit != "tokens", "mix.unit", "the recipe has no sequence field. Say samples")
+    if mix.by is not None:
+        singles = [name for name, field in recipe.fields.items() if not KINDS[field.kind].sequence]
+        advice = f"expected a label or meta field; the recipe has {singles or 'none'}.{nearest(mix.by, singles)}"
+        rules.need(mix.by in singles, "mix.by", advice)
+    shares = mix.shares
+    if not isinstance(shares, str):
+        rules.need(any(shares.values()), "mix.shares", "expected equal, or at least one share above 0")
+        shares = FrozenMap((str(name), share) for name, share in shares.items())
+    return replace(mix, shares=shares, unit=mix.unit or ("tokens" if has_tokens and mix.by is None else "samples"))
 
 
 def _check_buckets(batching: Batching, rules: Rules) -> None:

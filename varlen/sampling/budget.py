@@ -63,7 +63,8 @@ class Budget:
             window = slice(start, start + ahead)
             counts = rows[:, window].cumsum(axis=1, dtype=np.int64)
             cost = (counts * np.maximum.accumulate(costs[:, window], axis=1)).sum(axis=0)
-            fitting = int(np.count_nonzero((cost <= self.tokens) & (counts.max(axis=0) <= self.rows)))
+            fits = (cost <= self.tokens) & (counts.max(axis=0) <= self.rows)
+            fitting = min(int(np.count_nonzero(fits)), self.rows)  # items without any row are limited too
             if fitting < ahead:
                 starts.append(start)
                 start += fitting
@@ -106,7 +107,7 @@ def sizes_of(batching: Batching, items: Items, chosen: np.ndarray | None) -> tup
     if sizes.rows is None or not len(sizes) or np.ptp(sizes.rows, axis=1).any():
         return sizes, budget
     rows = sizes.rows[:, 0]
-    return sizes.with_rows(rows), replace(budget, rows=budget.rows // int(rows.max()))
+    return sizes.with_rows(rows), replace(budget, rows=budget.rows // max(int(rows.max()), 1))
 
 
 class Oversized:

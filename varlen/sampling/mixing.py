@@ -1,14 +1,14 @@
 """`batching.mix`: which items of each group make up an epoch, and the batches built from them.
 
 A group is one of several data sets, or the samples that have one label. Each group is gone through in
-cycles, and each cycle is a fresh order of all its members. With a quota of q members, epoch e takes the
-members from e·q up to (e + 1)·q of that endless sequence, so no epoch depends on the ones before it.
+cycles, and each cycle is a fresh order of all its members. With a quota of q samples or tokens, epoch e
+takes the stretch from e·q up to (e + 1)·q of that endless sequence, so no epoch depends on the ones before it.
 
     a group of 5, quota 2     c a | e b | d a | c b | e d | ...
                               └── cycle 0 ──┘└── cycle 1 ──┘
 
-Any stretch of a cycle has nearly the same lengths as the whole group. A fixed quota of members is
-therefore also a fixed share of the tokens, and needs nearly the same number of batches in every epoch.
+Any stretch of a cycle has nearly the same lengths as the whole group, so all epochs need nearly the
+same number of batches.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -36,12 +37,13 @@ class Mixer:
     Args:
         items: the items that can be planned, with their `groups`.
         key: the seed of every random draw.
+        same_size: give every epoch the same number of members, even where the shares count tokens.
 
     Attributes:
         steady: every epoch has the same number of items.
     """
 
-    def __init__(self, mix: Mix, items: Items, key: Sequence[int], *, shuffle: bool) -> None:
+    def __init__(self, mix: Mix, items: Items, key: Sequence[int], *, shuffle: bool, same_size: bool) -> None:
         if items.groups is None:
             raise VarlenError(
                 "batching.mix needs to know each sample's data set or label, which these lengths do not say. "
@@ -55,20 +57,21 @@ class Mixer:
             firsts = np.flatnonzero(np.diff(items.samples, prepend=-1))
             tokens, groups = np.add.reduceat(tokens, firsts), groups[firsts]
             self._first_items = np.append(firsts, len(items))
-        self.steady = len(tokens) == len(items)
+        self._counts_tokens = mix.unit == "tokens" and not same_size
+        self.steady = len(tokens) == len(items) and not self._counts_tokens
         self._tokens = tokens
         counts = np.bincount(groups, minlength=len(items.group_names))
         self._members = np.split(radix_argsort(groups), np.cumsum(counts)[:-1])
         totals = counts if mix.unit == "samples" else np.bincount(groups, tokens, len(counts))
-        shares = _shares(mix, items.group_names, totals)
-        self._quotas = _round_together(shares * totals.sum() * counts / np.maximum(totals, 1))
+        quotas = _shares(mix, items.group_names, totals) * totals.sum()
+        self._quotas = _round_together(quotas if self._counts_tokens else quotas * counts / np.maximum(totals, 1))
 
     def select(self, epoch: int) -> np.ndarray:
         """The epoch's items, with the groups evenly interleaved. An item may be there more than once."""
         drawn = [self._draw(group, epoch, quota) for group, quota in enumerate(self._quotas) if quota]
         members = np.concatenate([positions(0), *drawn])
-        if not self._shuffle and drawn:
-            places = np.concatenate([(np.arange(len(each)) + 0.5) / len(each) for each in drawn])
+        if not self._shuffle and len(members):
+            places = np.concatenate([(np.arange(len(each)) + 0.5) / max(len(each), 1) for each in drawn])
             members = members[np.argsort(places, kind="stable")]
         if self._first_items is None:
             return members
@@ -77,16 +80,24 @@ class Mixer:
         return np.repeat(firsts - (np.cumsum(pieces) - pieces), pieces) + positions(int(pieces.sum()))
 
     def _draw(self, group: int, epoch: int, quota: int) -> np.ndarray:
-        members, parts = self._members[group], []
-        start, stop = epoch * quota, (epoch + 1) * quota
+        members, order = self._members[group], cache(partial(self._cycle, group))
+        start, stop, parts = epoch * quota, (epoch + 1) * quota, [members[:0]]
+        if self._counts_tokens:
+            start, stop = (self._members_before(token, members, order) for token in (start, stop))
         while start < stop:
             cycle, offset = divmod(start, len(members))
             count = min(len(members) - offset, stop - start)
             # The order matters only where the epoch takes a part of the cycle.
             whole = count == len(members)
-            parts.append(members if whole else np.sort(self._cycle(group, cycle)[offset : offset + count]))
+            parts.append(members if whole else np.sort(order(cycle)[offset : offset + count]))
             start += count
         return np.concatenate(parts)
+
+    def _members_before(self, token: int, members: np.ndarray, order: Callable[[int], np.ndarray]) -> int:
+        """How many members of a group's endless sequence lie before the boundary that is nearest to this token."""
+        cycle, within = divmod(token, int(self._tokens[members].sum()))
+        tokens = self._tokens[order(cycle)]
+        return cycle * len(members) + int(np.searchsorted(np.cumsum(tokens) - tokens / 2, within))
 
     def _cycle(self, group: int, cycle: int) -> np.ndarray:
         """The group's members in an order in which neighbours in length lie far apart."""
@@ -106,6 +117,9 @@ class MixedBatchBuilder:
     Args:
         builder_for: makes the builder of these sizes, with these trial epochs.
         steady: the same number of items always makes the same number of batches.
+
+    Attributes:
+        has_room: there are enough items to split the batches up to `count`.
     """
 
     def __init__(
@@ -124,13 +138,13 @@ class MixedBatchBuilder:
             counts.append(builder.count)
             epoch_sizes.append(builder.size)
             full_only = builder.full_only
-        self.size = max(epoch_sizes)
         margin = 0 if steady else max(counts) - min(counts) + 1 + round(max(counts) ** 0.5 / 4)
         if full_only:
             self.count = max(min(counts) - margin, min(*counts, 1))
         else:
-            self.count = min(max(counts) + margin, self.size + (0 if mixer.steady else margin))
-        self.size = max(self.size, self.count)
+            self.count = min(max(counts) + margin, epoch_sizes[0]) if mixer.steady else max(counts) + margin
+        self.size = max(*epoch_sizes, self.count)
+        self.has_room = self.count + margin <= min(epoch_sizes)
 
     def size_in(self, epoch: int) -> int:
         return self.size if self._mixer.steady else len(self._mixer.select(epoch))

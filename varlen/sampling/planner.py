@@ -75,10 +75,14 @@ class EpochPlanner:
             self.version = self._builder.version
         else:
             planned = items if self._planned is None else items.take(self._planned)
-            mixer = Mixer(batching.mix, planned, key, shuffle=batching.shuffle)
             plain = batching.pack is None and batching.buckets is None and sizes.rows is None
             steady = not len(sizes) or (plain and budget.fixed_rows(sizes.costs) is not None)
-            self._builder = MixedBatchBuilder(mixer, sizes, builder_for, steady=steady)
+            # With about one item to a batch, a constant len() needs a constant number of items.
+            for same_size in (False, True):
+                mixer = Mixer(batching.mix, planned, key, shuffle=batching.shuffle, same_size=same_size)
+                self._builder = mixed = MixedBatchBuilder(mixer, sizes, builder_for, steady=steady)
+                if mixed.has_room or batching.mix.unit == "samples":
+                    break
             self.version = version
 
     def steps(self, world_size: int) -> int:
@@ -139,7 +143,7 @@ class EpochPlanner:
                 "their width would pass max_tokens. Remove drop_last or batch_size to keep them",
                 stacklevel=2,
             )
-        if plan.repeated or (plan.dropped and not self._batching.drop_last):
+        if plan.repeated or (plan.dropped and self._batching.uneven == "drop" and not self._batching.drop_last):
             warnings.warn(
                 f"batching.uneven is {self._batching.uneven}: to give {world_size} ranks the same number of batches, "
                 f"{plan.repeated or plan.dropped} samples are {'repeated' if plan.repeated else 'dropped'}",

@@ -29,7 +29,7 @@ class RowBands:
         self.size, self.steady = len(sizes), not shuffle
         mean_rows = rows.sum(axis=1, dtype=np.int64) / self.size
         mean_sizes = sizes.with_rows(mean_rows)
-        mean_budget = replace(budget, rows=max(1, int(budget.rows / mean_rows.max())))
+        mean_budget = replace(budget, rows=max(1, int(budget.rows / max(mean_rows.max(), 1))))
         real, aim = int(sizes.lengths.sum(dtype=np.int64)), max_padding
         for narrowing in range(NARROWINGS + 1):
             self._bands = Bands(mean_sizes, mean_budget, aim, full_only=False, shuffle=shuffle)
