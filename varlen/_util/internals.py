@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     import datasets
     import numpy as np
     from accelerate import Accelerator
+    from datasets import IterableDataset
+    from numpy.random import Generator
+    from pyarrow import Table as ArrowTable
     from tqdm import tqdm
     from transformers import ProcessorMixin
 
@@ -105,3 +109,78 @@ def dataset_order(dataset: datasets.Dataset) -> np.ndarray | None:
 def decoded_columns(dataset: datasets.Dataset) -> frozenset[str]:
     """The columns whose stored values are not what indexing gives, such as `Audio` and `Image`."""
     return frozenset(name for name, decoded in dataset.features._column_requires_decoding.items() if decoded)
+
+
+class PreparedForAccelerate:
+    """`accelerator.prepare` hands a DataLoader with this base back, instead of sharding it again."""
+
+    _is_accelerate_prepared = True
+
+
+# A stream of the `datasets` library is a tree of stages, such as a file reader under a map under a shuffle.
+
+
+def _stream_stages(stream: IterableDataset) -> list[Any]:
+    stages = [stream._ex_iterable]
+    for stage in stages:
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
+    return stages
+
+
+def stream_has_stage(stream: IterableDataset, *kinds: str) -> bool:
+    """The kinds are `Take`, `Skip` and `BufferShuffled`."""
+    return any(type(stage).__name__.removesuffix("ExamplesIterable") in kinds for stage in _stream_stages(stream))
+
+
+def stream_generators(stream: IterableDataset) -> list[Generator]:
+    """The random generators of the stream's shuffles and interleavings."""
+    return [stage.generator for stage in _stream_stages(stream) if getattr(stage, "generator", None)]
+
+
+def stream_split(stream: IterableDataset) -> tuple[int, int] | None:
+    """The rank and world size that `split_dataset_by_node` was given, if it was called."""
+    return stream._distributed and (stream._distributed.rank, stream._distributed.world_size)
+
+
+def stream_counts_rows_after_split(stream: IterableDataset) -> bool:
+    """Whether `take` or `skip` came after `split_dataset_by_node`, so that it counts for each node."""
+    return not all(getattr(stage, "split_when_sharding", True) for stage in _stream_stages(stream))
+
+
+def stream_copy(stream: IterableDataset, keep_split: bool) -> IterableDataset:
+    """A copy with a position and an epoch of its own, with or without the effect of `split_dataset_by_node`."""
+    own = object.__new__(type(stream))
+    vars(own).update(vars(stream), _ex_iterable=copy.copy(stream._ex_iterable), _epoch=stream.epoch)
+    own._distributed = stream._distributed if keep_split else None
+    stages = [own._ex_iterable]
+    for stage in stages:
+        if hasattr(stage, "ex_iterable"):
+            stage.ex_iterable = copy.copy(stage.ex_iterable)
+            stages.append(stage.ex_iterable)
+        elif hasattr(stage, "ex_iterables"):
+            stage.ex_iterables = list(map(copy.copy, stage.ex_iterables))
+            stages += stage.ex_iterables
+    return own
+
+
+def stream_with_shards_shuffled(stream: IterableDataset, generator: Generator) -> IterableDataset:
+    """A copy with its shards in another order, and no shuffle buffer added."""
+    own = stream_copy(stream, keep_split=True)
+    own._ex_iterable = own._ex_iterable.shuffle_data_sources(generator)
+    return own
+
+
+def stream_every_nth(stream: IterableDataset, step: int, offset: int) -> IterableDataset:
+    """The rows `offset`, `offset + step` and so on."""
+    return stream._step(step, offset)
+
+
+def stream_has_tables(stream: IterableDataset) -> bool:
+    """Whether the stream gets its rows as Arrow tables, and has not been given a state that counts single rows."""
+    return bool(stream._ex_iterable.iter_arrow) and not stream._starting_state_dict
+
+
+def stream_tables(stream: IterableDataset, rows: int) -> Iterator[ArrowTable]:
+    """`stream.with_format("arrow").iter(rows)`, except that the stream's own epoch and state stay in use."""
+    stream._formatting = stream.with_format("arrow")._formatting
+    return stream.iter(rows)

@@ -53,6 +53,11 @@ class Channel:
         """The keys of this channel. It is looked up at each use, so a channel can be pickled."""
         return dist.PrefixStore(self._prefix, default_store())
 
+    @property
+    def everyone_came(self) -> bool:
+        """Whether all ranks took part in the last comparison."""
+        return self._missed is None
+
     def count(self, key: str) -> int:
         return self.store.add(key, 0)
 

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from varlen._util.draws import mix
+from varlen._util.internals import PreparedForAccelerate
 from varlen.batch import Batch
 from varlen.collate.lanes import Root, Transforms
 from varlen.collate.pipeline import Pipeline
@@ -24,7 +25,7 @@ from varlen.loading.measuring import as_read_by, measure_dataset, sized
 from varlen.loading.options import check_options
 from varlen.loading.ranks import Ranks
 from varlen.loading.sampler import BatchSampler
-from varlen.loading.streams import StreamFeed
+from varlen.loading.streams import ReplicatedStream, ShardedStream
 from varlen.loading.workers import Workers
 from varlen.recipe.loading import Config, load_recipe
 from varlen.sampling.budget import budget_of
@@ -40,6 +41,7 @@ def build_loader(
     lengths: Any = None,
     cache: str | os.PathLike[str] | None = None,
     buffer_size: int | None = None,
+    sharded: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
     tokenizer: Any = None,
@@ -52,12 +54,14 @@ def build_loader(
 
     Args:
         cfg: a recipe, in any form that `load_recipe` takes.
-        dataset: anything with `len()` and indexing, or an `IterableDataset`. A stream must give
-            the same samples on every rank: the loader shards it.
+        dataset: anything with `len()` and indexing, or an `IterableDataset`.
         lengths: as for `build_sampler`. Without them the data set is measured now.
         cache: as for `measure`.
-        buffer_size: for a stream, how many samples are planned together: by default 8,192 of
-            text, 1,024 of audio or arrays, and 128 of images.
+        buffer_size: for a stream, how many samples are planned together. By default 8,192 of text,
+            1,024 of audio or arrays and 128 of images, or more where the budget and the ranks need it.
+        sharded: each worker of each rank reads only its own part of a stream. A `datasets` stream is
+            split by its shards, and any other must split itself, as WebDataset does. By default all
+            read the whole stream, which must give the same samples everywhere.
         rank, world_size: by default those of `torch.distributed`.
         tokenizer, root, transforms: as for `build_collator`.
         train: false gives the samples in data set order, each exactly once, with nothing drawn.
@@ -73,7 +77,17 @@ def build_loader(
     if isinstance(dataset, IterableDataset):
         if lengths is not None or cache is not None:
             raise VarlenError("a stream is measured as it is read, so it takes neither lengths nor a cache")
-        return Loader(StreamFeed(pipeline, dataset, ranks, buffer_size), ranks, None, dataloader_options)
+        if sharded:
+            source: BatchSource = ShardedStream(
+                pipeline, dataset, ranks, buffer_size, dataloader_options.get("num_workers", 0)
+            )
+        else:
+            source = ReplicatedStream(pipeline, dataset, ranks, buffer_size)
+        return Loader(source, ranks, None, dataloader_options)
+    if sharded:
+        raise VarlenError(
+            "sharded=True is for an IterableDataset. Of this data set each rank reads only its own batches"
+        )
     if buffer_size is not None:
         raise VarlenError("buffer_size is for an IterableDataset; this data set is planned as a whole")
     if lengths is None:
@@ -90,16 +104,13 @@ def build_loader(
     return Loader(PlannedDataset(pipeline, dataset, sampler), ranks, sampler, dataloader_options)
 
 
-class Loader(DataLoader[Any]):
+class Loader(DataLoader[Any], PreparedForAccelerate):
     """The DataLoader that `build_loader` gives. Its position counts batches delivered, not prefetched.
 
     Attributes:
         repeated, dropped: the samples that `uneven` and `drop_last` have added or taken out so
             far, over all ranks.
     """
-
-    # It shards itself. This makes `accelerator.prepare` hand it back instead of sharding it again.
-    _is_accelerate_prepared = True
 
     def __init__(
         self, source: BatchSource, ranks: Ranks, sampler: BatchSampler | None, options: Mapping[str, Any]
@@ -113,7 +124,7 @@ class Loader(DataLoader[Any]):
         vars(self)["sampler"] = _AlreadySharded(source.progress.set_epoch)
 
     def __len__(self) -> int:
-        """The steps of a whole epoch: the same in every epoch and on every rank."""
+        """The batches of a whole epoch: the same in every epoch and on every rank."""
         if self.batch_sampler is None:
             raise TypeError("a stream's number of batches is not known ahead")
         return super().__len__()
@@ -154,16 +165,21 @@ class Loader(DataLoader[Any]):
         """The epoch that the next pass gives."""
         return self._source.progress.start.epoch
 
+    @property
+    def sharded(self) -> bool:
+        """Whether it was built with `sharded=True`, so that each rank has a state of its own."""
+        return isinstance(self._source, ShardedStream)
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass give this epoch. A position restored in it is kept."""
         self._source.progress.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered: small, JSON-safe and the same on every rank."""
+        """The position after the last batch delivered: small and JSON-safe. Unless `sharded`, all ranks agree."""
         return self._source.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass give what was still to come, with any number of workers or ranks."""
+        """Make the next pass give what was still to come, unless `sharded` with any number of workers or ranks."""
         self._source.load_state_dict(state)
 
     def stats(self) -> Stats:

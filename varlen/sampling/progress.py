@@ -46,7 +46,7 @@ class ShardPosition(NamedTuple):
         readers: a position for each worker, or one for a loader without workers.
         turn: the reader that gives the next batch.
         lap: how often the rank has run out in this epoch and begun its part again.
-        repeated: the samples that it has repeated in this epoch.
+        repeated, dropped: the samples that it has repeated in this epoch, and that `drop_last` has taken out.
     """
 
     rank: int
@@ -54,6 +54,7 @@ class ShardPosition(NamedTuple):
     turn: int = 0
     lap: int = 0
     repeated: int = 0
+    dropped: int = 0
 
 
 class Position(NamedTuple):

@@ -74,7 +74,7 @@ def _read_position(state: Mapping[str, Any]) -> Position:
             ReaderPosition(_read_mark(each["buffer"]), whole_number("taken", each["taken"]), bool(each["ended"]))
             for each in shard["readers"]
         )
-        numbers = {name: whole_number(name, shard[name]) for name in ("rank", "turn", "lap", "repeated")}
+        numbers = {name: whole_number(name, shard[name]) for name in ("rank", "turn", "lap", "repeated", "dropped")}
         shard = ShardPosition(readers=readers, **numbers)
         if len(history) != 1 or shard.turn >= len(readers):
             raise VarlenError("its parts do not fit together")

@@ -1,0 +1,98 @@
+"""Shards on disk, and ranks as threads that share one store."""
+
+import io
+import tarfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, islice, pairwise
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, get_worker_info
+
+from varlen.loading import channel
+from varlen.loading.ranks import Ranks
+
+
+def who(batches):
+    """The samples' own numbers, which need not be their places in a stream."""
+    return [int(sample[0]) // 1000 for batch in batches for sample in batch.unpad("ids")]
+
+
+def cut(samples, sizes):
+    return [samples[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def write_parquet(folder, shards, **options):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, samples in enumerate(shards):
+        pq.write_table(pa.Table.from_pylist(samples), folder / f"{number:04}.parquet", **options)
+    return folder
+
+
+def parquet_stream(folder):
+    from datasets.io.parquet import ParquetDatasetReader  # as load_dataset does it, with no request to a hub
+
+    paths = sorted(map(str, folder.glob("*.parquet")))
+    return ParquetDatasetReader(paths, cache_dir=str(folder / "cache"), streaming=True).read()
+
+
+def write_tars(folder, shards):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, samples in enumerate(shards):
+        with tarfile.open(folder / f"{number:04}.tar", "w") as tar:
+            for at, sample in enumerate(samples):
+                np.save(data := io.BytesIO(), np.array(sample["ids"]))
+                member = tarfile.TarInfo(f"{number}-{at}.npy")
+                member.size = data.tell()
+                tar.addfile(member, io.BytesIO(data.getvalue()))
+    return folder
+
+
+def tar_stream(folder, **options):
+    import webdataset
+
+    options = {"shardshuffle": 10, "detshuffle": True, "seed": 0, "nodesplitter": webdataset.split_by_node, **options}
+    return webdataset.WebDataset(sorted(map(str, folder.glob("*.tar"))), **options).decode().rename(ids="npy")
+
+
+class Part(IterableDataset):
+    """One rank's samples, which it splits among its workers."""
+
+    def __init__(self, samples):
+        self.samples, self.read = samples, 0
+
+    def __iter__(self):
+        info = get_worker_info()
+        for sample in islice(self.samples, info.id, None, info.num_workers) if info else self.samples:
+            self.read += 1
+            yield sample
+
+
+def as_ranks(world_size, work, store=None):
+    """What `work(rank, all_reduce)` returns or raises in a thread for each rank. `all_reduce` waits for all."""
+    store, barrier = store or dist.HashStore(), threading.Barrier(world_size, timeout=60)
+
+    def run(rank):
+        try:
+            return work(rank, barrier.wait)
+        except Exception as error:
+            return error
+
+    with (
+        mock.patch.object(channel, "default_store", lambda: store),
+        mock.patch.object(channel, "_OPENED", channel.Counter()),
+        mock.patch.object(Ranks, "connected", property(lambda ranks: ranks.current().world_size > 1)),
+        ThreadPoolExecutor(world_size) as pool,
+    ):
+        return list(pool.map(run, range(world_size)))
+
+
+def trained(loader, all_reduce):
+    """A pass in which the ranks wait for each other at every batch, as under DDP."""
+    for batch in loader:
+        all_reduce()
+        yield batch

@@ -1,0 +1,138 @@
+"""One pass over a stream, a chunk of samples at a time, from its start or from a place that a state names."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from varlen._util import internals
+from varlen.loading.streams import hugging_face
+from varlen.loading.streams.copies import own_copy
+from varlen.sampling.progress import BufferMark
+
+
+class Chunk(NamedTuple):
+    """Samples that were read together.
+
+    Attributes:
+        samples: a list, or an Arrow table.
+        start: the place of the first in the stream.
+        state: the stream's own state from `skip` samples before that, if it has one.
+    """
+
+    samples: Any
+    start: int
+    state: object
+    skip: int = 0
+
+
+class StreamOwner:
+    """A stream with a state of its own has one position, which overlapping passes hand to each other.
+
+    Attributes:
+        cursor: the pass that read last.
+        fresh: the stream's state before any pass read it.
+    """
+
+    def __init__(self) -> None:
+        self.cursor: Cursor | None = None
+        self.fresh: object = None
+
+    def take_over(self, cursor: Cursor, stream: Any) -> None:
+        if self.cursor is None:
+            self.fresh = copy.deepcopy(stream.state_dict())
+        else:
+            stream.load_state_dict(copy.deepcopy(self.fresh))
+        self.cursor = cursor
+
+    def release(self, cursor: Cursor, stream: Any, rewind: bool) -> None:
+        if self.cursor is cursor:
+            self.cursor = None
+            if rewind:
+                stream.load_state_dict(self.fresh)
+
+
+class Cursor:
+    """Reads a stream from the buffer at `mark`, or from its start.
+
+    A stream with a state of its own goes straight there. Any other is read again up to there.
+
+    Args:
+        stream: a `datasets` stream must be a copy that no other pass uses.
+        whole: hide the worker from the stream, so that it does not split itself.
+        table_rows: read Arrow tables of so many rows, if the stream has them.
+    """
+
+    def __init__(
+        self, stream: Any, owner: StreamOwner, mark: BufferMark | None, *, whole: bool, table_rows: int | None
+    ) -> None:
+        self._stream, self._table_rows = stream, table_rows
+        self._is_hugging_face = hugging_face.is_hugging_face(stream)
+        self._whole = whole or self._is_hugging_face
+        if self._is_hugging_face:
+            self._stateful = hugging_face.can_resume(stream)
+        else:
+            self._stateful = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+        self._owner = owner if self._stateful and not self._is_hugging_face else None
+        self.exhausted = False
+        self._place = mark.start if mark else 0
+        if mark and mark.source is not None and self._stateful:
+            self._open(mark.source, mark.skip)
+        else:
+            self._open(None, self._place)
+
+    def read(self, count: int) -> Chunk:
+        """The next `count` samples, or the next table. Fewer come at the stream's end."""
+        if self._owner and self._owner.cursor is not self:
+            self._open(None, self._place)
+        with self._reading():
+            samples = self._next_table() if self._tables else self._next_rows(count)
+        chunk = Chunk(samples, self._place, self._state, self._skip)
+        self._place += len(samples)
+        self._state, self._skip = copy.deepcopy(self._stream.state_dict()) if self._stateful else None, 0
+        return chunk
+
+    def close(self) -> None:
+        """Leave the stream ready for a whole pass, though this one was restored or given up."""
+        if self._owner:
+            self._owner.release(self, self._stream, rewind=not self.exhausted)
+
+    def _open(self, state: object, skip: int) -> None:
+        if self._owner:
+            self._owner.take_over(self, self._stream)
+        self._state, self._skip, self._to_skip = state, 0 if state is None else skip, skip
+        with self._reading():
+            rows = self._table_rows if self._is_hugging_face else None
+            self._tables = hugging_face.tables(self._stream, rows) if rows else None
+            if state is not None:
+                self._stream.load_state_dict(copy.deepcopy(state))
+            self._rows: Iterator[object] = iter(() if self._tables else self._stream)
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return internals.worker_info_as(None) if self._whole else nullcontext()
+
+    def _next_rows(self, count: int) -> list[object]:
+        skip, self._to_skip = self._to_skip, 0
+        try:
+            samples = list(map(own_copy, islice(self._rows, skip, skip + count)))
+        except ValueError as error:
+            # WebDataset says this in a worker for which no shard is left.
+            if self._place or not (getattr(get_worker_info(), "id", 0) and str(error).startswith("No samples found")):
+                raise
+            samples = []
+        self.exhausted = len(samples) < count
+        return samples
+
+    def _next_table(self) -> Any:
+        for table in self._tables or ():
+            skip = min(self._to_skip, len(table))  # type: ignore[arg-type]
+            self._to_skip -= skip
+            if skip < len(table):  # type: ignore[arg-type]
+                return table.slice(skip)  # type: ignore[attr-defined]
+        self.exhausted = True
+        return []
