@@ -106,3 +106,77 @@ def test_transformers_predicted_picture_tokens():
     processor = AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
     assert internals.predicted_picture_tokens(processor, (40, 30)) == (13 * 64, (13, 4, 3))
     assert internals.predicted_picture_tokens(object(), (40, 30)) == (None, None)
+
+
+def test_accelerate_prepared_for_accelerate():
+    from accelerate import Accelerator
+
+    loader = type("Prepared", (DataLoader, internals.PreparedForAccelerate), {})([0])
+    assert Accelerator(cpu=True).prepare(loader) is loader
+
+
+def stream():
+    from datasets import Dataset
+
+    return Dataset.from_dict({"x": range(8)}).to_iterable_dataset(num_shards=4)
+
+
+def split(stream):
+    from datasets.distributed import split_dataset_by_node
+
+    return split_dataset_by_node(stream, 1, 2)
+
+
+def values(stream):
+    return [row["x"] for row in stream]
+
+
+def test_datasets_stream_has_stage():
+    changed = stream().shuffle(seed=0).skip(1).take(3).map(dict)
+    for kind in ("Take", "Skip", "BufferShuffled"):
+        assert internals.stream_has_stage(changed, kind) and not internals.stream_has_stage(stream(), kind)
+
+
+def test_datasets_stream_generators():
+    draws = [internals.stream_generators(stream().shuffle(seed=seed).map(dict))[0].random() for seed in (0, 0, 1)]
+    assert draws[0] == draws[1] != draws[2]
+
+
+def test_datasets_stream_split():
+    assert [internals.stream_split(each) for each in (stream(), split(stream()))] == [None, (1, 2)]
+
+
+def test_datasets_stream_counts_rows_after_split():
+    assert internals.stream_counts_rows_after_split(split(stream()).take(2))
+    assert not internals.stream_counts_rows_after_split(split(stream().take(2)))
+
+
+def test_datasets_stream_copy():
+    original = split(stream().map(dict))
+    kept, undone = (internals.stream_copy(original, keep) for keep in (True, False))
+    assert (values(kept), values(undone)) == (values(original), list(range(8)))
+    kept.set_epoch(3)
+    assert (kept.epoch, original.epoch) == (3, 0)
+
+
+def test_datasets_stream_with_shards_shuffled():
+    import numpy as np
+
+    shuffled = values(internals.stream_with_shards_shuffled(stream(), np.random.default_rng(0)))
+    assert shuffled != sorted(shuffled) == list(range(8))
+    assert shuffled[1::2] == [first + 1 for first in shuffled[::2]]
+
+
+def test_datasets_stream_every_nth():
+    assert values(internals.stream_every_nth(stream(), 3, 1)) == [1, 4, 7]
+
+
+def test_datasets_stream_has_tables():
+    assert internals.stream_has_tables(stream()) and not internals.stream_has_tables(stream().map(dict))
+
+
+def test_datasets_stream_tables():
+    first, second = stream(), stream()
+    assert next(internals.stream_tables(first, 3))["x"].to_pylist() == [0, 1, 2]
+    second.load_state_dict(first.state_dict())
+    assert [table["x"].to_pylist() for table in internals.stream_tables(second, 3)] == [[3, 4, 5], [6, 7]]
