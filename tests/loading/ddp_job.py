@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.loading.helpers import parquet_stream, tar_stream, who
 from tests.sampling.helpers import WINDOWS, Stream, recipe, small_set
-from varlen.errors import VarlenError
 from varlen.loading import build_loader
 
 SAMPLES = small_set(83)
@@ -33,7 +33,7 @@ class Training:
                 self.optimizer.zero_grad()
                 (self.model(batch["ids"] % 97)[batch["ids_mask"]] - 1).square().mean().backward()
                 self.optimizer.step()
-                self.seen.append([epoch, batch.indices])
+                self.seen.append([epoch, who([batch])])
                 yield epoch
 
     def save(self):
@@ -51,17 +51,16 @@ def unbroken_then_killed(folder, rank):
     results, checkpoints, running = {}, {}, []
     for name, loader in LOADERS.items():
         list((whole := Training(loader)).steps())
+        repeated = loader.repeated
         loader.set_epoch(0)
         running.append((broken := Training(loader)).steps())
         list(islice((epoch for epoch in running[-1] if epoch == 1), 5))
-        checkpoints[name], results[name] = broken.save(), {**whole.result(), "state": loader.state_dict()}
-    try:
-        next(iter(build_loader(recipe(batch_size=4), Stream(SAMPLES[rank::2]))))
-    except VarlenError as error:
-        results["refusal"] = str(error)
+        checkpoints[name], results[name] = (
+            broken.save(),
+            {**whole.result(), "state": loader.state_dict(), "repeated": repeated},
+        )
     (folder / f"unbroken{rank}.json").write_text(json.dumps(results))
-    if rank == 0:
-        torch.save(checkpoints, folder / "checkpoints.pt")
+    torch.save(checkpoints, folder / f"checkpoints{rank}.pt")
     dist.barrier()
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -70,7 +69,7 @@ def unbroken_then_killed(folder, rank):
 
 def resumed(folder, rank):
     results = {}
-    for name, saved in torch.load(folder / "checkpoints.pt", weights_only=True).items():
+    for name, saved in torch.load(folder / f"checkpoints{rank}.pt", weights_only=True).items():
         (training := Training(LOADERS[name])).load(saved)
         list(training.steps())
         results[name] = training.result()
@@ -79,13 +78,17 @@ def resumed(folder, rank):
 
 if __name__ == "__main__":
     # Built before there is a process group, as a script with a trainer does.
+    FOLDER = Path(sys.argv[2])
+    SHARDED = {"sharded": True, "buffer_size": 8, "num_workers": 2, "multiprocessing_context": "fork"}
     LOADERS = {
         # A fork server's worker would outlive a killed rank, and keep its output open.
         "budget": build_loader(recipe(WINDOWS, max_tokens=48), SAMPLES, num_workers=1, multiprocessing_context="fork"),
         "packed": build_loader(recipe(WINDOWS, pack=24, batch_size=2), SAMPLES),
         "stream": build_loader(recipe(WINDOWS, max_tokens=48), Stream(SAMPLES), buffer_size=20),
+        "parquet": build_loader(recipe(WINDOWS, max_tokens=48), parquet_stream(FOLDER / "parquet"), **SHARDED),
+        "tars": build_loader(recipe(WINDOWS, pack=24, batch_size=2), tar_stream(FOLDER / "tars"), **SHARDED),
     }
     dist.init_process_group("gloo")
-    {"first": unbroken_then_killed, "second": resumed}[sys.argv[1]](Path(sys.argv[2]), dist.get_rank())
+    {"first": unbroken_then_killed, "second": resumed}[sys.argv[1]](FOLDER, dist.get_rank())
     dist.barrier()
     dist.destroy_process_group()

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
+from tests.sampling.helpers import Stream
 from varlen.loading import channel
 from varlen.loading.ranks import Ranks
 
@@ -70,6 +71,22 @@ class Part(IterableDataset):
         for sample in islice(self.samples, info.id, None, info.num_workers) if info else self.samples:
             self.read += 1
             yield sample
+
+
+class Resumable(Stream):
+    at = 0
+
+    def __iter__(self):
+        while self.at < len(self.samples):
+            self.at, self.read = self.at + 1, self.read + 1
+            yield self.samples[self.at - 1]
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
 
 
 def as_ranks(world_size, work, store=None):

@@ -157,7 +157,7 @@ def test_a_rank_whose_read_fails_tells_those_that_would_wait():
         return list(sharded(CFG, Part(failing(SAMPLES[:30]) if rank else SAMPLES[30:38]), rank, 2))
 
     waiting, failed = as_ranks(2, work)
-    assert (type(failed), failed.__notes__) == (OSError, ["varlen: in the part of the stream of rank 1, worker 0"])
+    assert type(failed) is OSError and "rank 1, worker 0" in failed.__notes__[-1]
     assert "rank 1 cannot go on with the stream: OSError: the disk is gone" in str(waiting)
 
 

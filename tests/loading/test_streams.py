@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import warnings
 from itertools import islice
 
 import datasets
@@ -10,12 +11,14 @@ import pytest
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import get_worker_info
 
+from tests.loading.helpers import Resumable, who
 from tests.sampling.helpers import (
     WINDOWS,
     Stream,
     contents,
     flat,
     in_step_order,
+    long_tailed,
     numbered,
     recipe,
     small_set,
@@ -34,22 +37,6 @@ class SplitAmongWorkers(Stream):
         return islice(self.samples, info.id, None, info.num_workers) if info else iter(self.samples)
 
 
-class Resumable(Stream):
-    at = 0
-
-    def __iter__(self):
-        while self.at < len(self.samples):
-            self.at, self.read = self.at + 1, self.read + 1
-            yield self.samples[self.at - 1]
-        self.at = 0
-
-    def state_dict(self):
-        return {"at": self.at}
-
-    def load_state_dict(self, state):
-        self.at = state["at"]
-
-
 class Lagging(Resumable):
     def state_dict(self):
         return {"at": max(self.at - 1, 0)}
@@ -61,11 +48,6 @@ def on_ranks(cfg, source, world_size, state=None, **options):
     for loader in loaders if state else ():
         loader.load_state_dict(through_json(state))
     return loaders
-
-
-def who(batches):
-    """The samples' own numbers, which need not be their places in a shuffled stream."""
-    return [int(sample[0]) // 1000 for batch in batches for sample in batch.unpad("ids")]
 
 
 def epoch_of(loaders, steps=None):
@@ -225,3 +207,42 @@ def test_a_hugging_face_stream_that_is_already_split_is_sharded_once(files):
     assert sorted(who(epoch_of(loaders))) == list(range(101))
     with pytest.raises(VarlenError, match="already split among 2 nodes"):
         epoch_of(on_ranks(CFG, parts[0], 3))
+
+
+def test_take_after_a_split_is_not_undone(files):
+    part = split_dataset_by_node(streamed(files), 0, 2).take(10)
+    with pytest.raises(VarlenError, match=r"take or skip after split_dataset_by_node.*sharded=True"):
+        next(iter(build_loader(CFG, part, rank=0, world_size=2)))
+
+
+def test_a_stream_that_is_read_eight_times_says_once_that_it_can_be_sharded():
+    for world_size, workers, warned in [(7, 0, 0), (8, 0, 1), (4, 2, 1)]:
+        loader = build_loader(CFG, Stream(SAMPLES), rank=0, world_size=world_size, num_workers=workers)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            list(loader), list(loader)
+        assert sum("8 times" in str(each.message) and "sharded=True" in str(each.message) for each in caught) == warned
+
+
+def endless(most):
+    ids = np.ones(most, dtype=np.int32)
+    ids.flags.writeable = False
+    return Stream({"ids": ids[:length]} for length in itertools.cycle(long_tailed(100_003, most=most).tolist()))
+
+
+@pytest.mark.filterwarnings("ignore:.*sharded=True")
+@pytest.mark.parametrize(("pack", "world_size"), [(131_072, 64), (131_072, 1), (8192, 64)])
+def test_the_buffer_follows_a_packed_budget_and_the_ranks(pack, world_size):
+    cfg = recipe(pack=pack, batch_size=1)
+    running, resumed = (build_loader(cfg, endless(1024), rank=0, world_size=world_size) for _ in range(2))
+    list(islice(batches := iter(running), 12 if world_size == 1 else 5))
+    assert running.state_dict()["buffer"]["start"] > 0
+    assert running.stats().fields["ids"].padding_rate < 0.005
+    resumed.load_state_dict(through_json(running.state_dict()))
+    assert [batch.indices for batch in islice(resumed, 3)] == [batch.indices for batch in islice(batches, 3)]
+
+
+@pytest.mark.filterwarnings("ignore:.*sharded=True")
+def test_the_buffer_follows_max_tokens_and_the_ranks():
+    loader = build_loader(recipe(max_tokens=65_536), endless(1024), rank=0, world_size=64)
+    assert np.mean([batch["ids"].numel() for batch in islice(loader, 10)]) > 0.7 * 65_536

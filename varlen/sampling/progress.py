@@ -108,7 +108,8 @@ class Progress:
         finally:
             if this in self._running:
                 self._running.remove(this)
-                self.now = self._furthest(this).now
+                if self.now is this.now:
+                    self.now = self._furthest(this).now
 
     def advance(self, this: Pass, position: Position) -> None:
         """Note that a pass has handed over the batch before `position`."""

@@ -8,9 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any, NamedTuple
 
-from torch.utils.data import get_worker_info
-
 from varlen._util import internals
+from varlen.loading.failures import add_note
 from varlen.loading.streams import hugging_face
 from varlen.loading.streams.copies import own_copy
 from varlen.sampling.progress import BufferMark
@@ -65,11 +64,19 @@ class Cursor:
     Args:
         stream: a `datasets` stream must be a copy that no other pass uses.
         whole: hide the worker from the stream, so that it does not split itself.
+        may_be_empty: there are other readers, so that this one may have no samples.
         table_rows: read Arrow tables of so many rows, if the stream has them.
     """
 
     def __init__(
-        self, stream: Any, owner: StreamOwner, mark: BufferMark | None, *, whole: bool, table_rows: int | None
+        self,
+        stream: Any,
+        owner: StreamOwner,
+        mark: BufferMark | None,
+        *,
+        whole: bool,
+        table_rows: int | None,
+        may_be_empty: bool = False,
     ) -> None:
         self._stream, self._table_rows = stream, table_rows
         self._is_hugging_face = hugging_face.is_hugging_face(stream)
@@ -79,6 +86,7 @@ class Cursor:
         else:
             self._stateful = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
         self._owner = owner if self._stateful and not self._is_hugging_face else None
+        self._may_be_empty = may_be_empty
         self.exhausted = False
         self._place = mark.start if mark else 0
         if mark and mark.source is not None and self._stateful:
@@ -118,13 +126,14 @@ class Cursor:
 
     def _next_rows(self, count: int) -> list[object]:
         skip, self._to_skip = self._to_skip, 0
+        samples: list[object] = []
         try:
-            samples = list(map(own_copy, islice(self._rows, skip, skip + count)))
-        except ValueError as error:
-            # WebDataset says this in a worker for which no shard is left.
-            if self._place or not (getattr(get_worker_info(), "id", 0) and str(error).startswith("No samples found")):
+            samples.extend(map(own_copy, islice(self._rows, skip, skip + count)))
+        except Exception as error:
+            # WebDataset says this in a reader for which no shard is left.
+            if not (self._may_be_empty and self._place == 0 and str(error).startswith("No samples found")):
+                add_note(error, f"varlen: while reading sample {self._place + len(samples)} of the stream")
                 raise
-            samples = []
         self.exhausted = len(samples) < count
         return samples
 

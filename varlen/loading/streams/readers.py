@@ -122,7 +122,14 @@ class ShardedJob(StreamJob[ReaderTask, ReaderBatch | None, ReaderBatch]):
             return
 
         def open_at(mark: BufferMark | None) -> Cursor:
-            return Cursor(self._part(reader, epoch), self._owner, mark, whole=False, table_rows=None)
+            return Cursor(
+                self._part(reader, epoch),
+                self._owner,
+                mark,
+                whole=False,
+                table_rows=None,
+                may_be_empty=reader.total > 1,
+            )
 
         sizer = BufferSizer(self.pipeline.recipe.batching, spec.buffer_size, spec.follows_budget, 1)
         buffering = Buffering(self.pipeline, sizer, epoch, spec.version, reader.number, reader.total)
