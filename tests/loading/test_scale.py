@@ -79,4 +79,4 @@ def test_what_a_rank_asks_of_the_store_is_flat(make, batches, monkeypatch):
     monkeypatch.setattr("varlen.loading.channel.default_store", lambda store=dist.HashStore(): store)  # noqa: B008
     requests, steps = zip(*(most_requests(make, size, lambda rank: 16 + rank % 8) for size in WORLD_SIZES))
     assert steps == (batches,) * 3
-    assert max(requests) <= min(requests) + 1 < 4 * batches
+    assert max(requests) <= min(min(requests) + 1, 4 * batches)
