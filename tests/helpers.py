@@ -26,3 +26,8 @@ def rows(path):
 
 def lists(batch, key="x"):
     return [sample.tolist() for sample in batch.unpad(key)]
+
+
+def assert_names(error, *facts):
+    """The message has each of these facts, in whatever words stand around them."""
+    assert [fact for fact in facts if fact not in str(error)] == [], str(error)

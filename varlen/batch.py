@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from varlen.errors import VarlenError, nearest
-from varlen.io.source import Steps
-from varlen.layout.place import Placement
-from varlen.layout.planes import Box
+from varlen.errors import VarlenError, brief, nearest
+from varlen.layout.contents import Contents, FieldLayout, StepAxis
+from varlen.layout.marks import step_numbers
 
 
 class LostError(VarlenError, AttributeError):
     """The batch does not know what was asked. Frameworks probe batches with `hasattr`, which this satisfies."""
-
-
-class Spot(NamedTuple):
-    """Where one sequence field's samples lie, and what they were cut from."""
-
-    place: Placement
-    boxes: list[Box] | None
-    before: list[int]
-    cuts: dict[int, Steps]
-
-
-Keys = dict[str, tuple[str, int, bool]]
-"""For each output with a step axis: its field, that axis, and whether it has the field's plane."""
 
 
 class Batch(dict[str, Any]):
@@ -39,46 +25,58 @@ class Batch(dict[str, Any]):
     says so when asked for more.
     """
 
-    _kept: Sequence[int]
-    _indices: Sequence[int] | None  # of all the samples given
-    _spots: dict[str, tuple[Any, ...]]  # each a `Spot`, which is quicker to make and to send as a plain tuple
-    _keys: Keys
+    _contents: Contents | None = None
 
-    def _known(self, what: str) -> None:
-        if "_kept" not in self.__dict__:
-            raise LostError(
-                f"{what} is lost: this Batch was rebuilt from its keys, as training frameworks do. Ask the "
-                "collator's own batch, or carry what you need as an output or a meta field"
-            )
+    def __init__(
+        self,
+        outputs: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+        contents: Contents | None = None,
+        /,
+        **more: object,
+    ) -> None:
+        dict.__init__(self, outputs, **more)
+        self._contents = contents
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._contents = state.get("_contents")
+        if "_kept" in state:  # as 0.1.0 pickled it
+            fields = {name: FieldLayout(*layout) for name, layout in state["_spots"].items()}
+            axes = {key: StepAxis(*axis) for key, axis in state["_keys"].items()}
+            self._contents = Contents(state["_kept"], state["_indices"], fields, axes, given=None)
 
     @property
     def kept(self) -> list[int]:
-        """The positions, in the list given to the collator, of the samples that the batch holds."""
-        self._known("kept")
-        return list(self._kept)
+        """The positions, in the list given to the collator, of the samples that the batch holds.
+
+        Where a field splits, this and `indices` have an entry for each piece, and `size` counts pieces.
+        """
+        return list(contents_of(self, "kept").kept)
 
     @property
     def indices(self) -> list[int] | None:
         """Their indices in the data set under `build_loader`; None from a plain collator, which is not told."""
-        self._known("indices")
-        return None if self._indices is None else [int(self._indices[at]) for at in self._kept]
+        contents = contents_of(self, "indices")
+        return None if contents.indices is None else [int(contents.indices[at]) for at in contents.kept]
 
     @property
     def size(self) -> int:
         """The number of samples, which in a packed batch is not the number of rows."""
-        self._known("size")
-        return len(self._kept)
+        return len(contents_of(self, "size").kept)
 
     def _with(self, change: Callable[[Tensor], Tensor]) -> Batch:
-        batch = Batch({key: change(value) if isinstance(value, Tensor) else value for key, value in self.items()})
-        batch.__dict__.update(self.__dict__)
-        return batch
+        outputs = {key: change(value) if isinstance(value, Tensor) else value for key, value in self.items()}
+        return Batch(outputs, self._contents)
 
     def copy(self) -> Batch:
         """A shallow copy that still knows its samples."""
         return self._with(lambda tensor: tensor)
 
-    def to(self, device: Any = None, dtype: torch.dtype | None = None, non_blocking: bool = False) -> Batch:
+    def to(
+        self,
+        device: torch.device | torch.dtype | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> Batch:
         """A batch with every tensor on `device`. A `dtype` applies to the float tensors alone, as in a module."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
@@ -106,29 +104,45 @@ class Batch(dict[str, Any]):
                 raise VarlenError(f"the batch has no key {key!r}, only {', '.join(self)}.{nearest(key, self)}")
         return tuple(self[key] for key in keys or self)
 
-    def _spot(self, key: str, what: str) -> Spot:
-        self._known(what)
-        if key not in self._keys:
-            raise VarlenError(
-                f"{what}: {key!r} has no steps. The keys that do: {', '.join(self._keys)}.{nearest(key, self._keys)}"
-            )
-        return Spot(*self._spots[self._keys[key][0]])
-
-    def unpad(self, field: str) -> list[Tensor]:
+    def unpad(self, field: str | Tensor, like: str | None = None) -> list[Tensor]:
         """A view for each sample, varying axis first: the inverse of padding and packing.
 
-        `field` may also be an extra with a value for each step, such as the targets.
+        `field` is a field, or an extra with a value for each step, such as the targets. It may also be a tensor,
+        such as a model's output, whose rows and steps lie as those of the key `like` do.
         """
-        place, boxes, _, _ = self._spot(field, "unpad")
-        _, axis, has_plane = self._keys[field]
-        grid = self[field].movedim(axis, 1)
+        if isinstance(field, str) == (like is not None):
+            raise VarlenError('unpad takes a key, as in unpad("ids"), or values and a key: unpad(logits, like="ids")')
+        key = field if isinstance(field, str) else str(like)
+        layout, axis = layout_of(self, key, "unpad"), contents_of(self, "unpad").axes[key]
+        grid = self[key].movedim(axis.axis, 1) if isinstance(field, str) else self._shaped_like(field, key, axis)
+        place = layout.place
         samples = [grid[row, start : start + size] for (row, start), size in zip(place.slots(), place.sizes)]
-        return [sample[box.target] for sample, box in zip(samples, boxes)] if boxes and has_plane else samples
+        if not (layout.boxes and axis.has_plane and grid.ndim > 3):
+            return samples
+        return [sample[box.target] for sample, box in zip(samples, layout.boxes)]
+
+    def _shaped_like(self, values: object, key: str, axis: StepAxis) -> Tensor:
+        """`values` as `[rows, width, ...]`. Their steps are on the same axis as those of `key`, or on axis 1."""
+        if not isinstance(values, Tensor | np.ndarray):
+            raise VarlenError(f"found {brief(values)}; expected a tensor with a value for each step of {key!r}")
+        tensor, layout, own = torch.as_tensor(values), layout_of(self, key, "unpad"), self[key]
+        rows_and_steps = (layout.place.rows, layout.place.width)
+        plane = own.movedim(axis.axis, 1).shape[-2:] if layout.boxes and axis.has_plane else ()
+        # A network puts its channels where it likes: before the steps as a convolution does, or after them.
+        for steps in (axis.axis, 1, -1 - len(plane)) if plane else (axis.axis, 1):
+            if tensor.ndim > 1 and -tensor.ndim <= steps < tensor.ndim:
+                grid = tensor.movedim(steps, 1)
+                if grid.shape[:2] == rows_and_steps and (not plane or grid.ndim < 4 or grid.shape[-2:] == plane):
+                    return grid
+        raise VarlenError(
+            f"the values have the shape {list(tensor.shape)}, and {key!r} has {list(own.shape)}: {rows_and_steps[0]} "
+            f"rows of {rows_and_steps[1]} steps. Pass a value for each of its steps, padding included"
+        )
 
     def nested(self, field: str) -> Tensor:
         """The samples as a jagged nested tensor. Only their steps are jagged, so planes stay padded."""
-        place = self._spot(field, "nested").place
-        grid = self[field].movedim(self._keys[field][1], 1)
+        place = layout_of(self, field, "nested").place
+        grid = self[field].movedim(contents_of(self, "nested").axes[field].axis, 1)
         values = grid[torch.from_numpy(place.take_mask()).to(grid.device)]
         offsets = torch.from_numpy(place.offsets()).to(grid.device)
         sizes = {"min_seqlen": min(place.sizes, default=0), "max_seqlen": max(place.sizes, default=0)}
@@ -136,10 +150,26 @@ class Batch(dict[str, Any]):
 
     def steps(self, field: str) -> list[tuple[int, np.ndarray]]:
         """For each sample, how many steps it had before the policy, and which were kept. Special tokens count."""
-        _, _, before, cuts = self._spot(field, "steps")
-        return [(length, np.arange(length)[cuts.get(at, slice(None))]) for at, length in enumerate(before)]
+        layout = layout_of(self, field, "steps")
+        return [(length, step_numbers(layout.cuts.get(at), length).copy()) for at, length in enumerate(layout.lengths)]
 
 
-def spot_of(batch: Batch, field: str) -> Spot:
-    """For varlen's own commands: where a sequence field's samples lie."""
-    return batch._spot(field, "its layout")
+def contents_of(batch: Batch, purpose: str) -> Contents:
+    """What the batch knows of its samples, or an error that says that `purpose` cannot be served."""
+    if (contents := getattr(batch, "_contents", None)) is None:
+        raise LostError(
+            f"{purpose} is lost: this Batch was rebuilt from its keys, as training frameworks do. Ask the "
+            "collator's own batch, or carry what you need as an output or a meta field"
+        )
+    return contents
+
+
+def layout_of(batch: Batch, key: str, purpose: str = "its layout") -> FieldLayout:
+    """Where the samples of an output with steps lie."""
+    contents = contents_of(batch, purpose)
+    if key not in contents.axes:
+        raise VarlenError(
+            f"{purpose}: {key!r} has no steps. The keys that do: {', '.join(contents.axes)}."
+            f"{nearest(key, contents.axes)}"
+        )
+    return contents.fields[contents.axes[key].field]

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from varlen.batch import Batch
-from varlen.collate.lanes import Root, Transforms
+from varlen.collate.compiling import Augments, Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.collate.stats import Stats
 from varlen.errors import VarlenError
@@ -20,7 +19,7 @@ class Collator:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
 
-    def __call__(self, samples: Iterable[Any]) -> Batch:
+    def __call__(self, samples: Iterable[object]) -> Batch:
         if type(samples) is not list:
             if isinstance(samples, Mapping | str | bytes) or not isinstance(samples, Iterable):
                 raise VarlenError(
@@ -49,9 +48,11 @@ class Collator:
 def build_collator(
     cfg: Config,
     *,
-    tokenizer: Any = None,
+    tokenizer: object = None,
+    processor: object = None,
     root: Root | None = None,
     transforms: Transforms | None = None,
+    augment: Augments | None = None,
     train: bool = True,
 ) -> Collator:
     """Compile a recipe into a `collate_fn`.
@@ -59,10 +60,14 @@ def build_collator(
     Args:
         cfg: a YAML file's path, a shipped recipe's name, a dict, a `DictConfig` or a `Recipe`.
         tokenizer: a ready tokenizer to use instead of the recipe's, or a dict of them by field.
+        processor: a ready transformers processor, or a dict of them by field.
         root: where relative media paths start.
         transforms: by field, a callable that gets a copy of its NumPy array, varying axis first,
             after reading and before the policy.
+        augment: by field, a callable `f(array, rng)` that changes a copy of the kept steps, in training only.
         train: false for evaluation. Windows become centre crops, token masking is fixed for each sample,
             and a sample that is too long is an error unless `policy: reject` is written out.
     """
-    return Collator(Pipeline(load_recipe(cfg), tokenizer, root, transforms, train))
+    return Collator(
+        Pipeline(load_recipe(cfg), tokenizer, root, transforms, train, processor=processor, augment=augment)
+    )

@@ -87,13 +87,13 @@ def test_masking_may_use_every_id_that_the_dtype_holds():
 
 @pytest.mark.parametrize("form", [list, np.array, torch.tensor])
 def test_empty_samples_keep_a_column_in_bulk(monkeypatch, form):
-    monkeypatch.delattr(fill.Writer, "_singly")
+    monkeypatch.delattr(fill.ArrayWriter, "_singly")
     assert one()([form([2**53 + 1, 2]), [], form([3])])["x"].tolist() == [[2**53 + 1, 2], [0, 0], [3, 0]]
 
 
 @pytest.mark.parametrize("dtypes", [("int64", "int64"), ("int32", "uint8")])
 def test_arrays_of_ids_stay_in_bulk_whatever_their_dtypes(monkeypatch, dtypes):
-    monkeypatch.delattr(fill.Writer, "_singly")
+    monkeypatch.delattr(fill.ArrayWriter, "_singly")
     assert one()([np.array([1, 2], each) for each in dtypes])["x"].tolist() == [[1, 2], [1, 2]]
 
 

@@ -38,9 +38,9 @@ def test_like_containers_go_in_bulk_and_equal_the_slow_way(monkeypatch, layout, 
     samples = [FORMS[form]((9 * rng.random((n, *step))).astype(given)) for n in (3, 1, 5, 1, 6)]
     collate = one("array", dtype=dtype, finite=True, **LAYOUTS[layout])
     with monkeypatch.context() as patch:
-        patch.setattr(fill.Writer, "_in_bulk", lambda *arguments: None)
+        patch.setattr(fill.ArrayWriter, "_in_bulk", lambda *arguments: None)
         slow = collate(samples)
-    monkeypatch.delattr(fill.Writer, "_singly")
+    monkeypatch.delattr(fill.ArrayWriter, "_singly")
     quick = collate(samples)
     assert all(torch.equal(quick[key], slow[key]) and quick[key].dtype == slow[key].dtype for key in slow)
 

@@ -14,12 +14,16 @@ import varlen
 from varlen.cli import main
 from varlen.errors import REASONS
 from varlen.recipe import schema
-from varlen.recipe.parsing import options
+from varlen.recipe.keys import Each
+from varlen.recipe.options import options
+from varlen.recipe.parsing import field_options
+from varlen.recipe.registry import KINDS
 from varlen.recipe.shipped import shipped_names
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+BUILT_IN = ("text", "audio", "image", "array", "sequence_label", "label", "meta")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
@@ -55,13 +59,18 @@ def test_links_lead_somewhere(page):
 
 def dotted_keys(cls, prefix=""):
     """Every key that a recipe may write, with its option; a field's keys stand without `fields.NAME.`."""
-    for key, option in options(cls).items():
+    known = options(cls)
+    if cls is schema.Field:
+        known = {key: option for name in BUILT_IN for key, option in field_options(KINDS[name]).items()}
+    for key, option in known.items():
         yield prefix + key, option
         for inner in sections(option.hint):
             yield from dotted_keys(inner, "" if inner is schema.Field else f"{prefix}{key}.")
 
 
 def sections(hint):
+    if hint is Each:  # it stands for a key, wherever there is one
+        return []
     return [hint] if dataclasses.is_dataclass(hint) else [inner for each in get_args(hint) for inner in sections(each)]
 
 

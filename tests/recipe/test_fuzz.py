@@ -2,21 +2,20 @@
 
 import contextlib
 import copy
-import dataclasses
 import os
 import random
 
 import pytest
 
 import varlen
+from tests.project.test_docs import dotted_keys
 from varlen.recipe import schema
-from varlen.recipe.parsing import options
 from varlen.recipe.shipped import shipped_names, shipped_text
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1500"))
 PIECES = [*"{}[]:,&*!|>'\"%@`#-?\\\n\t \0.", "${", "${.}", "${fields}", "${..kind}", "<<: ", "&a ", "*a", "???", "---"]
 PIECES += ["\ue0000\ue001", "\\U99999999", "9" * 5000, "1e999", ".nan", "\ufeff", "\x85", "- ", "null", "%YAML 9.9\n"]
-KEYS = sorted({key for cls in vars(schema).values() if dataclasses.is_dataclass(cls) for key in options(cls)})
+KEYS = sorted({"each", *(key.rpartition(".")[2] for key, _ in dotted_keys(schema.Recipe))})
 VALUES = [None, True, False, 0, 1, 2, -1, 7, 2**70, 10**400, 0.5, float("nan"), float("inf"), "", [], {}, [1, 2], [[]]]
 VALUES += "text audio image array label meta sequence_label noise outlier window subsample flat max left".split()  # noqa: SIM905
 VALUES += ["huggingface", "masked", "input_ids", "audio", ["a", "b"], {"mask": "m"}, "${seed}", "\ud800", b"x", {1: 2}]

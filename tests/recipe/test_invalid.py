@@ -76,7 +76,7 @@ FIELDS = [
     ({"kind": "text", "outputs": {"mask": "x"}}, "outputs", "collides"),
     ({"kind": "text", "outputs": {"mask": "x_lengths"}}, "outputs", "collides"),
     ({"kind": "text", "outputs": {"targets": "y"}}, "outputs.targets", "objective"),
-    ({"kind": "text", "outputs": {"cu_seqlens": "c"}}, "outputs.cu_seqlens", "flat"),
+    ({"kind": "text", "outputs": {"cu_seqlens": "c"}}, "outputs.cu_seqlens", "batching.pack"),
     ({"kind": "text", "outputs": {"token_types": "t"}}, "outputs.token_types", "pair"),
     ({"kind": "array", "outputs": {"pixel_mask": "p"}}, "outputs.pixel_mask", "image"),
     ({"kind": "sequence_label", "outputs": {"decoder_inputs": "d"}}, "outputs.decoder_inputs", "decoder_start"),

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from varlen.errors import SampleError, brief
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_array(value: object) -> np.ndarray:
     """The value as a numeric array, which may share its memory."""
     if isinstance(value, torch.Tensor):
         return _from_tensor(value)
-    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+    if type(value) is not np.ndarray and _has_gaps(value):
+        raise SampleError(
+            f"found {brief(value)}, in which some values are masked or null. Fill them in, or leave those steps out",
+            "wrong_type",
+        )
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor | np.ma.MaskedArray):
         value = [as_array(item) for item in value]
     try:
         array = np.asarray(value)
@@ -25,6 +28,8 @@ def as_array(value: Any) -> np.ndarray:
             f"found {brief(value)}, whose steps differ in size; only the first axis of a list may vary",
             "wrong_shape",
         ) from None
+    if array.dtype == np.float64 and isinstance(value, list | tuple) and np.abs(array).max(initial=0) >= 2**53:
+        return _without_rounding(value, array)
     if array.dtype.kind in "biuf":
         return array
     if array.size == 0:
@@ -36,6 +41,25 @@ def as_array(value: Any) -> np.ndarray:
         "Text needs a tokenizer, and names need classes",
         "wrong_type",
     )
+
+
+def _has_gaps(value: object) -> bool:
+    """Whether a masked array, or an Arrow array, lacks values that NumPy would make up."""
+    if isinstance(value, np.ma.MaskedArray):
+        return bool(np.ma.is_masked(value))
+    nulls = getattr(value, "null_count", 0)
+    return bool(nulls() if callable(nulls) else nulls)
+
+
+def _without_rounding(given: list[object] | tuple[object, ...], floats: np.ndarray) -> np.ndarray:
+    """NumPy makes floats of all numbers where one is a float, which rounds large integers. Whole ones stay exact."""
+    items = np.array(given, dtype=object)
+    if not (floats == np.floor(floats)).all() or np.abs(floats).max() > 2**63:
+        return floats
+    try:
+        return np.array([int(item) for item in items.flat], dtype=np.int64).reshape(floats.shape)
+    except OverflowError:
+        return floats
 
 
 def _from_tensor(tensor: torch.Tensor) -> np.ndarray:
@@ -71,7 +95,7 @@ def copy_exactly(target: np.ndarray, values: np.ndarray) -> None:
         )
 
 
-def cast_exactly(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+def cast_exactly(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`values` in `dtype`, by the rule of `copy_exactly`; they themselves if they have it already."""
     if values.dtype == dtype:
         return values
@@ -80,6 +104,6 @@ def cast_exactly(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     return cast
 
 
-def storage_dtype(name: str | None) -> np.dtype[Any]:
+def storage_dtype(name: str | None) -> np.dtype:
     """The NumPy dtype in which a field is filled. NumPy has no bfloat16, which is made from float32 at the end."""
     return np.dtype("float32" if name == "bfloat16" else name or object)

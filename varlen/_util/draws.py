@@ -64,3 +64,30 @@ class Draws:
             # The worker's own seed keeps workers apart even if the user has seeded them alike.
             self._epoch = int(torch.randint(2**62, (), device="cpu")) ^ getattr(get_worker_info(), "seed", 0)
         return _stream(self._seed, field, int(self._epoch))
+
+
+class RowKeys:
+    """The random key of each row of one field group.
+
+    Args:
+        positions: each row's sample, as its place in the list that the collator was given.
+        numbers: each row's number among its sample's pieces or alternatives. Row 0 has the sample's own key.
+    """
+
+    __slots__ = ("_draws", "_field", "_numbers", "_positions")
+
+    def __init__(self, draws: Draws, field: str, positions: Sequence[int], numbers: Sequence[int] | None) -> None:
+        self._draws, self._field, self._positions, self._numbers = draws, field, positions, numbers
+
+    def one(self, row: int) -> int:
+        key = self._draws.key(self._field, self._positions[row])
+        return mix(key ^ _BITS, self._numbers[row]) if self._numbers and self._numbers[row] else key
+
+    def all(self) -> np.ndarray:
+        if self._numbers:
+            return np.array([self.one(row) for row in range(len(self._positions))], dtype=np.uint64)
+        return self._draws.keys(self._field, self._positions)
+
+    def fixed(self) -> int:
+        """A key that depends on the seed and the group alone."""
+        return self._draws.fixed(self._field)

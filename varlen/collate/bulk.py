@@ -1,6 +1,6 @@
 """A column of like containers, copied in a few calls that also check it.
 
-These are shortcuts for `Writer`. Each raises one of `UNFIT` for whatever it is not sure of, and
+These are shortcuts for `ArrayWriter`. Each raises one of `UNFIT` for whatever it is not sure of, and
 the writer then goes sample by sample, which either succeeds or names the fault.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -41,7 +41,7 @@ class _Packers(dict[int, Callable[..., bytes]]):
 _INTEGERS, _FLOATS = _Packers("q"), _Packers("d")
 
 
-def scatter(values: list[Any], form: type, place: Placement, out: np.ndarray) -> None:
+def scatter(values: Sequence[Any], form: type, place: Placement, out: np.ndarray) -> None:
     """Write sequences of single numbers into a grid that holds padding."""
     if form is list:
         if type(next(filter(None, values))[0]) not in (int, float, bool):  # `struct` takes a row of one for a number
@@ -62,7 +62,7 @@ def scatter(values: list[Any], form: type, place: Placement, out: np.ndarray) ->
         except (ValueError, NotImplementedError):
             flat = _joined_arrays(values, out.dtype)
     else:
-        joined = torch.cat(values)
+        joined = torch.cat(list(values))
         if joined.dtype is not _TORCH_DTYPES.get(out.dtype):  # else promotion has changed no value that matters
             _one_dtype(values)
         flat = joined.numpy()
@@ -71,14 +71,14 @@ def scatter(values: list[Any], form: type, place: Placement, out: np.ndarray) ->
     out.ravel()[place.mask.ravel()] = cast_exactly(flat, out.dtype)
 
 
-def _joined_arrays(arrays: list[np.ndarray], dtype: np.dtype[Any]) -> np.ndarray:
+def _joined_arrays(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     try:
         return np.concatenate(arrays, dtype=dtype, casting="safe")
     except TypeError:
         return np.concatenate(arrays, dtype=arrays[0].dtype, casting="equiv")
 
 
-def interleave(values: list[Any], form: type, place: Placement, out: np.ndarray, pad: float) -> None:
+def interleave(values: Sequence[Any], form: type, place: Placement, out: np.ndarray, pad: float) -> None:
     """Fill `out` in one concatenation of the samples with views of one block of padding."""
     steps = out.reshape(-1, *out.shape[2:])
     views = _pad_views(form, out.shape[2:], out.dtype, pad, place.width.bit_length())
@@ -98,7 +98,7 @@ def interleave(values: list[Any], form: type, place: Placement, out: np.ndarray,
     torch.cat(pieces, out=target)
 
 
-def _one_dtype(tensors: list[torch.Tensor]) -> torch.dtype:
+def _one_dtype(tensors: Sequence[torch.Tensor]) -> torch.dtype:
     [dtype] = set(map(_DTYPE, tensors))
     return dtype
 
@@ -117,6 +117,6 @@ class _PadViews(dict[int, Any]):
 
 
 @functools.lru_cache(maxsize=16)
-def _pad_views(form: type, step: tuple[int, ...], dtype: np.dtype[Any], pad: float, bits: int) -> _PadViews:
+def _pad_views(form: type, step: tuple[int, ...], dtype: np.dtype, pad: float, bits: int) -> _PadViews:
     block = np.full((1 << bits, *step), pad, dtype)
     return _PadViews(block if form is np.ndarray else torch.from_numpy(block))

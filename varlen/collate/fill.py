@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -12,13 +13,14 @@ import torch
 
 from varlen._util.arrays import as_array, cast_exactly, copy_exactly, storage_dtype
 from varlen.collate import bulk
+from varlen.collate.gather import SpreadValues
 from varlen.collate.memory import Allocator
-from varlen.collate.taking import Spread
+from varlen.collate.result import FieldResult
 from varlen.errors import SampleError, VarlenError
 from varlen.io.source import Source
 from varlen.kinds.base import CONTAINERS, Kind
-from varlen.kinds.reader import common_type
-from varlen.layout.columns import Faults, each
+from varlen.kinds.lookup import common_type
+from varlen.layout.columns import Faults, try_each
 from varlen.layout.place import Placement
 from varlen.layout.planes import Box, Planes, check_planes
 
@@ -33,18 +35,7 @@ class BadSamples(Exception):
         self.faults = faults
 
 
-class Filled:
-    """A field's output, the same memory seen as `[rows, width, ...]`, and for images each sample's plane in it."""
-
-    __slots__ = ("boxes", "grid", "out")
-
-    def __init__(self, out: np.ndarray, grid: np.ndarray, boxes: list[Box] | None = None) -> None:
-        self.out = out
-        self.grid = grid
-        self.boxes = boxes
-
-
-class Writer:
+class ArrayWriter:
     """Writes values of `kind` in its field's dtype, or as `targets`: int64, padded with -100, time second."""
 
     def __init__(self, kind: Kind, targets: bool = False) -> None:
@@ -54,19 +45,22 @@ class Writer:
         self._dtype = storage_dtype("int64" if targets else field.dtype)
         self._pad = -100 if targets else kind.pad
         self._out_axis = 1 if targets else field.out_axis
+        self._vocab_size = kind.id_limit
         self._ranks = kind.ranks
         self._step = kind.step if field.shape is None else field.shape
-        self._planes = Planes(field.crop_or_pad) if "crop_or_pad" in kind.accepts else None
+        self._planes = Planes(kind.fixed_plane) if kind.spatial_axes else None
         self._finite = field.finite and self._dtype.kind == "f"
-        self._checks = self._finite or field.vocab_size is not None or field.dtype == "bfloat16"
+        self._checks = self._finite or kind.id_limit is not None or field.dtype == "bfloat16"
         # A label may hold the id that losses ignore, and a text may not.
-        self._ignored = kind.pad if field.follows or "targets" not in kind.accepts else None
+        self._ignored = kind.pad if field.follows or kind.holds_labels else None
         self._bulk = self._out_axis == 1 and self._planes is None
 
-    def write(self, values: list[Any], place: Placement, whole: bool = True, like: Filled | None = None) -> Filled:
+    def write(
+        self, values: Sequence[Any], place: Placement, whole: bool = True, like: FieldResult | None = None
+    ) -> tuple[np.ndarray, list[Box] | None]:
         """Write each value, which has its planned size or, unless `whole`, may be empty.
 
-        An image takes the plane of `like`. Raises `BadSamples`.
+        Gives the output, and for images each one's box. An image takes the plane of `like`. Raises `BadSamples`.
         """
         if self._bulk and whole:
             try:
@@ -78,15 +72,15 @@ class Writer:
                 pass
             else:
                 if out is not None:
-                    return Filled(out, out)
+                    return out, None
         return self._singly(values, place, like)
 
-    def try_out(self, value: Any) -> None:
+    def validate(self, value: object) -> None:
         """Raise what writing this value would, without reading a file."""
         if not isinstance(value, Source):
             self._check(cast_exactly(as_array(self._shaped(value)), self._dtype))
 
-    def _in_bulk(self, values: list[Any], place: Placement) -> np.ndarray | None:
+    def _in_bulk(self, values: Sequence[Any], place: Placement) -> np.ndarray | None:
         real = values if all(place.sizes) else list(compress(values, place.sizes))
         form = common_type(real)
         if form is None or form not in CONTAINERS:
@@ -109,9 +103,11 @@ class Writer:
             self._check(out if step else out[place.mask])
         return out
 
-    def _singly(self, values: list[Any], place: Placement, like: Filled | None) -> Filled:
+    def _singly(
+        self, values: Sequence[Any], place: Placement, like: FieldResult | None
+    ) -> tuple[np.ndarray, list[Box] | None]:
         faults: Faults = {}
-        arrays = each(self._shaped, values, faults, np.zeros(0))
+        arrays = try_each(self._shaped, values, faults, np.zeros(0))
         step = self._common_step(arrays, faults) if any(map(len, arrays)) else self._step_of_empties(values)
         boxes = None
         if self._planes:
@@ -139,9 +135,9 @@ class Writer:
             raise BadSamples(faults)
         for row, filled in enumerate(place.filled if pads else ()):
             grid[row, slice(place.width - filled) if place.left else slice(filled, None)] = self._pad
-        return Filled(out, grid, boxes)
+        return out, boxes
 
-    def _shaped(self, value: Any) -> np.ndarray | Source:
+    def _shaped(self, value: object) -> np.ndarray | Source:
         array = value if isinstance(value, Source) else as_array(value)
         if len(array) and len(array.shape) not in self._ranks:
             raise SampleError(
@@ -151,7 +147,7 @@ class Writer:
             )
         return array
 
-    def _step_of_empties(self, values: list[Any]) -> tuple[int, ...]:
+    def _step_of_empties(self, values: Sequence[Any]) -> tuple[int, ...]:
         """The recipe's `shape`, else the largest that the empty arrays tell, else what the kind knows."""
         told = [tuple(value.shape[1:]) for value in values if len(getattr(value, "shape", ())) in self._ranks]
         if not told or self._field.shape is not None:
@@ -198,7 +194,7 @@ class Writer:
             raise SampleError(f"its header promised {slot.shape}, and it holds {array.shape}", "corrupt_file")
         copy_exactly(slot, array)
         if self._checks:
-            self._check(slot[value.places] if isinstance(value, Spread) else slot)
+            self._check(slot[value.places] if isinstance(value, SpreadValues) else slot)
 
     def _check(self, array: np.ndarray) -> None:
         if self._finite and not np.isfinite(array).all():
@@ -207,7 +203,7 @@ class Writer:
             wide = torch.from_numpy(np.array(array))
             if (wide.bfloat16().isinf() & wide.isfinite()).any():
                 raise SampleError("holds a value too large for bfloat16; use float32", "lossy_cast")
-        size = self._field.vocab_size
+        size = self._vocab_size
         if size and array.size and not 0 <= array.min() <= array.max() < size:
             outside = array[~((array >= 0) & (array < size)) & (array != self._ignored)]
             if outside.size:

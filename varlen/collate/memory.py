@@ -42,7 +42,7 @@ class Allocator:
             raise VarlenError(f"{limits.BATCH_BYTES.refusal(what, size)}; else lower length.max or the batch size")
         return size
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], zeros: bool = False) -> tuple[np.ndarray, bool]:
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, zeros: bool = False) -> tuple[np.ndarray, bool]:
         """A new array, and whether it holds zeros: it does if they are asked for, or cost nothing."""
         size = self.check(shape, dtype.itemsize)
         if size >= SHARE_FROM and get_worker_info() is not None and room_to_share(size):
@@ -55,7 +55,7 @@ class Allocator:
                 return tensor.set_(storage).view(shape).numpy(), True
         return (np.zeros(shape, dtype), True) if zeros or size >= _FRESH_FROM else (np.empty(shape, dtype), False)
 
-    def full(self, shape: tuple[int, ...], dtype: np.dtype[Any], value: Any) -> np.ndarray:
+    def full(self, shape: tuple[int, ...], dtype: np.dtype, value: float) -> np.ndarray:
         array, _ = self.empty(shape, dtype, zeros=not value)
         if value:
             array.fill(value)

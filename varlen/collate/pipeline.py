@@ -2,272 +2,209 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from varlen._util.draws import Draws
 from varlen.batch import Batch
 from varlen.collate import transport  # noqa: F401 (it tells workers how to send a batch)
-from varlen.collate.field import Laid
+from varlen.collate.compiling import Augments, Root, Transforms, compile_groups, setups, step_axes
 from varlen.collate.fill import BadSamples
-from varlen.collate.lanes import Root, Transforms, compile_lanes, stepwise_keys
-from varlen.collate.stats import Counters
-from varlen.collate.taking import check_follower
-from varlen.errors import REASONS, Rejection, SampleError, VarlenError
-from varlen.kinds.reader import common_type
-from varlen.layout.columns import Column, Faults, Plan
-from varlen.policies.planner import reject_unaligned
+from varlen.collate.groups import FieldGroup
+from varlen.collate.pieces import check_measured_lengths, piece_counts, split_samples
+from varlen.collate.stats import Counters, FieldCounts
+from varlen.collate.work import Work
+from varlen.errors import Rejection, SampleError
+from varlen.kinds.lookup import common_type
+from varlen.layout.columns import Faults
+from varlen.layout.contents import Contents, FieldLayout
+from varlen.layout.plan import Pieces
 from varlen.recipe.schema import Recipe
 
 
-class Measured(NamedTuple):
-    """Each sample's lengths by field, and its number in `REASONS`, 0 if it is kept.
-
-    `lengths` are after the policy, special tokens and shift, and 0 for a rejected sample. `raw` are before.
-    """
-
-    lengths: dict[str, np.ndarray]
-    raw: dict[str, np.ndarray]
-    reasons: np.ndarray
-
-
-class _Work:
-    """One call's samples on their way. `kept` are the positions of those still in the columns and plans."""
-
-    __slots__ = ("columns", "draws", "indices", "kept", "lost", "plans")
-
-    def __init__(self, size: int, indices: Sequence[int] | None, draws: Draws) -> None:
-        self.indices = indices
-        self.draws = draws
-        self.kept: Sequence[int] = range(size)
-        self.columns: dict[str, Column] = {}
-        self.plans: dict[str, Plan] = {}
-        self.lost: Faults = {}  # by position
-
-    def lose(self, field: str | None, faults: Faults) -> None:
-        """Note faults, by place in the columns. A sample keeps its first, but an error outranks a rejection."""
-        for at, fault in faults.items():
-            position = self.kept[at]
-            known = self.lost.get(position)
-            if known is None or (isinstance(known, Rejection) and not isinstance(fault, Rejection)):
-                index = None if self.indices is None else int(self.indices[position])
-                kind = Rejection if isinstance(fault, Rejection) else SampleError
-                self.lost[position] = kind(fault.cause, fault.reason, field, position, index)
-                self.lost[position].__cause__ = fault.__cause__
-
-    def drop_lost(self) -> None:
-        places = [at for at, position in enumerate(self.kept) if position not in self.lost]
-        self.kept = [self.kept[at] for at in places]
-        self.columns = {name: column.select(places) for name, column in self.columns.items()}
-        self.plans = {name: plan.select(places) for name, plan in self.plans.items()}
-
-
 class Pipeline:
-    """The engine behind `Collator`, `measure` and `build_loader`, which therefore cannot disagree."""
+    """The engine behind `Collator`, `measure` and `build_loader`, which therefore cannot disagree.
+
+    Attributes:
+        groups: each leader with its followers, and each label by itself.
+        fields: every field by name, in the recipe's order, and `group_of` its group.
+        splitting: the group whose policy is `split`, if there is one.
+        setups: what each field was given beside the recipe.
+    """
 
     def __init__(
         self,
         recipe: Recipe,
-        tokenizer: Any = None,
+        tokenizer: object = None,
         root: Root | None = None,
         transforms: Transforms | None = None,
         train: bool = True,
+        *,
+        processor: object = None,
+        augment: Augments | None = None,
     ) -> None:
         self.recipe = recipe
         self.train = train
-        lanes = compile_lanes(recipe, tokenizer, root, transforms, train)
-        self._transforms = transforms or {}
-        self.lanes = {lane.name: lane for lane in lanes}
-        self._order = sorted(lanes, key=lambda lane: lane.field.follows is not None)  # leaders first
-        self._aligned = [lane.field for lane in lanes if lane.field.ctc]
-        self.keys = stepwise_keys(lanes)
-        self.tokenizers = {lane.name: lane.kind.tokenizer for lane in lanes if lane.kind.tokenizer}
-        counted = {lane.name: lane.name in self.tokenizers for lane in self._order if lane.kind.sequence}
-        self.counters = Counters(counted, recipe.warn_drop_rate)
-        # Keys come out in the recipe's order, also where a follower stands before its leader.
-        in_order = [key for lane in lanes for key in (lane.name, *lane.field.extras)]
-        self._key_order = None if self._order == lanes else in_order
+        self.setups = setups(recipe, tokenizer, root, transforms, processor, augment, train)
+        self.transforms = {name: setup.transform for name, setup in self.setups.items() if setup.transform}
+        self.groups = compile_groups(recipe, self.setups, train)
+        self.group_of = {member.name: group for group in self.groups for member in group.members}
+        members = {member.name: member for group in self.groups for member in group.members}
+        self.fields = {name: members[name] for name in recipe.fields}
+        self.splitting = next((group for group in self.groups if group.leader.field.length.splits), None)
+        self.tokenizers = {name: each.kind.tokenizer for name, each in self.fields.items() if each.kind.tokenizer}
+        self.axes = step_axes(recipe)
+        self._rules = [(name, rule) for name, each in self.fields.items() for rule in each.kind.cross_field_rules()]
+        tokenized = {name: name in self.tokenizers for name, each in members.items() if each.kind.sequence}
+        self.counters = Counters(tokenized, recipe.warn_drop_rate)
+        # Fields are written group by group, and their keys come out in the recipe's order.
+        self._reorders = list(members) != list(self.fields)
 
     def collate(
         self,
-        samples: Sequence[Any],
+        samples: Sequence[object],
         *,
         indices: Sequence[int] | None = None,
         epoch: int = 0,
-        measured: Mapping[str, Any] | None = None,
+        pieces: Pieces | None = None,
+        measured: Mapping[str, Sequence[int]] | None = None,
         report: list[SampleError] | None = None,
     ) -> Batch:
         """Make a batch.
 
         Args:
             indices: the samples' indices in the data set. With them, draws depend on `epoch` and index alone.
-            measured: lengths by field that the samples must not exceed.
+            pieces: where a field splits, the pieces to give; by default all of every sample.
+            measured: by field, the steps that each sample was measured at, over all its pieces or alternatives.
             report: gets every rejection and error, and then nothing is raised or warned of.
         """
-        work = self._read_and_plan(samples, indices, epoch, listen=True)
+        work = self.read(samples, indices, epoch)
+        self.plan(work, read_energy=True)
         if measured:
-            self._hold_to(measured, work)
-        while True:  # fill is the last check of plain containers, and what it finds leaves every field
-            if work.lost:
-                if report is None:
-                    self._raise_errors(work.lost)
-                work.drop_lost()
-            if (laid := self._lay(work)) is not None:
-                break
-        batch, amounts = laid
+            check_measured_lengths(self.group_of, work, measured)
         if work.lost:
-            reasons = Counter(fault.reason for fault in work.lost.values())
-            self.counters.add_rejected(reasons, len(work.kept), amounts)
-        else:
-            self.counters.add_batch(len(work.kept), amounts)
+            self._drop_lost(work, report)
+        if self.splitting:
+            split_samples(self.splitting, work, pieces)
+        # Fill is the last check of plain containers, and a sample that fails there leaves every field.
+        while (batch := self._write(work, pieces)) is None:
+            self._drop_lost(work, report)
         if report is not None:
             report += (work.lost[position] for position in sorted(work.lost))
         elif not work.kept:
             self._on_empty(work.lost)
         return batch
 
-    def measure(self, samples: Sequence[Any], indices: Sequence[int]) -> Measured:
-        """Read and plan, and no more. Files are read only as far as their length needs."""
-        work = self._read_and_plan(samples, indices, 0, listen=False)
-        self._raise_errors(work.lost)
-        if self.recipe.on_error == "reject":
-            self._try_out(work)
-        reasons = np.zeros(len(samples), dtype=np.uint8)
-        for position, fault in work.lost.items():
-            reasons[position] = REASONS.index(fault.reason)
-        measured = Measured({}, {}, reasons)
-        for name, lane in self.lanes.items():
-            if lane.kind.sequence:
-                leader = lane.field.follows or name
-                column, (lengths, raw) = work.columns[leader], np.zeros((2, len(samples)), dtype=np.int64)
-                lengths[work.kept] = work.plans[leader].lengths
-                lengths[reasons > 0] = 0
-                marked = zip(column.marks or (), column.lengths)
-                raw[work.kept] = [marks.content(length) for marks, length in marked] or column.lengths
-                measured.lengths[name], measured.raw[name] = lengths, raw
-        return measured
-
-    def measure_lengths(self, field: str, raw: np.ndarray) -> Measured:
-        """`measure`, from one leading field's lengths before policy and special tokens."""
-        planner = self.lanes[field].planner
-        if planner is None:
-            raise VarlenError(f"{field!r} has no lengths of its own; name a leading sequence field")
-        lengths, reasons, errors = planner.plan_lengths(raw, Draws(self.recipe.seed, 0, [0]))
-        self._raise_errors({at: SampleError(each.cause, each.reason, field, index=at) for at, each in errors.items()})
-        return Measured({field: lengths}, {field: raw}, reasons)
-
-    def widths(self, field: str, lengths: np.ndarray) -> np.ndarray:
-        """The width of a padded batch, for each length of its longest sample."""
-        placer = self.lanes[self.recipe.fields[field].follows or field].placer
-        return placer.widths(lengths) if placer else np.ones_like(lengths)
-
-    def fingerprint(self) -> str:
-        """Changes with whatever can change lengths and rejections, and not with where files lie."""
-        recipe = self.recipe
-        fields = {name: field for name, field in recipe.to_dict()["fields"].items() if field}
-        for name, tokenizer in self.tokenizers.items():
-            fields[name]["tokenizer"] = tokenizer.identity()
-        for name, transform in self._transforms.items():
-            fields[name]["transform"] = getattr(transform, "__qualname__", type(transform).__qualname__)
-        facts = [list(fields), fields, recipe.on_error, recipe.batching.pack, self.train]
-        return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:16]
-
-    def _read_and_plan(self, samples: Sequence[Any], indices: Sequence[int] | None, epoch: int, listen: bool) -> _Work:
-        work = _Work(len(samples), indices, Draws(self.recipe.seed, epoch, indices))
+    def read(self, samples: Sequence[object], indices: Sequence[int] | None, epoch: int) -> Work:
+        """The read stage: every field's column."""
+        work = Work(len(samples), indices, Draws(self.recipe.seed, epoch, indices))
         form = common_type(samples)
         if form in (None, NoneType) and any(sample is None for sample in samples):
             work.lose(None, {at: Rejection("is None", "none") for at, each in enumerate(samples) if each is None})
             work.drop_lost()
             samples = [samples[position] for position in work.kept]
             form = common_type(samples)
-        for lane in self._order:
-            if follows := lane.field.follows:
-                column = lane.reader.read(samples, form, work.columns[follows].absent)
-                check_follower(column, work.columns[follows], follows)
-            else:
-                column = lane.reader.read(samples, form)
-            work.columns[lane.name] = column
-            if column.faults:
-                work.lose(lane.name, column.faults)
-            if lane.planner:
-                work.plans[lane.name] = plan = lane.planner.plan(column, work.draws, work.kept, listen)
-                if plan.faults:
-                    work.lose(lane.name, plan.faults)
-        for field in self._aligned:
-            frames = self.recipe.fields[field.ctc.input if field.ctc else ""]
-            work.lose(
-                field.name,
-                reject_unaligned(field, work.columns[field.name], work.plans[frames.follows or frames.name]),
-            )
+        for group in self.groups:
+            work.groups[group.name] = group.read(samples, form)
         return work
 
-    def _try_out(self, work: _Work) -> None:
-        """Find now what fill would reject among the values in memory, so that it shortens no planned batch."""
-        for lane in self._order:
-            work.drop_lost()
-            leader = lane.field.follows or lane.name
-            try:
-                lane.layout.try_out(work.columns[lane.name], work.columns[leader], work.plans.get(leader))
-            except BadSamples as bad:
-                work.lose(lane.name, bad.faults)
+    def plan(self, work: Work, read_energy: bool) -> None:
+        """The plan stage: every group's plan, and then the rules across fields."""
+        for group in self.groups:
+            rows = work.groups[group.name]
+            for member, column in zip(group.members, rows.columns):
+                if column.faults:
+                    work.lose(member.name, column.faults, rows.owners)
+            if group.planner:
+                rows.plan = plan = group.planner.plan(rows.columns[0], work.keys(group.name, rows), read_energy)
+                if plan.faults:
+                    work.lose(group.name, plan.faults, rows.owners)
+        if self._rules:
+            groups = [(group.members, work.groups[group.name]) for group in self.groups]
+            columns = {each.name: column for members, rows in groups for each, column in zip(members, rows.columns)}
+            plans = {each.name: rows.plan for members, rows in groups for each in members if rows.plan}
+            for name, rule in self._rules:
+                work.lose(name, rule.faults(columns, plans))
 
-    def _hold_to(self, measured: Mapping[str, Any], work: _Work) -> None:
-        for name, promised in measured.items():
-            lengths = work.plans[self.recipe.fields[name].follows or name].lengths
-            promised = np.asarray(promised).tolist()
-            faults = {
-                at: SampleError(
-                    f"has {length} steps, and was measured at {promised[position]}. The data or a transform has "
-                    "changed, and the batch could pass its budget: measure again",
-                    "too_long",
-                )
-                for at, (length, position) in enumerate(zip(lengths, work.kept))
-                if length > promised[position] and position not in work.lost
-            }
-            work.lose(name, faults)
+    def measure(self, samples: Sequence[object], indices: Sequence[int]) -> Any:
+        from varlen.collate.measuring import measure_samples
 
-    def _lay(self, work: _Work) -> tuple[Batch, list[int]] | None:
-        """Place, fill and derive every field: the batch and what to count, or None if a sample was lost."""
-        batch = Batch()
-        laid: dict[str, Laid] = {}
-        spots: dict[str, tuple[Any, ...]] = {}
-        amounts: list[int] = []
-        for lane in self._order:
-            name = lane.name
-            column = work.columns[name]
-            try:
-                if lane.placer:
-                    plan = work.plans[name]
-                    leader = Laid(column, plan, lane.placer.place(plan.lengths))
-                elif lane.field.follows:
-                    leader = laid[lane.field.follows]
-                else:
-                    lane.layout.lay_singles(batch, column)
-                    continue
-                laid[name] = own = lane.layout.lay(batch, column, leader, work.draws, work.kept)
-            except BadSamples as bad:
-                work.lose(name, bad.faults)
-                return None
-            place, cuts = own.place, own.plan.cuts
-            spots[name] = (place, own.filled.boxes if own.filled else None, leader.column.lengths, cuts)
-            amounts += (len(cuts), sum(place.filled), place.rows * place.width, own.unknown)
-        if self._key_order:
-            batch = Batch((key, batch[key]) for key in self._key_order if key in batch)
-        batch.__dict__ = {"_kept": work.kept, "_indices": work.indices, "_spots": spots, "_keys": self.keys}
-        return batch, amounts
+        return measure_samples(self, samples, indices)
 
-    def _raise_errors(self, lost: Faults) -> None:
+    def raise_errors(self, lost: Faults) -> None:
+        """Under `on_error: raise`, raise the first fault that is no rejection."""
         if self.recipe.on_error == "raise":
             for position in sorted(lost):
                 if not isinstance(lost[position], Rejection):
                     raise lost[position]
+
+    def widths(self, field: str, lengths: np.ndarray) -> np.ndarray:
+        """The width of a padded batch, for each length of its longest sample."""
+        placer = self.group_of[field].placer
+        return placer.widths(lengths) if placer else np.ones_like(lengths)
+
+    def _drop_lost(self, work: Work, report: list[SampleError] | None) -> None:
+        if report is None:
+            self.raise_errors(work.lost)
+        work.drop_lost()
+
+    def _write(self, work: Work, asked: Pieces | None) -> Batch | None:
+        """Place, fill and derive every field, and count the batch. None if a sample was lost on the way."""
+        outputs: dict[str, object] = {}
+        layouts: dict[str, FieldLayout] = {}
+        counts: list[FieldCounts] = []
+        for group in self.groups:
+            if not self._write_group(group, work, outputs, layouts, counts):
+                return None
+        if self._reorders:
+            keys = (key for name, field in self.recipe.fields.items() for key in (name, *field.extras))
+            outputs = {key: outputs[key] for key in keys if key in outputs} | outputs
+        numbers = work.pieces
+        # A sample counts with its first piece, in whichever batch that is.
+        samples = len(work.kept) if numbers is None else list(numbers).count(0)
+        reasons = None
+        if work.lost:
+            counted = work.lost if asked is None else {at for at, number in zip(*asked) if number == 0}
+            reasons = Counter(fault.reason for at, fault in work.lost.items() if at in counted)
+        self.counters.add_batch(samples, len(work.kept), counts, reasons)
+        pieces = None if numbers is None else list(zip(numbers, piece_counts(self.splitting, work)))
+        return Batch(outputs, Contents(work.kept, work.indices, layouts, self.axes, work.given, pieces))
+
+    def _write_group(
+        self,
+        group: FieldGroup,
+        work: Work,
+        outputs: dict[str, object],
+        layouts: dict[str, FieldLayout],
+        counts: list[FieldCounts],
+    ) -> bool:
+        rows, member = work.groups[group.name], group.leader
+        if group.rows_by_key:
+            rows = rows.key_by_key()
+        try:
+            if not (group.placer and rows.plan):
+                member.writer.write_labels(outputs, rows.columns[0])
+                return True
+            plan, leader = rows.plan, None
+            place, keys = group.placer.place(plan.lengths), work.keys(group.name, rows)
+            cropped = 0 if group is self.splitting else len(plan.cuts)
+            if cropped and (rows.owners or work.pieces):
+                entries = {rows.owners[row] for row in plan.cuts} if rows.owners else plan.cuts
+                cropped = sum(not (work.pieces and work.pieces[entry]) for entry in entries)
+            for member, column in zip(group.members, rows.columns):
+                result = member.writer.write(outputs, column, leader, plan, place, keys, rows.owners)
+                leader = leader or result
+                layouts[member.name] = result.layout()
+                counts.append(FieldCounts(cropped, sum(place.filled), place.rows * place.width, result.unknown))
+        except BadSamples as bad:
+            work.lose(member.name, bad.faults, rows.owners)
+            return False
+        return True
 
     def _on_empty(self, lost: Faults) -> None:
         reasons = dict(Counter(fault.reason for fault in lost.values()))

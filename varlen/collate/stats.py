@@ -1,12 +1,14 @@
-"""Statistics that are right in every process, because all workers count in one shared table."""
+"""Statistics that are right in every process, because all workers count in shared memory."""
 
 from __future__ import annotations
 
+import mmap
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +16,6 @@ import torch
 from varlen.errors import REASONS
 
 _ROWS = 257  # row 0 holds the flags, and each of the others is one process's
-_OWNER, _SAMPLES, _FIRST_FIELD = 0, 1, 1 + len(REASONS)  # a reason's column is _SAMPLES + its number
 _ANY_REJECTED, _WARNED = 0, 1
 _WARN_AFTER = 200
 
@@ -42,6 +43,7 @@ class Stats:
         samples: all samples seen, the rejected ones included.
         drop_rate: `rejected / samples`.
         reasons: how many were rejected, for each reason that occurred.
+        pieces: the pieces that were given out. Unless a field splits, each kept sample is one.
     """
 
     samples: int
@@ -49,68 +51,114 @@ class Stats:
     drop_rate: float
     reasons: dict[str, int]
     fields: dict[str, FieldStats]
+    pieces: int = 0
+
+
+class FieldCounts(NamedTuple):
+    """What one sequence field of one batch adds to the totals."""
+
+    cropped: int
+    real_steps: int
+    steps: int
+    unknown: int
+
+
+# A row's columns: its process, pieces, samples, each reason for a rejection, and each field's counts.
+_OWNER, _PIECES, _SAMPLES = 0, 1, 2
+_FIRST_FIELD = _SAMPLES + len(REASONS)
 
 
 class Counters:
-    """A table in shared memory, with a row for each process: nobody waits, and a killed worker holds no lock.
+    """Tables in shared memory, with a row for each process: nobody waits, and a killed worker holds no lock.
 
-    Forked workers inherit the table and spawned ones receive it. A copy made with plain `pickle` or
-    `copy.deepcopy` starts from the same totals and counts on its own.
+    The first table is anonymous memory, which forked workers inherit and which needs no file descriptor. A second,
+    which can be sent, is added for the first spawned worker. A copy made with plain `pickle` or `copy.deepcopy`
+    starts from the same totals and counts on its own.
+
+    Args:
+        tokenized: for each sequence field, whether it has a tokenizer.
+        totals: what a copy starts from.
+        shared: in a spawned worker, the table to count in.
     """
 
-    def __init__(self, tokenized: Mapping[str, bool], warn_drop_rate: float | None) -> None:
-        """`tokenized` says for each sequence field whether it has a tokenizer."""
-        table = torch.zeros((_ROWS, _FIRST_FIELD + 4 * len(tokenized)), dtype=torch.int64, device="cpu")
-        self.__setstate__((table, dict(tokenized), warn_drop_rate))
+    def __init__(
+        self,
+        tokenized: Mapping[str, bool],
+        warn_drop_rate: float | None,
+        totals: np.ndarray | None = None,
+        shared: torch.Tensor | None = None,
+    ) -> None:
+        self._tokenized, self._warn_drop_rate, self._shared = dict(tokenized), warn_drop_rate, shared
+        shape = (_ROWS, _FIRST_FIELD + len(FieldCounts._fields) * len(tokenized))
+        table = (
+            np.ndarray(shape, np.int64, mmap.mmap(-1, 8 * shape[0] * shape[1])) if shared is None else shared.numpy()
+        )
+        if totals is not None:
+            table[0], table[1, _PIECES:] = totals[0], totals[1, _PIECES:]
+        self._tables: list[np.ndarray] = []
+        self._count_in(table)
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self._tensor, self._tokenized, self._warn_drop_rate
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return Counters, (self._tokenized, self._warn_drop_rate, np.stack([self._tables[-1][0], self._totals()]))
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._tensor, self._tokenized, self._warn_drop_rate = state
-        try:
-            self._tensor.share_memory_()
-        except RuntimeError as error:
-            message = f"varlen's statistics will miss what workers count: there is no shared memory ({error})"
-            warnings.warn(message, stacklevel=2)
-        self._table: np.ndarray = self._tensor.numpy()
-        self._flags = self._row = self._table[0].data
+    def _reduce_for_worker(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        if self._shared is None:
+            try:
+                self._shared = torch.zeros(self._tables[0].shape, dtype=torch.int64, device="cpu").share_memory_()
+            except RuntimeError as error:
+                message = f"varlen's statistics will miss what workers count: there is no shared memory ({error})"
+                warnings.warn(message, stacklevel=2)
+                return self.__reduce__()
+            self._shared[0] = torch.from_numpy(self._tables[0][0])
+            self._count_in(self._shared.numpy())
+        return Counters, (self._tokenized, self._warn_drop_rate, None, self._shared)
+
+    def _count_in(self, table: np.ndarray) -> None:
+        self._tables.append(table)
+        self._flags = self._row = table[0].data
         self._pid = 0
 
     def _claim_row(self) -> None:
         """Take the first row, from one that the process id picks, that no living process owns."""
         self._pid = pid = os.getpid()
-        rows = [1 + (pid + step) % (_ROWS - 1) for step in range(_ROWS - 1)]
-        owners = self._table[:, _OWNER]
+        rows = [1 + (pid + offset) % (_ROWS - 1) for offset in range(_ROWS - 1)]
+        owners = self._tables[-1][:, _OWNER]
         row = next((row for row in rows if owners[row] in (0, pid) or _has_ended(int(owners[row]))), rows[0])
         owners[row] = pid
-        self._row = self._table[row].data
+        self._row = self._tables[-1][row].data
 
-    def add_batch(self, samples: int, amounts: list[int]) -> None:
-        """Count kept samples. `amounts` has each field's cropped samples, real steps, all steps and unknowns."""
+    def add_batch(
+        self, samples: int, pieces: int, fields: Sequence[FieldCounts], reasons: Mapping[str, int] | None = None
+    ) -> None:
+        """Count a batch's samples and pieces, and by their `reasons` those samples that it rejected."""
         if self._pid != os.getpid():
             self._claim_row()
         row = self._row
         row[_SAMPLES] += samples
-        for column, amount in enumerate(amounts, _FIRST_FIELD):
-            if amount:
-                row[column] += amount
+        row[_PIECES] += pieces
+        column = _FIRST_FIELD
+        for counts in fields:
+            for count in counts:
+                if count:
+                    row[column] += count
+                column += 1
+        if reasons:
+            for reason, count in reasons.items():
+                row[_SAMPLES] += int(count)
+                row[_SAMPLES + REASONS.index(reason)] += int(count)
+            self._flags[_ANY_REJECTED] = self._warn_drop_rate is not None
         if self._flags[_ANY_REJECTED] and not self._flags[_WARNED]:
             self._warn_of_drops()
 
-    def add_rejected(self, reasons: Mapping[str, int], samples: int = 0, amounts: list[int] | None = None) -> None:
-        """Count rejected samples, together with the kept ones of their batch if they had one."""
-        if self._pid != os.getpid():
-            self._claim_row()
-        rejected = int(sum(reasons.values()))
-        for reason, count in reasons.items():
-            self._row[_SAMPLES + REASONS.index(reason)] += int(count)
-        if rejected and self._warn_drop_rate is not None:
-            self._flags[_ANY_REJECTED] = 1
-        self.add_batch(samples + rejected, amounts or [])
+    def add_rejected(self, reasons: Mapping[str, int]) -> None:
+        """Count samples that were rejected before they came into a batch."""
+        self.add_batch(0, 0, (), reasons)
+
+    def _totals(self) -> np.ndarray:
+        return np.sum([table[1:].sum(axis=0) for table in self._tables], axis=0)
 
     def _warn_of_drops(self) -> None:
-        totals = self._table[1:, _SAMPLES:_FIRST_FIELD].sum(axis=0)
+        totals = self._totals()[_SAMPLES:_FIRST_FIELD]
         if totals[0] >= _WARN_AFTER and totals[1:].sum() / totals[0] > self._warn_drop_rate:
             self._flags[_WARNED] = 1
             stats = self.snapshot()
@@ -122,20 +170,25 @@ class Counters:
             )
 
     def snapshot(self) -> Stats:
-        totals = self._table[1:].sum(axis=0).tolist()
-        samples = totals[_SAMPLES]
-        reasons = {name: count for name, count in zip(REASONS[1:], totals[_SAMPLES + 1 :]) if count}
+        totals = self._totals()
+        samples, *rejections = totals[_SAMPLES:_FIRST_FIELD].tolist()
+        reasons = {name: count for name, count in zip(REASONS[1:], rejections) if count}
         rejected = sum(reasons.values())
-        fields = {}
-        for at, (name, tokenized) in enumerate(self._tokenized.items()):
-            cropped, real, steps, unknown = totals[_FIRST_FIELD + 4 * at :][:4]
-            unknown_rate = unknown / max(real, 1) if tokenized else None
-            fields[name] = FieldStats(cropped, (steps - real) / max(steps, 1), unknown_rate)
-        return Stats(samples, rejected, rejected / max(samples, 1), reasons, fields)
+        by_field = map(FieldCounts._make, totals[_FIRST_FIELD:].reshape(-1, len(FieldCounts._fields)).tolist())
+        fields = {
+            name: FieldStats(
+                cropped=counts.cropped,
+                padding_rate=(counts.steps - counts.real_steps) / max(counts.steps, 1),
+                unknown_rate=counts.unknown / max(counts.real_steps, 1) if tokenized else None,
+            )
+            for (name, tokenized), counts in zip(self._tokenized.items(), by_field)
+        }
+        return Stats(samples, rejected, rejected / max(samples, 1), reasons, fields, int(totals[_PIECES]))
 
     def reset(self) -> None:
-        self._table[0] = 0
-        self._table[1:, _SAMPLES:] = 0
+        for table in self._tables:
+            table[0] = 0
+            table[1:, _PIECES:] = 0
 
 
 def _has_ended(pid: int) -> bool:
@@ -146,3 +199,6 @@ def _has_ended(pid: int) -> bool:
     except OSError as error:
         return isinstance(error, ProcessLookupError)
     return False
+
+
+ForkingPickler.register(Counters, Counters._reduce_for_worker)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from varlen._util.draws import Draws, mix
-from varlen.collate.fill import Writer
+from varlen._util.draws import RowKeys, mix
+from varlen.collate.fill import ArrayWriter
+from varlen.collate.gather import shifted
 from varlen.collate.memory import Allocator
-from varlen.collate.taking import shifted
 from varlen.errors import RecipeError
 from varlen.kinds import Kind
-from varlen.layout.columns import Plan
+from varlen.kinds.classes import IGNORED_ID
 from varlen.layout.place import Placement
+from varlen.layout.plan import Plan
 from varlen.recipe.rules import fits
-from varlen.recipe.schema import Targets
+from varlen.recipe.text import Targets
 
-IGNORE = -100
 _INT64 = np.dtype(np.int64)
 
 
@@ -27,31 +26,33 @@ def _learned(plan: Plan, first: int = 0) -> np.ndarray | None:
     return np.concatenate([each[first:] for each in plan.learned]) if plan.learned else None
 
 
-class Causal:
+class CausalTargets:
     """Next-token targets. No sample's first token is one, so nothing is predicted across samples."""
 
     def __init__(self, kind: Kind, options: Targets) -> None:
         self._shift = options.shift
-        self._writer = Writer(kind, targets=True)
+        self._writer = ArrayWriter(kind, targets=True)
 
-    def make(self, ids: np.ndarray, values: list[Any], plan: Plan, place: Placement, *_: Any) -> np.ndarray:
+    def make(
+        self, ids: np.ndarray, values: Sequence[object], plan: Plan, place: Placement, keys: RowKeys
+    ) -> np.ndarray:
         """`ids` is the filled grid, and `values` are the kept steps before any shift."""
         if self._shift:
-            targets = self._writer.write(shifted(values, 1), place).out
+            targets = self._writer.write(shifted(values, 1), place)[0]
             if (learned := _learned(plan, 1)) is not None:
-                targets[place.mask] = np.where(learned, targets[place.mask], IGNORE)
+                targets[place.mask] = np.where(learned, targets[place.mask], IGNORED_ID)
             return targets
         flat = ids[place.mask].astype(_INT64, copy=False)
         if (learned := _learned(plan)) is not None:
-            flat[~learned] = IGNORE
+            flat[~learned] = IGNORED_ID
         starts = place.offsets()[:-1]
-        flat[starts[starts < len(flat)]] = IGNORE
-        targets = self._writer.allocator.full(ids.shape, _INT64, IGNORE)
+        flat[starts[starts < len(flat)]] = IGNORED_ID
+        targets = self._writer.allocator.full(ids.shape, _INT64, IGNORED_ID)
         targets[place.mask] = flat
         return targets
 
 
-class Masked:
+class MaskedTargets:
     """BERT's masking: of the chosen tokens, 80% become the mask token, 10% another token, and 10% stay.
 
     Every draw is a hash of the sample's key and the token's position, so padding and batch-mates change
@@ -62,49 +63,42 @@ class Masked:
         field, tokenizer = kind.field, kind.tokenizer
         where = f"fields.{field.name}"
         mask_id = getattr(tokenizer, "mask", None) if options.mask_id is None else options.mask_id
-        size = field.vocab_size or getattr(tokenizer, "size", None)
+        size = kind.id_limit or getattr(tokenizer, "size", None)
         if mask_id is None:
             raise RecipeError(f"{where}.targets.mask_id: is missing, and no tokenizer has a mask token. Give it")
         if not size:
             raise RecipeError(f"{where}.vocab_size: is missing, and masking needs it or a tokenizer. Give one")
         if not fits(max(size - 1, mask_id), str(field.dtype)):
             raise RecipeError(f"{where}.dtype: {field.dtype} cannot hold every id that masking may write")
-        special = {*getattr(tokenizer, "special", ()), mask_id, kind.pad, field.bos, field.eos}
+        special = {*getattr(tokenizer, "special", ()), mask_id, kind.pad, kind.options.bos, kind.options.eos}
         self._ordinary = np.setdiff1d(np.arange(size), [each for each in special if type(each) is int])
         self._mask_id = mask_id
         self._rate = options.rate
-        self._name = field.name
         self._train = train
         self._allocator = Allocator(field.name)
 
     def make(
-        self,
-        ids: np.ndarray,
-        values: list[Any],
-        plan: Plan,
-        place: Placement,
-        draws: Draws,
-        at: Sequence[int],
+        self, ids: np.ndarray, values: Sequence[object], plan: Plan, place: Placement, keys: RowKeys
     ) -> np.ndarray:
-        """Mask `ids` in place. `at` are the samples' places in the list given."""
-        targets = self._allocator.full(ids.shape, _INT64, IGNORE)
+        """Mask `ids` in place."""
+        targets = self._allocator.full(ids.shape, _INT64, IGNORED_ID)
         if (learned := _learned(plan)) is None or not learned.any():
             return targets
         flat = ids[place.mask].astype(_INT64, copy=False)
         positions, offsets = place.positions().astype(np.uint64), place.offsets()
         if self._train:
-            keys = draws.keys(self._name, at)
+            sample_keys = keys.all()
         else:
             running = np.cumsum(np.append(np.uint64(0), mix(mix(flat.astype(np.uint64), 0), positions)))
-            keys = mix(np.uint64(draws.fixed(self._name)), np.diff(running[offsets]))
-        bits = mix(place.spread(keys), positions)
+            sample_keys = mix(np.uint64(keys.fixed()), np.diff(running[offsets]))
+        bits = mix(place.spread(sample_keys), positions)
         chance = np.where(learned, (bits >> 11) * 2.0**-53, np.inf)
         # A sample in which nothing was drawn gets the token that came closest.
         real = np.flatnonzero(place.sizes)
         closest = np.repeat(np.minimum.reduceat(chance, offsets[real]), np.diff(offsets)[real])
         chosen = np.flatnonzero(learned & ((chance < self._rate) | (chance == closest)))
 
-        answers = np.full(len(flat), IGNORE)
+        answers = np.full(len(flat), IGNORED_ID)
         answers[chosen] = flat[chosen]
         fate = mix(bits[chosen], 1) % 10
         flat[chosen[fate < 8]] = self._mask_id

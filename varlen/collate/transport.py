@@ -8,6 +8,7 @@ plain bytes, and large ones give their descriptor back when the process runs sho
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from varlen.batch import Batch
 from varlen.collate.memory import SHARE_FROM, room_to_share
+from varlen.layout.contents import Contents
 
 try:
     import resource
@@ -27,7 +29,7 @@ _NARROW_FROM = 2048
 _NARROW = [(code, np.iinfo(code).min, np.iinfo(code).max) for code in "hHi"]
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return type(value) is Tensor and value.is_cpu and value.layout is torch.strided and not value.requires_grad
 
 
@@ -40,7 +42,7 @@ def _narrowed(array: np.ndarray) -> tuple[bytes, str]:
     return array.tobytes(), array.dtype.char
 
 
-def _reduce(batch: Batch) -> tuple[Any, ...]:
+def _reduce(batch: Batch) -> tuple[Callable[..., object], tuple[object, ...]]:
     values = dict(batch)
     piped = {}
     for key, value in batch.items():
@@ -51,12 +53,11 @@ def _reduce(batch: Batch) -> tuple[Any, ...]:
             array = (value.view(torch.int16) if bfloat16 else value).numpy(force=True)
             piped[key] = (*_narrowed(array), array.dtype.char, array.shape, bfloat16)
             values[key] = None
-    return _rebuild, (values, piped, batch.__dict__)
+    return _rebuild, (values, piped, batch._contents)
 
 
-def _rebuild(values: dict[str, Any], piped: dict[str, Any], attributes: dict[str, Any]) -> Batch:
-    batch = Batch(values)
-    batch.__dict__.update(attributes)
+def _rebuild(values: dict[str, Any], piped: dict[str, Any], contents: Contents | None) -> Batch:
+    batch = Batch(values, contents)
     shared = [key for key, value in values.items() if _is_plain(value)]
     if shared and _short_of_descriptors():
         batch.update((key, values[key].clone()) for key in shared)

@@ -13,9 +13,9 @@ import torch
 from varlen._util.extras import require
 from varlen._util.limits import CLIP_BYTES
 from varlen.errors import MissingExtraError, RecipeError
+from varlen.features.audio.options import MfccOptions
 from varlen.io.guards import check_size
 from varlen.io.source import Source, Steps
-from varlen.recipe import schema
 
 _DECIBELS = 10 / math.log(10)  # in one unit of a power's natural logarithm
 _LEAST_POWER = 1e-10  # both libraries' floor
@@ -30,7 +30,7 @@ class Mfcc:
     the batch. The products are torch's, which a DataLoader worker keeps to one thread, unlike NumPy's.
     """
 
-    def __init__(self, options: schema.Mfcc, sample_rate: int, where: str) -> None:
+    def __init__(self, options: MfccOptions, sample_rate: int, where: str) -> None:
         _check_options(options, sample_rate, where)
         self.options = options
         self.features = options.n_mfcc * (1 + options.deltas)
@@ -105,7 +105,7 @@ class _Frames(Source):
         return self._mfcc.compute(self._clip.read())[steps]
 
 
-def _check_options(options: schema.Mfcc, sample_rate: int, where: str) -> None:
+def _check_options(options: MfccOptions, sample_rate: int, where: str) -> None:
     nyquist = sample_rate / 2
     fmax = nyquist if options.fmax is None else options.fmax
     if fmax > nyquist:
@@ -122,7 +122,7 @@ def _check_options(options: schema.Mfcc, sample_rate: int, where: str) -> None:
         )
 
 
-def _librosa_matrices(options: schema.Mfcc, rate: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _librosa_matrices(options: MfccOptions, rate: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The window [n_fft], the filter bank [bins, n_mels] and the DCT [n_mels, n_mfcc]."""
     filters = require("librosa.filters", "audio", "MFCC")
     bank = filters.mel(sr=rate, n_fft=options.n_fft, n_mels=options.n_mels, fmin=options.fmin, fmax=options.fmax)
@@ -133,7 +133,7 @@ def _librosa_matrices(options: schema.Mfcc, rate: int) -> tuple[np.ndarray, np.n
     return window, bank.T, dct[:, : options.n_mfcc]
 
 
-def _torchaudio_matrices(options: schema.Mfcc, rate: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _torchaudio_matrices(options: MfccOptions, rate: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     try:
         import torchaudio
     except (ImportError, OSError, RuntimeError, AttributeError) as error:

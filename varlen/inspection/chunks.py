@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from varlen.batch import Batch, spot_of
+from varlen.batch import Batch, layout_of
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import MissingExtraError, SampleError, VarlenError
 from varlen.inspection.data import Data
 from varlen.io.tables.rows import BadRow
-from varlen.kinds.reader import common_type
+from varlen.kinds.lookup import common_type
 
-_ROWS = {"text": 256, "sequence_label": 256, "label": 256, "meta": 256, "image": 1}
-_OTHER_ROWS = 32
 _STEPS = 1 << 20  # a chunk is halved while one long sample would pad it to more steps than this
 
 
@@ -38,7 +36,7 @@ class Chunk:
 
     def read(self, name: str, at: int) -> Any:
         """One sample's value as its kind reads it, before any cut or cast."""
-        return self.pipeline.lanes[name].reader.read([self.samples[at]], None).values[0]
+        return self.pipeline.fields[name].reader.read([self.samples[at]], None).values[0]
 
     def array(self, key: str) -> np.ndarray:
         """An output for NumPy, which unlike torch wakes no threads for one quick look."""
@@ -46,23 +44,23 @@ class Chunk:
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
     def sizes(self, name: str) -> np.ndarray:
-        return np.array(spot_of(self.batch, name).place.sizes, dtype=np.int64)
+        return np.array(layout_of(self.batch, name).place.sizes, dtype=np.int64)
 
     def count(self, key: str, flags: np.ndarray) -> np.ndarray:
         """For each sample, how many of its real steps are flagged. `flags` has the shape of `batch[key]`, of rank 2."""
-        name, axis, _ = self.pipeline.keys[key]
-        place = spot_of(self.batch, name).place
+        name, axis, _ = self.pipeline.axes[key]
+        place = layout_of(self.batch, name).place
         hits = np.flatnonzero(np.moveaxis(flags, axis, 1)[place.mask])
         return np.diff(np.searchsorted(hits, place.offsets()))
 
 
 def _given(pipeline: Pipeline, name: str, samples: list[Any], part: int = 0) -> list[Any]:
-    return pipeline.lanes[name].reader.given(samples, common_type(samples), part)
+    return list(pipeline.fields[name].reader.given(samples, common_type(samples), part))
 
 
 def chunks(pipeline: Pipeline, data: Data) -> Iterator[Chunk]:
     fields = pipeline.recipe.fields.values()
-    size = min(_ROWS.get(field.kind, _OTHER_ROWS) for field in fields)
+    size = min(1 if field.traits.spatial_axes else field.traits.samples_per_read // 2 for field in fields)
     if any("attention" in field.extras.values() for field in fields):
         size = min(size, 4)  # its mask is square
     numbered = enumerate(data.samples())
@@ -99,9 +97,9 @@ def _longest(pipeline: Pipeline, some: list[tuple[int, Any]]) -> int:
     """About the most steps in a sample, from a look at the values alone."""
     samples = [sample for _, sample in some if sample is not None and type(sample) is not BadRow]
     longest = 0
-    for name, lane in pipeline.lanes.items():
-        if lane.planner and not lane.field.length.max:
-            for part in range(len(lane.kind.keys)):
+    for name, member in pipeline.fields.items():
+        if member.leads and not member.field.length.max:
+            for part in range(len(member.reader.inputs)):
                 values = _given(pipeline, name, samples, part)
                 sized = (len(value) for value in values if type(value) in (str, list) or getattr(value, "ndim", 0) > 0)
                 longest = max(longest, max(sized, default=0))

@@ -1,7 +1,17 @@
-"""Read: from a sample's value to an array and its marks."""
+"""The kinds of field. Each declares its options and traits, and reads values into columns.
 
-from varlen.kinds import array, audio, image, text, sequence_label, label, meta  # noqa: F401, I001 (they register themselves, in this order)
-from varlen.kinds.base import Kind, Setup, register_kind
-from varlen.kinds.reader import Reader
+The built-in kinds are public so that a kind of your own can extend one.
+"""
 
-__all__ = ["Kind", "Reader", "Setup", "register_kind"]
+from varlen.kinds.base import Kind, register_kind
+
+# Each registers itself, and messages list them in this order.
+from varlen.kinds.array import Array  # isort: skip
+from varlen.kinds.audio import Audio  # isort: skip
+from varlen.kinds.image import Image  # isort: skip
+from varlen.kinds.text import Text  # isort: skip
+from varlen.kinds.sequence_label import SequenceLabel  # isort: skip
+from varlen.kinds.label import Label  # isort: skip
+from varlen.kinds.meta import Meta  # isort: skip
+
+__all__ = ["Array", "Audio", "Image", "Kind", "Label", "Meta", "SequenceLabel", "Text", "register_kind"]

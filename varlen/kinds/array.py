@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from varlen.io.npy import open_npy
 from varlen.io.paths import resolve
@@ -14,11 +13,8 @@ from varlen.kinds.base import Kind, register_kind
 class Array(Kind):
     """Takes arrays as they are, and the paths of `.npy` files."""
 
-    def read(self, value: Any) -> Any:
+    def _open_value(self, value: object) -> object:
         if not isinstance(value, str | os.PathLike) or not os.fspath(value).lower().endswith(".npy"):
             return value
         stored = open_npy(resolve(value, self.root))
         return stored.read() if self.field.axis else stored
-
-    def _reads_arrays(self) -> bool:
-        return False

@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from varlen._util.arrays import as_array
 from varlen._util.internals import tensor_length
-from varlen.errors import SampleError, VarlenError, brief
+from varlen.errors import RecipeError, SampleError, VarlenError, brief
 from varlen.features.tokenizers import Tokenizer
 from varlen.io.source import Source
-from varlen.layout.columns import UNMARKED, Column, Faults, each
+from varlen.layout.columns import Column, Faults, try_each
+from varlen.layout.marks import UNMARKED
+from varlen.layout.plan import Plan
+from varlen.recipe.keys import Input
+from varlen.recipe.options import options
+from varlen.recipe.parsing import can_parse
 from varlen.recipe.registry import KINDS, register
-from varlen.recipe.schema import Field, Key
+from varlen.recipe.rules import Rules
+from varlen.recipe.schema import Field
+from varlen.recipe.text import Targets
 
 _Kind = TypeVar("_Kind", bound="type[Kind]")
 CONTAINERS = frozenset({np.ndarray, Tensor, list})
 
+Transform = Callable[[Any], Any]
+Augment = Callable[[np.ndarray, np.random.Generator], Any]
 
-def plain_column(values: list[Any], types: set[type]) -> Column | None:
+
+def plain_column(values: Sequence[Any], types: set[type]) -> Column | None:
     """A column of containers of one type, as they are; None if they are not, or if one has no axis."""
     if len(types) != 1 or not types <= CONTAINERS:
         return None
@@ -38,63 +51,141 @@ def plain_column(values: list[Any], types: set[type]) -> Column | None:
 class Setup(NamedTuple):
     """What `build_collator` was given for one field, beside the recipe."""
 
-    tokenizer: Any = None
+    tokenizer: object = None
     root: Path | None = None
-    transform: Callable[[Any], Any] | None = None
+    transform: Transform | None = None
+    processor: object = None
+    augment: Augment | None = None
+    train: bool = True
+
+
+class CrossFieldRule(Protocol):
+    """A condition that several fields of a sample must meet together, checked once they are all planned."""
+
+    def faults(self, columns: Mapping[str, Column], plans: Mapping[str, Plan]) -> Faults:
+        """The samples that do not meet it. `plans` has an entry for each sequence field, followers too."""
 
 
 class Kind:
     """Turns the values of one field into arrays whose varying axis comes first.
 
-    A kind of your own overrides `read`, and may set `dtype` and `pad`, its defaults. In it,
-    `self.field` is the field's part of the recipe and `self.root` is where relative paths start.
+    A kind of your own overrides `read`, may declare `Options`, and may set the traits below. In `read`,
+    `self.options` are its options, `self.field` is the field's part of the recipe, and `self.root` is where
+    relative paths start.
     """
 
-    dtype: ClassVar[str | None] = "float32"
-    pad: float = 0
+    @dataclass(frozen=True, kw_only=True)
+    class Options:
+        """The kind's own keys of the recipe. A subclass's `Options` add to its parent's."""
 
-    # The rest is how the built-in kinds describe themselves to the recipe's rules and the other stages.
-    sequence: ClassVar[bool] = True
-    accepts: ClassVar[frozenset[str]] = frozenset(
-        "kind key dtype finite optional shape axis out_axis length pad follows outputs attention".split()  # noqa: SIM905
-    )
+    # Traits: how a kind describes itself, so that no other code needs to know it by name.
+    dtype: ClassVar[str | None] = "float32"  # the default; None gives the values as a list
+    pad: float = 0  # the default pad value
+    sequence: ClassVar[bool] = True  # a value has steps; otherwise it is one label
     ranks: ClassVar[tuple[int, ...]] = tuple(range(1, 9))  # how many axes a value may have
-    step: tuple[int, ...] = ()  # the sizes of a step where nothing tells them, 0 for unknown
-    frame = UNMARKED  # the special tokens that a string gets
+    spatial_axes: ClassVar[int] = 0  # the last axes, a height and a width, that may differ between samples too
+    tokenized: ClassVar[bool] = False  # steps are ids, and strings are tokenized
+    audible: ClassVar[bool] = False  # values are sound, whose steps have a loudness
+    holds_labels: ClassVar[bool] = False  # values are what a model predicts, and may be the -100 that losses ignore
+    samples_per_read: ClassVar[int] = 64  # how many samples are read at a time while measuring
+    stream_buffer: ClassVar[int] = 1024  # how many samples of a stream are held and planned together
+    common_keys: ClassVar[frozenset[str]] = frozenset(options(Field))  # those of a field's shared keys that it takes
+
+    # What the later stages need to know of one field. A built-in kind sets these from its options.
+    step: tuple[int, ...] = ()  # the sizes of a step where no sample tells them, 0 for unknown
+    fixed_plane: tuple[int, ...] | None = None  # the height and width that every sample is cropped or padded to
+    special_tokens = UNMARKED  # those that a string gets
+    tail_if_complete = False  # a sample that is truncated loses its closing special tokens
     tokenizer: Tokenizer | None = None
+    id_limit: int | None = None  # ids from here on are an error
+    target_options: Targets | None = None
 
     def __init__(self, field: Field, setup: Setup) -> None:
         self.field = field
+        self.options = field.options
         self.root = setup.root
-        self.keys: tuple[Key, ...] = (field.key,)
         self._transform = setup.transform
-        self._untouched = field.axis == 0 and setup.transform is None and not self._reads_arrays()
+        self._takes_as_given = field.axis == 0 and setup.transform is None
         if field.pad.value is not None:
             self.pad = field.pad.value
 
     def read(self, value: Any) -> Any:
-        """One value as a list, an array or a tensor. Raise `SampleError` for one that cannot be read."""
+        """One value as a list, an array or a tensor, or in any form that the parent kind takes.
+
+        Raise `SampleError` for one that cannot be read.
+        """
         return value
 
-    def read_column(self, values: list[Any], types: set[type]) -> Column:
-        """Read all values, which have `types`. Plain containers stay as they are, for fill to check."""
-        if self._untouched and (column := plain_column(values, types)):
+    def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
+        """The column of what `read` gave, which has `types`. Plain containers stay as they are, for fill to check."""
+        if self._takes_as_given and (column := plain_column(values, types)):
             return column
+        return self._read_singly(values)
+
+    def cross_field_rules(self) -> list[CrossFieldRule]:
+        return []
+
+    # The rest is asked while a recipe is loaded, before there is an instance.
+
+    @classmethod
+    def sample_inputs(cls, field: Field) -> tuple[Input, ...]:
+        """What the field reads from a sample. With several inputs, each value that the kind gets is a tuple."""
+        return (Input(field.key),)
+
+    @classmethod
+    def settle(cls, field: Field, rules: Rules) -> Field:
+        """Check what the field's options say together, and fill in defaults that depend on other options."""
+        return field
+
+    @classmethod
+    def settle_among(cls, field: Field, fields: Mapping[str, Field], rules: Rules) -> Field:
+        """The same for what its options say about the recipe's other `fields`."""
+        return field
+
+    @classmethod
+    def unpackable_key(cls, field: Field) -> str | None:
+        """The option of the field, if there is one, that cannot go with `batching.pack`."""
+        return None
+
+    @classmethod
+    def named_outputs(cls, field: Field, named: Mapping[str, str | None]) -> dict[str, str | None]:
+        """The key of each extra, for a field without a preset: the defaults, and those that the recipe has `named`."""
+        leads = field.follows is None
+        return {**({"mask": f"{field.name}_mask", "lengths": f"{field.name}_lengths"} if leads else {}), **named}
+
+    @classmethod
+    def possible_outputs(cls, field: Field, pack: int | str | None) -> set[str]:
+        """The extras that the field can give, among those that not every sequence field can."""
+        return {"pixel_mask"} if cls.spatial_axes else set()
+
+    @classmethod
+    def huggingface_outputs(cls, field: Field, pack: int | str | None, rules: Rules) -> dict[str, str]:
+        """The extra under each key that a transformers model takes beside the data."""
+        raise RecipeError(f"{rules.where}.outputs: the preset is for text and sequence_label fields; name the keys")
+
+    @classmethod
+    def check_outputs(cls, field: Field, rules: Rules) -> None:
+        """Check the options that depend on the field's `extras`."""
+
+    def _read_singly(self, values: Sequence[object]) -> Column:
         faults: Faults = {}
-        arrays = each(self._load, values, faults, [])
+        arrays = try_each(
+            lambda value: self._transformed(self._axis_first(self._open_value(value))), values, faults, []
+        )
         return Column(arrays, list(map(len, arrays)), None, faults)
 
-    def _reads_arrays(self) -> bool:
-        """Whether `read` must see a value that is a list, an array or a tensor already."""
-        return type(self).read is not Kind.read
+    def _open_value(self, value: Any) -> object:
+        """The array or `Source` that a value stands for, such as a path."""
+        return value
 
-    def _load(self, value: Any) -> Any:
-        return self._transformed(self._axis_first(self.read(value)))
-
-    def _axis_first(self, value: Any) -> np.ndarray | Source:
-        if isinstance(value, Source):  # a file knows its own axis
+    def _axis_first(self, value: object) -> np.ndarray | Source:
+        axis = self.field.axis
+        if isinstance(value, Source):
+            if axis:
+                message = f"fields.{self.field.name}.axis: it has no effect on files, which know their varying axis"
+                warnings.warn(f"{message}. Remove it, unless the field gets arrays too", stacklevel=2)
             return value
-        array, axis = as_array(value), self.field.axis
+        array = as_array(value)
         if array.shape == (0,):
             return array
         if not -array.ndim <= axis < array.ndim:
@@ -125,7 +216,29 @@ def register_kind(name: str) -> Callable[[_Kind], _Kind]:
     def add(kind: _Kind) -> _Kind:
         if not (isinstance(kind, type) and issubclass(kind, Kind)):
             raise VarlenError(f"register_kind({name!r}) got {brief(kind)}; expected a subclass of varlen.Kind")
-        register(KINDS, name, kind, kind)
+        kind.Options = _with_inherited_options(kind)  # type: ignore[misc]
+        for key, option in options(kind.Options).items():
+            if hasattr(Field, key) or key in options(Field):
+                raise VarlenError(f"{kind.__name__}.Options.{key}: every field has a {key} already. Rename it")
+            if not can_parse(option.hint):
+                raise VarlenError(
+                    f"{kind.__name__}.Options.{key}: a recipe cannot write a {option.hint}. Use bool, int, float, "
+                    "str, None, Literal, tuple[...], Mapping[str, ...] or a frozen dataclass of these"
+                )
+        register(KINDS, name, kind, kind)  # type: ignore[misc]
         return kind
 
     return add
+
+
+def _with_inherited_options(kind: type[Kind]) -> Any:
+    """The kind's `Options`, joined with those of its parents where it does not extend them itself."""
+    declared = [vars(parent)["Options"] for parent in kind.__mro__[:-2] if "Options" in vars(parent)]
+    for each in declared:
+        if "__dataclass_fields__" not in vars(each) or not each.__dataclass_params__.frozen:
+            raise VarlenError(f"{each.__qualname__} must be a frozen dataclass: write @dataclass(frozen=True) above it")
+    bases = [each for each in declared if not any(other is not each and issubclass(other, each) for other in declared)]
+    if len(bases) < 2:
+        return kind.Options
+    names = {"__module__": kind.__module__, "__qualname__": f"{kind.__qualname__}.Options"}
+    return dataclasses.dataclass(frozen=True)(type("Options", tuple(bases), names))

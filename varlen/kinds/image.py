@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from varlen.io.images.volumes import open_volume
 from varlen.io.source import Source, Steps
 from varlen.kinds.base import Kind, Setup, register_kind
 from varlen.layout.columns import Column
+from varlen.recipe.options import option
+from varlen.recipe.rules import Rules
 from varlen.recipe.schema import Field
 
 
@@ -35,14 +39,38 @@ class _Slices(Source):
 
 @register_kind("image")
 class Image(Kind):
-    accepts = Kind.accepts | {"crop_or_pad"}
+    @dataclass(frozen=True, kw_only=True)
+    class Options(Kind.Options):
+        crop_or_pad: tuple[int, ...] | None = option("Height and width, around the centre.", None, least=1)
+
+    options: Options
     ranks = (3, 4)
+    spatial_axes = 2
+    samples_per_read = 8
+    stream_buffer = 128
 
     def __init__(self, field: Field, setup: Setup) -> None:
         super().__init__(field, setup)
-        self.step = field.crop_or_pad or (0, 0)
+        self.fixed_plane = self.options.crop_or_pad
+        self.step = self.fixed_plane or (0, 0)
 
-    def read(self, value: Any) -> Any:
+    @classmethod
+    def settle(cls, field: Field, rules: Rules) -> Field:
+        plane = field.options.crop_or_pad
+        rules.need(plane is None or len(plane) == 2, "crop_or_pad", "expected two sizes, [height, width]")
+        return field
+
+    @classmethod
+    def settle_among(cls, field: Field, fields: Mapping[str, Field], rules: Rules) -> Field:
+        leader = fields.get(field.follows or "")
+        if leader is None or not isinstance(leader.options, Image.Options):
+            return field
+        plane = leader.options.crop_or_pad
+        message = f"a follower takes its plane from {leader.name}. Remove it"
+        rules.need(field.options.crop_or_pad in (None, plane), "crop_or_pad", message)
+        return replace(field, options=replace(field.options, crop_or_pad=plane))
+
+    def _open_value(self, value: Any) -> Any:
         if isinstance(value, str | os.PathLike):
             return open_volume(value, self.root)
         if not isinstance(value, list | tuple) or not value:
@@ -52,8 +80,8 @@ class Image(Kind):
         # Nested lists are an array, to which `axis` applies; a list of arrays is a list of slices.
         return value if isinstance(value[0], list | tuple) else _Slices([as_array(each) for each in value])
 
-    def read_column(self, values: list[Any], types: set[type]) -> Column:
-        column = super().read_column(values, types)
+    def read_column(self, values: Sequence[object], types: set[type]) -> Column:
+        column = self._read_singly(values)
         for at, value in enumerate(column.values):
             if column.lengths[at] and len(value.shape) not in self.ranks:
                 column.faults[at] = SampleError(

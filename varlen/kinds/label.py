@@ -2,64 +2,74 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from varlen._util.arrays import as_array
-from varlen.errors import SampleError, brief, nearest
+import numpy as np
+
+from varlen._util.arrays import as_array, cast_exactly
+from varlen.errors import SampleError, brief
 from varlen.kinds.base import Kind, Setup, register_kind
-from varlen.layout.columns import Column, Faults, each
-from varlen.recipe.rules import fits
+from varlen.kinds.classes import IGNORED_ID, Classes, ClassOptions
+from varlen.layout.columns import Column, Faults, try_each
+from varlen.recipe.options import option
+from varlen.recipe.rules import Rules, fits
 from varlen.recipe.schema import Field
-
-
-class Classes:
-    """Class names to ids. A whole number is an id already."""
-
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self._ids = {name: at for at, name in enumerate(names)}
-
-    def id(self, value: Any) -> Any:
-        if isinstance(value, str):
-            if value in self._ids:
-                return self._ids[value]
-            raise SampleError(
-                f"{brief(value)} is not among the classes {brief(list(self._ids), 200)}."
-                f"{nearest(value, self._ids)} Add it to them, or mend the data",
-                "unknown_symbol",
-            )
-        if isinstance(value, list | tuple):
-            return [self.id(item) for item in value]
-        if hasattr(value, "tolist"):
-            return self.id(value.tolist())
-        if isinstance(value, int | float) and value != -100 and not 0 <= value < len(self._ids):
-            raise SampleError(
-                f"found the id {value}; expected 0 to {len(self._ids) - 1}, or a class's name as text",
-                "out_of_range",
-            )
-        return value
 
 
 @register_kind("label")
 class Label(Kind):
     """A label is read as a sequence of one step, so that the one writer fills and checks it."""
 
+    @dataclass(frozen=True, kw_only=True)
+    class Options(ClassOptions, Kind.Options):
+        multi: bool = option("The value is a list of classes, and gives a row with a 1 for each.", False)
+
+    options: Options
     dtype = "int64"
     sequence = False
-    accepts = frozenset({"kind", "key", "dtype", "finite", "optional", "shape", "classes"})
+    holds_labels = True
+    samples_per_read = 512
+    stream_buffer = 8192
+    common_keys = frozenset({"kind", "key", "dtype", "finite", "optional", "shape"})
 
     def __init__(self, field: Field, setup: Setup) -> None:
         super().__init__(field, setup)
-        self._classes = Classes(field.classes) if field.classes else None
+        self._classes = Classes(self.options) if self.options.classes else None
+        if self.options.multi:
+            self.step = (len(self.options.classes or ()),)
         # What stands for an absent label: the id that losses ignore, where the dtype is one of ids.
-        self.pad = -100 if "int" in str(field.dtype) and fits(-100, str(field.dtype)) else 0
+        self.pad = IGNORED_ID if "int" in str(field.dtype) and fits(IGNORED_ID, str(field.dtype)) else 0
 
-    def read_column(self, values: list[Any], types: set[type]) -> Column:
+    @classmethod
+    def settle(cls, field: Field, rules: Rules) -> Field:
+        field.options.check_classes(rules)
+        if not field.options.multi:
+            return field
+        rules.need(field.options.classes, "multi", "it needs classes, which tell the length of the row")
+        rules.only_if(False, ["shape"], "beside multi, whose row has an entry for each class")
+        # Losses over several labels take floats.
+        return field if rules.value("dtype") else replace(field, dtype="float32")
+
+    def read_column(self, values: Sequence[object], types: set[type]) -> Column:
         faults: Faults = {}
-        if self._untouched and not self._classes and types <= {int, float, bool}:
+        if self._takes_as_given and not self._classes and types <= {int, float, bool}:
             return Column([[value] for value in values], [1] * len(values))
-        steps = each(self._step, values, faults, [])
+        steps = try_each(self._step, values, faults, [])
         return Column(steps, list(map(len, steps)), None, faults)
 
-    def _step(self, value: Any) -> Any:
-        value = self._transformed(self._classes.id(value) if self._classes else value)
-        return [value] if type(value) in (int, float, bool) else as_array(value)[None]
+    def _step(self, value: object) -> list[object] | np.ndarray:
+        ids = self._classes.id(value) if self._classes else value
+        ids = self._transformed(self._multi_hot(ids, value) if self.options.multi else ids)
+        return [ids] if type(ids) in (int, float, bool) else as_array(ids)[None]
+
+    def _multi_hot(self, ids: object, given: object) -> np.ndarray:
+        chosen = cast_exactly(as_array(ids), np.dtype(np.int64))
+        if chosen.ndim > 1 or (chosen == IGNORED_ID).any():
+            raise SampleError(f"found {brief(given)}; with multi: true, expected a list of classes", "wrong_shape")
+        row = np.zeros(self.step, dtype=np.uint8)
+        row[chosen] = 1
+        if np.count_nonzero(row) < chosen.size and chosen.size == len(row) and chosen.max() <= 1:
+            cause = f"found {brief(given)}, which looks like a multi-hot row already, and not a list of classes"
+            raise SampleError(f"{cause}. If it is one, remove multi and classes", "wrong_shape")
+        return row

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from varlen.kinds.base import Kind, register_kind
-from varlen.layout.columns import Column, Faults, each
+from varlen.layout.columns import Column, Faults, try_each
 
 
 @register_kind("meta")
@@ -14,10 +14,12 @@ class Meta(Kind):
 
     dtype = None
     sequence = False
-    accepts = frozenset({"kind", "key", "optional"})
+    samples_per_read = 512
+    stream_buffer = 8192
+    common_keys = frozenset({"kind", "key", "optional"})
 
-    def read_column(self, values: list[Any], types: set[type]) -> Column:
+    def read_column(self, values: Sequence[object], types: set[type]) -> Column:
         faults: Faults = {}
         if self._transform:
-            values = each(self._transform, values, faults, None)
+            values = try_each(self._transform, values, faults, None)
         return Column(values, [1] * len(values), None, faults)

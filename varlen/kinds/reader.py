@@ -1,135 +1,177 @@
-"""Finds a field's values in the samples, and has its kind read them."""
+"""The read stage for one field: find its values in the samples, and have its kind read them."""
 
 from __future__ import annotations
 
-import os
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Number
-from operator import itemgetter
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from varlen._util.arrays import as_array
-from varlen.errors import SampleError, brief, nearest
-from varlen.io.tables.rows import Row
+from varlen.errors import SampleError, brief
 from varlen.kinds.base import Kind
-from varlen.layout.columns import UNMARKED, Column, Faults, Marks, each
-from varlen.recipe.schema import Key
+from varlen.kinds.lookup import Missing, lacks, pick
+from varlen.layout.columns import Column, Faults, try_each
+from varlen.layout.marks import UNMARKED, Marks
+from varlen.recipe.keys import Each, Input, Key
+from varlen.recipe.schema import Field
 
-_ALWAYS_BARE = (str, bytes, list, np.ndarray, Tensor, Number, os.PathLike)
-
-
-class _Missing:
-    """Stands for a key that a sample lacks, or with a `fault`, that it could not give."""
-
-    def __init__(self, fault: SampleError | None = None) -> None:
-        self.fault = fault
+_NOTHING = frozenset({type(None), Missing})
+_USUAL = frozenset({list, np.ndarray, str, int})
 
 
-_MISSING = _Missing()
-_NOTHING = frozenset({type(None), _Missing})
+def slots_of(field: Field) -> int:
+    """How many items of a tuple the field takes."""
+    return sum(len(each.keys) for each in field.inputs if each.positional) + (field.length.protect is not None)
 
 
-def _find(sample: Any, key: Key, slot: int, bare: bool) -> Any:
-    if isinstance(sample, Mapping):
-        try:  # asked first, since a defaultdict would grow
-            return sample[key] if key in sample else _MISSING  # noqa: SIM401
-        except SampleError as fault:
-            return _Missing(fault)
-    if isinstance(sample, tuple) or (isinstance(sample, list) and not bare):
-        if key in getattr(sample, "_fields", ()):
-            return getattr(sample, str(key))
-        at = key if isinstance(key, int) else slot
-        return sample[at] if at < len(sample) else _MISSING
-    if isinstance(sample, _ALWAYS_BARE):
-        return sample if bare else _MISSING
-    return getattr(sample, str(key), sample if bare else _MISSING)
-
-
-def common_type(samples: Sequence[Any]) -> type | None:
-    types = set(map(type, samples))
-    return types.pop() if len(types) == 1 else None
-
-
-class Reader:
+class FieldReader:
     """Reads one field. In a tuple its keys are the items from `slot` on. With `bare`, a sample may be the value."""
 
     def __init__(self, kind: Kind, slot: int, bare: bool) -> None:
         self.kind = kind
-        self._slot = slot
+        self._field = field = kind.field
+        self.inputs = field.inputs
+        *starts, self._protect_slot = accumulate(
+            (len(each.keys) * each.positional for each in self.inputs), initial=slot
+        )
+        self._slots = [start if each.positional else None for start, each in zip(starts, self.inputs)]
         self._bare = bare
-        self._field = kind.field
+        self._has_read = type(kind).read is not Kind.read
+        self._alternatives = next((at for at, each in enumerate(self.inputs) if isinstance(each.key, Each)), None)
         # None is a value like any other where values are not made into arrays.
-        self._gaps = _NOTHING if kind.field.dtype or kind.field.optional else {_Missing}
+        self._gaps = _NOTHING if field.dtype or field.optional else {Missing}
+        # pandas writes NaN for a missing cell of any type. Only a label of floats can mean it.
+        self._nan_is_gap = bool(field.dtype) and (kind.sequence or "float" not in str(field.dtype))
 
-    def read(self, samples: Sequence[Any], form: type | None, excused: frozenset[int] = frozenset()) -> Column:
-        """`form` is the samples' type, if they all have one. The samples `excused` may lack the field."""
-        keys = self.kind.keys
-        if len(keys) == 1:
-            values = self._pick(samples, form, keys[0], self._slot)
-            types = found = set(map(type, values))
+    def read(self, samples: Sequence[Any], form: type | None, leader: Column | None = None) -> Column:
+        """`form` is the samples' type, if they all have one. A follower may be absent wherever its `leader` is."""
+        if self._alternatives is None:
+            picked = [self.given(samples, form, at) for at in range(len(self.inputs))]
+            column = self._read_picked(samples, picked, leader)
         else:
-            picked = [self.given(samples, form, part) for part in range(len(keys))]
-            values, types = list(zip(*picked)), {tuple}
-            found = {type(value) for part in picked for value in part}
-        if found.isdisjoint(self._gaps):
-            column = self.kind.read_column(values, types)
-        else:
-            column = self._read_with_gaps(samples, values, excused)
+            column = self._read_alternatives(samples, form, self._alternatives, leader)
         if self._field.length.protect is not None:
             self._protect(column, samples, form, self._field.length.protect)
         return column
 
-    def given(self, samples: Sequence[Any], form: type | None, part: int = 0) -> list[Any]:
-        """Each sample's value for one of the field's keys, as it is."""
-        return self._pick(samples, form, self.kind.keys[part], self._slot + part)
+    def given(self, samples: Sequence[Any], form: type | None, which: int = 0, key: int = 0) -> Sequence[Any]:
+        """Each sample's value for one of the field's inputs, as it is; of an `each` with keys, for one of those."""
+        slot = self._slots[which]
+        if slot is None:
+            return pick(samples, form, self.inputs[which].keys[key], None, False)
+        return pick(samples, form, self.inputs[which].keys[key], slot + key, self._bare)
 
-    def _pick(self, samples: Sequence[Any], form: type | None, key: Key, slot: int) -> list[Any]:
-        """`_find` for each sample, in one go where all are plain dicts, tuples or bare values."""
-        try:
-            if form is dict or form is Row:
-                return list(map(itemgetter(key), samples))
-            if form is tuple:
-                return list(map(itemgetter(key if isinstance(key, int) else slot), samples))
-        except LookupError:
-            pass
-        if self._bare and form in _ALWAYS_BARE:
-            return list(samples)
-        return [_find(sample, key, slot, self._bare) for sample in samples]
+    def _read_picked(self, samples: Sequence[Any], picked: list[Sequence[Any]], leader: Column | None) -> Column:
+        """The column of `picked`, which has a list of values for each input."""
+        types = set(map(type, picked[0] if len(picked) == 1 else chain.from_iterable(picked)))
+        if self._nan_is_gap and not types <= _USUAL and any(map(_may_be_nan, types)):
+            picked = [[None if _is_nan(value) else value for value in values] for values in picked]
+            types = set(map(type, chain.from_iterable(picked)))
+        if not types.isdisjoint(self._gaps):
+            return self._read_with_gaps(samples, picked, leader.absent if leader else frozenset())
+        return (
+            self._read_values(picked[0], types) if len(picked) == 1 else self._read_values(list(zip(*picked)), {tuple})
+        )
 
-    def _read_with_gaps(self, samples: Sequence[Any], values: list[Any], excused: frozenset[int]) -> Column:
-        keys = self.kind.keys
-        present, absent = [], []
+    def _read_values(self, values: Sequence[Any], types: set[type]) -> Column:
+        """The one way from values to their kind."""
+        if not self._has_read:
+            return self.kind.read_column(values, types)
         faults: Faults = {}
-        for at, value in enumerate(values):
-            parts = value if len(keys) > 1 else (value,)
-            gaps = [(key, part) for key, part in zip(keys, parts) if type(part) in self._gaps]
-            if not gaps:
+        read = try_each(self.kind.read, values, faults, None)
+        sound = [at for at in range(len(read)) if at not in faults]
+        read = [read[at] for at in sound]
+        column = self.kind.read_column(read, set(map(type, read)))
+        return column.spread(sound, len(values), faults) if faults else column
+
+    def _read_with_gaps(self, samples: Sequence[Any], picked: list[Sequence[Any]], excused: frozenset[int]) -> Column:
+        present, absent, values = [], [], []
+        faults: Faults = {}
+        needed = sum(not each.optional for each in self.inputs)
+        for at, parts in enumerate(zip(*picked)):
+            gaps = [(each, part) for each, part in zip(self.inputs, parts) if type(part) in self._gaps]
+            required = [(each, part) for each, part in gaps if not each.optional]
+            if unreadable := [part.fault for _, part in gaps if part is not None and part.fault]:
+                faults[at] = unreadable[0]
+            elif not required and (len(gaps) < len(parts) or not self._field.optional):
                 present.append(at)
-            elif fault := getattr(gaps[0][1], "fault", None):
-                faults[at] = fault
-            elif len(gaps) == len(keys) and (self._field.optional or at in excused):
+                given = tuple(None if isinstance(part, Missing) else part for part in parts) if gaps else parts
+                values.append(given if len(given) > 1 else given[0])
+            elif len(required) == needed and (self._field.optional or at in excused):
                 absent.append(at)
             else:
-                faults[at] = _lacks(samples[at], *gaps[0], "or say optional: true")
-        values = [values[at] for at in present]
-        column = self.kind.read_column(values, set(map(type, values))).spread(present, len(samples))
-        column.faults.update(faults)
-        column.absent = frozenset(absent)
-        return column
+                faults[at] = _lacks(samples[at], *required[0])
+        return self._read_values(values, set(map(type, values))).spread(present, len(samples), faults, absent)
+
+    def _read_alternatives(
+        self, samples: Sequence[Any], form: type | None, which: int, leader: Column | None
+    ) -> Column:
+        """A value for each alternative, sample after sample. The field's other inputs are repeated for each."""
+        wanted = self.inputs[which]
+        by_key = [self.given(samples, form, which, key) for key in range(len(wanted.keys))]
+        if isinstance(wanted.key, Each) and wanted.key.counted:
+            lists = [self._listed(value, wanted) for value in by_key[0]]
+        else:
+            lists = [self._all_or_none(sample, wanted, values) for sample, *values in zip(samples, *by_key)]
+        counts = list(map(len, lists))
+        if leader and leader.counts:
+            lists = list(map(self._matched, lists, leader.counts))
+            counts = leader.counts
+
+        def repeated(values: Sequence[object]) -> list[object]:
+            return list(chain.from_iterable(map(repeat, values, counts)))
+
+        picked: list[Sequence[Any]] = [
+            list(chain.from_iterable(lists)) if at == which else repeated(self.given(samples, form, at))
+            for at in range(len(self.inputs))
+        ]
+        column = self._read_picked(repeated(samples), picked, leader)
+        return Column(column.values, column.lengths, column.marks, column.faults, column.absent, counts)
+
+    def _listed(self, value: Any, wanted: Input) -> list[object]:
+        """The alternatives that a sample holds in a list. A sample at fault gets one, which carries the fault."""
+        if type(value) in _NOTHING or _is_nan(value):
+            return [] if self._field.optional and not getattr(value, "fault", None) else [value]
+        is_list = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+        if isinstance(value, str | bytes | Mapping) or not is_list:
+            cause = f"{wanted.keys[0]!r} is {brief(value)}; each expects a list of alternatives. Put it in a list"
+            return [Missing(SampleError(cause, "wrong_type"))]
+        if not len(value) and not self._field.optional:
+            cause = f"{wanted.keys[0]!r} is an empty list, and each needs an alternative. Give it one"
+            return [Missing(SampleError(f"{cause}, or say optional: true for a count of 0", "wrong_shape"))]
+        return list(value)
+
+    def _all_or_none(self, sample: object, wanted: Input, values: list[object]) -> list[object]:
+        """The values of a list of keys. A sample that has only some of them is at fault."""
+        gaps = [type(value) in _NOTHING or _is_nan(value) for value in values]
+        if not any(gaps) or (all(gaps) and self._field.optional):
+            return values
+        first = gaps.index(True)
+        value = values[first] if isinstance(values[first], Missing) else None
+        return [Missing(lacks(sample, wanted.keys[first], value, "since each names it"))] * len(values)
+
+    def _matched(self, values: list[object], count: int) -> list[object]:
+        """A follower's alternatives, one for each of its leader's `count`."""
+        if len(values) == count:
+            return values
+        if not values or (len(values) == 1 and type(values[0]) in _NOTHING):
+            return (values or [None]) * count
+        cause = f"has {len(values)} alternatives, and {self._field.follows!r}, which it follows, has {count}"
+        return [Missing(SampleError(f"{cause}. Give it one for each", "follower_length"))] * count
 
     def _protect(self, column: Column, samples: Sequence[Any], form: type | None, key: Key) -> None:
-        picked = self._pick(samples, form, key, self._slot + len(self.kind.keys))
+        picked = pick(samples, form, key, self._protect_slot, self._bare)
 
         def protect(at: int) -> Marks:
-            marks, length = column.marks[at] if column.marks else UNMARKED, column.lengths[at]
+            marks, length = column.marks_at(at), column.lengths[at]
             if at in column.absent:
                 return marks
             if type(picked[at]) in _NOTHING:
-                raise _lacks(samples[at], key, picked[at], "since length.protect names it")
+                raise lacks(samples[at], key, picked[at], "since length.protect names it")
             flags, units = as_array(picked[at]), marks.units(length)
             if flags.shape != (units,) or (flags.dtype != bool and not np.isin(flags, (0, 1)).all()):
                 raise SampleError(
@@ -137,18 +179,19 @@ class Reader:
                     f"one boolean for each of the {units} ids, words or steps",
                     "wrong_shape",
                 )
-            return replace(marks, protected=np.append(flags != 0, False)[marks.unit_of_step(length)])
+            return replace(marks, protected=np.append(flags != 0, False)[marks.unit_of(np.arange(length), length)])
 
-        column.marks = each(protect, range(len(samples)), column.faults, UNMARKED)
+        column.marks = try_each(protect, range(len(samples)), column.faults, UNMARKED)
 
 
-def _lacks(sample: Any, key: Key, value: Any, otherwise: str) -> SampleError:
-    if value is None:
-        return SampleError(f"the value of {key!r} is None. Give it one, {otherwise}", "missing_key")
-    if isinstance(sample, Mapping):
-        has = f"it has {brief(list(sample), 200)}.{nearest(key, sample)}"
-    elif isinstance(sample, tuple | list):
-        has = f"it is a {type(sample).__name__} of {len(sample)}."
-    else:
-        has = f"it is of the type {type(sample).__name__}."
-    return SampleError(f"the key {key!r} is missing: {has} Name the right key, {otherwise}", "missing_key")
+def _lacks(sample: object, wanted: Input, value: object) -> SampleError:
+    return lacks(sample, wanted.keys[0], value, f"or {wanted.remedy}")
+
+
+def _may_be_nan(form: type) -> bool:
+    return issubclass(form, float | np.floating) or form.__name__ in ("NAType", "MaskedConstant")
+
+
+def _is_nan(value: Any) -> bool:
+    """Whether the value is NaN, pandas' NA or NumPy's `masked`."""
+    return _may_be_nan(type(value)) and (not isinstance(value, float | np.floating) or math.isnan(value))

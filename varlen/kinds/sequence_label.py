@@ -2,43 +2,82 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from varlen.errors import SampleError
-from varlen.kinds.base import Setup, register_kind
-from varlen.kinds.label import Classes
+from varlen.kinds.base import CrossFieldRule, Setup, register_kind
+from varlen.kinds.classes import IGNORED_ID, Classes, ClassOptions
+from varlen.kinds.ctc import Ctc, CtcRule
 from varlen.kinds.tokens import Tokens
-from varlen.layout.columns import UNMARKED, Column, Faults, Marks, each
+from varlen.layout.columns import Column, Faults, try_each
+from varlen.layout.marks import UNMARKED, Marks
+from varlen.recipe.options import option
+from varlen.recipe.rules import Rules
 from varlen.recipe.schema import Field
 
 
 @register_kind("sequence_label")
 class SequenceLabel(Tokens):
-    pad = -100
-    accepts = Tokens.accepts | {"classes", "ctc", "decoder_start", "decoder_pad"}
+    @dataclass(frozen=True, kw_only=True)
+    class Options(ClassOptions, Tokens.Options):
+        ctc: Ctc | None = option("Reject samples whose labels CTC cannot align.", None)
+        decoder_start: int | None = option("The id that opens decoder_inputs.", None)
+        decoder_pad: int | None = option("The id that pads decoder_inputs; the tokenizer's, else 0.", None)
+
+    options: Options
+    pad = IGNORED_ID
+    holds_labels = True
 
     def __init__(self, field: Field, setup: Setup) -> None:
         super().__init__(field, setup)
-        self._classes = Classes(field.classes) if field.classes else None
+        self._classes = Classes(self.options) if self.options.classes else None
 
-    def read_column(self, values: list[Any], types: set[type]) -> Column:
+    @classmethod
+    def settle(cls, field: Field, rules: Rules) -> Field:
+        field.options.check_classes(rules)
+        rules.only_if(field.options.classes is None, ["tokenizer", "vocab_size"], "beside classes")
+        cls._refuse_in_follower(field, rules, ["ctc"])
+        return super().settle(field, rules)
+
+    @classmethod
+    def settle_among(cls, field: Field, fields: Mapping[str, Field], rules: Rules) -> Field:
+        if field.options.ctc:
+            field.options.ctc.check(field, fields, rules)
+        return field
+
+    @classmethod
+    def unpackable_key(cls, field: Field) -> str | None:
+        return "ctc" if field.options.ctc else None
+
+    @classmethod
+    def possible_outputs(cls, field: Field, pack: int | str | None) -> set[str]:
+        return {"decoder_inputs"} if field.options.decoder_start is not None and pack is None else set()
+
+    @classmethod
+    def check_outputs(cls, field: Field, rules: Rules) -> None:
+        keys = ["decoder_start", "decoder_pad"]
+        rules.only_if("decoder_inputs" in field.extras.values(), keys, "unless outputs names a key for decoder_inputs")
+
+    def cross_field_rules(self) -> list[CrossFieldRule]:
+        return [CtcRule(self.field.name, self.options.ctc)] if self.options.ctc else []
+
+    def read_column(self, values: Sequence[object], types: set[type]) -> Column:
         faults: Faults = {}
         if self._classes:
-            values = each(self._classes.id, values, faults, [])
+            values = try_each(self._classes.id, values, faults, [])
             types = set(map(type, values))
         column = super().read_column(values, types)
         column.faults.update(faults)
-        if self.field.ctc:
-            pairs = list(zip(column.values, column.marks or [UNMARKED] * len(values)))
-            column.marks = each(self._count_repeats, pairs, column.faults, UNMARKED)
+        if self.options.ctc:
+            column.marks = try_each(lambda at: self._for_ctc(column, at), range(len(values)), column.faults, UNMARKED)
         return column
 
-    def _count_repeats(self, sample: tuple[Any, Marks]) -> Marks:
-        labels, blank = self._exact(sample[0]), self.field.ctc.blank if self.field.ctc else None
+    def _for_ctc(self, column: Column, at: int) -> Marks:
+        labels, blank = self.exact_ids(column.values[at]), self.options.ctc and self.options.ctc.blank
         if (labels == blank).any():
             raise SampleError(
                 f"its labels hold the id {blank}, which is CTC's blank; number them from another id, or set ctc.blank",
                 "out_of_range",
             )
-        return replace(sample[1], repeats=int((labels[1:] == labels[:-1]).sum()))
+        return replace(column.marks_at(at), repeated_labels=int((labels[1:] == labels[:-1]).sum()))

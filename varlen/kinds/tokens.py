@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -11,51 +12,35 @@ from torch import Tensor
 from varlen._util.arrays import as_array, cast_exactly
 from varlen.errors import RecipeError, SampleError, brief
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
-from varlen.io.source import Source, Steps
+from varlen.io.source import Source
 from varlen.kinds.base import Kind, Setup, plain_column
-from varlen.layout.columns import UNMARKED, Column, Faults, Marks, each
-from varlen.recipe.rules import fits
+from varlen.kinds.special_tokens import INT64, Ids, SpecialTokens
+from varlen.layout.columns import Column, Faults, try_each
+from varlen.layout.marks import UNMARKED, Marks
+from varlen.recipe.options import option
+from varlen.recipe.rules import Rules, fits
 from varlen.recipe.schema import Field
+from varlen.recipe.text import TokenizerOptions
 
-Ids = tuple[int, ...]
+_Item = TypeVar("_Item")
 _T = TypeVar("_T")
-_INT64 = np.dtype(np.int64)
 
 
-class Frame:
-    """The special tokens before and behind a sample."""
+class MarkedIds(NamedTuple):
+    """One sample's ids, special tokens included, and what is known about them."""
 
-    def __init__(self, head: Ids, tail: Ids) -> None:
-        self.head, self.tail = head, tail
-        self.marks = Marks(len(head), len(tail))
-        self._arrays = np.array(head, dtype=np.int64), np.array(tail, dtype=np.int64)
-
-    def around(self, ids: Any, lazily_over: int | None = None) -> Any:
-        """The framed ids. An array longer than `lazily_over`, which will be cut, is not copied first."""
-        if not self.head and not self.tail:
-            return ids
-        if isinstance(ids, list):
-            return [*self.head, *ids, *self.tail]
-        if lazily_over and len(ids) > lazily_over:
-            return _Framed(self._arrays[0], ids, self._arrays[1])
-        return np.concatenate((self._arrays[0], cast_exactly(ids, _INT64), self._arrays[1]))
+    ids: Ids
+    marks: Marks
 
 
-class _Framed(Source):
-    def __init__(self, *pieces: np.ndarray) -> None:
-        self._pieces = pieces
-        self.shape = (sum(map(len, pieces)),)
-
-    def take(self, steps: Steps) -> np.ndarray:
-        at = np.arange(steps.start, steps.stop) if isinstance(steps, slice) else steps
-        taken = []
-        for piece in self._pieces:
-            taken.append(cast_exactly(piece[at[(at >= 0) & (at < len(piece))]], _INT64))
-            at = at - len(piece)
-        return np.concatenate(taken)
+def column_of(read: Callable[[int], MarkedIds], size: int, faults: Faults) -> Column:
+    """The column of what `read` gives for each of `size` places."""
+    results = try_each(read, range(size), faults, MarkedIds([], UNMARKED))
+    ids = [result.ids for result in results]
+    return Column(ids, list(map(len, ids)), [result.marks for result in results], faults)
 
 
-def in_one_call(encode: Callable[[list[Any]], list[_T]], items: dict[int, Any], faults: Faults) -> dict[int, _T]:
+def in_one_call(encode: Callable[[list[_Item]], list[_T]], items: dict[int, _Item], faults: Faults) -> dict[int, _T]:
     """Encode `items`, which are by place, all at once; singly only to find those that cannot be."""
     try:
         return dict(zip(items, encode(list(items.values())))) if items else {}
@@ -68,51 +53,90 @@ def in_one_call(encode: Callable[[list[Any]], list[_T]], items: dict[int, Any], 
     return {at: ids for place, item in items.items() for at, ids in in_one_call(encode, {place: item}, faults).items()}
 
 
-def is_words(value: Any) -> bool:
+def is_words(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "UOT" and value.ndim == 1 and value.size > 0 and isinstance(value[0], str)
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], str)
 
 
 class Tokens(Kind):
+    """The base of the kinds whose steps are ids."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Options(Kind.Options):
+        tokenizer: str | TokenizerOptions | None = option(
+            "bytes, bytes_chat, an alphabet, a tiktoken encoding, a Hugging Face name or folder, or a tokenizer.json.",
+            None,
+        )
+        bos: bool | int | None = option("The first token: an id, true for the tokenizer's, or false.", None)
+        eos: bool | int | Literal["if_complete"] | None = option(
+            "The last token, as for bos; if_complete leaves it off a sample that was cut.", None
+        )
+        vocab_size: int | None = option("An id outside 0 to vocab_size - 1 is an error.", None, least=1)
+
+    options: Options
     dtype = "int64"
-    accepts = Kind.accepts | {"tokenizer", "bos", "eos", "vocab_size"}
     ranks = (1,)
+    tokenized = True
+    samples_per_read = 512
+    stream_buffer = 8192
 
     def __init__(self, field: Field, setup: Setup) -> None:
         super().__init__(field, setup)
-        self._where = f"fields.{field.name}"
-        given = field.tokenizer if setup.tokenizer is None else setup.tokenizer
+        self.where = f"fields.{field.name}"
+        self.id_limit = self.options.vocab_size
+        self.tail_if_complete = self.options.eos == "if_complete"
+        given = self.options.tokenizer if setup.tokenizer is None else setup.tokenizer
         if given is not None:
-            self.tokenizer = open_tokenizer(given, f"{self._where}.tokenizer")
+            self.tokenizer = open_tokenizer(given, f"{self.where}.tokenizer")
         head, tail = self._added_by(self.tokenizer) if self.tokenizer and not field.follows else ((), ())
-        self._for_text = Frame(self._special("bos", head), self._special("eos", tail))
-        self._for_ids = Frame(self._special("bos", ()), self._special("eos", ()))
-        self.frame = self._for_text.marks
-        self._untouched = setup.transform is None and self._for_ids.marks == UNMARKED
+        # A string gets the special tokens that its tokenizer would add, and ready ids only those that the recipe names.
+        self.around_text = SpecialTokens(self._special("bos", head), self._special("eos", tail))
+        self.around_ids = SpecialTokens(self._special("bos", ()), self._special("eos", ()))
+        self.special_tokens = self.around_text.marks
+        self._takes_as_given = setup.transform is None and self.around_ids.marks == UNMARKED
 
-    def _added_by(self, tokenizer: Tokenizer) -> tuple[Ids, Ids]:
+    @classmethod
+    def settle(cls, field: Field, rules: Rules) -> Field:
+        cls._refuse_in_follower(field, rules, ["bos", "eos"])
+        if isinstance(tokenizer := field.options.tokenizer, TokenizerOptions):
+            alphabet, tiktoken = tokenizer.alphabet, tokenizer.tiktoken
+            rules.need(bool(alphabet) != bool(tiktoken), "tokenizer", "expected one of alphabet and tiktoken")
+            repeated = alphabet and len(set(alphabet)) < len(alphabet)
+            rules.need(not repeated, "tokenizer.alphabet", "expected each character once")
+        return field
+
+    @classmethod
+    def huggingface_outputs(cls, field: Field, pack: int | str | None, rules: Rules) -> dict[str, str]:
+        rules.need(field.out_axis in (1, -1), "out_axis", "transformers models take [batch, time]")
+        return {}
+
+    @staticmethod
+    def _refuse_in_follower(field: Field, rules: Rules, keys: Iterable[str]) -> None:
+        rules.only_if(field.follows is None, keys, f"in a follower, which takes its steps from {field.follows}")
+
+    def _added_by(self, tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return tokenizer.head, tokenizer.tail
 
-    def _special(self, role: str, default: Ids) -> Ids:
-        wanted = getattr(self.field, role)
+    def _special(self, role: str, default: tuple[int, ...]) -> tuple[int, ...]:
+        wanted = getattr(self.options, role)
         if wanted is None or wanted is False:
             return default if wanted is None else ()
         token = wanted if type(wanted) is int else getattr(self.tokenizer, role, None)
         if token is None:
             lack = f"the tokenizer has no {role.upper()} token" if self.tokenizer else "there is no tokenizer"
-            raise RecipeError(f"{self._where}.{role}: found {wanted!r}, but {lack}. Give the token's id instead")
+            raise RecipeError(f"{self.where}.{role}: found {wanted!r}, but {lack}. Give the token's id instead")
         self._check_id(role, token)
         return (token,)
 
     def _check_id(self, key: str, token: int) -> None:
-        size = self.field.vocab_size
+        size = self.id_limit
         if not fits(token, str(self.field.dtype)) or (size and token >= size):
             bounds = f"the dtype {self.field.dtype}" + (f" and vocab_size {size}" if size else "")
-            raise RecipeError(f"{self._where}.{key}: the id {token} does not fit {bounds}. Widen them")
+            raise RecipeError(f"{self.where}.{key}: the id {token} does not fit {bounds}. Widen them")
 
-    def read_column(self, values: list[Any], types: set[type]) -> Column:
-        column = plain_column(values, types) if self._untouched else None
+    def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
+        column = plain_column(values, types) if self._takes_as_given else None
         if column and not (self.tokenizer and Tensor not in types and any(map(is_words, values))):
             return column
         faults: Faults = {}
@@ -123,21 +147,16 @@ class Tokens(Kind):
             encoded = in_one_call(self.tokenizer.encode, texts, faults)
             encoded.update(in_one_call(self.tokenizer.encode_words, words, faults))
 
-        def read(at: int) -> tuple[Any, Marks]:
+        def read(at: int) -> MarkedIds:
             if at not in encoded:
-                return self._framed(self._ids(values[at]), self._for_ids)
+                return self._with_special_tokens(self.as_ids(values[at]), self.around_ids)
             if at in texts:
-                return self._framed(encoded[at], self._for_text)
+                return self._with_special_tokens(encoded[at], self.around_text)
             return self._words(encoded[at], len(words[at]))
 
-        return self._column(read, range(len(values)), faults)
+        return column_of(read, len(values), faults)
 
-    def _column(self, read: Callable[[Any], tuple[Any, Marks]], items: Sequence[Any], faults: Faults) -> Column:
-        results = each(read, items, faults, ([], UNMARKED))
-        ids = [result[0] for result in results]
-        return Column(ids, list(map(len, ids)), [result[1] for result in results], faults)
-
-    def _ids(self, value: Any) -> Any:
+    def as_ids(self, value: object) -> list[int] | np.ndarray:
         """A value that is ids already, as a list or a one-dimensional array."""
         if isinstance(value, str) or is_words(value):
             raise SampleError(
@@ -152,20 +171,20 @@ class Tokens(Kind):
             raise SampleError(f"found the shape {array.shape}; expected one axis of ids", "wrong_shape")
         return array
 
-    def _framed(self, ids: Any, frame: Frame) -> tuple[Any, Marks]:
+    def _with_special_tokens(self, ids: list[int] | np.ndarray, special: SpecialTokens) -> MarkedIds:
         if self._transform:
-            ids = self._ids(self._transformed(self._exact(ids)))
-        return frame.around(ids, self.field.length.max), frame.marks
+            ids = self.as_ids(self._transformed(self.exact_ids(ids)))
+        return MarkedIds(special.around(ids, self.field.length.max), special.marks)
 
-    def _exact(self, ids: Any) -> np.ndarray:
+    def exact_ids(self, ids: object) -> np.ndarray:
         """Ids of any container as an int64 array."""
-        return cast_exactly(self._ids(ids.read() if isinstance(ids, Source) else as_array(ids)), _INT64)
+        return cast_exactly(np.asarray(self.as_ids(ids.read() if isinstance(ids, Source) else as_array(ids))), INT64)
 
-    def _in_place(self, ids: list[int]) -> list[int]:
+    def transform_in_place(self, ids: list[int]) -> list[int]:
         """Ids that carry marks, transformed: each must stay where it is."""
         if not self._transform:
             return ids
-        result = self._exact(self._transformed(self._exact(ids)))
+        result = self.exact_ids(self._transformed(self.exact_ids(ids)))
         if len(result) != len(ids):
             raise SampleError(
                 f"the transform turned {len(ids)} ids into {len(result)}, and words, parts and turns would "
@@ -174,8 +193,8 @@ class Tokens(Kind):
             )
         return result.tolist()
 
-    def _words(self, encoded: tuple[list[int], list[int]], words: int) -> tuple[Any, Marks]:
-        (ids, word), frame = encoded, self._for_text
-        head, tail = len(frame.head), len(frame.tail)
+    def _words(self, encoded: tuple[list[int], list[int]], words: int) -> MarkedIds:
+        (ids, word), special = encoded, self.around_text
+        head, tail = len(special.head), len(special.tail)
         marks = Marks(head, tail, word=np.array([-1] * head + word + [-1] * tail, dtype=np.int64), words=words)
-        return frame.around(self._in_place(ids)), marks
+        return MarkedIds(special.around(self.transform_in_place(ids)), marks)

@@ -93,6 +93,11 @@ class Placement:
         nexts = [*self.row_of[1:], None]
         return [self.width - self.filled[row] if row != after else 0 for row, after in zip(self.row_of, nexts)]
 
+    def stretches(self) -> np.ndarray:
+        """For packed rows, the size of each sample and of each row's padding, in the order in which they lie."""
+        sizes = np.array([self.sizes, self.gaps()], dtype=np.int64).T
+        return sizes[(sizes > 0) | [True, False]]
+
     def spread(self, values: np.ndarray) -> np.ndarray:
         """One value for each sample, repeated for each of its steps."""
         return np.repeat(values, self.sizes)

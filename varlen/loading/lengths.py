@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from varlen.collate.pipeline import Measured, Pipeline
+from varlen.collate.measuring import Measured, measure_lengths
+from varlen.collate.pipeline import Pipeline
 from varlen.errors import REASONS, VarlenError, brief, nearest
 from varlen.loading import digests
 from varlen.sampling.items import Items
@@ -185,7 +186,7 @@ def as_lengths(pipeline: Pipeline, given: Lengths | ArrayLike, knows_tokenizer: 
         raise VarlenError(
             f"one array cannot give the lengths of batching.by, which has {len(by)} fields. Pass measure's result"
         )
-    measured = pipeline.measure_lengths(by[0], _checked(given))
+    measured = measure_lengths(pipeline, by[0], _checked(given))
     return measured_by(pipeline, measured.lengths, measured.reasons)
 
 

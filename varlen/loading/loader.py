@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from varlen._util.draws import mix
 from varlen._util.internals import PreparedForAccelerate
 from varlen.batch import Batch
-from varlen.collate.lanes import Root, Transforms
+from varlen.collate.compiling import Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.collate.stats import Stats
 from varlen.collator import Collator

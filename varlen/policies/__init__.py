@@ -1,7 +1,7 @@
-"""Plan: from lengths and marks to kept steps, or a rejection. Nothing here sees data."""
+"""The plan stage: from lengths and marks to kept steps, pieces or a rejection. Nothing here sees data."""
 
-from varlen.policies import crop, pad, reject, subsample, window  # noqa: F401 (they register themselves)
+from varlen.policies import crop, pad, reject, split, subsample, window  # noqa: F401 (they register themselves)
 from varlen.policies.base import Cut, register_policy
-from varlen.policies.planner import Planner
+from varlen.policies.planner import LengthPlanner
 
-__all__ = ["Cut", "Planner", "register_policy"]
+__all__ = ["Cut", "LengthPlanner", "register_policy"]

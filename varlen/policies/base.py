@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -46,12 +46,16 @@ class Cut:
 
 Choice = slice | Sequence[int] | np.ndarray | None
 _Choose = TypeVar("_Choose", bound=Callable[[Cut], Choice])
+_NO_ANCHOR = ("pad", "reject", "subsample", "window")  # any other policy may read `Cut.anchor`
 
 
 class Policy(NamedTuple):
+    """A registered policy. `split` alone chooses no steps, since it keeps them all."""
+
     name: str
-    choose: Callable[[Cut], Choice]
-    random: bool
+    choose: Callable[[Cut], Choice] | None
+    random: bool = False
+    anchored: bool = False
 
 
 def register_policy(name: str, *, random: bool = False) -> Callable[[_Choose], _Choose]:
@@ -63,7 +67,7 @@ def register_policy(name: str, *, random: bool = False) -> Callable[[_Choose], _
     """
 
     def add(choose: _Choose) -> _Choose:
-        register(POLICIES, name, Policy(name, choose, random), choose)
+        register(POLICIES, name, Policy(name, choose, random, anchored=name not in _NO_ANCHOR), choose)
         return choose
 
     return add
@@ -72,8 +76,8 @@ def register_policy(name: str, *, random: bool = False) -> Callable[[_Choose], _
 def policy_for(length: Length, train: bool) -> Policy:
     """The policy that a field's `length` asks for. Evaluation drops no sample unless told to in so many words."""
     if not train and length.policy is None and length.chosen == "reject":
-        return Policy("reject", _refuse_in_evaluation, False)
-    return POLICIES[length.chosen]
+        return Policy("reject", _refuse_in_evaluation)
+    return cast(Policy, POLICIES[length.chosen])
 
 
 def _refuse_in_evaluation(cut: Cut) -> Choice:

@@ -1,154 +1,205 @@
-"""A whole column's plan. Only samples that are too long get one of their own."""
+"""A whole column's plan. Only the values that are too long get one of their own."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from varlen._util.draws import Draws
-from varlen.errors import REASONS, RecipeError, Rejection, SampleError
+from varlen._util.draws import RowKeys
+from varlen.errors import RecipeError, Rejection, SampleError
 from varlen.io.source import Steps
-from varlen.layout.columns import UNMARKED, Column, Faults, Marks, Plan
+from varlen.layout.columns import Column
+from varlen.layout.marks import Marks, count_steps, step_numbers
+from varlen.layout.plan import Plan
 from varlen.policies.base import policy_for
-from varlen.policies.shortening import Shortener
+from varlen.policies.split import split
+from varlen.policies.truncation import Truncator
 from varlen.recipe.schema import Field
+from varlen.recipe.text import Targets
 
 
-def count(steps: Steps) -> int:
-    return steps.stop - steps.start if isinstance(steps, slice) else len(steps)
+class LengthPlanner:
+    """Plans a leading field.
 
+    Args:
+        special_tokens: those that the field's strings get.
+        tail_if_complete: only a sample that keeps its end keeps its closing special tokens.
+        row: the width of a packed row.
 
-class Planner:
-    """Plans a leading field, whose strings get the special tokens of `frame`, for packed rows of `row` steps."""
+    Attributes:
+        shift: 1 where inputs are shifted, and so one step shorter than the ids that they are made from.
+    """
 
-    def __init__(self, field: Field, frame: Marks, row: int | None, train: bool) -> None:
+    def __init__(
+        self,
+        field: Field,
+        special_tokens: Marks,
+        tail_if_complete: bool,
+        targets: Targets | None,
+        row: int | None,
+        train: bool,
+    ) -> None:
         length = field.length
-        self._name = field.name
+        self.shift = int(bool(targets and targets.shift))
         self._length = length
-        self._targets = field.targets
+        self._targets = targets
+        self._gives_loss_mask = targets is not None or "learned" in field.extras.values()
         self._row = row
-        self._specials = -frame.content(0)
-        # Shifted inputs are one step shorter than the ids that they are made from.
-        self.shift = int(bool(field.targets and field.targets.shift))
-        self._limit = length.max + self.shift if length.max else None
-        self._policy = policy_for(length, train)
-        self._draws = train and self._policy.random
-        self._shortener = Shortener(length, self._policy, self._limit or 0, train, field.eos == "if_complete")
-        fixed = self._specials + length.keep_first + length.keep_last
-        if self._limit and fixed > self._limit + (field.eos == "if_complete"):
+        self._limit = length.max + self.shift if length.max else 0
+        self._tail_if_complete = tail_if_complete
+        policy = policy_for(length, train)
+        self._draws = train and policy.random
+        self._truncator = Truncator(length, policy, self._limit, train, tail_if_complete)
+        fixed = -special_tokens.content(0) + length.keep_first + length.keep_last
+        if self._limit and fixed > self._limit + tail_if_complete:
             raise RecipeError(
                 f"fields.{field.name}.length.max: found {length.max}, but special tokens and kept ends alone "
                 f"take {fixed} steps. Raise it"
             )
+        room = self._limit - fixed + tail_if_complete * special_tokens.tail
+        if length.splits and room <= length.overlap:
+            raise RecipeError(
+                f"fields.{field.name}.length.overlap: found {length.overlap}, but a piece has room for {room} steps "
+                "beside special tokens and keep_first, so no piece would move on. Lower it, or raise length.max"
+            )
 
-    def plan(self, column: Column, draws: Draws, positions: Sequence[int], listen: bool = True) -> Plan:
-        """`positions` are the samples' places in the list given. Without `listen`, no clip's energy is read."""
+    def plan(self, column: Column, keys: RowKeys, read_energy: bool = True) -> Plan:
+        """Without `read_energy`, a crop at the loudest stretch gets its length right, and reads no clip."""
         plan = Plan(column.lengths, {}, {})
         if self._length.min:
-            self._reject_short(column, plan.faults)
+            self._reject_short(column, plan)
         if self._limit and max(plan.lengths, default=0) > self._limit:
-            self._shorten(column, plan, draws, positions, listen)
-        if self._targets:
+            plan.lengths = list(plan.lengths)
+            if self._length.splits:
+                self._split(column, plan)
+            else:
+                self._truncate(column, plan, keys, read_energy)
+        if self._gives_loss_mask:
             self._plan_targets(column, plan)
         if self.shift:
             plan.lengths = [max(length - 1, 0) for length in plan.lengths]
         if self._row and max(plan.lengths, default=0) > self._row:
-            for at, length in enumerate(plan.lengths):
-                if length > self._row:
-                    plan.faults.setdefault(at, self._wider_than_row(length))
+            self._refuse_wider_than_row(plan, self._row)
         return plan
 
-    def plan_lengths(self, raw: np.ndarray, draws: Draws) -> tuple[np.ndarray, np.ndarray, Faults]:
-        """Lengths, reasons and one fault of each error, from bare lengths before policy and special tokens.
+    def plan_pieces(self, column: Column, plan: Plan, numbers: Sequence[int]) -> Plan:
+        """The plan for one piece of each value. `column` and `plan` have a sample once for each of its pieces."""
+        if not plan.splits:
+            return plan
+        pieces = Plan(list(plan.lengths), {}, {}, None, plan.splits)
+        for at, own in plan.splits.items():
+            pieces.cuts[at] = own.steps(numbers[at])
+            pieces.lengths[at] = count_steps(pieces.cuts[at]) - self.shift
+        if self._gives_loss_mask:
+            pieces.learned = list(plan.learned or [_EMPTY] * len(numbers))
+            for at, length in enumerate(column.lengths):
+                if at in plan.splits:
+                    steps, given = step_numbers(pieces.cuts[at], length), column.marks_at(at).learned
+                    is_new = plan.splits[at].is_new(numbers[at], steps)
+                    pieces.learned[at] = is_new if given is None else is_new & given[steps]
+                elif not plan.learned:
+                    pieces.learned[at] = np.ones(length, dtype=bool)
+        return pieces
 
-        Each distinct length is planned once, as a sample of which nothing else is known.
-        """
-        if raw.max(initial=0) <= 4 * len(raw):  # counting is linear, where sorting is not
-            seen = np.bincount(raw) > 0
-            distinct, inverse = np.flatnonzero(seen), (np.cumsum(seen, dtype=np.int32) - 1)[raw]
-        else:
-            distinct, inverse = np.unique(raw, return_inverse=True)
-        marks = [Marks(head=self._specials)] * len(distinct)
-        plan = self.plan(Column([], (distinct + self._specials).tolist(), marks), draws, [0] * len(distinct))
-        lengths, reasons = np.array(plan.lengths, dtype=np.int64), np.zeros(len(distinct), dtype=np.uint8)
-        for at, fault in plan.faults.items():
-            lengths[at], reasons[at] = 0, REASONS.index(fault.reason)
-        errors = [at for at, fault in plan.faults.items() if not isinstance(fault, Rejection)]
-        first = np.flatnonzero(np.isin(inverse, errors))[:1].tolist() if errors else []
-        return lengths[inverse], reasons[inverse], {at: plan.faults[int(inverse[at])] for at in first}
-
-    def _reject_short(self, column: Column, faults: Faults) -> None:
+    def _reject_short(self, column: Column, plan: Plan) -> None:
         least = self._length.min
         for at, length in enumerate(column.lengths):
             content = column.marks[at].content(length) if column.marks else length
             if content < least and at not in column.absent:
-                faults[at] = Rejection(f"has {content} steps, fewer than length.min, {least}", "too_short")
+                plan.faults[at] = Rejection(f"has {content} steps, fewer than length.min, {least}", "too_short")
 
-    def _shorten(self, column: Column, plan: Plan, draws: Draws, positions: Sequence[int], listen: bool) -> None:
-        limit = self._limit or 0
-        plan.lengths = lengths = list(plan.lengths)
-        for at in [at for at, length in enumerate(lengths) if length > limit]:
-            marks = column.marks[at] if column.marks else UNMARKED
-            key = partial(draws.key, self._name, positions[at])
+    def _too_long(self, length: int, fault: SampleError) -> SampleError:
+        found = f"has {length - self.shift} steps, more than length.max, {self._length.max}"
+        return type(fault)(f"{found}: {fault.cause}", fault.reason)
+
+    def _split(self, column: Column, plan: Plan) -> None:
+        """Until its pieces are asked for, a sample that splits has the length of its longest."""
+        plan.splits = {}
+        for at in [at for at, length in enumerate(column.lengths) if length > self._limit]:
+            length, plan.lengths[at] = column.lengths[at], self._limit
             try:
-                plan.cuts[at] = steps = self._shortener.steps(lengths[at], marks, key, listen)
-                lengths[at] = count(steps)
+                plan.splits[at] = split(length, column.marks_at(at), self._length, self._limit, self._tail_if_complete)
             except SampleError as fault:
-                found = f"has {lengths[at] - self.shift} steps, more than length.max, {self._length.max}"
-                plan.faults[at] = type(fault)(f"{found}: {fault.cause}", fault.reason)
+                plan.faults[at] = self._too_long(length, fault)
+
+    def _truncate(self, column: Column, plan: Plan, keys: RowKeys, read_energy: bool) -> None:
+        lengths, cuts = column.lengths, plan.cuts
+        longest = _longest_alternatives(column)
+        for at in [at for at, length in enumerate(lengths) if length > self._limit and longest.get(at, at) == at]:
+            try:
+                cuts[at] = self._truncator.steps(lengths[at], column.marks_at(at), partial(keys.one, at), read_energy)
+            except SampleError as fault:
+                plan.faults[at] = self._too_long(lengths[at], fault)
+        for at, model in longest.items():
+            if at != model and model in cuts:
+                kept = step_numbers(cuts[model], lengths[model])
+                marks, key = column.marks_at(at), partial(keys.one, at)
+                steps = self._truncator.steps_like(kept, column.marks_at(model), lengths[at], marks, key)
+                if count_steps(steps) < lengths[at]:
+                    cuts[at] = steps
+        for at, steps in cuts.items():
+            plan.lengths[at] = count_steps(steps)
 
     def _plan_targets(self, column: Column, plan: Plan) -> None:
-        """Find the kept steps that may be targets, and the samples that have none."""
-        if (targets := self._targets) is None:
-            return
-        # No step predicts a sample's first.
-        first = int(targets.objective == "causal")
+        """Find the kept steps that may be targets, and the samples that have none. A split sample counts whole."""
+        targets = self._targets or Targets(if_none="keep")
+        first = int(targets.objective == "causal")  # no step predicts a sample's first
         if column.marks and any(marks.learned is not None for marks in column.marks):
             plan.learned = [
-                _learned(marks, length, plan.cuts.get(at))
+                _loss_mask(marks, length, plan.cuts.get(at))
                 for at, (marks, length) in enumerate(zip(column.marks, column.lengths))
             ]
-            idle = [at for at, learned in enumerate(plan.learned) if not learned[first:].any()]
+            idle = [at for at, learned in enumerate(plan.learned) if not _any(learned[first:])]
             if self._draws:  # no rejection may depend on a draw: judge those by the whole sample
-                idle = [at for at in idle if not _learned(column.marks[at], column.lengths[at], None)[first:].any()]
+                idle = [at for at in idle if not _any(_loss_mask(column.marks[at], column.lengths[at], None)[first:])]
         else:
-            idle = [at for at, length in enumerate(plan.lengths) if length <= first]
+            idle = [at for at, length in enumerate(plan.lengths) if length <= first and at not in (plan.splits or ())]
         error = {"reject": Rejection, "raise": SampleError}.get(targets.if_none)
         for at in idle if error else ():
             if error and at not in column.absent and at not in plan.faults:
-                why = "the cut left no token to learn" if at in plan.cuts else "it has no token to learn"
-                plan.faults[at] = error(
-                    f"{why}. Give it an answer, raise length.max, set length.cut_first, or change targets.if_none",
-                    "no_targets",
+                cause = "it has no token to learn. Give it an answer"
+                if at in plan.cuts:
+                    cause = "the cut left no token to learn. Raise length.max, cut elsewhere with length.anchor"
+                    cause += " or length.cut_first" * (column.marks_at(at).answer is not None)
+                plan.faults[at] = error(f"{cause}, or change targets.if_none", "no_targets")
+
+    def _refuse_wider_than_row(self, plan: Plan, row: int) -> None:
+        for at, length in enumerate(plan.lengths):
+            if length > row and at not in plan.faults:
+                plan.faults[at] = SampleError(
+                    f"has {length} steps, and a packed row holds {row}. Raise batching.pack, or give the field "
+                    f"length: {{policy: split, max: {row}}} to keep it in pieces, or "
+                    f"length: {{source: outlier, max: {row}}} to reject it, with policy: crop to cut it",
+                    "too_long",
                 )
 
-    def _wider_than_row(self, length: int) -> SampleError:
-        return SampleError(
-            f"has {length} steps, and a packed row holds {self._row}. Raise batching.pack, or give the field "
-            f"length: {{source: outlier, max: {self._row}}} to reject it, with policy: crop to cut it",
-            "too_long",
-        )
+
+_EMPTY = np.zeros(0, dtype=bool)
 
 
-def _learned(marks: Marks, length: int, steps: Steps | None) -> np.ndarray:
+def _any(flags: np.ndarray) -> bool:
+    """`flags.any()`, which stops at the first true one and has no detour through Python."""
+    return len(flags) > 0 and bool(flags[flags.argmax()])
+
+
+def _longest_alternatives(column: Column) -> dict[int, int]:
+    """For each alternative that shares steps with others, the place of its sample's longest."""
+    longest: dict[int, int] = {}
+    for start, stop in pairwise(accumulate(column.counts or (), initial=0)):
+        places = range(start, stop)
+        if places and all(column.marks_at(at).alternative is not None for at in places):
+            longest.update(dict.fromkeys(places, max(places, key=column.lengths.__getitem__)))
+    return longest
+
+
+def _loss_mask(marks: Marks, length: int, steps: Steps | None) -> np.ndarray:
     learned = np.ones(length, dtype=bool) if marks.learned is None else marks.learned
     if steps is None:
         return learned
-    kept = np.arange(steps.start, steps.stop) if isinstance(steps, slice) else steps
+    kept = step_numbers(steps, length)
     if marks.answer is not None and not ((kept >= marks.answer.start) & (kept < marks.answer.stop)).any():
         return learned[kept] & (kept < length - marks.tail)
     return learned[kept]
-
-
-def reject_unaligned(field: Field, labels: Column, frames: Plan) -> Faults:
-    """Reject each sample with too few frames for CTC: one for each label, and a blank between equal ones."""
-    subsampling = field.ctc.subsampling if field.ctc else 1
-    faults: Faults = {}
-    for at, (length, marks) in enumerate(zip(labels.lengths, labels.marks or ())):
-        steps, needed = frames.lengths[at] // subsampling, length + marks.repeats
-        if steps < needed:
-            cause = f"CTC needs {needed} steps for its {length} labels, and the input gives {steps}"
-            faults[at] = Rejection(f"{cause}. Check the transcript, or subsample less", "ctc")
-    return faults

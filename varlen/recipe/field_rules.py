@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from varlen.errors import RecipeError
-from varlen.recipe import text_rules
+from varlen.recipe.keys import Each
 from varlen.recipe.options import FrozenMap
-from varlen.recipe.parsing import options, refuse
-from varlen.recipe.registry import KINDS, POLICIES
+from varlen.recipe.parsing import refuse
+from varlen.recipe.registry import POLICIES
 from varlen.recipe.rules import Rules, fits
 from varlen.recipe.schema import Field, Recipe
 
@@ -22,55 +23,44 @@ def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:
     fields = {name: _alone(name, field, rules[name]) for name, field in recipe.fields.items()}
     for name, field in fields.items():
         if field.follows is not None:
-            fields[name] = _follow(field, fields, rules[name])
-        if field.ctc:
-            _check_ctc(field, fields, rules[name])
+            field = _follow(field, fields, rules[name])
+        fields[name] = field.traits.settle_among(field, fields, rules[name])
+    splitting = [name for name, field in fields.items() if field.length.splits]
+    for name in splitting[1:]:
+        message = f"one field of a recipe may split, and {splitting[0]} does. Say follows: {splitting[0]}, or crop"
+        rules[name].need(False, "length.policy", message)
     return replace(recipe, fields=FrozenMap(fields))
 
 
-def sequence_field(fields: Any, name: str, where: str) -> Field:
+def sequence_field(fields: Mapping[str, Field], name: str, where: str) -> Field:
     """The sequence field that a key refers to."""
-    names = [each for each, field in fields.items() if KINDS[field.kind].sequence]
+    names = [each for each, field in fields.items() if field.traits.sequence]
     if name not in names:
         raise refuse(where, name, names or ["a sequence field, of which the recipe has none"])
     return fields[name]
 
 
 def _alone(name: str, field: Field, rules: Rules) -> Field:
-    if field.kind not in KINDS:
-        raise refuse(f"{rules.where}.kind", field.kind, KINDS)
-    kind = KINDS[field.kind]
-    for key in options(Field):
-        if key not in kind.accepts and rules.value(key) is not None:
-            takers = [other for other, cls in KINDS.items() if key in cls.accepts]
-            rules.need(False, key, f"a {field.kind} field has no {key}. It is for: {', '.join(takers)}")
-    field = replace(
-        field, name=name, key=name if rules.value("key") is None else field.key, dtype=field.dtype or kind.dtype
-    )
-
+    kind = field.traits
+    key = name if rules.value("key") is None else field.key
+    field = replace(field, name=name, key=key, dtype=field.dtype or kind.dtype)  # type: ignore[arg-type]
     if field.dtype and field.pad.value is not None:
         rules.need(fits(field.pad.value, field.dtype), "pad.value", f"it does not fit the dtype {field.dtype}")
     elif field.dtype and kind.sequence:
         message = f"it cannot hold the default pad value {kind.pad}. Choose another dtype, or set pad.value"
         rules.need(fits(kind.pad, field.dtype), "dtype", message)
-    if field.classes is not None:
-        distinct = field.classes and len(set(field.classes)) == len(field.classes)
-        rules.need(distinct, "classes", "expected at least one name, and each name once")
-        rules.only_if(False, ["tokenizer", "vocab_size"], "beside classes")
-    if field.crop_or_pad is not None:
-        rules.need(len(field.crop_or_pad) == 2, "crop_or_pad", "expected two sizes, [height, width]")
+    rules.warn_if(field.finite and "float" not in str(field.dtype), "finite", f"in {field.dtype}, which has no NaN")
     if field.shape is not None:
         steps = " or ".join(str(rank - 1) for rank in kind.ranks)
         rules.need(len(field.shape) + 1 in kind.ranks, "shape", f"one step of {field.kind} has {steps} sizes")
     for key, axis, axes in (("axis", field.axis, 0), ("out_axis", field.out_axis, 1)):
         axes += max(kind.ranks)
         rules.need(-axes <= axis < axes, key, f"allowed for a {field.kind} field: {-axes} to {axes - 1}")
-    if field.mfcc:
-        rules.need(field.mfcc.n_mfcc <= field.mfcc.n_mels, "mfcc.n_mfcc", "it cannot be more than mfcc.n_mels")
-        rules.only_if(False, ["shape"], "beside mfcc, which tells the size of a frame")
     _check_length(field, rules)
     _check_pad(field, rules)
-    return text_rules.settle(field, rules)
+    field = kind.settle(field, rules)
+    _check_alternatives(field, rules)
+    return field
 
 
 def _check_length(field: Field, rules: Rules) -> None:
@@ -79,15 +69,17 @@ def _check_length(field: Field, rules: Rules) -> None:
         raise refuse(f"{rules.where}.length.policy", policy, POLICIES)
     if length.source == "task":
         message = "with source: task (the default) nothing is cut or dropped. Say source: noise or outlier"
-        rules.need(policy == "pad", "length.policy", message)
+        rules.need(policy == "pad" or length.splits, "length.policy", message)
     else:
         message = f"source: {length.source} needs a policy that shortens or rejects. For pad, say source: task"
         rules.need(policy != "pad", "length.policy", message)
-        rules.need(length.max, "length.max", f"is missing; the policy {policy} needs it")
-    rules.only_if(policy == "crop", ["length.anchor"], f"with the policy {policy}, only with crop")
+    rules.need(length.max or policy == "pad", "length.max", f"is missing; the policy {policy} needs it")
+    rules.only_if(POLICIES[policy].anchored, ["length.anchor"], f"with the policy {policy}, only with crop")
+    rules.only_if(length.splits, ["length.overlap"], f"with the policy {policy}, only with split")
     keys = ["length.keep_first", "length.keep_last", "length.protect", "length.cut_first"]
     rules.only_if(length.cuts, keys, f"with the policy {policy}, which cuts nothing")
-    audible = length.anchor != "energy" or "length.anchor: energy" in KINDS[field.kind].accepts
+    rules.only_if(not length.splits, keys[1:], "with the policy split, which keeps every step")
+    audible = length.anchor != "energy" or field.traits.audible
     rules.need(audible, "length.anchor", "energy is for audio. Allowed here: center, head, tail")
     if length.max:
         rules.need(length.min <= length.max, "length.min", f"it is more than length.max, {length.max}")
@@ -96,36 +88,44 @@ def _check_length(field: Field, rules: Rules) -> None:
         rules.need(length.keep_first + length.keep_last <= length.max, key, message)
 
 
+def _check_alternatives(field: Field, rules: Rules) -> None:
+    found = [each.key for each in field.inputs if isinstance(each.key, Each)]
+    if not found:
+        return
+    for holds, cause in (
+        (field.traits.sequence, f"each gives rows of steps, which a {field.kind} field has not. Name one key"),
+        (len(found) == 1, "a field takes one each, and this has more. Make a field for each"),
+        (found[0].each != (), "each has an empty list. Name the keys of the alternatives"),
+        (not field.length.splits, "each cannot go with the policy split. Choose a policy that cuts or rejects"),
+        (field.length.protect is None, "each cannot go with length.protect, which marks one value. Remove one"),
+    ):
+        if not holds:
+            raise RecipeError(f"{rules.where}: {cause}")
+
+
 def _check_pad(field: Field, rules: Rules) -> None:
     to, most = field.pad.to, field.length.max
     if to != "longest" and field.follows is None:
         rules.need(most, "pad.to", "it needs length.max, which is missing")
         covers = to == "max" or max(to, default=0) >= (most or 0)  # type: ignore[operator]
         rules.need(covers, "pad.to", f"no width covers length.max; add {most} to the list")
+        rules.warn_if(to == "max" and field.pad.multiple_of > 1, "pad.multiple_of", "beside pad.to: max")
 
 
 def _follow(field: Field, fields: dict[str, Field], rules: Rules) -> Field:
     leader = sequence_field(fields, str(field.follows), f"{rules.where}.follows")
     rules.need(leader.follows is None, "follows", "that field follows too; name one that leads")
-    own = ["length", "pad.side", "pad.to", "pad.multiple_of", "bos", "eos", "ctc"]
-    own += ["pair", "parts", "chat", "generate", "targets"]
+    own = ["length", "pad.side", "pad.to", "pad.multiple_of"]
     rules.only_if(False, own, f"in a follower, which takes its steps, side and width from {leader.name}")
-    field = replace(field, pad=replace(leader.pad, value=field.pad.value))
-    if all("crop_or_pad" in KINDS[each.kind].accepts for each in (field, leader)):
-        same = field.crop_or_pad in (None, leader.crop_or_pad)
-        rules.need(same, "crop_or_pad", f"a follower takes its plane from {leader.name}. Remove it")
-        field = replace(field, crop_or_pad=leader.crop_or_pad)
-    return field
+    if _rows(field) != _rows(leader):
+        raise RecipeError(
+            f"{rules.where}.key: it gives {_rows(field)}, and {leader.name}, which it follows, {_rows(leader)}. "
+            "Write each in the same form in both"
+        )
+    return replace(field, pad=replace(leader.pad, value=field.pad.value))
 
 
-def _check_ctc(field: Field, fields: dict[str, Field], rules: Rules) -> None:
-    frames = sequence_field(fields, field.ctc.input if field.ctc else "", f"{rules.where}.ctc.input")
-    frames = fields.get(frames.follows or "", frames)
-    rules.need(frames.name != field.name, "ctc.input", "expected the field of frames, not the labels' own")
-    for cut in (frames, field):
-        if cut.length.cuts:
-            raise RecipeError(
-                f"fields.{cut.name}.length: the policy {cut.length.chosen} would cut {cut.name}, and the CTC "
-                f"transcript {field.name} would no longer match {frames.name}. "
-                "Use source: task, or source: outlier to reject long samples"
-            )
+def _rows(field: Field) -> str:
+    if (alternatives := field.alternatives) is None:
+        return "one row"
+    return f"{len(alternatives.each)} rows" if isinstance(alternatives.each, tuple) else "a list of rows"

@@ -7,13 +7,16 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
-from varlen.recipe.parsing import Option, alternatives, options
+from varlen.recipe.options import Option, alternatives, options
+from varlen.recipe.parsing import LISTS, MAPPINGS, field_options
 from varlen.recipe.registry import KINDS, POLICIES
 from varlen.recipe.schema import Field, Length, Recipe
 
+Schema = dict[str, object]
+
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
-_REGISTERED = {(Field, "kind"): KINDS, (Length, "policy"): POLICIES}
-_REFERENCE = {"type": "string", "pattern": r"\$\{.+\}"}
+_REGISTERED: dict[tuple[type, str], Mapping[str, object]] = {(Field, "kind"): KINDS, (Length, "policy"): POLICIES}
+_REFERENCE: Schema = {"type": "string", "pattern": r"\$\{.+\}"}
 
 
 def recipe_schema() -> dict[str, Any]:
@@ -21,36 +24,41 @@ def recipe_schema() -> dict[str, Any]:
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "varlen recipe", **_object(Recipe)}
 
 
-def _object(cls: Any) -> dict[str, Any]:
-    properties: dict[str, Any] = {}
-    for key, option in options(cls).items():
+def _object(cls: type) -> Schema:
+    """A field's schema has the keys of all kinds, so a key that two kinds define takes either form."""
+    variants = [field_options(kind) for kind in KINDS.values()] if cls is Field else [options(cls)]
+    forms: dict[str, list[Schema]] = {}
+    properties: dict[str, Schema] = {}
+    for key, option in (item for variant in variants for item in variant.items()):
         names = _REGISTERED.get((cls, key))
-        forms: list[Any] = [{"enum": list(names)}] if names else _forms(option.hint, option)
-        if option.default is not dataclasses.MISSING and {"type": "null"} not in forms:
-            forms.append({"type": "null"})
-        properties[key] = {"description": option.doc, "anyOf": [*forms, _REFERENCE]}
-        if isinstance(option.default, bool | int | float | str) and option.default != "":
-            properties[key]["default"] = option.default
+        own: list[Schema] = [{"enum": list(names)}] if names else _forms(option.hint, option)
+        own += [{"type": "null"}] * (option.default is not dataclasses.MISSING)
+        known = forms.setdefault(key, [])
+        known.extend(form for form in [*own, _REFERENCE] if form not in known)
+        if key not in properties:
+            properties[key] = {"description": option.doc, "anyOf": known}
+            if isinstance(option.default, bool | int | float | str) and option.default != "":
+                properties[key]["default"] = option.default
     required = [key for key, option in options(cls).items() if option.default is dataclasses.MISSING]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
-def _forms(hint: Any, option: Option) -> list[dict[str, Any]]:
+def _forms(hint: object, option: Option) -> list[Schema]:
     return [_form(each, option) for each in alternatives(hint)]
 
 
-def _form(hint: Any, option: Option) -> dict[str, Any]:
+def _form(hint: Any, option: Option) -> Schema:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Literal:
         return {"enum": list(arguments)}
-    if origin is tuple:
+    if origin in LISTS:
         return {"type": "array", "items": {"anyOf": [*_forms(arguments[0], option), _REFERENCE]}}
-    if origin is Mapping:
+    if origin in MAPPINGS:
         item = {"anyOf": [*_forms(arguments[1], option), _REFERENCE]}
         named = dict.fromkeys(get_args(arguments[0]), item)
         return {"type": "object", "properties": named, "additionalProperties": False if named else item}
-    if dataclasses.is_dataclass(hint):
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return _object(hint)
     if hint in (int, float) and math.isfinite(option.least):
         return {"type": _TYPES[hint], "minimum": option.least, "maximum": option.most}
-    return {"type": _TYPES[hint]}
+    return {"type": _TYPES[hint]} if hint in _TYPES else {}

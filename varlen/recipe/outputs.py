@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from varlen.errors import RecipeError
 from varlen.recipe.options import FrozenMap
-from varlen.recipe.registry import KINDS
 from varlen.recipe.rules import Rules
 from varlen.recipe.schema import Field, Recipe
+
+# The extras that only some fields can give, and what each needs. A kind lists those that it can.
+_NEEDS = {
+    "targets": "the field's targets, as in targets: {objective: causal}",
+    "learned": "a text field",
+    "token_types": "a pair",
+    "cu_seqlens": "batching.pack",
+    "max_seqlen": "batching.pack",
+    "seq_idx": "batching.pack",
+    "pixel_mask": "an image field",
+    "decoder_inputs": "a sequence_label that has a decoder_start and is not packed",
+}
+_PACKED = {"cu_seqlens", "max_seqlen", "seq_idx"}
+# A preset's own forms of two extras, by the names under which a recipe can leave them out.
+_PUBLIC_NAMES = {"int_mask": "mask", "own_token_types": "token_types"}
 
 
 def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:
@@ -18,10 +34,11 @@ def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:
     fields = {}
     for name, field in recipe.fields.items():
         rules = Rules(f"fields.{name}", written[name])
-        choose = _huggingface if field.outputs == "huggingface" else _named
-        extras = choose(field, recipe.batching.pack, rules) if KINDS[field.kind].sequence else []
+        extras = _extras(field, recipe.batching.pack, rules) if field.traits.sequence else []
         if field.optional:
             extras.append((f"{name}_present", "present"))
+        if field.alternatives and field.alternatives.counted and field.follows is None:
+            extras.append((f"{name}_counts", "counts"))
         for key, extra in extras:
             if key in owners:
                 raise RecipeError(
@@ -29,64 +46,39 @@ def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:
                     "Rename a field, or give the extra another key under outputs"
                 )
             owners[key] = f"the {extra} of {name}"
-        given = {extra for _, extra in extras}
-        rules.only_if("attention" in given, ["attention"], "unless outputs names a key for attention")
-        keys = ["decoder_start", "decoder_pad"]
-        rules.only_if("decoder_inputs" in given, keys, "unless outputs names a key for decoder_inputs")
-        fields[name] = replace(field, extras=FrozenMap(extras))
-    return replace(recipe, fields=FrozenMap(fields))
+        fields[name] = field = replace(field, extras=FrozenMap(extras))
+        rules.only_if("attention" in field.extras.values(), ["attention"], "unless outputs names a key for attention")
+        field.traits.check_outputs(field, rules)
+    recipe = replace(recipe, fields=FrozenMap(fields))
+    if message := labels_cross_samples(recipe):
+        warnings.warn(f"fields.labels: {message}", stacklevel=2)
+    return recipe
 
 
-def _named(field: Field, pack: int | str | None, rules: Rules) -> list[tuple[str, str]]:
-    keys: dict[str, Any] = {}
-    if field.follows is None:
-        keys.update(mask=f"{field.name}_mask", lengths=f"{field.name}_lengths")
-    if field.targets:
-        keys["targets"] = "labels"
-    keys.update(field.outputs or {})  # type: ignore[arg-type]
-    if field.generate:
-        keys.pop("targets", None)
-    accepts = KINDS[field.kind].accepts
-    needs = {
-        "targets": (field.targets, "the field's targets, as in targets: {objective: causal}"),
-        "token_types": (field.pair, "a pair"),
-        "cu_seqlens": (pack == "flat", "batching.pack: flat"),
-        "max_seqlen": (pack == "flat", "batching.pack: flat"),
-        "pixel_mask": ("crop_or_pad" in accepts, "an image field"),
-        "decoder_inputs": (
-            field.decoder_start is not None and pack is None,
-            "a sequence_label that has a decoder_start and is not packed",
-        ),
-    }
-    for extra, key in keys.items():
+def labels_cross_samples(recipe: Recipe) -> str | None:
+    """What is wrong where ready labels follow packed ids into a model that shifts them; None elsewhere."""
+    labels = recipe.fields.get("labels")
+    if not (labels and labels.follows and recipe.batching.pack and recipe.fields[labels.follows].has_preset):
+        return None
+    return (
+        "a transformers language model shifts labels itself, so in a packed row each sample's last token would be "
+        f"trained to predict the next sample's first. Remove this field, and give {labels.follows} "
+        f"targets: {{given: {labels.key}}} (targets.given)"
+    )
+
+
+def _extras(field: Field, pack: int | str | None, rules: Rules) -> list[tuple[str, str]]:
+    """Each output key with the extra that it holds."""
+    written = field.outputs if isinstance(field.outputs, Mapping) else {}
+    named: dict[str, str | None] = {extra: None if key is False else key for extra, key in written.items()}
+    rules.need(named.pop("preset", None) in (None, "huggingface"), "outputs.preset", "allowed: huggingface")
+    possible = field.traits.possible_outputs(field, pack) | (_PACKED if pack else set())
+    for extra, key in named.items():
         rules.need(key != "", f"outputs.{extra}", "expected a key's name, or null")
-        if key and extra in needs:
-            rules.need(needs[extra][0], f"outputs.{extra}", f"it needs {needs[extra][1]}")
-    return [(key, extra) for extra, key in keys.items() if key]
-
-
-def _huggingface(field: Field, pack: int | str | None, rules: Rules) -> list[tuple[str, str]]:
-    accepts = KINDS[field.kind].accepts
-    rules.need("tokenizer" in accepts, "outputs", "it is for text and sequence_label fields; name the keys")
-    rules.need(field.out_axis in (1, -1), "out_axis", "transformers models take [batch, time]")
-    if "targets" not in accepts or field.follows is not None:
-        return []
-    extras = []
-    if field.targets:
-        message = "transformers models shift the labels themselves, and would learn two steps ahead. Remove it"
-        rules.need(not field.targets.shift, "targets.shift", message)
-        extras.append(("labels", "targets"))
-    if pack is None:
-        extras.insert(0, ("attention_mask", "int_mask"))
-        if field.pair:
-            extras.append(("token_type_ids", "own_token_types"))
-        if field.pad.side == "left" and not field.generate:
-            extras.append(("position_ids", "positions"))
-        return extras
-    causal = not field.pair and not (field.targets and field.targets.objective == "masked")
-    rules.need(causal, "outputs", "it keeps packed samples apart in causal models only. Name the attention output")
-    extras += [("position_ids", "positions"), ("use_cache", "use_cache")]
-    if pack == "flat":
-        extras += [(f"cu_seq_lens_{side}", "cu_seqlens") for side in "qk"]
-        extras += [(f"max_length_{side}", "max_seqlen") for side in "qk"]
-    return extras
+        if key and extra in _NEEDS:
+            rules.need(extra in possible, f"outputs.{extra}", f"it needs {_NEEDS[extra]}")
+    if not field.has_preset:
+        return [(key, extra) for extra, key in field.traits.named_outputs(field, named).items() if key]
+    preset = field.traits.huggingface_outputs(field, pack, rules).items()
+    kept = [(key, extra) for key, extra in preset if named.get(_PUBLIC_NAMES.get(extra, extra), True)]
+    return kept + [(key, extra) for extra, key in named.items() if key and (key, extra) not in kept]

@@ -3,83 +3,109 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import types
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from varlen.errors import RecipeError, brief, nearest
-from varlen.recipe.options import FrozenMap
+from varlen.recipe.options import FrozenMap, Option, alternatives, options
+from varlen.recipe.registry import KINDS, KindClass
+from varlen.recipe.schema import Field
 
+_Section = TypeVar("_Section")
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
+LISTS, MAPPINGS = (tuple, list, Sequence), (Mapping, dict)
+"""The annotations that a recipe's lists and mappings may have. Whichever it is, the value is frozen."""
 
 
-class Option(NamedTuple):
-    """One key of a schema class. `default` is `dataclasses.MISSING` where the key is required."""
-
-    hint: Any
-    default: Any
-    doc: str
-    least: float
-    most: float
-
-
-@functools.cache
-def options(cls: type) -> dict[str, Option]:
-    """The keys that a recipe may write for this schema class."""
-    hints = get_type_hints(cls)
-    return {
-        entry.name: Option(hints[entry.name], entry.default, **entry.metadata)
-        for entry in dataclasses.fields(cls)
-        if entry.metadata
-    }
-
-
-def alternatives(hint: Any) -> tuple[Any, ...]:
-    return get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
-
-
-def refuse(where: str, value: Any, allowed: Any) -> RecipeError:
+def refuse(where: str, value: object, allowed: Collection[str]) -> RecipeError:
     """The error for a name that is not among those allowed."""
     return RecipeError(f"{where}: found {brief(value)}; allowed: {', '.join(allowed)}.{nearest(value, allowed)}")
 
 
-def parse(cls: Any, data: dict[str, Any], where: str = "") -> Any:
-    """An instance of the schema class `cls`. A null stands for the default, unless null has its own meaning."""
+def field_options(kind: KindClass) -> dict[str, Option]:
+    """Every key that a field of this kind may have."""
+    return {key: option for key, option in options(Field).items() if key in kind.common_keys} | options(kind.Options)
+
+
+def can_parse(hint: object) -> bool:
+    """Whether a recipe can write a value of this annotation."""
+    return all(
+        each in (*_WORDS, object, Any)
+        or get_origin(each) is Literal
+        or (dataclasses.is_dataclass(each) and all(can_parse(inner.hint) for inner in options(each).values()))
+        or (get_origin(each) in LISTS + MAPPINGS and all(can_parse(arg) for arg in get_args(each) if arg is not ...))
+        for each in alternatives(hint)
+    )
+
+
+def parse(cls: type[_Section], data: dict[str, Any], where: str = "") -> _Section:
+    """An instance of the dataclass `cls`. A null stands for the default, unless null has its own meaning."""
     known = options(cls)
     prefix = f"{where}." if where else ""
     values = {}
     for key, value in data.items():
         if key not in known:
-            raise RecipeError(
-                f"{prefix}{key}: unknown key, with the value {brief(value)}.{nearest(key, known)} "
-                f"Allowed here: {', '.join(known)}"
-            )
+            raise _unknown(f"{prefix}{key}", key, value, known)
         if value is not None or type(None) in alternatives(known[key].hint):
             values[key] = _value(known[key].hint, value, prefix + key, known[key])
     for key, option in known.items():
         if option.default is dataclasses.MISSING and key not in values:
-            raise RecipeError(f"{prefix}{key}: is missing; add it. {option.doc}")
-    return cls(**values)
+            raise RecipeError(f"{prefix}{key}: is missing; add it. {option.doc}".rstrip())
+    try:
+        return cls(**values)
+    except ValueError as error:  # from the `__post_init__` of a user's options
+        raise RecipeError(f"{where}: {error}") from error
 
 
-def _value(hint: Any, value: Any, where: str, option: Option) -> Any:
+def _parse_field(data: dict[str, Any], where: str) -> Field:
+    """A field, with the keys of its own kind in `options`."""
+    name = parse(Field, {"kind": data.get("kind")}, where).kind if "kind" in data else parse(Field, data, where).kind
+    if name not in KINDS:
+        raise refuse(f"{where}.kind", name, KINDS)
+    known, own = field_options(KINDS[name]), options(KINDS[name].Options)
+    for key, value in data.items():
+        if key not in known:
+            takers = [other for other, kind in KINDS.items() if key in field_options(kind)]
+            if not takers:
+                raise _unknown(f"{where}.{key}", key, value, known)
+            if value is not None:
+                cause = f"a {name} field has no {key}. It is for: {', '.join(takers)}"
+                raise RecipeError(f"{where}.{key}: found {brief(value)}; {cause}")
+    field = parse(Field, {key: value for key, value in data.items() if key in known and key not in own}, where)
+    own_values = {key: value for key, value in data.items() if key in own}
+    return dataclasses.replace(field, options=parse(KINDS[name].Options, own_values, where))
+
+
+def _unknown(where: str, key: str, value: object, known: Collection[str]) -> RecipeError:
+    return RecipeError(
+        f"{where}: unknown key, with the value {brief(value)}.{nearest(key, known)} Allowed here: {', '.join(known)}"
+    )
+
+
+def _value(hint: object, value: Any, where: str, option: Option) -> object:
     chosen = next((each for each in alternatives(hint) if _matches(each, value)), None)
     if chosen is None:
         raise _mismatch(hint, value, where)
+    if chosen in (object, Any):
+        return value
     if isinstance(value, list):
-        return tuple(_value(get_args(chosen)[0], item, f"{where}.{at}", option) for at, item in enumerate(value))
-    if get_origin(chosen) is Mapping:
+        items = get_args(chosen)
+        if get_origin(chosen) is not tuple or items[-1] is ...:
+            items = items[:1] * len(value)
+        elif len(items) != len(value):
+            raise RecipeError(f"{where}: found {brief(value)}; expected a list of {len(items)} values")
+        return tuple(_value(items[at], item, f"{where}.{at}", option) for at, item in enumerate(value))
+    if get_origin(chosen) in MAPPINGS:
         return _mapping(chosen, value, where, option)
     if isinstance(value, dict):
-        return parse(chosen, value, where)
+        return _parse_field(value, where) if chosen is Field else parse(chosen, value, where)
     bounded = chosen in (int, float) and option.least > -float("inf")
     if bounded and not option.least <= value <= option.most:
         raise RecipeError(f"{where}: found {brief(value)}; allowed: {option.least:,} to {option.most:,}")
     return float(value) if chosen is float else value
 
 
-def _mapping(hint: Any, data: dict[str, Any], where: str, option: Option) -> FrozenMap[Any]:
+def _mapping(hint: object, data: dict[str, object], where: str, option: Option) -> FrozenMap[object]:
     keys, items = get_args(hint)
     for key in data:
         if not _matches(keys, key):
@@ -91,25 +117,25 @@ def _mapping(hint: Any, data: dict[str, Any], where: str, option: Option) -> Fro
     )
 
 
-def _matches(hint: Any, value: Any) -> bool:
+def _matches(hint: object, value: object) -> bool:
     origin = get_origin(hint)
     if origin is Literal:
         return any(type(value) is type(choice) and value == choice for choice in get_args(hint))
-    if origin is tuple:
+    if origin in LISTS:
         return isinstance(value, list)
-    if origin is Mapping or dataclasses.is_dataclass(hint):
+    if origin in MAPPINGS or dataclasses.is_dataclass(hint):
         return isinstance(value, dict)
-    return type(value) is hint or (hint is float and type(value) is int)
+    return hint in (type(value), object, Any) or (hint is float and type(value) is int)
 
 
-def _mismatch(hint: Any, value: Any, where: str) -> RecipeError:
+def _mismatch(hint: object, value: object, where: str) -> RecipeError:
     allowed: list[str] = []
     spellings: list[str] = []
     for each in alternatives(hint):
         if get_origin(each) is Literal:
             spellings += [str(choice).lower() for choice in get_args(each)]
         elif each is not type(None):
-            allowed.append(_WORDS.get(each) or ("a list" if get_origin(each) is tuple else "a mapping"))
+            allowed.append(_WORDS.get(each) or ("a list" if get_origin(each) in LISTS else "a mapping"))
     advice = nearest(value, spellings) if isinstance(value, str) else ""
     if "text" in allowed:
         advice += " If it is meant as text, quote it."

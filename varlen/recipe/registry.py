@@ -1,24 +1,74 @@
-"""The kinds and policies that a recipe may name. `register_kind` and `register_policy` add to them."""
+"""The kinds and policies that a recipe may name, and what the recipe's rules ask of them."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from varlen.errors import VarlenError
 
-KINDS: dict[str, Any] = {}
-POLICIES: dict[str, Any] = {}
+if TYPE_CHECKING:
+    from varlen.recipe.keys import Input
+    from varlen.recipe.rules import Rules
+    from varlen.recipe.schema import Field
+
+_Entry = TypeVar("_Entry")
 
 
-def register(table: dict[str, Any], name: str, entry: Any, origin: Any) -> None:
+class KindClass(Protocol):
+    """A subclass of `varlen.Kind`, which explains each member."""
+
+    Options: type
+    dtype: str | None
+    pad: float
+    sequence: bool
+    ranks: tuple[int, ...]
+    spatial_axes: int
+    tokenized: bool
+    audible: bool
+    holds_labels: bool
+    samples_per_read: int
+    stream_buffer: int
+    common_keys: frozenset[str]
+
+    def sample_inputs(self, field: Field) -> tuple[Input, ...]: ...
+
+    def settle(self, field: Field, rules: Rules) -> Field: ...
+
+    def settle_among(self, field: Field, fields: Mapping[str, Field], rules: Rules) -> Field: ...
+
+    def unpackable_key(self, field: Field) -> str | None: ...
+
+    def named_outputs(self, field: Field, named: Mapping[str, str | None]) -> dict[str, str | None]: ...
+
+    def possible_outputs(self, field: Field, pack: int | str | None) -> set[str]: ...
+
+    def huggingface_outputs(self, field: Field, pack: int | str | None, rules: Rules) -> dict[str, str]: ...
+
+    def check_outputs(self, field: Field, rules: Rules) -> None: ...
+
+
+class PolicyTraits(Protocol):
+    """Whether a policy draws random numbers, and whether it reads `length.anchor`."""
+
+    @property
+    def random(self) -> bool: ...
+
+    @property
+    def anchored(self) -> bool: ...
+
+
+KINDS: dict[str, KindClass] = {}
+POLICIES: dict[str, PolicyTraits] = {}
+_OWNERS: dict[tuple[int, str], str] = {}
+
+
+def register(table: dict[str, _Entry], name: str, entry: _Entry, definition: object) -> None:
     """Add `entry`. A name is taken for good, except by the same definition run again, as in a notebook."""
     if not isinstance(name, str) or not name:
         raise VarlenError('a kind or policy needs a name: write @register_policy("name"), with the brackets')
-    owner = f"{origin.__module__}.{getattr(origin, '__qualname__', name)}"
+    owner = f"{definition.__module__}.{getattr(definition, '__qualname__', name)}"
     taken = _OWNERS.setdefault((id(table), name), owner)
     if name in table and taken != owner:
         raise VarlenError(f"{name!r} is already registered, by {taken}; choose another name")
     table[name] = entry
-
-
-_OWNERS: dict[tuple[int, str], str] = {}

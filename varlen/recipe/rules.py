@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,9 +19,9 @@ class Rules:
         self.where = where
         self._written = written
 
-    def value(self, key: str) -> Any:
+    def value(self, key: str) -> object:
         """What was written under the dotted `key`, or None."""
-        value: Any = self._written
+        value: object = self._written
         for part in key.split("."):
             if isinstance(value, list) and part.isdigit():
                 value = value[int(part)]
@@ -37,6 +38,11 @@ class Rules:
         """Refuse each of `keys` that was written, unless it is `used`."""
         for key in keys:
             self.need(used or self.value(key) is None, key, f"it has no effect {why}. Remove it")
+
+    def warn_if(self, idle: object, key: str, why: str) -> None:
+        """Warn of a key that has no effect, where refusing it would break a recipe that has always loaded."""
+        if idle:
+            warnings.warn(f"{self.where}.{key}: it has no effect {why}. Remove it", stacklevel=2)
 
 
 def fits(value: float, dtype: str) -> bool:

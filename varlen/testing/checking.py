@@ -129,7 +129,7 @@ def _check(contract: Contract, verdicts: list[Verdict], kept: list[Verdict], bat
                     check_extra(family, field, key, extra)
     for field in contract.fields:
         values = [verdict.values.get(field.name) for verdict in kept]
-        if field.kind == "meta":
+        if field.dtype is None:
             _check_meta(field, values, witness)
         elif not is_sequence(field):
             _check_labels(field, values, contract.pad_value(field), witness)

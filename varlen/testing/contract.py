@@ -13,13 +13,12 @@ from torch import Tensor
 
 from varlen.errors import SampleError
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
+from varlen.recipe.keys import Key
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.registry import KINDS
-from varlen.recipe.schema import Field, Key
+from varlen.recipe.schema import Field
 
 IGNORED = -100
-TOKEN_KINDS = ("text", "sequence_label")
-BUILT_IN_KINDS = (*TOKEN_KINDS, "audio", "image", "array", "label", "meta")
 MISSING: Any = object()
 
 Root = str | os.PathLike[str] | None
@@ -37,6 +36,7 @@ class Contract:
         self.transforms = transforms or {}
         self.train = train
         self.tokenizers = {field.name: _tokenizer(field, tokenizer) for field in self.fields}
+        self._kinds: dict[str, Any] = {}
         self.keys = [key for field in self.fields for key in keys_of(field)]
 
     def followers(self, leader: Field) -> list[Field]:
@@ -44,21 +44,25 @@ class Contract:
 
     def own_kind(self, field: Field) -> Any:
         """An instance of a user's kind, whose `read` and `pad` are the only word on what it means."""
-        return KINDS[field.kind](field, SimpleNamespace(tokenizer=None, root=self.root, transform=None))
+        tokenizer = self.tokenizers[field.name]
+        setup = SimpleNamespace(
+            tokenizer=tokenizer, root=self.root, transform=None, processor=None, augment=None, train=self.train
+        )
+        if field.name not in self._kinds:
+            self._kinds[field.name] = field.traits(field, setup)  # type: ignore[operator]
+        return self._kinds[field.name]
 
     def pad_value(self, field: Field) -> float:
         """What fills a field's padding, or stands for its absent label."""
         if field.pad.value is not None:
             return field.pad.value
-        if field.kind == "text" and (tokenizer := self.tokenizers[field.name]):
+        if is_text(field) and (tokenizer := self.tokenizers[field.name]):
             return next((each for each in (tokenizer.pad, tokenizer.eos) if each is not None), 0)
-        if field.kind == "label":
+        if is_label(field):
             return IGNORED if str(field.dtype).startswith("int") else 0
-        if field.kind in BUILT_IN_KINDS:
-            return IGNORED if field.kind == "sequence_label" else 0
-        return self.own_kind(field).pad
+        return self.own_kind(field).pad if has_own_read(field) else field.traits.pad
 
-    def find(self, sample: Any, key: Key) -> Any:
+    def find(self, sample: Any, key: Any) -> Any:
         """The value under `key` in a sample of any form, or `MISSING`."""
         if isinstance(sample, Mapping):
             try:
@@ -67,19 +71,24 @@ class Contract:
                 return MISSING
         alone = len(self.keys) == 1
         if isinstance(sample, tuple) or (isinstance(sample, list) and not alone):
-            if key in getattr(sample, "_fields", ()):
-                return getattr(sample, str(key))
+            if hasattr(sample, "_fields") and not isinstance(key, int):
+                return getattr(sample, key) if key in sample._fields else MISSING
             place = key if isinstance(key, int) else self.keys.index(key)
             return sample[place] if place < len(sample) else MISSING
         if isinstance(sample, list | str | bytes | np.ndarray | np.generic | Tensor | os.PathLike):
             return sample if alone else MISSING
         return getattr(sample, str(key), sample if alone else MISSING)
 
-    def need(self, sample: Any, key: Key) -> Any:
+    def need(self, sample: Any, key: Any) -> Any:
         value = self.find(sample, key)
         if value is MISSING or value is None:
             raise SampleError(f"it has no value for {key!r}")
         return value
+
+    def value(self, sample: Any, field: Field) -> Any:
+        """The field's value, in a form that the built-in kinds take."""
+        value = self.need(sample, field.key)
+        return self.own_kind(field).read(value) if has_own_read(field) else value
 
     def lacks(self, sample: Any, field: Field) -> bool:
         """Whether the sample has none of the field's values."""
@@ -88,7 +97,20 @@ class Contract:
 
 
 def is_sequence(field: Field) -> bool:
-    return bool(KINDS[field.kind].sequence)
+    return field.traits.sequence
+
+
+def is_text(field: Field) -> bool:
+    return field.traits.tokenized and not field.traits.holds_labels
+
+
+def is_label(field: Field) -> bool:
+    return not field.traits.sequence and field.dtype is not None
+
+
+def has_own_read(field: Field) -> bool:
+    """Whether the kind overrides `read`, which no built-in one does."""
+    return field.traits.read is not KINDS["array"].read  # type: ignore[attr-defined]
 
 
 def value_keys(field: Field) -> list[Key]:
@@ -100,7 +122,7 @@ def keys_of(field: Field) -> list[Key]:
 
 
 def _tokenizer(field: Field, given: Any) -> Tokenizer | None:
-    if field.kind not in TOKEN_KINDS or field.classes:
+    if not field.traits.tokenized or field.classes:
         return None
     ready = given.get(field.name) if isinstance(given, Mapping) else given
     chosen = field.tokenizer if ready is None else ready

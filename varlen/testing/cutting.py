@@ -146,7 +146,7 @@ class _Cut:
 
 
 def _own_policy(name: str, free: np.ndarray, cut: _Cut) -> np.ndarray | Choice:
-    chosen = POLICIES[name].choose(cut)
+    chosen = POLICIES[name].choose(cut)  # type: ignore[attr-defined]
     if chosen is None:
         raise Rejection(f"the policy {name} rejects it")
     picked = free[chosen if isinstance(chosen, slice) else np.asarray(chosen, int)]

@@ -14,14 +14,14 @@ from varlen.testing.sequences import Family
 def check_extra(family: Family, field: Field, key: str, extra: str) -> None:
     witness = family.witness
     grid = family.grid.without([field.name not in verdict.values for verdict in family.verdicts])
-    sizes = [size for _, _, size in family.grid.slots]
+    sizes = family.grid.stretches()
     if extra in ("use_cache", "max_seqlen"):
         found, expected = witness.batch[key], False if extra == "use_cache" else max(sizes, default=0)
         if type(found) is not type(expected) or found != expected:
             witness.fail(field, key, f"found {brief(found)}, expected {expected}")
     elif extra == "cu_seqlens":
         offsets = np.cumsum([0, *sizes], dtype=np.int32)
-        witness.expect(field, key, offsets, lambda at: witness.sample((at[0] - 1,)) if at[0] else "")
+        witness.expect(field, key, offsets, lambda at: f"entry {at[0]}")
     elif extra == "lengths":
         witness.expect(field, key, (grid.owners() >= 0).sum(axis=1, dtype=np.int64), family.row)
     elif extra == "attention":

@@ -27,6 +27,14 @@ class Grid:
         slots = [(row, start, 0 if gone else size) for (row, start, size), gone in zip(self.slots, absent)]
         return Grid(self.rows, self.width, slots, self.packed)
 
+    def stretches(self) -> list[int]:
+        """Row by row, the size of each sample and then of the row's padding, if it has any."""
+        stretches = []
+        for row in range(self.rows):
+            sizes = [size for own, _, size in self.slots if own == row]
+            stretches += sizes + [self.width - sum(sizes)] * (sum(sizes) < self.width)
+        return stretches
+
     def owners(self) -> np.ndarray:
         """The number of the sample in each cell; -1 on padding."""
         owners = np.full((self.rows, self.width), -1)

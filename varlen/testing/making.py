@@ -11,7 +11,7 @@ import numpy as np
 from varlen.errors import SampleError
 from varlen.recipe.schema import Field
 from varlen.testing.containers import CONTAINERS, stored
-from varlen.testing.contract import IGNORED, TOKEN_KINDS, Contract
+from varlen.testing.contract import IGNORED, Contract, is_label, is_text
 from varlen.testing.numbers import is_float, whole_range
 from varlen.testing.reading import is_slices
 
@@ -39,16 +39,16 @@ class Maker:
             return {key: self._tokens(field, share, words=False) for key, share in zip(keys, shares)}
         if field.chat:
             return {field.key: self._chat(field, length)}
-        if field.kind in TOKEN_KINDS:
+        if field.traits.tokenized:
             return {field.key: self._tokens(field, length, words=field.follows is None)}
-        if field.kind == "audio" and (field.mfcc or not step):
+        if field.traits.audible and (field.mfcc or not step):
             return {field.key: self._clip(field, length)}
         steps = self._array(field, (length, *step))
         value = self._contained(np.moveaxis(steps, 0, field.axis).copy())
         return {field.key: list(steps) if len(value) and is_slices(value, field) else value}
 
     def label(self, field: Field, step: tuple[int, ...]) -> Any:
-        if field.kind == "meta":
+        if field.dtype is None:
             return self.pick("note", 7, {"id": [1, 2]}, 0.5, ("a", None))
         label = self._array(field, step)
         if step:
@@ -70,14 +70,14 @@ class Maker:
 
     def _array(self, field: Field, shape: tuple[int, ...]) -> np.ndarray:
         """Numbers that the field accepts. Some equal its pad value, which must not pass for padding."""
-        counted = field.kind in TOKEN_KINDS or field.classes
+        counted = field.traits.tokenized or field.classes
         if is_float(field.dtype) and not counted and self.pick(True, True, False):
             return np.asarray(self._numbers.normal(scale=10, size=shape))
         tokenizer = self.contract.tokenizers[field.name]
         low, high = whole_range(field.dtype)
         sizes = (len(field.classes or ()), field.vocab_size, tokenizer and tokenizer.size)
         high = min(high, _LARGEST_ID if counted else 1000, *(size - 1 for size in sizes if size))
-        low = 0 if counted or field.kind == "label" else max(low, -1000)
+        low = 0 if counted or is_label(field) else max(low, -1000)
         array = np.asarray(self._numbers.integers(low, self.pick(high, high, min(high, low + 2)) + 1, shape))
         pad = self.contract.pad_value(field)
         if pad != IGNORED and low <= pad <= high and self.pick(False, True):
@@ -89,7 +89,7 @@ class Maker:
     def _tokens(self, field: Field, length: int, words: bool) -> Any:
         if self.contract.tokenizers[field.name] and (form := self.pick("text", "text", "ids", "words")) != "ids":
             text = self._text(field, length)
-            if form == "words" and words and field.kind == "text":
+            if form == "words" and words and is_text(field):
                 return text.split()
             if field.follows is None or self._count(field, text) == length:
                 return text

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from varlen.errors import SampleError, brief
 from varlen.recipe.schema import Field
+from varlen.testing.contract import is_text
 
 _MFCC_TOLERANCE = 2e-3  # matrix products round otherwise with another number of threads
 
@@ -67,7 +68,7 @@ def flaw(field: Field, array: np.ndarray) -> str | None:
     if not fits:
         return f"{field.dtype} would change one of its values"
     count = len(field.classes) if field.classes else field.vocab_size
-    ids = array if field.kind == "text" else array[array != -100]
+    ids = array if is_text(field) else array[array != -100]
     if count and ids.size and not (ids.min().item() >= 0 and ids.max().item() < count):
         return f"it has an id outside 0 to {count - 1}"
     return None

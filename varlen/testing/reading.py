@@ -16,7 +16,7 @@ from varlen.io.images.volumes import open_npy, open_volume
 from varlen.io.paths import resolve
 from varlen.io.source import Source
 from varlen.recipe.schema import Field
-from varlen.testing.contract import BUILT_IN_KINDS, TOKEN_KINDS, Contract
+from varlen.testing.contract import Contract, is_label
 from varlen.testing.numbers import to_array
 from varlen.testing.tokens import Reading, class_ids, read_tokens
 
@@ -25,16 +25,16 @@ _mfcc = functools.lru_cache(maxsize=16)(Mfcc)
 
 def read_sequence(contract: Contract, field: Field, sample: Any) -> Reading:
     """The field's steps and marks. A `SampleError` says why the collator must refuse the sample."""
-    if field.kind in TOKEN_KINDS:
+    if field.traits.tokenized:
         reading = read_tokens(contract, field, sample)
-    elif field.kind == "audio":
-        reading = _audio(contract, field, contract.need(sample, field.key))
+    elif field.traits.audible:
+        reading = _audio(contract, field, contract.value(sample, field))
     else:
-        reading = Reading(_steps(_opened(contract, field, contract.need(sample, field.key)), field))
+        reading = Reading(_steps(_opened(contract, field, contract.value(sample, field)), field))
     if field.name in contract.transforms:
         reading = replace(reading, steps=_transformed(contract, field, reading.steps))
     steps = reading.steps
-    ranks = {"text": (1,), "sequence_label": (1,), "audio": (1, 2), "image": (3, 4)}.get(field.kind)
+    ranks = field.traits.ranks
     if steps.ndim == 0 or (ranks and steps.ndim not in ranks and steps.shape != (0,)):
         raise SampleError(f"its shape, {steps.shape}, is not one of {field.kind}")
     if any(marks is not None and len(marks) != len(steps) for marks in (reading.learned, reading.words)):
@@ -47,8 +47,8 @@ def read_sequence(contract: Contract, field: Field, sample: Any) -> Reading:
 
 
 def read_label(contract: Contract, field: Field, sample: Any) -> np.ndarray:
-    value = contract.need(sample, field.key)
-    label = to_array(class_ids(value, field) if field.kind == "label" else _opened(contract, field, value))
+    value = contract.value(sample, field)
+    label = to_array(class_ids(value, field) if is_label(field) else _opened(contract, field, value))
     return _transformed(contract, field, label) if field.name in contract.transforms else label
 
 
@@ -58,7 +58,7 @@ def _transformed(contract: Contract, field: Field, array: np.ndarray) -> np.ndar
 
 def is_slices(value: Any, field: Field) -> bool:
     """Whether the value is a list of slices, to which `axis` does not apply."""
-    return field.kind == "image" and isinstance(value, list | tuple) and hasattr(value[0], "shape")
+    return field.traits.spatial_axes > 0 and isinstance(value, list | tuple) and hasattr(value[0], "shape")
 
 
 def _is_path(value: Any) -> bool:
@@ -66,10 +66,8 @@ def _is_path(value: Any) -> bool:
 
 
 def _opened(contract: Contract, field: Field, value: Any) -> Any:
-    if field.kind not in BUILT_IN_KINDS:
-        return contract.own_kind(field).read(value)
     listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
-    if field.kind == "image" and (_is_path(value) or (listed and len(value) and _is_path(value[0]))):
+    if field.traits.spatial_axes > 0 and (_is_path(value) or (listed and len(value) and _is_path(value[0]))):
         return open_volume(value, contract.root)
     return open_npy(resolve(value, contract.root)) if _is_path(value) else value
 

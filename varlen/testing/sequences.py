@@ -78,7 +78,7 @@ class Family:
     def _found(self, field: Field) -> np.ndarray:
         found = self.witness.array(field, field.name, field.dtype, field.out_axis)
         step = step_sizes(field, [each.values.get(field.name) for each in self.verdicts], found.shape[2:])
-        if field is not self.leader and field.kind == self.leader.kind == "image":
+        if field is not self.leader and field.traits.spatial_axes and self.leader.traits.spatial_axes:
             step = (*step[:-2], *self.found[self.leader.name].shape[-2:])
         self.witness.need_shape(field, field.name, found, (self.grid.rows, self.grid.width, *step))
         return found

@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 
 def told(field: Field, value: Any) -> Shape | None:
     """The sizes of the value's step, or of a label. None if it is absent, or as bare as `[]`."""
-    if value is None or field.kind == "meta":
+    if value is None or field.dtype is None:
         return None
     if not is_sequence(field):
         return value.shape
@@ -23,13 +23,13 @@ def told(field: Field, value: Any) -> Shape | None:
 
 def binding(field: Field, step: Shape) -> Shape:
     """The sizes that all samples of a batch must share."""
-    return step[:-2] if field.kind == "image" else step
+    return step[:-2] if field.traits.spatial_axes > 0 else step
 
 
 def step_sizes(field: Field, values: list[Any], found: Shape) -> Shape:
     """The sizes of a step in the batch. `found` settles only the rank of a field that nothing describes."""
     steps = [step for value in values if (step := told(field, value)) is not None]
-    if field.kind == "image" and (field.shape or any(value is not None and len(value) for value in values)):
+    if field.traits.spatial_axes > 0 and (field.shape or any(value is not None and len(value) for value in values)):
         steps = [value.shape[1:] for value in values if value is not None and len(value)]  # no slice, no plane
     if steps:
         step = tuple(map(max, zip(*steps)))
@@ -38,8 +38,9 @@ def step_sizes(field: Field, values: list[Any], found: Shape) -> Shape:
     elif field.shape is not None:
         step = field.shape
     else:
-        ranks = {"text": [0], "sequence_label": [0], "label": [0], "audio": [1, 0], "image": [2]}
-        allowed = ranks.get(field.kind, [len(found)])
+        traits = field.traits
+        allowed = [0] if traits.tokenized or not traits.sequence else [1, 0] if traits.audible else [len(found)]
+        allowed = [2] if traits.spatial_axes else allowed
         step = (0,) * (len(found) if len(found) in allowed else allowed[0])
     return (*step[:-2], *field.crop_or_pad) if field.crop_or_pad else step
 
@@ -61,7 +62,7 @@ def in_plane(field: Field, steps: np.ndarray, onto: np.ndarray) -> np.ndarray:
     if not len(steps):
         return onto
     source, target = (...,), (...,)
-    if field.kind == "image":
+    if field.traits.spatial_axes > 0:
         source, target = plane_boxes(field, steps.shape[-2:], onto.shape[-2:])  # type: ignore[assignment]
     with np.errstate(invalid="ignore"):  # a value that no integer holds has been judged already
         onto[target] = steps[source]

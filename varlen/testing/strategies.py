@@ -11,11 +11,10 @@ from varlen.errors import SampleError, VarlenError, nearest
 from varlen.recipe.loading import Config
 from varlen.recipe.schema import Field
 from varlen.testing.contract import (
-    BUILT_IN_KINDS,
-    TOKEN_KINDS,
     Contract,
     Root,
     Transforms,
+    has_own_read,
     is_sequence,
     value_keys,
 )
@@ -122,8 +121,8 @@ class _Drawer:
             if field.name in self.given:
                 value, keys = draw(self.given[field.name]), value_keys(field)
                 return dict(zip(keys, value if len(keys) > 1 else [value]))
-            made = maker.values(field, length, (*step, *plane) if field.kind == "image" else step)
-            if field.kind not in BUILT_IN_KINDS:
+            made = maker.values(field, length, (*step, *plane) if field.traits.spatial_axes > 0 else step)
+            if has_own_read(field):
                 _try_own_kind(self.contract, field, made[field.key])
             return made
 
@@ -176,16 +175,16 @@ def _try_own_kind(contract: Contract, field: Field, value: Any) -> None:
 def _step_choices(field: Field) -> list[tuple[int, ...]]:
     """The step sizes that a test may settle on. Those of a stack leave out its plane."""
     if field.shape is not None:
-        return [field.shape[:-2] if field.kind == "image" else field.shape]
-    if field.kind in TOKEN_KINDS or field.mfcc or field.classes:
+        return [field.shape[:-2] if field.traits.spatial_axes > 0 else field.shape]
+    if field.traits.tokenized or field.mfcc or field.classes:
         return [()]
     if not is_sequence(field):
         return [(), (3,)]
     # Both axes must exist: `axis` in the value, and `out_axis` in the batch, which has one more.
     rank = max(field.axis + 1, -field.axis, field.out_axis, -field.out_axis - 1)
-    if field.kind == "image":
+    if field.traits.spatial_axes > 0:
         return [step for step in [(), (1,), (3,)] if len(step) + 3 >= rank]
-    if field.kind == "audio":
+    if field.traits.audible:
         return [(3,), (1,), (13,), *([()] if rank == 1 and field.axis == 0 and is_float(field.dtype) else [])]
     return [(2,) * (rank - 1), (3,) * rank, (1,) * rank, (2,) * rank + (3,)]
 
@@ -194,4 +193,4 @@ def _side_choices(field: Field, axis: int) -> list[int]:
     if field.crop_or_pad:
         size = field.crop_or_pad[axis]
         return [2, 3, size, size + 1, size + 2, max(size - 1, 1)]
-    return [field.shape[axis - 2]] if field.kind == "image" and field.shape else [2, 1, 3, 4]
+    return [field.shape[axis - 2]] if field.traits.spatial_axes > 0 and field.shape else [2, 1, 3, 4]

@@ -10,7 +10,7 @@ import numpy as np
 from varlen.errors import SampleError, brief
 from varlen.features.tokenizers import PairTemplate, Tokenizer
 from varlen.features.tokenizers.chat import open_chat
-from varlen.recipe.schema import Field, Part
+from varlen.recipe.schema import Field
 from varlen.testing.contract import Contract
 from varlen.testing.numbers import to_array
 
@@ -48,9 +48,9 @@ def read_tokens(contract: Contract, field: Field, sample: Any) -> Reading:
         template = tokenizer.pair if tokenizer else PairTemplate()
         reading = Reading(_joined([first, second]), template, seam_at=len(first))
     elif field.chat:
-        reading = _chat(field, _needed(tokenizer), contract.need(sample, field.key))
+        reading = _chat(field, _needed(tokenizer), contract.value(sample, field))
     else:
-        reading = _plain(field, tokenizer, contract.need(sample, field.key))
+        reading = _plain(field, tokenizer, contract.value(sample, field))
     if field.follows is not None:
         return replace(reading, frame=PairTemplate())
     head = _special(field.bos, reading.frame.head, tokenizer and tokenizer.bos)
@@ -133,7 +133,7 @@ def _parts(field: Field, tokenizer: Tokenizer | None, values: list[Any]) -> Read
     return Reading(_joined(stretches), frame, learned=marks, answer=answer, spare=spare)
 
 
-def _part(field: Field, tokenizer: Tokenizer | None, part: Part, value: Any) -> tuple[np.ndarray, range]:
+def _part(field: Field, tokenizer: Tokenizer | None, part: Any, value: Any) -> tuple[np.ndarray, range]:
     """A part's ids, and which of them are its value's and not its template's."""
     texts = part.template.split("{}")
     before, after = (_encoded(tokenizer, text) if text else np.zeros(0, np.int64) for text in texts)

@@ -108,7 +108,7 @@ def judge(contract: Contract, sample: Any, position: int) -> Verdict:
 def _single(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> None:
     if field.optional and contract.lacks(sample, field):
         return
-    if field.kind == "meta":
+    if field.dtype is None:
         value = contract.find(sample, field.key)
         verdict.values[field.name] = contract.need(sample, field.key) if value is MISSING else value
         return
@@ -143,7 +143,7 @@ def _follow(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> 
     steps = read_sequence(contract, field, sample).steps
     if len(steps) != track.reading.units:
         raise SampleError(f"it has {len(steps)} values for the {track.reading.units} of {field.follows!r}")
-    planes = field.kind == track.field.kind == "image" and len(steps)
+    planes = field.traits.spatial_axes and track.field.traits.spatial_axes and len(steps)
     if planes and steps.shape[-2:] != track.reading.steps.shape[-2:]:
         raise SampleError(f"its plane is not that of {field.follows!r}")
     _admit(field, steps, track, verdict)

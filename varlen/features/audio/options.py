@@ -29,3 +29,17 @@ class Mel:
     )
     snip_edges: bool = option("For kaldi: only windows that lie within the clip. Lhotse's default is false.", True)
     normalize: bool | MeanAndStd = option("Zero mean and unit variance over the clip, or by given values.", False)
+
+
+@dataclass(frozen=True)
+class MfccOptions:
+    backend: Literal["librosa", "torchaudio"] = option("The library whose frames are matched.", "librosa")
+    n_mfcc: int = option("Coefficients in a frame, before deltas.", 13, least=1, most=1024)
+    n_fft: int = option("Samples in a window.", 400, least=2, most=65536)
+    hop_length: int = option("Samples between windows.", 160, least=1)
+    n_mels: int = option("Mel filters.", 40, least=1, most=1024)
+    fmin: float = option("The lower edge of the filters, in Hz.", 0.0)
+    fmax: float | None = option("The upper edge of the filters, in Hz; half the rate by default.", None)
+    deltas: int = option("Orders of differences appended to each frame.", 0, most=2)
+    top_db: float | None = option("The floor, in dB under the clip's loudest value; null for none.", 80.0)
+    normalize: bool = option("Zero mean and unit variance over the clip, for each coefficient.", False)

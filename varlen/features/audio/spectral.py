@@ -14,12 +14,11 @@ from varlen.errors import RecipeError
 from varlen.features.audio import deltas
 from varlen.features.audio.backends import MelSettings, build_spectrogram
 from varlen.features.audio.base import Featurizer
-from varlen.features.audio.options import MeanAndStd, Mel
+from varlen.features.audio.options import MeanAndStd, Mel, MfccOptions
 from varlen.features.audio.spectrogram import matmul_on_one_thread
 from varlen.io.audio.base import Clip
 from varlen.io.guards import check_size
 from varlen.io.source import Source, Steps
-from varlen.recipe.schema import Mfcc
 
 _DECIBELS = 10 / math.log(10)  # in one unit of a power's natural logarithm
 _FLAT = 1e-3  # a feature that varies less than this over a clip holds only rounding error
@@ -112,7 +111,7 @@ class Cepstrum(LogMel):
 
     what = "MFCC"
 
-    def __init__(self, settings: MelSettings, options: Mfcc, where: str) -> None:
+    def __init__(self, settings: MelSettings, options: MfccOptions, where: str) -> None:
         super().__init__(settings, options.n_mfcc * (1 + options.deltas), options.normalize, where)
         dct = require("scipy.fft", "audio", "MFCC").dct(np.eye(options.n_mels), norm="ortho")
         self._dct = (dct[:, : options.n_mfcc] * _DECIBELS).astype(np.float32)
@@ -162,7 +161,7 @@ def build_mel(options: Mel, rate: int, where: str) -> LogMel:
     return LogMel(settings, options.n_mels, options.normalize, where)
 
 
-def build_mfcc(options: Mfcc, rate: int, where: str) -> Cepstrum:
+def build_mfcc(options: MfccOptions, rate: int, where: str) -> Cepstrum:
     """The featurizer for a field's `mfcc`."""
     if options.n_mfcc > options.n_mels:
         raise RecipeError(

@@ -7,7 +7,7 @@ from varlen.features.tokenizers.base import PairTemplate, Tokenizer
 from varlen.features.tokenizers.huggingface import Backend, Transformers
 from varlen.features.tokenizers.pretrained import load
 from varlen.features.tokenizers.simple import Alphabet, Bytes, BytesChat, Encoder, Tiktoken
-from varlen.recipe import schema
+from varlen.recipe.text import TokenizerOptions
 
 __all__ = ["PairTemplate", "Tokenizer", "open_tokenizer"]
 
@@ -18,7 +18,7 @@ def open_tokenizer(given: object, where: str) -> Tokenizer:
     """Adapt a recipe's `tokenizer`, or a ready object. `where` names it in errors."""
     if isinstance(given, Tokenizer):
         return given
-    if isinstance(given, schema.Tokenizer):
+    if isinstance(given, TokenizerOptions):
         return Alphabet(given.alphabet) if given.alphabet else Tiktoken.named(str(given.tiktoken), where)
     if isinstance(given, str):
         return _BUILT_IN[given]() if given in _BUILT_IN else load(given, where)

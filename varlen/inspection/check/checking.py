@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from varlen.collate.lanes import Root, Transforms
+from varlen.collate.compiling import Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.collator import Collator
 from varlen.errors import Rejection, SampleError
@@ -65,7 +65,7 @@ class _Run:
         self._pipeline, self._source, self._recipe = pipeline, source, recipe
         self._findings = Findings(source)
         self._epoch = Epoch(pipeline)
-        self._agreements = [Agreement(lane) for lane in pipeline.lanes.values()]
+        self._agreements = [Agreement(member) for member in pipeline.fields.values()]
         self._samples = 0
         self._reasons: Counter[str] = Counter()
         self._dropped: Counter[str] = Counter()  # those rejected that are no errors
@@ -78,9 +78,9 @@ class _Run:
             for fault in chunk.faults:
                 self._reject(fault)
             if chunk.indices:
-                for lane in self._pipeline.lanes.values():
+                for member in self._pipeline.fields.values():
                     for look in (check_empty, check_tokens, check_floats):
-                        look(self._findings, chunk, lane)
+                        look(self._findings, chunk, member)
                 check_companions(self._findings, chunk)
                 for agreement in self._agreements:
                     agreement.add(chunk)

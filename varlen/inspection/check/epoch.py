@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from varlen._util import limits
-from varlen.batch import spot_of
+from varlen.batch import layout_of
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.inspection.check.report import Findings
@@ -31,11 +31,11 @@ class Epoch:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._fields = pipeline.recipe.fields
-        leaders = [lane for lane in pipeline.lanes.values() if lane.planner]
+        leaders = [member for member in pipeline.fields.values() if member.leads]
         self._indices = array("I")
-        self._lengths = {lane.name: array("I") for lane in leaders}
-        planar = [lane for lane in leaders if "crop_or_pad" in lane.kind.accepts]
-        self._planes = {lane.name: array("I") for lane in planar}
+        self._lengths = {member.name: array("I") for member in leaders}
+        planar = [member for member in leaders if member.kind.spatial_axes > 0]
+        self._planes = {member.name: array("I") for member in planar}
         # For each output: its leading field, the bytes of one unit, and how many of its axes are that field's width.
         self._outputs: dict[str, tuple[str | None, int, int, bool]] = {}
         self._padding: dict[str, float] = {}
@@ -43,7 +43,7 @@ class Epoch:
     def add(self, chunk: Chunk) -> None:
         self._indices.extend(chunk.indices)
         for name, lengths in self._lengths.items():
-            lengths.extend(spot_of(chunk.batch, name).place.sizes)
+            lengths.extend(layout_of(chunk.batch, name).place.sizes)
         for name, planes in self._planes.items():
             for stack in chunk.batch.unpad(name):
                 planes.extend(self._fields[name].crop_or_pad or stack.shape[-2:])
@@ -57,9 +57,11 @@ class Epoch:
         if extra == "attention":
             square = self._pipeline.recipe.batching.pack is not None or value.shape[2] > 1
             return leader, value.element_size(), 1 + square, False
-        if key not in chunk.pipeline.keys:
+        if extra == "cu_seqlens":
+            return leader, value.element_size(), -1, False
+        if key not in chunk.pipeline.axes:
             return None, value.element_size() * math.prod(value.shape[1:]), 0, False
-        _, axis, has_plane = chunk.pipeline.keys[key]
+        _, axis, has_plane = chunk.pipeline.axes[key]
         step = value.movedim(axis, 1).shape[2:]
         planar = has_plane and leader in self._planes and len(step) >= 2
         return leader, value.element_size() * math.prod(step[:-2] if planar else step), 1, planar
@@ -108,7 +110,7 @@ class Epoch:
     def _walk(self, batches: Batches, findings: Findings) -> dict[str, int]:
         lengths = {name: np.asarray(each) for name, each in self._lengths.items()}
         planes = {name: np.asarray(each).reshape(-1, 2) for name, each in self._planes.items()}
-        placers = {name: placer for name in lengths if (placer := self._pipeline.lanes[name].placer)}
+        placers = {name: placer for name in lengths if (placer := self._pipeline.group_of[name].placer)}
         steps = {name: [0, 0] for name in lengths}
         shapes, count, largest, where = set(), 0, 0, 0
         for start, stop in zip(batches.starts, batches.stops):
@@ -140,6 +142,8 @@ class Epoch:
         for leader, unit, axes, planar in self._outputs.values():
             if leader is None:
                 total += unit * samples
+            elif axes < 0:  # offsets
+                total += unit * (len(places[leader].stretches()) + 1)
             else:
                 plane = math.prod(planes[leader]) if planar else 1
                 total += unit * places[leader].rows * places[leader].width ** axes * plane

@@ -10,31 +10,31 @@ import numpy as np
 import torch
 
 from varlen._util.arrays import as_array
-from varlen.batch import spot_of
-from varlen.collate.lanes import Lane
+from varlen.batch import layout_of
+from varlen.collate.groups import CompiledField
 from varlen.inspection.check.report import Findings
 from varlen.inspection.chunks import Chunk
 from varlen.io.source import Source
 from varlen.recipe.registry import POLICIES
 
 
-def check_floats(findings: Findings, chunk: Chunk, lane: Lane) -> None:
+def check_floats(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
     """One look at the batch clears nearly every sample; the rest are read again, whole."""
-    values = chunk.batch[lane.name]
+    values = chunk.batch[member.name]
     if not isinstance(values, torch.Tensor) or not values.is_floating_point() or not values.numel():
         return
     exact = 2 / torch.finfo(values.dtype).eps  # every whole number up to here has a value of its own
     suspects: set[int] = set()
-    array = chunk.array(lane.name)
+    array = chunk.array(member.name)
     if not (-exact < array.min() and array.max() < exact):  # NaN fails both
-        rows = chunk.batch.unpad(lane.name) if lane.kind.sequence else values
+        rows = chunk.batch.unpad(member.name) if member.kind.sequence else values
         suspects = {at for at, row in enumerate(rows) if not (row.abs() < exact).all()}
-    leader = chunk.pipeline.recipe.fields[lane.field.follows or lane.name]
-    drawn = lane.kind.sequence and POLICIES[leader.length.chosen].random
+    leader = chunk.pipeline.recipe.fields[member.field.follows or member.name]
+    drawn = member.kind.sequence and POLICIES[leader.length.chosen].random
     if drawn:  # another epoch keeps other steps
-        suspects |= set(spot_of(chunk.batch, lane.name).cuts)
+        suspects |= set(layout_of(chunk.batch, member.name).cuts)
     for at in sorted(suspects):
-        value = chunk.read(lane.name, at)
+        value = chunk.read(member.name, at)
         given = (value.read() if isinstance(value, Source) else as_array(value)).astype(np.float64)
         if not np.isfinite(given).all():
             found = "NaN" if np.isnan(given).any() else "infinity"
@@ -42,15 +42,15 @@ def check_floats(findings: Findings, chunk: Chunk, lane: Lane) -> None:
                 f"it holds {found}, which spreads to the loss. Mend the data, "
                 f"or drop such samples with finite: true and on_error: reject"
             )
-            findings.add("error", "not_finite", lane.name, chunk.indices[at], message)
+            findings.add("error", "not_finite", member.name, chunk.indices[at], message)
             continue
         rounded = torch.from_numpy(given).to(values.dtype).double().numpy()
         if (lost := np.abs(rounded - given) >= 1).any():
             message = (
-                f"{given[lost][0]:.15g} becomes {rounded[lost][0]:.15g} in {lane.field.dtype}. "
+                f"{given[lost][0]:.15g} becomes {rounded[lost][0]:.15g} in {member.field.dtype}. "
                 f"Give the field a wider dtype, or scale the data"
             )
-            findings.add("warning", "lossy_cast", lane.name, chunk.indices[at], message)
+            findings.add("warning", "lossy_cast", member.name, chunk.indices[at], message)
 
 
 class _Tally:
@@ -73,35 +73,35 @@ class _Tally:
 class Agreement:
     """Whether all of a field's samples, also those that met in no chunk, have one dtype and one step shape."""
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
+    def __init__(self, member: CompiledField) -> None:
+        self._member = member
         self._dtypes, self._steps = _Tally(), _Tally()
-        self._planar = "crop_or_pad" in lane.kind.accepts
+        self._planar = member.kind.spatial_axes > 0
 
     def add(self, chunk: Chunk) -> None:
-        lane, values = self._lane, chunk.batch[self._lane.name]
+        member, values = self._member, chunk.batch[self._member.name]
         if not isinstance(values, torch.Tensor):
             return
-        given = chunk.given(lane.name)
-        if self._planar and not lane.field.follows:
-            given = [chunk.read(lane.name, at) if isinstance(each, str) else each for at, each in enumerate(given)]
+        given = chunk.given(member.name)
+        if self._planar and not member.field.follows:
+            given = [chunk.read(member.name, at) if isinstance(each, str) else each for at, each in enumerate(given)]
         if not set(map(type, given)) <= {str, list, int, float}:
             for index, value in zip(chunk.indices, given):
                 if (dtype := getattr(value, "dtype", None)) is not None and 0 not in value.shape:
                     self._dtypes.add(getattr(dtype, "name", None) or str(dtype).removeprefix("torch."), index)
-        if lane.kind.sequence:
-            real, step = chunk.sizes(lane.name) > 0, values.movedim(lane.field.out_axis, 1).shape[2:]
+        if member.kind.sequence:
+            real, step = chunk.sizes(member.name) > 0, values.movedim(member.field.out_axis, 1).shape[2:]
         else:
-            present = chunk.batch[f"{lane.name}_present"] if lane.field.optional else np.ones(len(values))
+            present = chunk.batch[f"{member.name}_present"] if member.field.optional else np.ones(len(values))
             real, step = np.asarray(present, dtype=bool), values.shape[1:]
         if real.any():
             self._steps.add(tuple(step[:-2] if self._planar else step), chunk.indices[real.argmax()], int(real.sum()))
 
     def finish(self, findings: Findings) -> None:
-        name = self._lane.name
+        name = self._member.name
         for odd, usual, index, count in self._dtypes.odd_ones():
             message = (
-                f"it is {odd}, and most samples are {usual}. All become {self._lane.field.dtype}, but mixed dtypes "
+                f"it is {odd}, and most samples are {usual}. All become {self._member.field.dtype}, but mixed dtypes "
                 "often mean mixed scales. Convert them to one, or normalise each with a transform"
             )
             findings.add("warning", "mixed_dtypes", name, index, message, count)

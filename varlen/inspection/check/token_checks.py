@@ -8,80 +8,81 @@ from typing import Any
 import numpy as np
 
 from varlen._util.arrays import as_array
-from varlen.collate.lanes import Lane
-from varlen.collate.targets import IGNORE
+from varlen.collate.groups import CompiledField
 from varlen.errors import SampleError
 from varlen.inspection.check.report import Findings, Level
 from varlen.inspection.chunks import Chunk
 from varlen.io.tables.needs import keys_of
 from varlen.io.tables.rows import fold
-from varlen.kinds.tokens import Tokens
+from varlen.kinds.classes import IGNORED_ID
 
 
-def _flag(findings: Findings, chunk: Chunk, lane: Lane, level: Level, kind: str, hits: Any, message: str) -> None:
+def _flag(
+    findings: Findings, chunk: Chunk, member: CompiledField, level: Level, kind: str, hits: Any, message: str
+) -> None:
     for at in np.flatnonzero(hits).tolist():
-        findings.add(level, kind, lane.name, chunk.indices[at], message)
+        findings.add(level, kind, member.name, chunk.indices[at], message)
 
 
-def check_empty(findings: Findings, chunk: Chunk, lane: Lane) -> None:
-    if lane.planner and not lane.field.optional and lane.field.kind != "sequence_label":
+def check_empty(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+    if member.leads and not member.field.optional and not member.kind.holds_labels:
         message = (
             "it is empty, so its mask hides everything, which attention may turn into NaN. Drop it with length.min"
         )
-        _flag(findings, chunk, lane, "warning", "empty", chunk.sizes(lane.name) == 0, message)
+        _flag(findings, chunk, member, "warning", "empty", chunk.sizes(member.name) == 0, message)
 
 
-def check_tokens(findings: Findings, chunk: Chunk, lane: Lane) -> None:
-    if not isinstance(lane.kind, Tokens):
+def check_tokens(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+    if not member.kind.tokenized:
         return
-    ids, tokenizer = chunk.array(lane.name).astype(np.int64, copy=False), lane.kind.tokenizer
-    if lane.kind.pad != IGNORE:
-        _check_pad(findings, chunk, lane)
-    if (unknown := lane.layout.unknown) is not None:
+    ids, tokenizer = chunk.array(member.name).astype(np.int64, copy=False), member.kind.tokenizer
+    if member.kind.pad != IGNORED_ID:
+        _check_pad(findings, chunk, member)
+    if (unknown := member.writer.unknown) is not None:
         message = (
             f"the tokenizer does not know some of the text, which becomes the id {unknown}. "
             f"Clean the text, or use a tokenizer that covers it"
         )
-        _flag(findings, chunk, lane, "warning", "unknown_tokens", chunk.count(lane.name, ids == unknown), message)
+        _flag(findings, chunk, member, "warning", "unknown_tokens", chunk.count(member.name, ids == unknown), message)
     size = getattr(tokenizer, "size", None)
     outside = (ids < 0) | (ids >= size) if size else ids < 0
-    if lane.field.follows or lane.field.kind != "text":
-        outside &= (ids != IGNORE) & (ids != lane.kind.pad)
+    if member.field.follows or member.kind.holds_labels:
+        outside &= (ids != IGNORED_ID) & (ids != member.kind.pad)
     if outside.any():
         known = f"an id outside the tokenizer's 0 to {size - 1}" if size else "a negative id"
         message = (
             f"it holds {known}, on which an embedding or a loss fails. "
             f"Mend the data, or name the tokenizer that made it"
         )
-        _flag(findings, chunk, lane, "error", "out_of_range", chunk.count(lane.name, outside), message)
-    _check_learned(findings, chunk, lane)
+        _flag(findings, chunk, member, "error", "out_of_range", chunk.count(member.name, outside), message)
+    _check_learned(findings, chunk, member)
 
 
-def _check_pad(findings: Findings, chunk: Chunk, lane: Lane) -> None:
-    pad, field = lane.kind.pad, lane.field
-    hits: Any = chunk.count(lane.name, chunk.array(lane.name) == pad)
+def _check_pad(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+    pad, field = member.kind.pad, member.field
+    hits: Any = chunk.count(member.name, chunk.array(member.name) == pad)
     if field.follows:  # special tokens and later sub-tokens get the pad value by design
-        hits = [count and pad in chunk.read(lane.name, at) for at, count in enumerate(hits)]
+        hits = [count and pad in chunk.read(member.name, at) for at, count in enumerate(hits)]
     remedy = (
         "A loss that ignores it ignores those labels too. Remove pad.value, which then is -100"
-        if field.kind != "text"
+        if member.kind.holds_labels
         else "The batch's mask and targets are right, but never make them from the ids (ids != pad). "
         "Padding that is in the data should be stripped"
     )
-    _flag(findings, chunk, lane, "warning", "pad_is_real", hits, f"the pad id {pad} is also a real id here. {remedy}")
+    _flag(findings, chunk, member, "warning", "pad_is_real", hits, f"the pad id {pad} is also a real id here. {remedy}")
 
 
-def _check_learned(findings: Findings, chunk: Chunk, lane: Lane) -> None:
-    targets = [key for key, extra in lane.field.extras.items() if extra == "targets"]
-    for key in targets or [lane.name] * (lane.field.kind == "sequence_label" and not lane.field.ctc):
-        idle = chunk.count(key, chunk.array(key) != IGNORE) == 0
-        if lane.field.optional:
-            idle &= chunk.array(f"{lane.name}_present")
+def _check_learned(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+    targets = [key for key, extra in member.field.extras.items() if extra == "targets"]
+    for key in targets or [member.name] * (member.kind.holds_labels and not member.field.ctc):
+        idle = chunk.count(key, chunk.array(key) != IGNORED_ID) == 0
+        if member.field.optional:
+            idle &= chunk.array(f"{member.name}_present")
         message = "it has nothing to learn, and a batch of such rows has a NaN loss. Give it a target, or drop it"
         _flag(
             findings,
             chunk,
-            lane,
+            member,
             "warning",
             "no_targets",
             idle,
@@ -96,22 +97,24 @@ def check_companions(findings: Findings, chunk: Chunk) -> None:
         return
     columns = {fold(key): key for key in set().union(*rows) if isinstance(key, str)}
     fields = chunk.pipeline.recipe.fields.values()
-    used = {
-        fold(str(key)) for field in fields for key in (*keys_of(field), field.length.protect) if field.kind != "meta"
-    }
-    leaders = [lane for lane in chunk.pipeline.lanes.values() if lane.planner and len(lane.kind.keys) == 1]
-    for lane in leaders:
-        stems = {fold(f"{name}_") for name in (lane.name, lane.field.key)} | ({""} if len(leaders) == 1 else set())
+    used = {fold(str(key)) for field in fields for key in (*keys_of(field), field.length.protect) if field.dtype}
+    leaders = [member for member in chunk.pipeline.fields.values() if member.leads and len(member.reader.inputs) == 1]
+    for member in leaders:
+        stems = {fold(f"{name}_") for name in (member.name, member.field.key)} | ({""} if len(leaders) == 1 else set())
         masks = {f"{stem}mask" for stem in stems} - used
-        masks |= {"attention_mask"} if lane is leaders[0] and lane.field.kind == "text" else set()
+        masks |= (
+            {"attention_mask"}
+            if member is leaders[0] and member.kind.tokenized and not member.kind.holds_labels
+            else set()
+        )
         lengths = {stem + end for stem in stems for end in ("length", "lengths", "len")} - used
         for word in sorted((masks | lengths) & columns.keys()):
             compare = _mask_fault if word in masks else _length_fault
-            for index, row, value in zip(chunk.indices, rows, chunk.given(lane.name)):
-                told, steps = row.get(columns[word]), _steps(value, lane.field.axis)
+            for index, row, value in zip(chunk.indices, rows, chunk.given(member.name)):
+                told, steps = row.get(columns[word]), _steps(value, member.field.axis)
                 if told is not None and steps is not None and (fault := compare(told, steps)):
                     kind = "mask_mismatch" if word in masks else "length_mismatch"
-                    findings.add("error", kind, lane.name, index, f"{columns[word]!r} {fault}")
+                    findings.add("error", kind, member.name, index, f"{columns[word]!r} {fault}")
 
 
 def _steps(value: Any, axis: int) -> int | None:

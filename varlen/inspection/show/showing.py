@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from varlen.batch import Batch
-from varlen.collate.lanes import Root, Transforms
+from varlen.collate.compiling import Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import Rejection
 from varlen.inspection.chunks import collated

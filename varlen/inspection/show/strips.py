@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from varlen.batch import spot_of
-from varlen.collate.lanes import Lane
-from varlen.collate.targets import IGNORE
+from varlen.batch import layout_of
+from varlen.collate.groups import CompiledField
 from varlen.features.tokenizers.simple import Bytes
 from varlen.inspection.chunks import Chunk
 from varlen.inspection.visible import visible
-from varlen.kinds.tokens import Tokens
+from varlen.kinds.classes import IGNORED_ID
 
 
 @dataclass(frozen=True)
@@ -51,30 +50,30 @@ class Strip:
 
 
 def strips(chunk: Chunk, places: list[str]) -> dict[str, list[Strip]]:
-    lanes = [lane for lane in chunk.pipeline.lanes.values() if lane.kind.sequence]
-    return {lane.name: _strips(chunk, lane, places) for lane in lanes}
+    members = [member for member in chunk.pipeline.fields.values() if member.kind.sequence]
+    return {member.name: _strips(chunk, member, places) for member in members}
 
 
-def _strips(chunk: Chunk, lane: Lane, places: list[str]) -> list[Strip]:
-    batch, field = chunk.batch, lane.field
-    place = spot_of(batch, lane.name).place
+def _strips(chunk: Chunk, member: CompiledField, places: list[str]) -> list[Strip]:
+    batch, field = chunk.batch, member.field
+    place = layout_of(batch, member.name).place
     key = next((key for key, extra in field.extras.items() if extra == "targets"), None)
-    key = lane.name if field.kind == "sequence_label" else key
+    key = member.name if member.kind.holds_labels else key
     answers = batch.unpad(key) if key else [None] * batch.size
     result = []
     for name, (row, start), values, (before, kept), answer in zip(
-        places, place.slots(), batch.unpad(lane.name), batch.steps(lane.name), answers
+        places, place.slots(), batch.unpad(member.name), batch.steps(member.name), answers
     ):
-        tokens = _pieces(lane, values.long().tolist()) if isinstance(lane.kind, Tokens) else None
-        targets = None if answer is None else [piece or None for piece in _pieces(lane, answer.long().tolist())]
+        tokens = _pieces(member, values.long().tolist()) if member.kind.tokenized else None
+        targets = None if answer is None else [piece or None for piece in _pieces(member, answer.long().tolist())]
         array = (values.float() if values.is_floating_point() else values).numpy()
         result.append(Strip(name, row, start, place.width, array, before, kept, tokens, targets))
     return result
 
 
-def _pieces(lane: Lane, ids: list[int]) -> list[str]:
+def _pieces(member: CompiledField, ids: list[int]) -> list[str]:
     """Each id as safe text; nothing for the id that losses ignore."""
-    tokenizer, classes = lane.kind.tokenizer, lane.field.classes or ()
+    tokenizer, classes = member.kind.tokenizer, member.field.classes or ()
     pieces = [classes[each] if 0 <= each < len(classes) else str(each) for each in ids]
     if tokenizer:
         known = [at for at, each in enumerate(ids) if 0 <= each < (tokenizer.size or each + 1)]
@@ -82,7 +81,9 @@ def _pieces(lane: Lane, ids: list[int]) -> list[str]:
             pieces[at] = piece
     if isinstance(tokenizer, Bytes):
         _spell_characters(ids, pieces)
-    return ["" if each == IGNORE else visible(piece).replace(" ", "␣") or str(each) for each, piece in zip(ids, pieces)]
+    return [
+        "" if each == IGNORED_ID else visible(piece).replace(" ", "␣") or str(each) for each, piece in zip(ids, pieces)
+    ]
 
 
 def _spell_characters(ids: list[int], pieces: list[str]) -> None:

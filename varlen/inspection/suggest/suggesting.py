@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from varlen.collate.measuring import measure_samples
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import REASONS
 from varlen.inspection import lengths as spread
@@ -122,7 +123,7 @@ def _measure(source: Data, drafts: list[Draft], progress: Progress | None) -> tu
     parts: dict[str, list[np.ndarray]] = {}
     bad, first = 0, ""
     for start, chunk in _chunks(Data(source.dataset, recipe), progress, 1):
-        measured = pipeline.measure(chunk, range(start, start + len(chunk)))
+        measured = measure_samples(pipeline, chunk, range(start, start + len(chunk)))
         for name, lengths in measured.lengths.items():
             given = (measured.reasons == 0) & ((lengths > 0) | (not recipe.fields[name].optional))
             parts.setdefault(name, []).append(lengths[given])

@@ -20,7 +20,7 @@ from varlen.inspection.suggest import names
 from varlen.io.images import dicom, nifti, pictures, tiff
 from varlen.io.images.volumes import open_volume
 from varlen.io.tables.rows import fold
-from varlen.recipe.schema import Key
+from varlen.recipe.keys import Key
 
 MOST_NAMES = 1000
 _AUDIO = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
-from varlen.collate.lanes import _tokenizers_by_field as tokenizers_by_field
+from varlen.collate.compiling import tokenizers_by_field
 from varlen.errors import RecipeError
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
 from varlen.features.tokenizers.huggingface import Transformers

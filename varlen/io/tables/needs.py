@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from varlen.io.tables.rows import fold
-from varlen.recipe.schema import Field, Key, Recipe
+from varlen.recipe.keys import Key
+from varlen.recipe.schema import Field, Recipe
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from itertools import repeat
 
 import numpy as np
 
-from varlen.layout.columns import Marks
+from varlen.layout.marks import Marks
 
 Record = bytes | memoryview
 _IDS = np.dtype("<i4")

@@ -16,7 +16,8 @@ from functools import cached_property
 import numpy as np
 
 from varlen.kinds import Kind
-from varlen.layout.columns import UNMARKED, Column, Marks
+from varlen.layout.columns import Column
+from varlen.layout.marks import UNMARKED, Marks
 from varlen.loading.cache import records
 from varlen.loading.cache.records import Layout, Record
 from varlen.loading.cache.token_files import ENTRY, Records, TokenFile
@@ -124,12 +125,13 @@ class TokenStore:
         missing = sorted(set(range(len(values))).difference(*served.values()))
         rest = [values[at] for at in missing]
         column = kind.read_column(rest, set(map(type, rest))) if rest else Column([], [])
-        column = column.spread(missing, len(values))
+        column = column.spread(missing, len(values), {})
+        ids_by_place = list(column.values)
         marks: list[Marks] = column.marks or [UNMARKED] * len(values)
         for tag, found in served.items():
             for at, ids, own in zip(found, *self._index.layouts[tag].decode(list(found.values()))):
-                column.values[at], column.lengths[at], marks[at] = ids, len(ids), own
-        return Column(column.values, column.lengths, marks, column.faults)
+                ids_by_place[at], column.lengths[at], marks[at] = ids, len(ids), own
+        return Column(ids_by_place, column.lengths, marks, column.faults)
 
     def _look_up(self, digests: list[bytes | None]) -> dict[bytes, dict[int, Record]]:
         """The sound records of these digests: by the tag of their layout, and then by their place in the list."""

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 
 from varlen.collate.pipeline import Pipeline
-from varlen.kinds.reader import common_type
+from varlen.kinds.lookup import common_type
 from varlen.loading.cache.records import digest
 
 
@@ -15,9 +15,9 @@ def of_contents(pipeline: Pipeline, chunks: Iterable[Sequence[object]]) -> str:
     total = hashlib.sha256()
     for samples in chunks:
         form = common_type(samples)
-        for name, lane in pipeline.lanes.items():
-            for part in range(len(lane.kind.keys)):
-                values = lane.reader.given(samples, form, part)
+        for name, member in pipeline.fields.items():
+            for part in range(len(member.reader.inputs)):
+                values = member.reader.given(samples, form, part)
                 texts = (
                     [digest(value, b"") for value in values] if name in pipeline.tokenizers else [None] * len(values)
                 )

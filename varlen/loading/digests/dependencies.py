@@ -38,7 +38,7 @@ def of_encoders(pipeline: Pipeline) -> dict[str, str]:
 def of_lengths(pipeline: Pipeline) -> str:
     """Changes with whatever can change a sample's lengths or get it rejected."""
     recipe = pipeline.recipe
-    transforms = {name: of_callable(transform) for name, transform in pipeline._transforms.items()}
+    transforms = {name: of_callable(transform) for name, transform in pipeline.transforms.items()}
     # The order of the fields tells which item of a tuple each one reads.
     rules = [list(recipe.fields), recipe.on_error, recipe.batching.pack, pipeline.train]
     return of_json([of_fields(recipe), of_encoders(pipeline), transforms, rules])
@@ -47,7 +47,7 @@ def of_lengths(pipeline: Pipeline) -> str:
 def of_tokens(pipeline: Pipeline) -> str:
     """Changes with whatever can change what is read from a text. Some outputs need more to be read than ids."""
     extras = {name: sorted(field.extras.values()) for name, field in pipeline.recipe.fields.items()}
-    return of_json([of_fields(pipeline.recipe), of_encoders(pipeline), extras, sorted(pipeline._transforms)])
+    return of_json([of_fields(pipeline.recipe), of_encoders(pipeline), extras, sorted(pipeline.transforms)])
 
 
 def of_epoch(pipeline: Pipeline) -> str:

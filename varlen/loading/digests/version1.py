@@ -22,6 +22,6 @@ def of_lengths(pipeline: Pipeline) -> str:
     fields = {name: field for name, field in recipe.to_dict()["fields"].items() if field}
     for name, tokenizer in pipeline.tokenizers.items():
         fields[name]["tokenizer"] = behavior_of(tokenizer)
-    for name, transform in pipeline._transforms.items():
+    for name, transform in pipeline.transforms.items():
         fields[name]["transform"] = getattr(transform, "__qualname__", type(transform).__qualname__)
     return of_json([list(fields), fields, recipe.on_error, recipe.batching.pack, pipeline.train])

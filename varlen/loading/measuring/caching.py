@@ -84,6 +84,6 @@ def _doubtful(measurer: Measurer, cached: Cached) -> np.ndarray:
     """The rejected samples that must be read again. No epoch reads them, so nothing else would notice a change."""
     codes, pipeline = cached.lengths._codes, measurer.pipeline
     # Files and transforms can change without a trace in the cache's key.
-    reads_files = any(lane.kind.sequence and "tokenizer" not in lane.kind.accepts for lane in pipeline.lanes.values())
-    settled = [] if reads_files or pipeline._transforms else _BY_LENGTH
+    reads_files = any(member.kind.sequence and not member.kind.tokenized for member in pipeline.fields.values())
+    settled = [] if reads_files or pipeline.transforms else _BY_LENGTH
     return np.flatnonzero(~np.isin(codes, [0, *settled]))

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from varlen._util import internals
+from varlen.collate.measuring import measure_samples
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import NotWrittenWarning
 from varlen.features.tokenizers import Tokenizer
@@ -70,7 +71,7 @@ class _Measuring(Job[Sequence[int], Chunk]):
 
     def run(self, task: Sequence[int]) -> Chunk:
         recorder = Recorder(self._token_fields)
-        measured = self.pipeline.measure(list(self.reader.fetch(task)), task)
+        measured = measure_samples(self.pipeline, list(self.reader.fetch(task)), task)
         return Chunk(joined(self.pipeline, [measured]), recorder.result())
 
 
@@ -86,7 +87,7 @@ class Measurer:
         self.token_fields = frozenset(
             field
             for field, tokenizer in pipeline.tokenizers.items()
-            if field not in pipeline._transforms and not _draws(tokenizer)
+            if field not in pipeline.transforms and not _draws(tokenizer)
         )
         self._job = _Measuring(pipeline, dataset, self.token_fields)
         self._ranks, self._options = ranks, options

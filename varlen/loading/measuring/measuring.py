@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from varlen.collate.lanes import Root, Transforms
+from varlen.collate.compiling import Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.io.tables import DataFile
 from varlen.loading.datasets import MapDataset

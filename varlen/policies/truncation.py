@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 import numpy as np
 
 from varlen.errors import Rejection, VarlenError, brief
 from varlen.io.source import Steps
-from varlen.layout.columns import Marks
-from varlen.policies.base import Choice, Cut, Policy
+from varlen.layout.marks import Marks
+from varlen.policies.base import Cut, Policy
 from varlen.recipe.schema import Length
 
 _Stretch = range | np.ndarray
 
 
-class Shortener:
-    """Brings samples down to `limit` steps.
+class Truncator:
+    """Truncates samples to `limit` steps.
 
     Stretches stay ranges unless steps are protected or picked singly, so the cost follows the
     steps that are kept and not the sample's length.
     """
 
-    def __init__(self, options: Length, policy: Policy, limit: int, train: bool, eos_if_complete: bool) -> None:
+    def __init__(self, options: Length, policy: Policy, limit: int, train: bool, tail_if_complete: bool) -> None:
         self._options = options
         self._policy = policy
         self._limit = limit
         self._train = train
-        self._drops_tail = eos_if_complete and options.cuts
+        self._drops_tail = tail_if_complete and options.cuts
 
-    def steps(self, length: int, marks: Marks, key: Callable[[], int], listen: bool) -> Steps:
-        """The kept steps. Raises `Rejection`, or what the policy raises. Energy is read only with `listen`."""
+    def steps(self, length: int, marks: Marks, key: Callable[[], int], read_energy: bool) -> Steps:
+        """The kept steps. Raises `Rejection`, or what the policy raises. Energy is read only with `read_energy`."""
         options = self._options
         if self._drops_tail:
             length = end = length - marks.tail
@@ -39,22 +41,15 @@ class Shortener:
         if length <= self._limit:
             return slice(0, length)
 
-        def pick(free: _Stretch, keep: int) -> _Stretch:
-            if keep >= len(free) or (keep == 0 and options.cuts):
-                return free[:keep]
-            loudness = marks.energy if listen else None
-            energy = (lambda: loudness()[_as_steps(free)]) if loudness else None
-            choice = self._policy.choose(Cut(len(free), keep, options.anchor, self._train, key, energy))
-            return self._chosen(free, keep, choice)
-
+        pick = partial(self._pick, key=key, loudness=marks.energy if read_energy else None)
         start, stop = marks.head + options.keep_first, end - options.keep_last
         room = self._limit - start - (length - stop)
-        if room < len(marks.seam or ()):
+        if room < len(marks.separator or ()):
             raise Rejection("its special tokens and kept ends alone do not fit. Raise length.max", "too_long")
-        if marks.seam is not None:
-            first, second = range(start, marks.seam.start), range(marks.seam.stop, stop)
-            shares = _longer_first(len(first), len(second), room - len(marks.seam))
-            middle = [pick(first, shares[0]), marks.seam, pick(second, shares[1])]
+        if marks.separator is not None:
+            first, second = range(start, marks.separator.start), range(marks.separator.stop, stop)
+            shares = _longer_first(len(first), len(second), room - len(marks.separator))
+            middle = [pick(first, shares[0]), marks.separator, pick(second, shares[1])]
         elif marks.protected is not None:
             fixed = start + np.flatnonzero(marks.protected[start:stop])
             if len(fixed) > room:
@@ -62,10 +57,34 @@ class Shortener:
             picked = pick(start + np.flatnonzero(~marks.protected[start:stop]), room - len(fixed))
             middle = [np.union1d(fixed, picked)]
         else:
-            middle = [pick(_without_spare(range(start, stop), marks.spare, length - self._limit), room)]
+            middle = [pick(_without_cut_first(range(start, stop), marks.cut_first, length - self._limit), room)]
         return _joined([range(start), *middle, range(stop, length)])
 
-    def _chosen(self, free: _Stretch, keep: int, choice: Choice) -> _Stretch:
+    def steps_like(self, kept: np.ndarray, longest: Marks, length: int, marks: Marks, key: Callable[[], int]) -> Steps:
+        """The kept steps of an alternative, given those that its sample's `longest` has `kept`.
+
+        The steps that they share are kept alike. Of its own it keeps as many as the longest does, or all.
+        """
+        model, own = cast(range, longest.alternative), cast(range, marks.alternative)
+        before, after = kept[kept < model.start], kept[kept >= model.stop] - (len(model) - len(own))
+        shared = length - len(own) - self._drops_tail * marks.tail
+        if length <= self._limit and len(before) + len(after) == shared:
+            return slice(0, length)
+        inside = kept[len(before) : len(kept) - len(after)] - model.start
+        room = min(len(own), self._limit - len(before) - len(after))
+        if len(inside) and inside[-1] - inside[0] >= len(inside):  # not one stretch, so the policy picks again
+            return _joined([before, self._pick(own, room, key, None), after])
+        start = own.start + min(int(inside[0]) if len(inside) else 0, len(own) - room)
+        return _joined([before, range(start, start + room), after])
+
+    def _pick(
+        self, free: _Stretch, keep: int, key: Callable[[], int], loudness: Callable[[], np.ndarray] | None
+    ) -> _Stretch:
+        """The `keep` steps, at most, that the policy chooses among those that are `free` to go."""
+        if keep >= len(free) or (keep == 0 and self._options.cuts) or self._policy.choose is None:
+            return free[:keep]
+        energy = (lambda: loudness()[_as_steps(free)]) if loudness else None
+        choice = self._policy.choose(Cut(len(free), keep, self._options.anchor, self._train, key, energy))
         if choice is None:
             raise Rejection(f"the policy {self._policy.name} rejects it", "too_long")
         if isinstance(choice, slice):
@@ -91,9 +110,9 @@ def _longer_first(first: int, second: int, room: int) -> tuple[int, int]:
     return (room - shorter, shorter) if first > second else (shorter, room - shorter)
 
 
-def _without_spare(free: range, spare: range | None, excess: int) -> _Stretch:
-    """`free` without up to `excess` steps from the start of `spare`."""
-    gone = range(max(spare.start, free.start), min(spare.stop, free.stop))[:excess] if spare else None
+def _without_cut_first(free: range, cut_first: range | None, excess: int) -> _Stretch:
+    """`free` without up to `excess` steps from the start of `cut_first`."""
+    gone = range(max(cut_first.start, free.start), min(cut_first.stop, free.stop))[:excess] if cut_first else None
     if not gone:
         return free
     return np.concatenate([np.arange(free.start, gone.start), np.arange(gone.stop, free.stop)])

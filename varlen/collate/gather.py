@@ -1,8 +1,9 @@
-"""The kept steps of each value, as views where they can be, and a follower's under its leader's."""
+"""Gathering the kept steps of each value, as views where they can be, and a follower's under its leader's."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,18 @@ from torch import Tensor
 from varlen._util.arrays import as_array, copy_exactly
 from varlen.errors import SampleError
 from varlen.io.source import Source, Steps
-from varlen.layout.columns import UNMARKED, Column, Faults, Marks, Plan
+from varlen.layout.columns import Column, Faults
+from varlen.layout.marks import Marks, count_steps, step_numbers
+from varlen.layout.plan import Plan
 
 
-class _Taken(Source):
+class _Selection(Source):
     """Some steps of a source, an array or a tensor, read or gathered only when they are written."""
 
     def __init__(self, value: Any, steps: Steps) -> None:
         self._value = value
         self._steps = steps
-        self.shape = (steps.stop - steps.start if isinstance(steps, slice) else len(steps), *value.shape[1:])
+        self.shape = (count_steps(steps), *value.shape[1:])
 
     def take(self, steps: Steps) -> np.ndarray:
         own = self._steps
@@ -36,14 +39,14 @@ class _Taken(Source):
 def take(value: Any, steps: Steps) -> Any:
     if isinstance(value, list):
         return value[steps] if isinstance(steps, slice) else list(map(value.__getitem__, steps.tolist()))
-    if isinstance(value, Spread):
+    if isinstance(value, SpreadValues):
         return value.part(steps)
     if isinstance(value, Source) or (not isinstance(steps, slice) and (value.ndim > 1 or isinstance(value, Tensor))):
-        return _Taken(value, steps)  # which NumPy gathers: older torch cannot, from unsigned tensors
+        return _Selection(value, steps)  # which NumPy gathers: older torch cannot, from unsigned tensors
     return value[steps]
 
 
-def kept_values(column: Column, plan: Plan) -> list[Any]:
+def kept_values(column: Column, plan: Plan) -> Sequence[Any]:
     if not plan.cuts:
         return column.values
     values = list(column.values)
@@ -53,22 +56,22 @@ def kept_values(column: Column, plan: Plan) -> list[Any]:
     return values
 
 
-def shifted(values: list[Any], by: int) -> list[Any]:
+def shifted(values: Sequence[Any], by: int) -> Sequence[Any]:
     """Each value without its last step, or `by` one step, without its first."""
     return [take(value, slice(by, len(value) - 1 + by)) if len(value) else value for value in values]
 
 
-class Spread(Source):
+class SpreadValues(Source):
     """A follower's values at the `places` of a longer sequence, and its pad value between them."""
 
-    def __init__(self, values: Any, places: np.ndarray, dtype: np.dtype[Any], pad: float) -> None:
+    def __init__(self, values: Any, places: np.ndarray, dtype: np.dtype, pad: float) -> None:
         self._values, self.places, self._dtype, self._pad = values, places, dtype, pad
         self.shape = (len(places), *values.shape[1:])
 
-    def part(self, steps: Steps) -> Spread:
+    def part(self, steps: Steps) -> SpreadValues:
         """These steps, which still know where their values are."""
         own = (np.cumsum(self.places) - 1)[steps][self.places[steps]]
-        return Spread(take(self._values, own), self.places[steps], self._dtype, self._pad)
+        return SpreadValues(take(self._values, own), self.places[steps], self._dtype, self._pad)
 
     def take(self, steps: Steps) -> np.ndarray:
         values = self._values.read() if isinstance(self._values, Source) else as_array(self._values)
@@ -84,7 +87,7 @@ def check_follower(column: Column, leader: Column, name: str) -> None:
     if not leader.marks and column.lengths == leader.lengths:
         return
     for at, (length, steps) in enumerate(zip(column.lengths, leader.lengths)):
-        marks = leader.marks[at] if leader.marks else UNMARKED
+        marks = leader.marks_at(at)
         if length != marks.units(steps) and at not in column.absent and at not in leader.faults:
             unit = "steps" if marks.word is None else "words"
             cause = f"has {length} values, and {name!r}, which it follows, has {marks.units(steps)} {unit}"
@@ -92,8 +95,8 @@ def check_follower(column: Column, leader: Column, name: str) -> None:
 
 
 def followed_values(
-    column: Column, leader: Column, plan: Plan, dtype: np.dtype[Any], pad: float, faults: Faults
-) -> list[Any]:
+    column: Column, leader: Column, plan: Plan, dtype: np.dtype, pad: float, faults: Faults
+) -> Sequence[Any]:
     """The follower's value under each kept step of its leader."""
     if not leader.marks:
         return kept_values(column, plan)
@@ -107,18 +110,13 @@ def followed_values(
     return values
 
 
-def _under(value: Any, marks: Marks, length: int, steps: Steps | None, dtype: np.dtype[Any], pad: float) -> Any:
+def _under(value: Any, marks: Marks, length: int, steps: Steps | None, dtype: np.dtype, pad: float) -> Any:
     if marks.word is None and marks.content(length) == length:
         return value if steps is None else take(value, steps)
-    unit = marks.unit_of_step(length)
-    if marks.word is not None:  # only a word's first sub-token gets its value
-        unit = unit.copy()
-        unit[1:][marks.word[1:] == marks.word[:-1]] = -1
-    if steps is not None:
-        unit = unit[steps]
+    unit = marks.first_of_unit(step_numbers(steps, length), length)
     if isinstance(value, list):
         if type(value[0]) in (int, float) and math.isfinite(pad):  # else a check would take the pad for data
-            return take([*value, pad], unit)
+            return [pad if at < 0 else value[at] for at in unit.tolist()]
         value = as_array(value)
     places = unit >= 0
-    return Spread(take(value, unit[places]), places, dtype, pad)
+    return SpreadValues(take(value, unit[places]), places, dtype, pad)

@@ -1,0 +1,115 @@
+"""A recipe and what was given beside it, compiled into field groups."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from varlen.collate.derive import STEPWISE
+from varlen.collate.groups import CompiledField, FieldGroup
+from varlen.errors import RecipeError, brief
+from varlen.kinds.base import Augment, Setup, Transform
+from varlen.kinds.reader import FieldReader, slots_of
+from varlen.layout.contents import StepAxis
+from varlen.recipe.options import options
+from varlen.recipe.parsing import refuse
+from varlen.recipe.schema import Recipe
+
+Transforms = Mapping[str, Transform]
+Augments = Mapping[str, Augment]
+Root = str | os.PathLike[str]
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def setups(
+    recipe: Recipe,
+    tokenizer: object,
+    root: Root | None,
+    transforms: Transforms | None,
+    processor: object,
+    augment: Augments | None,
+    train: bool,
+) -> dict[str, Setup]:
+    """What each field gets of the arguments that were given beside the recipe."""
+    tokenizers, processors = tokenizers_by_field(recipe, tokenizer), _processors_by_field(recipe, processor)
+    transforms, augment = _functions(recipe, "transforms", transforms), _functions(recipe, "augment", augment)
+    folder = None if root is None else Path(root).expanduser().absolute()
+    return {
+        name: Setup(tokenizers.get(name), folder, transforms.get(name), processors.get(name), augment.get(name), train)
+        for name in recipe.fields
+    }
+
+
+def compile_groups(recipe: Recipe, setups: Mapping[str, Setup], train: bool) -> list[FieldGroup]:
+    """A group for each field that follows no other, in the recipe's order."""
+    kinds = {name: field.traits(field, setups[name]) for name, field in recipe.fields.items()}  # type: ignore[operator]
+    slots = [slots_of(field) - (field.length.protect is not None) for field in recipe.fields.values()]
+    fields, slot = {}, 0
+    for name, field in recipe.fields.items():
+        reader = FieldReader(kinds[name], slot, bare=slots == [1])
+        fields[name] = CompiledField(reader, kinds[field.follows or name], train)
+        slot += slots_of(field)
+    return [
+        FieldGroup(
+            leader, [each for each in fields.values() if each.field.follows == name], recipe.batching.pack, train
+        )
+        for name, leader in fields.items()
+        if leader.field.follows is None
+    ]
+
+
+def step_axes(recipe: Recipe) -> dict[str, StepAxis]:
+    """Each output that has a value for each step."""
+    axes = {}
+    for name, field in recipe.fields.items():
+        if field.traits.sequence:
+            axes[name] = StepAxis(name, field.out_axis, True)
+        for key, extra in field.extras.items():
+            if extra in ("targets", "decoder_inputs"):
+                axes[key] = StepAxis(name, field.out_axis, False)
+            elif extra in STEPWISE or extra == "pixel_mask":
+                axes[key] = StepAxis(name, 1, extra == "pixel_mask")
+    return axes
+
+
+def _by_field(argument: str, given: Mapping[str, object], takers: list[str]) -> Mapping[str, object]:
+    for name in given:
+        if name not in takers:
+            raise refuse(argument, name, takers or [f"a field that takes a {argument}, of which the recipe has none"])
+    return given
+
+
+def tokenizers_by_field(recipe: Recipe, given: object) -> Mapping[str, object]:
+    """One tokenizer for all serves the text fields and the labels that are text, but not an alphabet's."""
+    takers = [name for name, field in recipe.fields.items() if field.traits.tokenized]
+    if given is None or isinstance(given, Mapping):
+        return _by_field("tokenizer", given or {}, takers)
+    fields = [recipe.fields[name] for name in takers]
+    fields = [each for each in fields if not each.classes and not (each.follows and each.tokenizer is None)]
+    names = [each.name for each in fields if not getattr(each.tokenizer, "alphabet", None)]
+    if not fields:
+        raise RecipeError("tokenizer: one was given, but the recipe has no field that would use it. Leave it out")
+    return dict.fromkeys(names or [each.name for each in fields], given)
+
+
+def _processors_by_field(recipe: Recipe, given: object) -> Mapping[str, object]:
+    """One processor for all is offered to each field whose kind has the option."""
+    takers = [name for name, field in recipe.fields.items() if "processor" in options(field.traits.Options)]
+    if given is None or isinstance(given, Mapping):
+        return _by_field("processor", given or {}, takers)
+    if not takers:
+        raise RecipeError("processor: one was given, but the recipe has no field that would use it. Leave it out")
+    return dict.fromkeys(takers, given)
+
+
+def _functions(recipe: Recipe, argument: str, given: Mapping[str, _Function] | None) -> Mapping[str, _Function]:
+    if given is not None and not isinstance(given, Mapping):
+        raise RecipeError(f"{argument}: found {brief(given)}; expected a dict of callables by field")
+    for name, function in (given or {}).items():
+        if name not in recipe.fields:
+            raise refuse(argument, name, recipe.fields)
+        if not callable(function):
+            raise RecipeError(f"{argument}.{name}: found {brief(function)}; expected a callable")
+    return given or {}

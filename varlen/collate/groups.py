@@ -1,0 +1,111 @@
+"""Field groups. A leader and its followers share one plan and one placement."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, chain, repeat
+
+from varlen._util.draws import Draws, RowKeys
+from varlen.collate.field import FieldWriter
+from varlen.collate.gather import check_follower
+from varlen.kinds import Kind
+from varlen.kinds.reader import FieldReader
+from varlen.layout.columns import Column
+from varlen.layout.place import Placer
+from varlen.layout.plan import Plan
+from varlen.policies import LengthPlanner
+
+
+class CompiledField:
+    """One field, with the objects that read and write it. `leader` is its own kind unless it follows."""
+
+    def __init__(self, reader: FieldReader, leader: Kind, train: bool) -> None:
+        self.reader = reader
+        self.kind = reader.kind
+        self.field = reader.kind.field
+        self.name = self.field.name
+        self.leads = self.kind.sequence and self.field.follows is None
+        self.writer = FieldWriter(self.kind, bool(leader.target_options and leader.target_options.shift), train)
+
+
+class FieldGroup:
+    """A leader and its followers. A label is a group by itself, with neither a planner nor a placer."""
+
+    def __init__(
+        self, leader: CompiledField, followers: list[CompiledField], pack: int | str | None, train: bool
+    ) -> None:
+        kind, field = leader.kind, leader.field
+        self.name = leader.name
+        self.leader = leader
+        self.followers = followers
+        self.members = [leader, *followers]
+        self.planner: LengthPlanner | None = None
+        self.placer: Placer | None = None
+        if kind.sequence:
+            row = pack if isinstance(pack, int) else None
+            self.planner = LengthPlanner(
+                field, kind.special_tokens, kind.tail_if_complete, kind.target_options, row, train
+            )
+            self.placer = Placer(field, pack)
+        # With a list of keys under `each`, all the rows of one key come before those of the next.
+        self.rows_by_key = bool(field.alternatives and not field.alternatives.counted)
+
+    def read(self, samples: Sequence[object], form: type | None) -> GroupRows:
+        leader = self.leader.reader.read(samples, form)
+        columns = [leader]
+        for follower in self.followers:
+            columns.append(follower.reader.read(samples, form, leader))
+            check_follower(columns[-1], leader, self.name)
+        return GroupRows(columns, owners=None if leader.counts is None else _owners(leader.counts))
+
+
+class GroupRows:
+    """One group's part of a batch on its way. A row is a sample, a piece of one, or one of its alternatives.
+
+    Attributes:
+        columns: the leader's, and then each follower's.
+        plan: None until the group is planned, and for a label.
+        owners: with `each`, the sample that each row belongs to; None where each sample has one row.
+    """
+
+    __slots__ = ("columns", "owners", "plan")
+
+    def __init__(self, columns: list[Column], plan: Plan | None = None, owners: list[int] | None = None) -> None:
+        self.columns = columns
+        self.plan = plan
+        self.owners = owners
+
+    def select(self, samples: Sequence[int]) -> GroupRows:
+        """The rows of `samples`, which may repeat."""
+        if (counts := self.columns[0].counts) is None:
+            return self._rows(samples, None, None)
+        starts = list(accumulate(counts, initial=0))
+        rows = [row for at in samples for row in range(starts[at], starts[at + 1])]
+        counts = [counts[at] for at in samples]
+        return self._rows(rows, counts, _owners(counts))
+
+    def key_by_key(self) -> GroupRows:
+        """The same rows with every sample's first alternative first, then every second, and so on."""
+        counts, owners = self.columns[0].counts or [], self.owners or []
+        keys = max(counts, default=0)
+        rows = [row for key in range(keys) for row in range(key, len(owners), keys)]
+        return self._rows(rows, counts, [owners[row] for row in rows])
+
+    def keys(self, draws: Draws, field: str, positions: Sequence[int], pieces: Sequence[int] | None) -> RowKeys:
+        """Each row's random key. `positions` are the samples' places in the list given, and `pieces` their pieces."""
+        if self.owners is None:
+            return RowKeys(draws, field, positions, pieces)
+        seen = [0] * len(positions)
+        numbers = []
+        for owner in self.owners:
+            numbers.append(seen[owner])
+            seen[owner] += 1
+        return RowKeys(draws, field, [positions[owner] for owner in self.owners], numbers)
+
+    def _rows(self, rows: Sequence[int], counts: list[int] | None, owners: list[int] | None) -> GroupRows:
+        columns = [column.select(rows, counts) for column in self.columns]
+        return GroupRows(columns, self.plan and self.plan.select(rows), owners)
+
+
+def _owners(counts: list[int]) -> list[int]:
+    return list(chain.from_iterable(map(repeat, range(len(counts)), counts)))

@@ -1,0 +1,73 @@
+"""Between samples and their rows: splitting into pieces, and adding pieces and alternatives up again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from varlen.collate.groups import FieldGroup, GroupRows
+from varlen.collate.work import Work
+from varlen.errors import SampleError
+from varlen.layout.plan import Pieces, Plan
+
+
+def split_samples(group: FieldGroup, work: Work, asked: Pieces | None) -> None:
+    """Give `work` an entry for each piece that is `asked` for, or for every piece. Other fields are repeated."""
+    counts = piece_counts(group, work)
+    if asked is None:
+        entries = [at for at, count in enumerate(counts) for _ in range(count)]
+        numbers = [number for count in counts for number in range(count)]
+    else:
+        entry_of = {position: at for at, position in enumerate(work.kept)}
+        wanted = [(entry_of[position], number) for position, number in zip(*asked) if position in entry_of]
+        entries, numbers = [entry for entry, _ in wanted], [int(number) for _, number in wanted]
+    work.select(entries)
+    work.pieces = numbers
+    rows = work.groups[group.name]
+    if group.planner and rows.plan:
+        rows.plan = group.planner.plan_pieces(rows.columns[0], rows.plan, numbers)
+
+
+def piece_counts(group: FieldGroup | None, work: Work) -> list[int]:
+    """For each entry, how many pieces its sample has."""
+    plan = work.groups[group.name].plan if group else None
+    splits = (plan and plan.splits) or {}
+    return [splits[at].pieces if at in splits else 1 for at in range(len(work.kept))]
+
+
+def sample_lengths(group: FieldGroup, rows: GroupRows, samples: int) -> Sequence[int]:
+    """Each sample's planned steps, over all its pieces or alternatives."""
+    plan = rows.plan or Plan([], {}, {})
+    if rows.owners is not None:
+        return np.bincount(rows.owners, plan.lengths, samples).astype(np.int64).tolist()
+    if not plan.splits:
+        return plan.lengths
+    shift, splits = group.planner.shift if group.planner else 0, plan.splits
+    return [
+        splits[at].total - shift * splits[at].pieces if at in splits else length
+        for at, length in enumerate(plan.lengths)
+    ]
+
+
+def check_measured_lengths(
+    group_of: Mapping[str, FieldGroup], work: Work, measured: Mapping[str, Sequence[int]]
+) -> None:
+    """Lose each sample that has grown since it was measured, or whose pieces are no longer those that were planned."""
+    for name, promised in measured.items():
+        group = group_of[name]
+        lengths = sample_lengths(group, work.groups[group.name], len(work.kept))
+        if type(promised) is list and lengths == promised:
+            continue
+        exact = group.leader.field.length.splits
+        faults = {
+            at: SampleError(
+                f"has {length} steps, and was measured at {promised[position]}, so the plan no longer fits it. If the "
+                "data has changed, measure again. A transform must give a sample the same length every time: "
+                "for a random cut use policy: window, and for random changes augment=",
+                "too_long",
+            )
+            for at, (length, position) in enumerate(zip(lengths, work.kept))
+            if (length != promised[position] if exact else length > promised[position]) and position not in work.lost
+        }
+        work.lose(name, faults)

@@ -1,0 +1,79 @@
+"""Named classes, for the kinds whose values are labels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from varlen.errors import SampleError, brief, nearest
+from varlen.recipe.options import option
+from varlen.recipe.rules import Rules
+
+IGNORED_ID = -100
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassOptions:
+    classes: tuple[str, ...] | None = option("The names of the classes, in the order of their ids.", None)
+    class_numbers: Literal["names", "ids"] | None = option(
+        "What a number in the data is, where the classes' names are numbers too.", None
+    )
+
+    def check_classes(self, rules: Rules) -> None:
+        rules.only_if(self.classes, ["class_numbers"], "without classes")
+        if self.classes is not None:
+            distinct = self.classes and len(set(self.classes)) == len(self.classes)
+            rules.need(distinct, "classes", "expected at least one name, and each name once")
+
+
+class Classes:
+    """Class names to ids. A number is an id already, unless it is a class's name."""
+
+    def __init__(self, options: ClassOptions) -> None:
+        self._names = options.classes or ()
+        self._ids = {name: at for at, name in enumerate(self._names)}
+        self._numbers = options.class_numbers
+        self._named_by_number = {_number(name): at for name, at in self._ids.items() if _number(name) is not None}
+
+    def id(self, value: Any) -> Any:
+        """The id of a name or a number; for a list, the list of its ids."""
+        if isinstance(value, str):
+            if value not in self._ids:
+                raise self._unknown(value)
+            return self._ids[value]
+        if isinstance(value, list | tuple):
+            return [self.id(item) for item in value]
+        if hasattr(value, "tolist"):
+            return self.id(value.tolist())
+        return self._id_of_number(value) if isinstance(value, int | float) and value != IGNORED_ID else value
+
+    def _id_of_number(self, value: float) -> float:
+        named = None if self._numbers == "ids" else self._named_by_number.get(value)
+        is_id = self._numbers != "names" and 0 <= value < len(self._ids)
+        if named is not None and is_id and named != value:
+            raise SampleError(
+                f"found the number {value}, which may be the class named {self._names[named]!r} (id {named}) or the id "
+                f"of the class {self._names[int(value)]!r}. Say which: class_numbers: names, or class_numbers: ids",
+                "invalid",
+            )
+        if named is not None or is_id:
+            return value if is_id else named  # type: ignore[return-value]
+        if self._numbers == "names":
+            raise self._unknown(value)
+        raise SampleError(
+            f"found the id {value}; expected 0 to {len(self._ids) - 1}, or a class's name as text", "out_of_range"
+        )
+
+    def _unknown(self, value: object) -> SampleError:
+        return SampleError(
+            f"{brief(value)} is not among the classes {brief(list(self._ids), 200)}."
+            f"{nearest(value, self._ids)} Add it to them, or mend the data",
+            "unknown_symbol",
+        )
+
+
+def _number(name: str) -> float | None:
+    try:
+        return float(name)
+    except ValueError:
+        return None

@@ -1,0 +1,132 @@
+"""Token sequences: one text, a pair, a prompt in parts, or a chat."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from varlen.errors import RecipeError
+from varlen.features.tokenizers import Tokenizer
+from varlen.features.tokenizers.chat import open_chat
+from varlen.kinds.base import Setup, register_kind
+from varlen.kinds.text.chat import ChatReader
+from varlen.kinds.text.options import Part, TextOptions, settle
+from varlen.kinds.text.outputs import huggingface_outputs
+from varlen.kinds.text.parts import PairReader, PartsReader
+from varlen.kinds.tokens import Tokens
+from varlen.layout.columns import Column, try_each
+from varlen.layout.marks import UNMARKED, Marks
+from varlen.recipe.keys import Input
+from varlen.recipe.rules import Rules, fits
+from varlen.recipe.schema import Field
+
+
+@register_kind("text")
+class Text(Tokens):
+    Options = TextOptions
+    options: TextOptions
+
+    def __init__(self, field: Field, setup: Setup) -> None:
+        super().__init__(field, setup)
+        self.target_options = self.options.targets
+        self._choose_pad()
+        self._reader = self._choose_reader()
+        self._masks = bool(self.target_options and self.target_options.objective == "masked")
+        # A table of the ids that may be masked. Ids past either end read its last entry, and may be too.
+        special = sorted(self.tokenizer.special) if self.tokenizer else [*self.around_ids.head, *self.around_ids.tail]
+        self._ordinary = np.ones(max(special, default=0) + 2 if self._masks else 0, dtype=bool)
+        self._ordinary[special if self._masks else []] = False
+
+    @classmethod
+    def sample_inputs(cls, field: Field) -> tuple[Input, ...]:
+        options: TextOptions = field.options
+        if options.parts:
+            remedy = "say optional: true in its part"
+            return tuple(
+                Input(part.key, part.optional, remedy=remedy) for part in options.parts if part.key is not None
+            )
+        return tuple(Input(key, remedy="say on_error: reject") for key in options.pair or ()) or super().sample_inputs(
+            field
+        )
+
+    @classmethod
+    def settle(cls, field: Field, rules: Rules) -> Field:
+        cls._refuse_in_follower(field, rules, ["pair", "parts", "chat", "generate", "targets"])
+        return settle(super().settle(field, rules), rules)
+
+    @classmethod
+    def unpackable_key(cls, field: Field) -> str | None:
+        return "generate" if field.options.generate else None
+
+    @classmethod
+    def named_outputs(cls, field: Field, named: Mapping[str, str | None]) -> dict[str, str | None]:
+        outputs = super().named_outputs(field, {"targets": "labels", **named} if field.options.targets else named)
+        return {**outputs, "targets": None} if field.options.generate else outputs
+
+    @classmethod
+    def possible_outputs(cls, field: Field, pack: int | str | None) -> set[str]:
+        options: TextOptions = field.options
+        possible = {"targets": options.targets or options.generate, "token_types": options.pair}
+        return {extra for extra, can in possible.items() if can} | ({"learned"} if field.follows is None else set())
+
+    @classmethod
+    def huggingface_outputs(cls, field: Field, pack: int | str | None, rules: Rules) -> dict[str, str]:
+        outputs = super().huggingface_outputs(field, pack, rules)
+        return outputs if field.follows else huggingface_outputs(field, pack, rules)
+
+    @classmethod
+    def check_outputs(cls, field: Field, rules: Rules) -> None:
+        options: TextOptions = field.options
+        used = options.targets or options.generate or "learned" in field.extras.values()
+        for at, part in enumerate(options.parts or ()):
+            rules.warn_if(not part.learn and not used, f"parts.{at}.learn", "without targets or the output learned")
+
+    def _choose_pad(self) -> None:
+        tokenizer, written = self.tokenizer, self.field.pad.value
+        if tokenizer is None:
+            return
+        if written is None:
+            self.pad = next((each for each in (tokenizer.pad, tokenizer.eos) if each is not None), 0)
+            if not fits(self.pad, str(self.field.dtype)):
+                raise RecipeError(f"{self.where}.dtype: {self.field.dtype} cannot hold the pad id {self.pad}")
+        elif tokenizer.pad not in (None, written):
+            raise RecipeError(
+                f"{self.where}.pad.value: found {written}, but the tokenizer pads with {tokenizer.pad}. Remove it"
+            )
+
+    def _choose_reader(self) -> ChatReader | PartsReader | None:
+        """What joins a value that is more than one text; None for a single text."""
+        options, tokenizer = self.options, self.tokenizer
+        if not (options.chat or options.pair):
+            return PartsReader(self, options.parts) if options.parts else None
+        if tokenizer is None:
+            key = "pair" if options.pair else "chat"
+            raise RecipeError(f"{self.where}.{key}: needs a tokenizer. Name one, or pass tokenizer=")
+        if not options.pair:
+            return ChatReader(self, open_chat(tokenizer, options.generate, f"{self.where}.chat"))
+        self.special_tokens = replace(self.special_tokens, separator=range(len(tokenizer.pair.seam)))
+        return PairReader(self, [Part(key) for key in options.pair], tokenizer.pair.seam)
+
+    def _added_by(self, tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        if self.options.chat:  # its template writes them
+            return (), ()
+        return (tokenizer.pair.head, tokenizer.pair.tail) if self.options.pair else (tokenizer.head, tokenizer.tail)
+
+    def read_column(self, values: Sequence[object], types: set[type]) -> Column:
+        column = self._reader.read(values) if self._reader else super().read_column(values, types)
+        if self._masks or (self.target_options and self.special_tokens.head > 1):
+            places = range(len(values))
+            column.marks = try_each(lambda at: self._unlearn_special(column, at), places, column.faults, UNMARKED)
+        return column
+
+    def _unlearn_special(self, column: Column, at: int) -> Marks:
+        """Opening special tokens are never learned, and no special token is ever masked."""
+        ids, marks = column.values[at], column.marks_at(at)
+        learned = np.ones(len(ids), dtype=bool) if marks.learned is None else marks.learned
+        learned[: marks.head] = False
+        if self._masks:
+            learned &= self._ordinary[self.exact_ids(ids).clip(-1, len(self._ordinary) - 1)]
+            learned[len(ids) - marks.tail :] = False
+        return replace(marks, learned=learned)

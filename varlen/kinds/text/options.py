@@ -1,0 +1,101 @@
+"""The text kind's keys, and what they may say together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from varlen.kinds.tokens import Tokens
+from varlen.recipe.keys import Each, Key
+from varlen.recipe.options import option
+from varlen.recipe.parsing import refuse
+from varlen.recipe.registry import POLICIES
+from varlen.recipe.rules import Rules
+from varlen.recipe.schema import Field
+from varlen.recipe.text import Targets
+
+
+@dataclass(frozen=True)
+class Part:
+    key: Key | Each | None = option("Where the part's text or ids are in the sample; none for literal text.", None)
+    template: str = option("Literal text around the value, which goes where {} stands.", "{}")
+    learn: bool = option("Whether the part's tokens are targets.", True)
+    optional: bool = option("Where the value is absent, None or empty, leave out the part and its template.", False)
+
+    def is_named(self, key: Key | None) -> bool:
+        """Whether `key` is the part's key, or one of its alternatives."""
+        own = self.key.each if isinstance(self.key, Each) else self.key
+        return key is not None and key in (own if isinstance(own, tuple) else (own,))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions(Tokens.Options):
+    pair: tuple[Key | Each, ...] | None = option("Two keys, joined by the tokenizer's pair template.", None)
+    parts: tuple[Part, ...] | None = option("Texts that are tokenized one by one and joined.", None)
+    chat: bool = option("The value is a list of messages for the tokenizer's chat template.", False)
+    generate: bool = option("Give prompts for model.generate: no answer, EOS or targets.", False)
+    targets: Targets | None = option("The targets to make from the tokens.", None)
+
+
+def settle(field: Field, rules: Rules) -> Field:
+    """Check a text field's options. With `generate`, give the field as generation needs it."""
+    options: TextOptions = field.options
+    forms = [key for key in ("pair", "parts", "chat") if getattr(options, key) not in (None, False)]
+    for form in forms[1:]:
+        rules.need(False, form, f"a field takes one of pair, parts and chat, and this has {forms[0]}")
+    rules.only_if(options.pair is None and options.parts is None, ["key"], "beside pair or parts, which name keys")
+    if options.pair is not None:
+        rules.need(len(options.pair) == 2, "pair", "expected two keys")
+        keys = ["length.keep_first", "length.keep_last", "length.protect", "generate"]
+        rules.only_if(False, keys, "in a pair, whose texts are cut one by one")
+    rules.only_if(options.parts is not None, ["length.cut_first"], "without parts")
+    rules.only_if(not options.chat and options.parts is None, ["length.protect"], "with parts or a chat")
+    if options.parts is not None:
+        _check_parts(options.parts, field, rules)
+    if options.targets:
+        _check_targets(options.targets, field, rules)
+    if options.generate:
+        rules.need(not field.length.splits, "generate", "a prompt cannot be split. Choose a policy that cuts")
+        return _for_generation(field, rules)
+    return field
+
+
+def _check_parts(parts: tuple[Part, ...], field: Field, rules: Rules) -> None:
+    keys = [str(part.key) for part in parts if part.key is not None]
+    rules.need(keys, "parts", "expected at least one part with a key")
+    for at, part in enumerate(parts):
+        if part.key is None:
+            rules.need("{}" not in part.template, f"parts.{at}.key", "is missing; add it, or a template without {}")
+            rules.only_if(False, [f"parts.{at}.optional"], "in literal text")
+        else:
+            rules.need(part.template.count("{}") == 1, f"parts.{at}.template", "expected {} once, for the value")
+    if field.length.cut_first is not None and not any(part.is_named(field.length.cut_first) for part in parts):
+        raise refuse(f"{rules.where}.length.cut_first", field.length.cut_first, keys)
+
+
+def _check_targets(targets: Targets, field: Field, rules: Rules) -> None:
+    options: TextOptions = field.options
+    masked = targets.objective == "masked"
+    rules.need(str(field.dtype).startswith(("int", "uint")), "dtype", "targets need an integer dtype")
+    rules.only_if(masked, ["targets.rate", "targets.mask_id"], "with the causal objective")
+    rules.need(not (masked and targets.shift), "targets.shift", "masked targets are never shifted")
+    rules.need(targets.rate > 0, "targets.rate", "allowed: more than 0, up to 1")
+    learns = [part.learn for part in options.parts or ()]
+    rules.need(any(learns) or not learns, "parts", "no part is learned, so no sample would have a target")
+    if POLICIES[field.length.chosen].random and (options.chat or not all(learns)) and not options.generate:
+        rules.need(
+            targets.if_none == "keep",
+            "targets.if_none",
+            f"the policy {field.length.chosen} may draw unlearned tokens only, and no rejection may depend "
+            "on a draw. Say if_none: keep, or crop",
+        )
+
+
+def _for_generation(field: Field, rules: Rules) -> Field:
+    parts: tuple[Part, ...] | None = field.options.parts
+    if parts:
+        answers = (at for at, part in enumerate(parts) if part.learn and part.key is not None)
+        parts = parts[: max(answers, default=len(parts))]
+        message = "the last learned part is left out, and no part comes before it"
+        rules.need(any(part.key is not None for part in parts), "generate", message)
+    options = replace(field.options, parts=parts, eos=False, targets=None)
+    return replace(field, options=options, pad=replace(field.pad, side="left"))

@@ -1,0 +1,138 @@
+"""A text that is joined from several values: a prompt in parts, or a pair."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Sized
+
+import numpy as np
+
+from varlen.errors import RecipeError, SampleError
+from varlen.features.tokenizers import Tokenizer
+from varlen.kinds.text.options import Part
+from varlen.kinds.tokens import MarkedIds, Tokens, column_of, in_one_call
+from varlen.layout.columns import Column, Faults
+from varlen.layout.marks import Marks
+from varlen.recipe.keys import Each
+
+
+class PartTemplate:
+    """The literal text around one part. A string is tokenized together with it, and ids are put between its own."""
+
+    def __init__(self, part: Part, tokenizer: Tokenizer | None, where: str) -> None:
+        self.part = part
+        self._before, _, self._after = part.template.partition("{}")
+        encoded: list[list[int]] = [[], [], []]
+        if part.template != "{}":
+            if tokenizer is None:
+                raise RecipeError(f"{where}.template: needs a tokenizer. Name one, or pass tokenizer=")
+            try:
+                encoded = [tokenizer.encode([text])[0] for text in (self._before, self._before.rstrip(), self._after)]
+            except (SampleError, UnicodeError) as error:
+                raise RecipeError(f"{where}.template: {error}") from None
+        self._opening, self._closing = encoded[0], encoded[2]
+        self._opening_without_space = len(encoded[1])
+
+    def fill(self, text: str) -> str:
+        return self._before + text + self._after
+
+    def around(self, ids: list[int]) -> list[int]:
+        return [*self._opening, *ids, *self._closing]
+
+    def value_span(self, ids: list[int], span: range, tokenized_together: bool) -> range:
+        """The steps of `span`, which holds the filled template's `ids`, that are the value's own."""
+        opening = len(self._opening)
+        if tokenized_together and ids[:opening] != self._opening:
+            opening = self._opening_without_space  # the template's last space is part of the value's first token
+        return span[opening : max(len(span) - len(self._closing), 0)]
+
+
+class PartsReader:
+    """Tokenizes each part by itself, and joins them with a loss mask."""
+
+    def __init__(self, kind: Tokens, parts: Sequence[Part]) -> None:
+        self._kind = kind
+        self._templates = [
+            PartTemplate(part, kind.tokenizer, f"{kind.where}.parts.{at}") for at, part in enumerate(parts)
+        ]
+        self._keyed = [at for at, part in enumerate(parts) if part.key is not None]
+        self._plain = all(part.key is not None and not part.optional for part in parts)
+
+    def read(self, values: Sequence[object]) -> Column:
+        given: Sequence[Sequence[object]] = values if len(self._keyed) > 1 else [(value,) for value in values]  # type: ignore[assignment]
+        samples = given if self._plain else list(map(self._with_every_part, given))
+        faults: Faults = {}
+        size = len(self._templates)
+        texts = {
+            at * size + number: template.fill(value)
+            for at, sample in enumerate(samples)
+            for number, (template, value) in enumerate(zip(self._templates, sample))
+            if isinstance(value, str) and template.part.key is not None
+        }
+        failed: Faults = {}
+        encoded = in_one_call(self._kind.tokenizer.encode, texts, failed) if self._kind.tokenizer else {}
+        faults.update((place // size, fault) for place, fault in failed.items())
+
+        def read(at: int) -> MarkedIds:
+            tokens = [
+                encoded[place] if place in encoded else self._ids_in_template(template, value)
+                for place, template, value in zip(range(at * size, (at + 1) * size), self._templates, samples[at])
+            ]
+            return self._joined(tokens, samples[at])
+
+        return column_of(read, len(samples), faults)
+
+    def _with_every_part(self, given: Sequence[object]) -> list[object]:
+        """A value for each part: literal text stands for itself, and an optional part that vanishes is None."""
+        values: list[object] = [template.part.template for template in self._templates]
+        for at, value in zip(self._keyed, given):
+            empty = value is None or (isinstance(value, Sized) and getattr(value, "ndim", 1) > 0 and len(value) == 0)
+            values[at] = None if empty and self._templates[at].part.optional else value
+        return values
+
+    def _ids_in_template(self, template: PartTemplate, value: object) -> list[int]:
+        if value is None:
+            return []
+        ids = [] if template.part.key is None else self._kind.as_ids(value)
+        return template.around(ids if isinstance(ids, list) else ids.tolist())
+
+    def _joined(self, tokens: list[list[int]], values: Sequence[object]) -> MarkedIds:
+        kind = self._kind
+        special = kind.around_text if any(isinstance(values[at], str) for at in self._keyed) else kind.around_ids
+        marks = Marks(len(special.head), len(special.tail))
+        ids: list[int] = []
+        learned = bytearray(marks.head)
+        learns = False
+        for template, own, value in zip(self._templates, tokens, values):
+            if value is None:
+                continue
+            part = template.part
+            marks.answer = span = range(len(learned), len(learned) + len(own))
+            if marks.cut_first is None and part.is_named(kind.field.length.cut_first):
+                marks.cut_first = template.value_span(own, span, isinstance(value, str))
+            if isinstance(part.key, Each):
+                marks.alternative = span
+            # An empty answer teaches nothing, nor does its template.
+            learns = part.learn and len(value) > 0  # type: ignore[arg-type]
+            learned += bytes([learns]) * len(own)
+            ids += own
+        marks.learned = np.frombuffer(learned + bytes([learns]) * marks.tail, dtype=bool)
+        return MarkedIds(special.around(kind.transform_in_place(ids)), marks)
+
+
+class PairReader(PartsReader):
+    """Joins two texts by the tokenizer's pair template."""
+
+    def __init__(self, kind: Tokens, parts: Sequence[Part], separator: Sequence[int]) -> None:
+        super().__init__(kind, parts)
+        self._separator = separator
+
+    def _joined(self, tokens: list[list[int]], values: Sequence[object]) -> MarkedIds:
+        (first, second), special = tokens, self._kind.around_text
+        ids = self._kind.transform_in_place(first + second)
+        separator = range(start := len(special.head) + len(first), start + len(self._separator))
+        marks = Marks(len(special.head), len(special.tail), separator)
+        spans = (range(marks.head, separator.start), range(separator.stop, separator.stop + len(second)))
+        for template, span in zip(self._templates, spans):
+            if isinstance(template.part.key, Each):
+                marks.alternative = span
+        return MarkedIds(special.around([*ids[: len(first)], *self._separator, *ids[len(first) :]]), marks)

@@ -1,0 +1,67 @@
+"""What a kind knows about one sample's steps besides their values, for policies and targets to use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from varlen.io.source import Steps
+
+
+@dataclass(slots=True)
+class Marks:
+    """One sample's marks. Ranges and arrays count from its first step, special tokens included."""
+
+    head: int = 0  # special tokens at the start
+    tail: int = 0  # and at the end
+    separator: range | None = None  # the special tokens between the texts of a pair
+    word: np.ndarray | None = None  # for a list of words: each step's word, -1 on special tokens
+    words: int = 0  # how many words were given
+    learned: np.ndarray | None = None  # the loss mask: the steps that may be targets; all, if None
+    answer: range | None = None  # the tail is learned only while one of these steps is kept
+    cut_first: range | None = None  # the steps that are truncated before any other
+    alternative: range | None = None  # with `each`: the steps that the sample's other rows do not share
+    protected: np.ndarray | None = None  # the steps that survive truncation
+    energy: Callable[[], np.ndarray] | None = None  # each step's loudness, read only for a crop
+    repeated_labels: int = 0  # labels that equal the one before, each of which costs CTC a frame
+
+    def content(self, length: int) -> int:
+        """How many of `length` steps are not special tokens."""
+        return length - self.head - self.tail - len(self.separator or ())
+
+    def units(self, length: int) -> int:
+        """How many values a follower must have: one for each word, or else for each step of the content."""
+        return self.content(length) if self.word is None else self.words
+
+    def unit_of(self, steps: np.ndarray, length: int) -> np.ndarray:
+        """The word, or the step of the content, that each of `steps` belongs to; -1 for a special token."""
+        if self.word is not None:
+            return self.word[steps]
+        unit = np.where((steps < self.head) | (steps >= length - self.tail), -1, steps - self.head)
+        if self.separator:
+            unit[(steps >= self.separator.stop) & (unit >= 0)] -= len(self.separator)
+            unit[(steps >= self.separator.start) & (steps < self.separator.stop)] = -1
+        return unit
+
+    def first_of_unit(self, steps: np.ndarray, length: int) -> np.ndarray:
+        """`unit_of`, but -1 on every token of a word except its first."""
+        unit = self.unit_of(steps, length)
+        if self.word is not None:
+            unit[(steps > 0) & (unit == self.word[steps - 1])] = -1
+        return unit
+
+
+UNMARKED = Marks()
+
+
+def step_numbers(steps: Steps | None, length: int) -> np.ndarray:
+    """The kept steps as rising indices. None stands for all `length`."""
+    if steps is None:
+        return np.arange(length)
+    return np.arange(steps.start, steps.stop) if isinstance(steps, slice) else steps
+
+
+def count_steps(steps: Steps) -> int:
+    return steps.stop - steps.start if isinstance(steps, slice) else len(steps)

@@ -1,0 +1,44 @@
+"""How a recipe says where a value is in a sample."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from varlen.recipe.options import option
+
+Key = str | int
+"""A name, a path of names such as `translation.en`, or a place in a tuple."""
+
+
+@dataclass(frozen=True)
+class Each:
+    """Alternatives, which may stand where a sequence field takes a key. The field gets a row for each."""
+
+    each: Key | tuple[Key, ...] = option("A list of keys, or one key that holds a list: a row for each value.")
+
+    @property
+    def counted(self) -> bool:
+        """Whether the sample holds a list, so that the number of alternatives varies."""
+        return not isinstance(self.each, tuple)
+
+
+class Input(NamedTuple):
+    """One value that a field reads from each sample.
+
+    Attributes:
+        optional: a sample may lack it, and the kind then gets None.
+        positional: it takes a place in a sample that is a tuple. Otherwise it is only found by name.
+        remedy: what the user can do about a sample that lacks it, besides naming the right key.
+    """
+
+    key: Key | Each
+    optional: bool = False
+    positional: bool = True
+    remedy: str = "say optional: true"
+
+    @property
+    def keys(self) -> tuple[Key, ...]:
+        """The sample's keys that it reads."""
+        key = self.key.each if isinstance(self.key, Each) else self.key
+        return key if isinstance(key, tuple) else (key,)
