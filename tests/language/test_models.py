@@ -1,12 +1,17 @@
 """Real models give each sample, in a batch, the logits and the loss that it gets alone. `-s` prints the differences."""
 
+import copy
 import functools
 
+import peft
 import pytest
 import torch
 import transformers as hf
 
+import varlen
 from tests.helpers import many
+from tests.language.kernels import attention
+from varlen.integrations.transformers import Trainer, check_packing
 
 SAMPLES = [
     {"prompt": "What is the capital of France?", "completion": "Paris."},
@@ -28,7 +33,9 @@ LAYOUTS = {
 # Weights this large make a leak between samples, or a wrong position, show in the logits.
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 SMALL["initializer_range"] = 0.2
+FLASH, FLEX = "flash_attention_2", "flex_attention"
 KERNELS = pytest.mark.parametrize("kernel", ["eager", "sdpa"])
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
 
 @functools.cache
@@ -40,6 +47,12 @@ def model_of(family, kernel, size):
     auto, config = {
         "llama": (hf.AutoModelForCausalLM, hf.LlamaConfig(**SMALL, num_key_value_heads=2)),
         "mistral": (hf.AutoModelForCausalLM, hf.MistralConfig(**SMALL, num_key_value_heads=2, sliding_window=5)),
+        "falcon": (hf.AutoModelForCausalLM, hf.FalconConfig(**SMALL)),
+        "stablelm": (hf.AutoModelForCausalLM, hf.StableLmConfig(**SMALL, num_key_value_heads=2)),
+        "bloom": (hf.AutoModelForCausalLM, hf.BloomConfig(**SMALL)),
+        "lfm2": (hf.AutoModelForCausalLM, hf.Lfm2Config(**SMALL, num_key_value_heads=2, full_attn_idxs=[1])),
+        "mamba": (hf.AutoModelForCausalLM, hf.MambaConfig(**SMALL)),
+        "mixtral": (hf.AutoModelForCausalLM, hf.MixtralConfig(**SMALL, num_key_value_heads=2)),
         "bert": (hf.AutoModelForMaskedLM, hf.BertConfig(**SMALL)),
         "roberta": (hf.AutoModelForMaskedLM, hf.RobertaConfig(**SMALL, type_vocab_size=1)),
         "t5": (hf.AutoModelForSeq2SeqLM, hf.T5Config(d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4)),
@@ -77,14 +90,21 @@ def by_hand(tokenizer, sample):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@KERNELS
-@pytest.mark.parametrize("family", ["distilgpt2", "llama", "mistral"])
+@pytest.mark.parametrize(
+    ("family", "kernel"),
+    [
+        *(("distilgpt2", kernel) for kernel in ("eager", "sdpa", FLASH)),
+        *((family, kernel) for family in ("llama", "mistral") for kernel in ("eager", "sdpa", FLEX, FLASH)),
+    ],
+)
 def test_causal_models(gpt2, family, kernel, layout):
     field, top = LAYOUTS[layout]
     batch = many(input_ids={**INSTRUCT, **field}, top=top, options={"tokenizer": gpt2})(SAMPLES)
     assert len(batch["input_ids"]) == {"rows": 2, "flat": 1}.get(layout, 4)
     alone = [by_hand(gpt2, sample) for sample in SAMPLES]
-    assert_same(f"{family} {kernel} {layout}", model_of(family, kernel, len(gpt2)), batch, "input_ids", alone, 1)
+    with attention(model_of(family, "eager", len(gpt2)), kernel) as model:
+        assert_same(f"{family} {kernel} {layout}", model, batch, "input_ids", alone, 1)
+        check_packing({"fields": {"input_ids": INSTRUCT | {"tokenizer": "bytes"}}, **top}, model)
 
 
 def test_the_proof_notices_samples_that_see_each_other(gpt2):
@@ -92,6 +112,77 @@ def test_the_proof_notices_samples_that_see_each_other(gpt2):
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     alone = [by_hand(gpt2, sample) for sample in SAMPLES]
     assert difference(model_of("llama", "sdpa", len(gpt2)), batch, "input_ids", alone, 1)[0] > 0.1
+
+
+def ids_recipe(pack, **field):
+    field = {"kind": "text", "targets": {"if_none": "keep"}, "outputs": "huggingface", **field}
+    return {"fields": {"input_ids": field}, "batching": {"pack": pack, "max_tokens": 64} if pack else {}}
+
+
+def difference_on_ids(model, recipe, lengths, without=()):
+    samples = [list(range(5 + 3 * at, 5 + 3 * at + length)) for at, length in enumerate(lengths)]
+    batch = varlen.build_collator(recipe)(samples)
+    for key in without:
+        del batch[key]
+    alone = [{"input_ids": torch.tensor([ids]), "labels": torch.tensor([ids])} for ids in samples]
+    return difference(model, batch, "input_ids", alone, 1)[0]
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", FLEX, FLASH])
+@pytest.mark.parametrize(("pack", "lengths"), [(8, [4, 4, 4, 4]), (16, [2, 15, 1, 1, 2]), (16, [2, 3]), (16, [2, 15])])
+def test_packed_rows_with_any_padding(kernel, pack, lengths):
+    with attention(model_of("llama", "eager", 64), kernel) as model:
+        assert difference_on_ids(model, ids_recipe(pack), lengths) < 1e-4
+
+
+def test_flash_attention_needs_the_boundaries_where_there_are_several_rows():
+    with attention(model_of("llama", "eager", 64), FLASH) as model:
+        assert difference_on_ids(model, ids_recipe(8), [4, 4, 4, 4], without=["cu_seq_lens_q"]) > 0.1
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("family", ["lfm2", "mamba", "bloom"])
+def test_models_that_cannot_be_packed_can_be_padded(family, side):
+    assert difference_on_ids(model_of(family, "eager", 64), ids_recipe(None, pad={"side": side}), [3, 7, 2]) < 1e-4
+
+
+@pytest.mark.parametrize("pack", [8, "flat"])
+@pytest.mark.parametrize(
+    ("family", "kernel"),
+    [*((each, "eager") for each in ("lfm2", "mamba", "bloom", "mixtral")), ("falcon", FLASH), ("stablelm", FLASH)],
+)
+def test_the_trial_refuses_exactly_the_models_whose_packed_samples_meet(family, kernel, pack):
+    with attention(model_of(family, "eager", 64), kernel) as model:
+        if difference_on_ids(model, ids_recipe(pack), [4, 4, 4, 4]) < 1e-4:
+            check_packing(ids_recipe(pack), model)
+            assert family == "mixtral" or kernel == FLASH
+        else:
+            with pytest.raises(varlen.RecipeError, match="pack: flat" if kernel == FLASH else "Remove batching.pack"):
+                check_packing(ids_recipe(pack), model)
+
+
+def test_the_trial_is_not_misled_by_rounding():
+    check_packing(ids_recipe(8), copy.deepcopy(model_of("mixtral", "sdpa", 64)).bfloat16())
+    with pytest.raises(varlen.RecipeError, match="see each other"):
+        check_packing(ids_recipe(8), copy.deepcopy(model_of("lfm2", "sdpa", 64)).bfloat16())
+
+
+def test_the_trainer_makes_the_trial_and_refuses_to_split_a_packed_batch(tmp_path, monkeypatch):
+    arguments = hf.TrainingArguments(str(tmp_path), use_cpu=True, report_to=[])
+    trainer = Trainer(model_of("lfm2", "eager", 64), arguments, train_dataset=[[1, 2]], recipe=ids_recipe(8))
+    with pytest.raises(varlen.RecipeError, match=r"Lfm2ForCausalLM.*see each other"):
+        trainer.train()
+    monkeypatch.setattr(hf.TrainingArguments, "n_gpu", 2)
+    with pytest.raises(varlen.RecipeError, match="DataParallel"):
+        trainer.get_train_dataloader()
+
+
+def test_the_trainer_refuses_to_pack_for_prompt_tuning_which_drops_the_positions(tmp_path):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(copy.deepcopy(model_of("llama", "sdpa", 64)), config)
+    arguments = hf.TrainingArguments(str(tmp_path), use_cpu=True, report_to=[])
+    with pytest.raises(varlen.RecipeError, match=r"batching.pack.*position_ids"):
+        Trainer(model, arguments, train_dataset=[[1, 2]], recipe=ids_recipe(8)).train()
 
 
 @KERNELS

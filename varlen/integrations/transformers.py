@@ -16,11 +16,11 @@ from varlen._util.extras import require
 from varlen._util.internals import TrlPreparation
 from varlen.batch import Batch
 from varlen.collator import build_collator
-from varlen.errors import RecipeError, VarlenError
+from varlen.errors import VarlenError
 from varlen.integrations._prediction import for_prediction
 from varlen.integrations._ranks import DataParallel
 from varlen.integrations._trainer import arguments, evaluation, trl
-from varlen.integrations._trainer.packing import check_packing
+from varlen.integrations._trainer.packing import check_packing, check_trainer_packs
 from varlen.integrations._trainer.streams import EndlessPasses, StreamPasses
 from varlen.integrations._trainer.tokenizers import padded_for, tokenizers_for
 from varlen.loading import build_loader, measure
@@ -106,7 +106,7 @@ class RecipeMixin(TrlPreparation, _Trainer):
     def get_train_dataloader(self) -> DataLoader[Batch] | StreamPasses:
         if self.train_dataset is None:
             raise VarlenError("the Trainer has nothing to train on. Pass train_dataset")
-        self._check_packing()
+        check_trainer_packs(self, self._bare_model(), self._recipe)
         parallel = self._data_parallel()
         defaults = {"rank": parallel.rank, "world_size": parallel.world_size, **arguments.worker_options(self.args)}
         loader = build_loader(self._fitted(self._recipe), self.train_dataset, **{**defaults, **self._loader_options})
@@ -192,25 +192,6 @@ class RecipeMixin(TrlPreparation, _Trainer):
 
     def _data_parallel(self) -> DataParallel:
         return DataParallel.of(self.accelerator, self.get_tp_size())
-
-    def _check_packing(self) -> None:
-        if self._recipe.batching.pack is None:
-            return
-        if self.args.n_gpu > 1:
-            raise RecipeError(
-                "batching.pack: nn.DataParallel would split a packed batch, but not the boundaries of its samples. "
-                "Start a process for each GPU, with torchrun or accelerate launch"
-            )
-        if getattr(self.accelerator.parallelism_config, "cp_size", 1) > 1:
-            raise RecipeError(
-                "batching.pack: context parallelism drops the mask that keeps packed samples apart. Remove one of them"
-            )
-        model = self._bare_model()
-        # A model whose weights are spread over processes cannot be run before the Trainer has prepared it.
-        spread = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.get_tp_size() > 1
-        if isinstance(model, _transformers.PreTrainedModel) and not spread:
-            with self.accelerator.autocast():
-                check_packing(self._recipe, model)
 
 
 class _LoaderCallback(_transformers.TrainerCallback):  # type: ignore[name-defined]

@@ -1,7 +1,8 @@
-"""A trial of whether a model keeps packed samples apart. Many do not, and nothing in their configuration says so."""
+"""Whether a model and its trainer keep packed samples apart. No configuration says so, so the model is tried."""
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,9 +10,10 @@ import torch
 from varlen.collator import build_collator
 from varlen.errors import RecipeError
 from varlen.recipe.loading import Config, load_recipe
+from varlen.recipe.schema import Recipe
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, Trainer
 
 _LENGTH = 4
 _SAMPLES = [list(range(start, start + _LENGTH)) for start in (5, 9, 13, 17)]
@@ -39,6 +41,38 @@ def check_packing(cfg: Config, model: PreTrainedModel) -> None:
     elif not seq_idx:
         remedy += ". Layers with a convolution or a state may pack flat with the seq_idx output and their GPU kernels"
     raise RecipeError(f"batching.pack: {type(model).__name__} lets the samples of a row see each other. {remedy}")
+
+
+def check_trainer_packs(trainer: Trainer, model: torch.nn.Module, recipe: Recipe) -> None:
+    """Refuse packing where the trainer drops or splits the samples' boundaries, or its bare `model` ignores them."""
+    if recipe.batching.pack is None:
+        return
+    if trainer.args.n_gpu > 1:
+        raise RecipeError(
+            "batching.pack: nn.DataParallel would split a packed batch, but not the boundaries of its samples. "
+            "Start a process for each GPU, with torchrun or accelerate launch"
+        )
+    if getattr(trainer.accelerator.parallelism_config, "cp_size", 1) > 1:
+        raise RecipeError(
+            "batching.pack: context parallelism drops the mask that keeps packed samples apart. Remove one of them"
+        )
+    if getattr(getattr(trainer.model, "active_peft_config", None), "is_prompt_learning", False):
+        raise RecipeError(
+            "batching.pack: prompt and prefix tuning drop the position_ids that keep packed samples apart. "
+            "Remove batching.pack, or use LoRA"
+        )
+    # A model whose weights are spread over processes cannot be run before the Trainer has prepared it.
+    spread = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.get_tp_size() > 1
+    if spread or not hasattr(model, "base_model"):
+        return
+    try:
+        with trainer.accelerator.autocast():
+            check_packing(recipe, model)
+    except RecipeError:
+        raise
+    except Exception as error:  # a model may need more than ids, and its real batches may have that
+        message = f"batching.pack: cannot try whether {type(model).__name__} keeps packed samples apart ({error!r})"
+        warnings.warn(message, stacklevel=2)
 
 
 def _leaks(model: PreTrainedModel, flat: bool, seq_idx: bool) -> bool:
