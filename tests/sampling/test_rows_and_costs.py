@@ -144,3 +144,9 @@ def test_evaluation_by_length_fills_packed_rows():
     loader = varlen.build_loader(recipe(pack=64, batch_size=2, evaluate="by_length"), numbered(lengths), train=False)
     assert len(loader) == 10 < len(next_fit(lengths, 64)) / 2
     assert sorted(flat(batch.indices for batch in loader)) == list(range(40))
+
+
+def test_fields_with_alternatives_count_unless_by_says_otherwise():
+    fields = {"query": {"kind": "text"}, "title": {"kind": "text"}, "others": {"kind": "text", "key": {"each": "all"}}}
+    assert varlen.load_recipe({"fields": fields}).batching.by == ("query", "others")
+    assert varlen.load_recipe({"fields": fields, "batching": {"by": "title"}}).batching.by == ("title",)

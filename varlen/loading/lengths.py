@@ -36,6 +36,14 @@ class Signature(NamedTuple):
     reading: str
 
 
+class Groups(NamedTuple):
+    """For `batching.mix`, each sample's data set, or its value of `field`, as an index into `names`."""
+
+    names: tuple[str, ...]
+    numbers: np.ndarray
+    field: str | None = None
+
+
 class Lengths:
     """Each sample's lengths, and whether it will be rejected.
 
@@ -43,9 +51,10 @@ class Lengths:
     the policy and with special tokens. It is 0 for a rejected sample. `len()` counts the samples.
     """
 
-    # Lengths that varlen 0.1 pickled have neither of these.
+    # Lengths that varlen 0.1 pickled have none of these.
     _tokens: TokenStore | None = None  # what measuring tokenized
     _signature: Signature | None = None
+    _groups: Groups | None = None
 
     def __init__(self, by_field: Mapping[str, np.ndarray], codes: np.ndarray, made_for: str) -> None:
         self._by_field = {name: lengths.astype(np.int32, copy=False) for name, lengths in by_field.items()}
@@ -84,6 +93,11 @@ class Lengths:
             tokens.open()
         lengths = copy.copy(self)
         lengths._tokens = tokens
+        return lengths
+
+    def _with_groups(self, groups: Groups) -> Lengths:
+        lengths = copy.copy(self)
+        lengths._groups = groups
         return lengths
 
     def _signed_by(self, pipeline: Pipeline, passed: bool) -> Lengths:

@@ -22,6 +22,7 @@ from varlen.errors import VarlenError
 from varlen.loading.feeds import BatchSource, PlannedDataset
 from varlen.loading.lengths import as_lengths, count_reasons
 from varlen.loading.measuring import as_read_by, measure_dataset, sized
+from varlen.loading.mixing import check_mixable, with_groups
 from varlen.loading.options import check_options
 from varlen.loading.ranks import Ranks
 from varlen.loading.sampler import BatchSampler
@@ -54,7 +55,8 @@ def build_loader(
 
     Args:
         cfg: a recipe, in any form that `load_recipe` takes.
-        dataset: anything with `len()` and indexing, or an `IterableDataset`.
+        dataset: anything with `len()` and indexing, or an `IterableDataset`. For `batching.mix`,
+            a dict of data sets by name.
         lengths: as for `build_sampler`. Without them the data set is measured now.
         cache: as for `measure`.
         buffer_size: for a stream, how many samples are planned together. By default 8,192 of text,
@@ -73,6 +75,7 @@ def build_loader(
     pipeline = Pipeline(recipe, tokenizer, root, transforms, train)
     check_options(dataloader_options)
     budget_of(recipe.batching)  # a recipe with no batch size fails before anything is read
+    check_mixable(pipeline, dataset)
     ranks = Ranks(rank, world_size)
     if isinstance(dataset, IterableDataset):
         if lengths is not None or cache is not None:
@@ -90,8 +93,8 @@ def build_loader(
         )
     if buffer_size is not None:
         raise VarlenError("buffer_size is for an IterableDataset; this data set is planned as a whole")
+    options = {name: dataloader_options[name] for name in _MEASURING_OPTIONS if name in dataloader_options}
     if lengths is None:
-        options = {name: dataloader_options[name] for name in _MEASURING_OPTIONS if name in dataloader_options}
         lengths = measure_dataset(pipeline, dataset, cache, ranks, **options)
     elif cache is not None:
         raise VarlenError("with lengths given nothing is measured, so the cache would not be used. Pass one of them")
@@ -100,7 +103,7 @@ def build_loader(
         raise VarlenError(
             f"there are {len(lengths)} lengths for {len(dataset)} samples. Leave lengths out to measure the data set"
         )
-    sampler = BatchSampler(pipeline, lengths, ranks)
+    sampler = BatchSampler(pipeline, with_groups(pipeline, dataset, lengths, options), ranks)
     return Loader(PlannedDataset(pipeline, dataset, sampler), ranks, sampler, dataloader_options)
 
 

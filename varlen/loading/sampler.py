@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -59,6 +60,8 @@ class BatchSampler(Sampler[list[int]]):
 
     def __init__(self, pipeline: Pipeline, lengths: Lengths, ranks: Ranks) -> None:
         self._pipeline, self._recipe, self._lengths = pipeline, pipeline.recipe, lengths
+        mix, groups = pipeline.recipe.batching.mix, lengths._groups
+        self._groups = groups if pipeline.train and mix and groups and groups.field == mix.by else None
         self._planner = self._planner_of(LATEST_VERSION)
         self._ranks, self._progress = ranks, Progress()
         self.repeated = self.dropped = 0
@@ -102,12 +105,17 @@ class BatchSampler(Sampler[list[int]]):
     def _planner_of(self, version: int) -> EpochPlanner:
         pipeline, recipe = self._pipeline, self._recipe
         items = planner_inputs(pipeline, self._lengths)
+        if groups := self._groups:
+            numbers = groups.numbers if items.samples is None else groups.numbers[items.samples]
+            items = replace(items, groups=numbers, group_names=groups.names)
         return EpochPlanner(recipe.batching, items, [recipe.seed], train=pipeline.train, version=version)
 
     @cached_property
     def _identity(self) -> Identity:
         by = [self._lengths[name] for name in self._recipe.batching.by]
         data = digests.of_arrays([self._lengths.rejected, *by])
+        if groups := self._groups:
+            data = digests.of_json([data, groups.names, digests.of_arrays([groups.numbers])])
         return Identity(digests.of_epoch(self._pipeline), data)
 
     def _plan(self, start: Position) -> RankEpoch:

@@ -11,7 +11,7 @@ from varlen.recipe.options import option
 
 @dataclass(frozen=True)
 class Mix:
-    """Loading fills in `unit`, and turns the keys of `shares` into text."""
+    """Loading fills in `unit`."""
 
     shares: Mapping[str, float] | Literal["equal"] = option("Each data set's, or each value's, share of an epoch.")
     unit: Literal["tokens", "samples"] | None = option(

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 from varlen.errors import RecipeError, nearest
 from varlen.recipe.batching import Batching, Mix
 from varlen.recipe.field_rules import sequence_field
-from varlen.recipe.options import FrozenMap
-from varlen.recipe.registry import KINDS
 from varlen.recipe.rules import Rules
 from varlen.recipe.schema import Recipe
 
 
-def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:
+def settle(recipe: Recipe, written: dict[str, object]) -> Recipe:
     """Check `batching`, and turn `by` into the names of leading fields."""
     batching, rules = recipe.batching, Rules("batching", written)
-    sequences = [name for name, field in recipe.fields.items() if KINDS[field.kind].sequence]
+    sequences = [name for name, field in recipe.fields.items() if field.traits.sequence]
     names = (batching.by,) if isinstance(batching.by, str) else batching.by
     rules.need(names or rules.value("by") is None, "by", "expected a field's name, or a list of them")
     named = [sequence_field(recipe.fields, name, "batching.by") for name in names or sequences[:1]]
     by = tuple(field.follows or field.name for field in named)
+    if not names and batching.pack is None:  # unless the recipe says otherwise, every alternative counts
+        fields = [recipe.fields[name] for name in sequences if name not in by]
+        by += tuple(field.name for field in fields if field.alternatives and not field.follows)
     rules.need(len(set(by)) == len(by), "by", "it counts one field's lengths twice")
     keys = ["max_tokens", "max_padding", "buckets", "pack", "quadratic"]
     rules.only_if(by, keys, "in a recipe with no sequence field")
@@ -45,14 +45,12 @@ def _settle_mix(mix: Mix, recipe: Recipe, rules: Rules, has_tokens: bool) -> Mix
     )
     rules.need(has_tokens or mix.unit != "tokens", "mix.unit", "the recipe has no sequence field. Say samples")
     if mix.by is not None:
-        singles = [name for name, field in recipe.fields.items() if not KINDS[field.kind].sequence]
+        singles = [name for name, field in recipe.fields.items() if not field.traits.sequence]
         advice = f"expected a label or meta field; the recipe has {singles or 'none'}.{nearest(mix.by, singles)}"
         rules.need(mix.by in singles, "mix.by", advice)
-    shares = mix.shares
-    if not isinstance(shares, str):
-        rules.need(any(shares.values()), "mix.shares", "expected equal, or at least one share above 0")
-        shares = FrozenMap((str(name), share) for name, share in shares.items())
-    return replace(mix, shares=shares, unit=mix.unit or ("tokens" if has_tokens and mix.by is None else "samples"))
+    has_share = isinstance(mix.shares, str) or any(mix.shares.values())
+    rules.need(has_share, "mix.shares", "expected equal, or at least one share above 0")
+    return replace(mix, unit=mix.unit or ("tokens" if has_tokens and mix.by is None else "samples"))
 
 
 def _check_buckets(batching: Batching, rules: Rules) -> None:

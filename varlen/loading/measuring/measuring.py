@@ -6,11 +6,13 @@ import os
 
 from varlen.collate.compiling import Root, Transforms
 from varlen.collate.pipeline import Pipeline
+from varlen.errors import SampleError
 from varlen.io.tables import DataFile
 from varlen.loading.datasets import MapDataset
 from varlen.loading.lengths import Lengths
 from varlen.loading.measuring.caching import measure_with_cache
 from varlen.loading.measuring.measurer import Measurer
+from varlen.loading.mixing import NamedDatasets, Source, by_name, cache_for, in_dataset, with_groups
 from varlen.loading.ranks import Ranks
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
@@ -36,6 +38,7 @@ def measure(
     Args:
         cfg: a recipe, in any form that `load_recipe` takes.
         dataset: anything with `len()` and indexing, a `pyarrow` table or a `pandas` data frame.
+            For `batching.mix`, a dict of them by name.
         cache: an existing folder, which keeps the lengths and the tokens of every text; or a file,
             which keeps the lengths. A cache that is damaged or stale is measured again.
         tokenizer, root, transforms, train: as for `build_collator`.
@@ -45,11 +48,16 @@ def measure(
     dataset, root = as_read_by(recipe, dataset, root)
     pipeline = Pipeline(recipe, tokenizer, root, transforms, train)
     lengths = measure_dataset(pipeline, dataset, cache, num_workers=num_workers)
+    lengths = with_groups(pipeline, dataset, lengths, {"num_workers": num_workers})
     return lengths._signed_by(pipeline, passed=tokenizer is not None)
 
 
 def as_read_by(recipe: Recipe, dataset: MapDataset, root: Root | None) -> tuple[MapDataset, Root | None]:
     """The data set and its root. A `DataFile` takes its columns' types from the recipe, and knows its folder."""
+    if recipe.batching.mix and (named := by_name(dataset)):
+        sources = {name: Source(*as_read_by(recipe, each, root)) for name, each in named.items()}
+        joined = NamedDatasets(sources, recipe)
+        return joined, joined.root
     if isinstance(dataset, DataFile):
         return dataset._for_recipe(recipe), dataset.root if root is None else root
     return dataset, root
@@ -64,5 +72,13 @@ def measure_dataset(
     **options: object,
 ) -> Lengths:
     """`measure`, with a DataLoader's options for the workers. `name` tells apart the data sets of a mix."""
+    if isinstance(dataset, NamedDatasets):
+        parts = []
+        for name, each in dataset.datasets.items():
+            try:
+                parts.append(measure_dataset(pipeline, each, cache_for(name, cache), ranks, name, **options))
+            except SampleError as error:
+                raise in_dataset(error, name) from error.__cause__
+        return Lengths._concatenate(parts)
     measurer = Measurer(pipeline, dataset, ranks or Ranks(None, None), name, options)
     return measurer.measure_all().lengths if cache is None else measure_with_cache(measurer, cache)
