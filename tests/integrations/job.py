@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.integrations.helpers import Echo, arguments, recipe
+from tests.loading.helpers import parquet_stream, tar_stream
 from tests.sampling.helpers import Stream, numbered, small_set
 from varlen.integrations.accelerate import prepare_loader
 from varlen.integrations.lightning import DataModule
@@ -27,10 +28,18 @@ STEPS = len(build_loader(RECIPE, SAMPLES, rank=0, world_size=2))
 RESUME_AT = (2, STEPS + 2, STEPS)
 
 
-def with_accelerate(folder, step=None):
+def data_of(folder, source):
+    """The data set, and the loader's options for it. The shards are of unequal size, and so are the ranks' parts."""
+    if source in ("parquet", "tar"):
+        return (parquet_stream if source == "parquet" else tar_stream)(folder.parent / source), {"sharded": True}
+    return {"list": list, "table": datasets.Dataset.from_list, "stream": Stream}[source](SAMPLES), {}
+
+
+def with_accelerate(folder, step=None, source="list"):
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=STEPS + 1 if step == "summed" else 1)
     plain = Echo()
-    loader = build_loader(RECIPE, SAMPLES)
+    dataset, options = data_of(folder, source)
+    loader = build_loader(RECIPE, dataset, **options)
     model, optimizer, same = accelerator.prepare(plain, torch.optim.SGD(plain.parameters(), lr=0.1), loader)
     loader, synced = prepare_loader(accelerator, same), []
     if isinstance(step, int):
@@ -49,17 +58,17 @@ def with_accelerate(folder, step=None):
     return {**plain.result(), "synced": synced}
 
 
-def with_trainer(folder, step=None, stream=False):
+def with_trainer(folder, step=None, source="table"):
     args = arguments(
         folder,
         num_train_epochs=2,
-        max_steps=2 * STEPS if stream else -1,
+        max_steps=-1 if source == "table" else 2 * STEPS,
         save_steps=1,
         save_strategy="steps" if step is None else "no",
         ddp_backend="gloo",
     )
-    dataset, model = datasets.Dataset.from_list(SAMPLES), Echo()
-    trainer = Trainer(model, args, train_dataset=Stream(SAMPLES) if stream else dataset, recipe=RECIPE)
+    (dataset, options), model = data_of(folder, source), Echo()
+    trainer = Trainer(model, args, train_dataset=dataset, recipe=RECIPE, loader_options=options)
     trainer.train(resume_from_checkpoint=step and str(folder / f"checkpoint-{step}"))
     loss = trainer.evaluate(dataset)["eval_loss"]
     torch.distributed.barrier()
@@ -88,7 +97,8 @@ class Module(lightning.LightningModule):
         return self.model(**batch)["loss"]
 
     def validation_step(self, batch):
-        self.model(**batch)
+        if len(batch["input_ids"]):
+            self.model(**batch)
 
     def predict_step(self, batch):
         return (batch["input_ids"][:, 0] // 1000).tolist()
@@ -97,7 +107,7 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def with_lightning(folder, step=None, bare=False, stream=False):
+def with_lightning(folder, step=None, bare=False, source="list"):
     saving = [
         ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
         ModelCheckpoint(folder, "step=end{epoch}", auto_insert_metric_name=False, save_top_k=-1),
@@ -115,8 +125,10 @@ def with_lightning(folder, step=None, bare=False, stream=False):
         enable_model_summary=False,
     )
     module = Module()
-    dataset = Stream(SAMPLES) if stream else SAMPLES
-    data = build_loader(RECIPE, dataset) if bare else DataModule(RECIPE, dataset, val=dataset, predict=SAMPLES)
+    dataset, options = data_of(folder, source)
+    data = (
+        build_loader(RECIPE, dataset) if bare else DataModule(RECIPE, dataset, val=dataset, predict=SAMPLES, **options)
+    )
     trainer.fit(module, data, ckpt_path=step and folder / f"step={step}.ckpt")
     return {**module.model.result(), "predicted": None if bare else trainer.predict(module, data)}
 
@@ -126,10 +138,13 @@ if __name__ == "__main__":
     for name, run, steps, options in (
         ("accelerate", with_accelerate, (*RESUME_AT, "summed"), {}),
         ("trainer", with_trainer, RESUME_AT, {}),
-        ("trainer on a stream", with_trainer, RESUME_AT, {"stream": True}),
+        ("trainer on a stream", with_trainer, RESUME_AT, {"source": "stream"}),
         ("lightning", with_lightning, (*RESUME_AT, "end0"), {}),
         ("lightning on a bare loader", with_lightning, (*RESUME_AT, "end0"), {"bare": True}),
-        ("lightning on a stream", with_lightning, (*RESUME_AT, "end0"), {"stream": True}),
+        ("lightning on a stream", with_lightning, (*RESUME_AT, "end0"), {"source": "stream"}),
+        ("accelerate on shards", with_accelerate, RESUME_AT, {"source": "tar"}),
+        ("trainer on shards", with_trainer, RESUME_AT, {"source": "parquet"}),
+        ("lightning on shards", with_lightning, (*RESUME_AT, "end0"), {"source": "parquet"}),
     ):
         results[name] = {str(step): run(root / name, step, **options) for step in (None, *steps)}
     results["predictions"] = predictions(root / "predictions")

@@ -6,7 +6,8 @@ import math
 import pytest
 import transformers
 
-from tests.sampling.helpers import flat, torchrun
+from tests.loading.helpers import cut, write_parquet, write_tars
+from tests.sampling.helpers import flat, small_set, torchrun
 
 pytestmark = pytest.mark.xdist_group("frameworks")
 frameworks = pytest.mark.parametrize(
@@ -25,6 +26,9 @@ frameworks = pytest.mark.parametrize(
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frameworks")
+    shards = cut(small_set(75), [30, 9, 20, 16])
+    write_parquet(folder / "parquet", shards)
+    write_tars(folder / "tar", shards)
     run = torchrun("tests.integrations.job", folder)
     assert run.returncode == 0, run.stderr[-6000:]
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
@@ -55,6 +59,25 @@ def test_a_resumed_run_sees_the_same_windows_and_ends_with_the_same_weights(rank
                 continue
             assert rank[name][checkpoint]["seen"] == unbroken["seen"][taken:], checkpoint
             assert rank[name][checkpoint]["weights"] == unbroken["weights"], checkpoint
+
+
+@pytest.mark.parametrize("name", ["accelerate on shards", "trainer on shards", "lightning on shards"])
+def test_a_sharded_stream_is_read_in_parts_and_resumes_to_the_same_weights(ranks, name):
+    steps, (zero, one) = ranks[0]["steps"], (rank[name]["None"]["seen"] for rank in ranks)
+    assert len(zero) == len(one) > steps + 2
+    assert set(samples(zero + one)) == set(range(75))
+    assert not set(samples(zero[:3])) & set(samples(one[:3]))
+    for rank in ranks:
+        unbroken = rank[name]["None"]
+        for checkpoint, resumed in rank[name].items():
+            taken = len(unbroken["seen"]) - len(resumed["seen"])
+            assert checkpoint in ("None", "end0", str(taken))
+            assert (resumed["seen"], resumed["weights"]) == (unbroken["seen"][taken:], unbroken["weights"]), checkpoint
+
+
+def test_a_sharded_stream_is_evaluated_whole(ranks):
+    assert samples(flat(rank["lightning on shards"]["None"]["evaluated"] for rank in ranks)) == sorted(2 * [*range(75)])
+    assert set(samples(flat(rank["trainer on shards"]["None"]["evaluated"] for rank in ranks))) == set(range(75))
 
 
 def test_accelerate_steps_the_optimizer_at_an_epochs_last_batch(ranks):

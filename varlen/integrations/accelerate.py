@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from varlen._util.internals import accelerate_iterating
 from varlen.batch import Batch
 from varlen.errors import VarlenError
-from varlen.integrations._ranks import DataParallel
+from varlen.integrations._ranks import DataParallel, read_state, write_state
 from varlen.loading.loader import Loader
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
 __all__ = ["prepare_loader"]
+
+_SHARDED_LOADERS: WeakKeyDictionary[Accelerator, int] = WeakKeyDictionary()
 
 
 def prepare_loader(accelerator: Accelerator, loader: Loader) -> PreparedLoader:
@@ -31,8 +35,23 @@ def prepare_loader(accelerator: Accelerator, loader: Loader) -> PreparedLoader:
         )
     parallel = DataParallel.of(accelerator)
     loader._ranks.set_defaults(parallel.rank, parallel.world_size)
-    accelerator.register_for_checkpointing(loader)
+    if loader.sharded:
+        _save_for_each_process(accelerator, loader)
+    else:
+        accelerator.register_for_checkpointing(loader)
     return PreparedLoader(accelerator, loader)
+
+
+def _save_for_each_process(accelerator: Accelerator, loader: Loader) -> None:
+    """Of a registered object Accelerate keeps the main process's state, and a sharded stream has one in each."""
+    number = _SHARDED_LOADERS[accelerator] = _SHARDED_LOADERS.get(accelerator, -1) + 1
+    name = f"varlen_stream_{number}_{accelerator.process_index}.json"
+    accelerator.register_save_state_pre_hook(
+        lambda models, weights, folder: write_state(Path(folder, name), loader.state_dict())
+    )
+    accelerator.register_load_state_pre_hook(
+        lambda models, folder: loader.load_state_dict(read_state(Path(folder, name)))
+    )
 
 
 class PreparedLoader:

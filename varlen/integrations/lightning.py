@@ -8,7 +8,9 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
+from torch.utils.data import IterableDataset
 
 from varlen.batch import Batch
 from varlen.errors import VarlenError
@@ -71,6 +73,10 @@ class DataModule(LightningDataModule):
         dataset, options = self._datasets[name], dict(self._options)
         if dataset is None:
             raise VarlenError(f"the DataModule has no {name} data set. Pass one as {name}=")
+        if name != "train" and self._datasets["train"] is not None:
+            # Options are written for the training set, and some fit no other, or only one of its type.
+            unfit = {"cache"} if isinstance(dataset, IterableDataset) else {"sharded", "buffer_size"}
+            options = {key: value for key, value in options.items() if key not in {"lengths", *unfit}}
         ranks = self.trainer and self.trainer.distributed_sampler_kwargs
         if ranks and not options.keys() & {"rank", "world_size"}:
             options.update(rank=ranks["rank"], world_size=ranks["num_replicas"])
@@ -111,10 +117,19 @@ class _TrainingStream:
             self._before_latest = self._loader.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._before_latest if self._is_read_ahead() else self._loader.state_dict()
+        state = self._before_latest if self._is_read_ahead() else self._loader.state_dict()
+        if not self._loader.sharded:
+            return state
+        # Every process takes part in a checkpoint, but only the first one's is written.
+        states = [state] * self._trainer.world_size
+        if len(states) > 1:
+            dist.all_gather_object(states, state)
+        return {"processes": states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loader.load_state_dict(state)
+        # With another number of processes, the loader says whether it can go on from this position.
+        states = state.get("processes", [state])
+        self._loader.load_state_dict(states[self._trainer.global_rank % len(states)])
 
     def _is_read_ahead(self) -> bool:
         """Lightning fetches one batch ahead to notice the end, unless it knows a length or the module fetches."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -169,8 +168,12 @@ class RecipeMixin(TrlPreparation, _Trainer):
     def _evaluation_batches(self, recipe: Recipe, dataset: object, **more: object) -> evaluation.EvaluationBatches:
         options: dict[str, Any] = {**arguments.worker_options(self.args), "persistent_workers": False}
         options |= self._options(_READING | _WORKERS) | more
-        build = partial(build_loader, self._fitted(recipe), dataset, train=False, **options)
-        return evaluation.EvaluationBatches(self.accelerator, build, recipe, self._data_parallel())
+        if isinstance(dataset, IterableDataset):
+            options |= self._options({"sharded", "buffer_size"})
+        parallel = self._data_parallel()
+        options |= {"rank": parallel.rank, "world_size": parallel.world_size}
+        loader = build_loader(self._fitted(recipe), dataset, train=False, **options)
+        return evaluation.EvaluationBatches(self.accelerator, loader, recipe, parallel)
 
     def _collate(self, samples: list[object]) -> Batch:
         """Stands in for the collator while the trainer is built."""

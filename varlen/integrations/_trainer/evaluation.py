@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
-from accelerate.utils import gather, recursively_apply
+from accelerate.utils import gather, gather_object, recursively_apply
 
 from varlen.batch import Batch
 from varlen.errors import RecipeError, VarlenError
@@ -26,8 +25,10 @@ _Nested = TypeVar("_Nested")
 
 def rows_per_sample(recipe: Recipe) -> int | None:
     """How many rows the first field with alternatives gives each sample; None where that varies."""
-    each = next((field.alternatives for field in recipe.fields.values() if getattr(field, "alternatives", None)), None)
-    return 1 if each is None else None if each.counted else len(each.each)
+    each = next((field.alternatives for field in recipe.fields.values() if field.alternatives), None)
+    if each is None:
+        return 1
+    return len(each.each) if isinstance(each.each, tuple) else None
 
 
 def for_evaluation(recipe: Recipe, batch_size: int, with_predictions: bool) -> Recipe:
@@ -46,7 +47,7 @@ def for_evaluation(recipe: Recipe, batch_size: int, with_predictions: bool) -> R
 def refuse_split(recipe: Recipe, targets_suffice: bool) -> None:
     """The Trainer returns a row for each piece of a split sample, and nothing that says whose it is."""
     for name, field in recipe.fields.items():
-        if field.length.policy == "split" and not (targets_suffice and getattr(field, "targets", None)):
+        if field.length.splits and not (targets_suffice and field.targets):
             raise RecipeError(
                 f"fields.{name}.length.policy: split gives a long sample several rows, and the Trainer's predictions "
                 "would not say which. Run the model over build_loader(..., train=False) and join the rows with "
@@ -77,11 +78,8 @@ class EvaluationBatches(PreparedLoader):
     again, and `gather` leaves its results out.
     """
 
-    def __init__(
-        self, accelerator: Accelerator, build: Callable[..., Loader], recipe: Recipe, parallel: DataParallel
-    ) -> None:
-        super().__init__(accelerator, build(rank=parallel.rank, world_size=parallel.world_size))
-        self._build_unsharded = partial(build, rank=0, world_size=1)
+    def __init__(self, accelerator: Accelerator, loader: Loader, recipe: Recipe, parallel: DataParallel) -> None:
+        super().__init__(accelerator, loader)
         self._rows_per_sample = rows_per_sample(recipe) or 1
         self._reports = accelerator.process_index % parallel.group_size == 0
         self._counted = 0  # the samples of the current batch whose results are gathered
@@ -89,21 +87,17 @@ class EvaluationBatches(PreparedLoader):
 
     def _batches(self) -> Iterator[Batch]:
         self._loader.reset_stats()
-        latest = None
+        filler = None
         for batch in self._loader:
+            filler = filler or _with_samples(batch)
             self._counted = batch.size if self._reports else 0
-            if batch.size:
-                latest = batch
-            elif latest is None:
-                latest = next(iter(self._build_unsharded()), None)
-            if latest is None or not latest.size:
-                break
-            yield latest.copy()
-        stats = self._loader.stats()
-        if stats.rejected and (latest is None or not latest.size):
-            raise VarlenError(f"the recipe rejects every sample to evaluate: {stats.reasons}. `varlen check` says why")
-        if stats.rejected:
-            warnings.warn(f"the evaluation leaves out samples that the recipe rejects: {stats.reasons}", stacklevel=2)
+            if filler:
+                yield (batch if batch.size else filler).copy()
+        reasons = self._loader.stats().reasons
+        if not filler and (found := [each for each in gather_object([reasons]) if each]):
+            raise VarlenError(f"the recipe rejects every sample to evaluate: {found[0]}. `varlen check` says why")
+        if reasons:
+            warnings.warn(f"the evaluation leaves out samples that the recipe rejects: {reasons}", stacklevel=2)
 
     def expect_loss(self) -> None:
         """Say that the next tensor to gather is the batch's loss, which the Trainer repeats for a full batch."""
@@ -125,3 +119,10 @@ class EvaluationBatches(PreparedLoader):
             # A batch holds alternatives key by key. Sample by sample, the order does not depend on the batches.
             return tensor.unflatten(0, (self._rows_per_sample, self._counted)).transpose(0, 1).flatten(0, 1)
         return tensor
+
+
+def _with_samples(batch: Batch) -> Batch | None:
+    """This process's batch, or else another's, if any has samples. All processes call this together."""
+    if all(gather_object([batch.size])):
+        return batch
+    return next((Batch(each) for each in gather_object([dict(batch) if batch.size else None]) if each), None)
