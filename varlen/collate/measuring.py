@@ -42,7 +42,11 @@ class Measured(NamedTuple):
 
 def measure_samples(pipeline: Pipeline, samples: Sequence[object], indices: Sequence[int]) -> Measured:
     """Read and plan, and no more. Files are read only as far as their length needs."""
-    work = pipeline.read(samples, indices, 0)
+    return measure_work(pipeline, pipeline.read(samples, indices, 0))
+
+
+def measure_work(pipeline: Pipeline, work: Work) -> Measured:
+    """`measure_samples`, for samples that are read already."""
     pipeline.plan(work, read_energy=False)
     pipeline.raise_errors(work.lost)
     if pipeline.recipe.on_error == "reject":

@@ -6,7 +6,6 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from types import NoneType
-from typing import Any
 
 import numpy as np
 
@@ -83,7 +82,16 @@ class Pipeline:
             measured: by field, the steps that each sample was measured at, over all its pieces or alternatives.
             report: gets every rejection and error, and then nothing is raised or warned of.
         """
-        work = self.read(samples, indices, epoch)
+        return self.finish(self.read(samples, indices, epoch), pieces, measured, report)
+
+    def finish(
+        self,
+        work: Work,
+        pieces: Pieces | None = None,
+        measured: Mapping[str, Sequence[int]] | None = None,
+        report: list[SampleError] | None = None,
+    ) -> Batch:
+        """The stages of `collate` that come after `read`."""
         self.plan(work, read_energy=True)
         if measured:
             check_measured_lengths(self.group_of, work, measured)
@@ -130,11 +138,6 @@ class Pipeline:
             plans = {each.name: rows.plan for members, rows in groups for each in members if rows.plan}
             for name, rule in self._rules:
                 work.lose(name, rule.faults(columns, plans))
-
-    def measure(self, samples: Sequence[object], indices: Sequence[int]) -> Any:
-        from varlen.collate.measuring import measure_samples
-
-        return measure_samples(self, samples, indices)
 
     def raise_errors(self, lost: Faults) -> None:
         """Under `on_error: raise`, raise the first fault that is no rejection."""

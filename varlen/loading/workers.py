@@ -17,12 +17,10 @@ from varlen.loading.failures import WorkerFailure
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-# Samples that are read at a time, by the heaviest kind in the recipe. Any other kind counts as audio.
-_CHUNKS = {"image": 8, "audio": 64, "text": 512, "sequence_label": 512, "label": 512, "meta": 512}
-
 
 def chunk_size(pipeline: Pipeline) -> int:
-    return min(_CHUNKS.get(field.kind, _CHUNKS["audio"]) for field in pipeline.recipe.fields.values())
+    """How many samples are read at a time, which the recipe's heaviest kind decides."""
+    return min(each.kind.samples_per_read for each in pipeline.fields.values())
 
 
 class Job(ABC, Generic[Task, Result]):

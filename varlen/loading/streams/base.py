@@ -20,12 +20,11 @@ from varlen.loading.feeds import Run
 from varlen.loading.ranks import Rank, Ranks, topic_of
 from varlen.loading.streams.buffers import Buffer
 from varlen.loading.streams.cursor import StreamOwner
-from varlen.loading.workers import Job, Result, Task, chunk_size
+from varlen.loading.workers import Job, Result, Task
 from varlen.sampling.progress import Position, Progress, WorldSizeHistory, whole_number
 from varlen.sampling.rank_epoch import StepRecord
 from varlen.sampling.state import LATEST_VERSION, Identity, read_state, write_state
 
-CHUNKS_IN_A_BUFFER = 16
 Step = TypeVar("Step")
 
 
@@ -151,7 +150,7 @@ class StreamSource(ABC):
     def _new_pass(self, start: Position) -> Iterator[tuple[PassSpec, Channel | None]]:
         """If the pass fails on this rank, the others are told, so that none waits for it."""
         self._begun += 1
-        size = self._buffer_size or CHUNKS_IN_A_BUFFER * chunk_size(self._pipeline)
+        size = self._buffer_size or min(each.kind.stream_buffer for each in self._pipeline.fields.values())
         follows_budget = self._buffer_size is None and self._version > 1
         spec = PassSpec(self._begun, start, self._ranks.current(), size, follows_budget, self._version)
         channel = self._ranks.channel(topic_of(self._pipeline, self.kind))

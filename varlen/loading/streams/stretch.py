@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from varlen.batch import Batch
+from varlen.collate.measuring import measure_samples
 from varlen.collate.pipeline import Pipeline
 from varlen.loading import digests
 from varlen.loading.feeds import collate
@@ -38,7 +39,7 @@ class Stretch:
     @classmethod
     def measure(cls, pipeline: Pipeline, samples: Any, start: int, reader: int, readers: int) -> Stretch:
         indices = np.arange(start, start + len(samples)) * readers + reader
-        lengths = joined(pipeline, [pipeline.measure(samples, indices.tolist())])
+        lengths = joined(pipeline, [measure_samples(pipeline, samples, indices.tolist())])
         kept = [None if rejected else sample for sample, rejected in zip(samples, lengths.rejected.tolist())]
         return cls(pipeline, start, kept, indices, lengths)
 
