@@ -41,7 +41,7 @@ def for_evaluation(recipe: Recipe, batch_size: int, with_predictions: bool) -> R
         except RecipeError as error:
             if with_predictions:
                 raise RecipeError(f"predictions need a row for each sample, but without packing: {error}") from None
-    return load_recipe(recipe, [*quiet, "batching.evaluate=in_order"])
+    return load_recipe(recipe, [*quiet, "batching.evaluate=in_order", "batching.mix=null"])
 
 
 def refuse_split(recipe: Recipe, targets_suffice: bool) -> None:
