@@ -6,34 +6,42 @@ The names here, in `varlen.testing` and in `varlen.integrations` are public. Eve
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from varlen.attention import block_mask
-from varlen.batch import Batch
-from varlen.collator import Collator, build_collator
-from varlen.errors import RecipeError, SampleError, VarlenError
-from varlen.io.tables import DataFile
-from varlen.kinds import Kind, register_kind
-from varlen.policies import Cut, register_policy
-from varlen.recipe.loading import load_recipe
-from varlen.recipe.schema import Recipe
-
 if TYPE_CHECKING:
+    from varlen.attention import block_mask
+    from varlen.batch import Batch
+    from varlen.collator import Collator, build_collator
+    from varlen.errors import RecipeError, SampleError, VarlenError
     from varlen.inspection.check.checking import check
     from varlen.inspection.show.showing import show
-    from varlen.inspection.suggest.suggesting import suggest
+    from varlen.inspection.suggest.suggesting import Suggestion, suggest
     from varlen.io.corpus import TokenWindows, split_tail
     from varlen.io.download import load_text
+    from varlen.io.tables import DataFile
+    from varlen.kinds import Kind, register_kind
     from varlen.loading import BatchSampler, Lengths, Loader, build_loader, build_sampler, measure
+    from varlen.policies import Cut, register_policy
     from varlen.recipe.json_schema import recipe_schema
+    from varlen.recipe.loading import load_recipe
+    from varlen.recipe.schema import Recipe
 
-# What a collator does not need is imported when it is first used, which keeps `import varlen` quick.
+# Each name is imported when it is first used, so that `varlen --help` does not wait for torch.
 _LATER = {
+    "attention": ("block_mask",),
+    "batch": ("Batch",),
+    "collator": ("Collator", "build_collator"),
+    "errors": ("RecipeError", "SampleError", "VarlenError"),
     "inspection.check.checking": ("check",),
     "inspection.show.showing": ("show",),
-    "inspection.suggest.suggesting": ("suggest",),
+    "inspection.suggest.suggesting": ("Suggestion", "suggest"),
     "io.corpus": ("TokenWindows", "split_tail"),
     "io.download": ("load_text",),
+    "io.tables": ("DataFile",),
+    "kinds": ("Kind", "register_kind"),
     "loading": ("BatchSampler", "Lengths", "Loader", "build_loader", "build_sampler", "measure"),
+    "policies": ("Cut", "register_policy"),
     "recipe.json_schema": ("recipe_schema",),
+    "recipe.loading": ("load_recipe",),
+    "recipe.schema": ("Recipe",),
 }
 
 __version__ = "0.1.0"
@@ -49,6 +57,7 @@ __all__ = [
     "Recipe",
     "RecipeError",
     "SampleError",
+    "Suggestion",
     "TokenWindows",
     "VarlenError",
     "block_mask",
@@ -73,7 +82,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     for module, names in _LATER.items():
         if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -38,3 +38,22 @@ def test_a_missing_package_names_its_extra(monkeypatch, module, field, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(varlen.VarlenError, match=rf"varlen\[{extra}\]"):
         one(field["kind"], **field)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "needed"),
+    [("--help", ""), ("recipes", ""), ("schema", "torch"), ("suggest d.csv", "torch rich")],
+)
+def test_a_command_imports_only_what_it_needs(tmp_path, arguments, needed):
+    (tmp_path / "d.csv").write_text("text,label\ngood film,1\nbad film,0\n")
+    program = f"""
+import sys
+{"import torch" * ("torch" in needed)}
+before = set(sys.modules)
+from varlen.cli import main
+assert main(sys.argv[1:]) == 0
+print(*{{name.partition(".")[0] for name in set(sys.modules) - before}}, file=sys.stderr)
+"""
+    command = [sys.executable, "-c", program, *arguments.replace("d.csv", str(tmp_path / "d.csv")).split()]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stderr.split()
+    assert set(loaded) & {"torch", *EXTRAS.split()} <= set(needed.split())

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from varlen.recipe.options import Option, alternatives, options
 from varlen.recipe.parsing import LISTS, MAPPINGS, field_options
-from varlen.recipe.registry import KINDS, POLICIES
+from varlen.recipe.registry import KINDS, POLICIES, load_built_ins
 from varlen.recipe.schema import Field, Length, Recipe
 
 Schema = dict[str, object]
@@ -21,6 +21,7 @@ _REFERENCE: Schema = {"type": "string", "pattern": r"\$\{.+\}"}
 
 def recipe_schema() -> dict[str, Any]:
     """A JSON Schema of recipes, with the kinds and policies that are registered by now."""
+    load_built_ins()
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "varlen recipe", **_object(Recipe)}
 
 

@@ -13,6 +13,7 @@ from varlen.errors import RecipeError, brief
 from varlen.recipe import batching_rules, field_rules, outputs, yaml_text
 from varlen.recipe.parsing import parse
 from varlen.recipe.references import resolve
+from varlen.recipe.registry import load_built_ins
 from varlen.recipe.schema import VERSION, Recipe
 from varlen.recipe.shipped import shipped_text
 
@@ -58,6 +59,7 @@ def _locate_tokenizers(data: dict[str, Any], folder: Path) -> None:
 
 
 def _build(data: dict[str, Any]) -> Recipe:
+    load_built_ins()
     version = data.get("version")
     if type(version) is int and version > VERSION:
         raise RecipeError(f"version: found {brief(version)}; this varlen reads version {VERSION}. Upgrade it")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -61,6 +62,12 @@ class PolicyTraits(Protocol):
 KINDS: dict[str, KindClass] = {}
 POLICIES: dict[str, PolicyTraits] = {}
 _OWNERS: dict[tuple[int, str], str] = {}
+
+
+def load_built_ins() -> None:
+    """Register the built-in kinds and policies. They stand on this package, so it cannot import them at its top."""
+    for package in "varlen.kinds", "varlen.policies":
+        importlib.import_module(package)
 
 
 def register(table: dict[str, _Entry], name: str, entry: _Entry, definition: object) -> None:
