@@ -9,6 +9,7 @@ from varlen.collate.compiling import Augments, Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.collate.stats import Stats
 from varlen.errors import VarlenError
+from varlen.io.in_memory import all_rows, is_table
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
 
@@ -21,6 +22,8 @@ class Collator:
 
     def __call__(self, samples: Iterable[object]) -> Batch:
         if type(samples) is not list:
+            if is_table(samples):
+                return self._pipeline.collate(all_rows(samples))
             if isinstance(samples, Mapping | str | bytes) or not isinstance(samples, Iterable):
                 raise VarlenError(
                     f"a collator takes a list of samples, and got a {type(samples).__name__}. "

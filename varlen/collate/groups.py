@@ -9,7 +9,7 @@ from varlen._util.draws import Draws, RowKeys
 from varlen.collate.field import FieldWriter
 from varlen.collate.gather import check_follower
 from varlen.kinds import Kind
-from varlen.kinds.reader import FieldReader
+from varlen.kinds.reader import ColumnMemo, FieldReader
 from varlen.layout.columns import Column
 from varlen.layout.place import Placer
 from varlen.layout.plan import Plan
@@ -50,11 +50,11 @@ class FieldGroup:
         # With a list of keys under `each`, all the rows of one key come before those of the next.
         self.rows_by_key = bool(field.alternatives and not field.alternatives.counted)
 
-    def read(self, samples: Sequence[object], form: type | None) -> GroupRows:
-        leader = self.leader.reader.read(samples, form)
+    def read(self, samples: Sequence[object], form: type | None, memo: ColumnMemo | None) -> GroupRows:
+        leader = self.leader.reader.read(samples, form, None, memo)
         columns = [leader]
         for follower in self.followers:
-            columns.append(follower.reader.read(samples, form, leader))
+            columns.append(follower.reader.read(samples, form, leader, memo))
             check_follower(columns[-1], leader, self.name)
         return GroupRows(columns, owners=None if leader.counts is None else _owners(leader.counts))
 

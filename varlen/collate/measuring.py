@@ -14,6 +14,7 @@ from varlen.collate.pieces import piece_counts, sample_lengths
 from varlen.collate.pipeline import Pipeline
 from varlen.collate.work import Work
 from varlen.errors import REASONS, Rejection, SampleError, VarlenError
+from varlen.kinds.reader import ColumnMemo
 from varlen.layout.columns import Column
 from varlen.layout.marks import Marks
 
@@ -40,9 +41,11 @@ class Measured(NamedTuple):
     piece_lengths: np.ndarray | None = None
 
 
-def measure_samples(pipeline: Pipeline, samples: Sequence[object], indices: Sequence[int]) -> Measured:
+def measure_samples(
+    pipeline: Pipeline, samples: Sequence[object], indices: Sequence[int], memo: ColumnMemo | None = None
+) -> Measured:
     """Read and plan, and no more. Files are read only as far as their length needs."""
-    return measure_work(pipeline, pipeline.read(samples, indices, 0))
+    return measure_work(pipeline, pipeline.read(samples, indices, 0, memo))
 
 
 def measure_work(pipeline: Pipeline, work: Work) -> Measured:

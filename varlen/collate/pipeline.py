@@ -20,6 +20,7 @@ from varlen.collate.stats import Counters, FieldCounts
 from varlen.collate.work import Work
 from varlen.errors import Rejection, SampleError
 from varlen.kinds.lookup import common_type
+from varlen.kinds.reader import ColumnMemo
 from varlen.layout.columns import Faults
 from varlen.layout.contents import Contents, FieldLayout
 from varlen.layout.plan import Pieces
@@ -73,6 +74,7 @@ class Pipeline:
         pieces: Pieces | None = None,
         measured: Mapping[str, Sequence[int]] | None = None,
         report: list[SampleError] | None = None,
+        memo: ColumnMemo | None = None,
     ) -> Batch:
         """Make a batch.
 
@@ -81,8 +83,9 @@ class Pipeline:
             pieces: where a field splits, the pieces to give; by default all of every sample.
             measured: by field, the steps that each sample was measured at, over all its pieces or alternatives.
             report: gets every rejection and error, and then nothing is raised or warned of.
+            memo: serves the texts that were tokenized before.
         """
-        return self.finish(self.read(samples, indices, epoch), pieces, measured, report)
+        return self.finish(self.read(samples, indices, epoch, memo), pieces, measured, report)
 
     def finish(
         self,
@@ -108,7 +111,9 @@ class Pipeline:
             self._on_empty(work.lost)
         return batch
 
-    def read(self, samples: Sequence[object], indices: Sequence[int] | None, epoch: int) -> Work:
+    def read(
+        self, samples: Sequence[object], indices: Sequence[int] | None, epoch: int, memo: ColumnMemo | None = None
+    ) -> Work:
         """The read stage: every field's column."""
         work = Work(len(samples), indices, Draws(self.recipe.seed, epoch, indices))
         form = common_type(samples)
@@ -118,7 +123,7 @@ class Pipeline:
             samples = [samples[position] for position in work.kept]
             form = common_type(samples)
         for group in self.groups:
-            work.groups[group.name] = group.read(samples, form)
+            work.groups[group.name] = group.read(samples, form, memo)
         return work
 
     def plan(self, work: Work, read_energy: bool) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from varlen.errors import SampleError, brief, nearest
+from varlen.io.arrow import Numbers, RowBatch
 from varlen.io.tables.rows import Row
 from varlen.recipe.keys import Key
 
@@ -29,12 +30,24 @@ MISSING = Missing()
 
 
 def common_type(samples: Sequence[object]) -> type | None:
+    """The type that all samples have. Rows of an Arrow table are never built, and have the type of their batch."""
+    if type(samples) is RowBatch:
+        return RowBatch
     types = set(map(type, samples))
     return types.pop() if len(types) == 1 else None
 
 
-def pick(samples: Sequence[Any], form: type | None, key: Key, slot: int | None, bare: bool) -> Sequence[Any]:
-    """`find` for each sample, in one go where all are plain dicts, tuples or bare values. `form` is their type."""
+def pick(
+    samples: Sequence[Any], form: type | None, key: Key, slot: int | None, bare: bool, numbers: Numbers = Numbers.STORED
+) -> Sequence[Any]:
+    """`find` for each sample, in one go where all are plain dicts, tuples or bare values. `form` is their type.
+
+    From an Arrow table, lists of numbers come as `numbers` says.
+    """
+    if type(samples) is RowBatch:
+        if (values := samples.column(key, numbers)) is not None:
+            return values
+        samples = samples.holding(key)
     try:
         if form is dict or form is Row:
             return list(map(itemgetter(key), samples))

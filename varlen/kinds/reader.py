@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain, repeat
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from varlen._util.arrays import as_array
 from varlen.errors import SampleError, brief
+from varlen.io.arrow import Numbers, RowBatch
 from varlen.kinds.base import Kind
 from varlen.kinds.lookup import Missing, lacks, pick
 from varlen.layout.columns import Column, Faults, try_each
@@ -19,6 +21,7 @@ from varlen.layout.marks import UNMARKED, Marks
 from varlen.recipe.keys import Each, Input, Key
 from varlen.recipe.schema import Field
 
+_T = TypeVar("_T")
 _NOTHING = frozenset({type(None), Missing})
 _USUAL = frozenset({list, np.ndarray, str, int})
 
@@ -26,6 +29,15 @@ _USUAL = frozenset({list, np.ndarray, str, int})
 def slots_of(field: Field) -> int:
     """How many items of a tuple the field takes."""
     return sum(len(each.keys) for each in field.inputs if each.positional) + (field.length.protect is not None)
+
+
+class ColumnMemo(Protocol):
+    """Stands between some fields and their kinds, to keep what they read or to serve what was kept."""
+
+    fields: frozenset[str]
+
+    def read_column(self, kind: Kind, values: Sequence[object], types: set[type]) -> Column:
+        """What `kind.read_column(values, types)` gives."""
 
 
 class FieldReader:
@@ -41,19 +53,26 @@ class FieldReader:
         self._slots = [start if each.positional else None for start, each in zip(starts, self.inputs)]
         self._bare = bare
         self._has_read = type(kind).read is not Kind.read
+        self._numbers = Numbers.WIDE_INTEGERS if kind.audible else Numbers.STORED  # narrow integers would be PCM
+        if self._has_read or not field.dtype:
+            self._numbers = Numbers.PYTHON
+        elif kind._transform:
+            self._numbers = Numbers.WIDENED
         self._alternatives = next((at for at, each in enumerate(self.inputs) if isinstance(each.key, Each)), None)
         # None is a value like any other where values are not made into arrays.
         self._gaps = _NOTHING if field.dtype or field.optional else {Missing}
         # pandas writes NaN for a missing cell of any type. Only a label of floats can mean it.
         self._nan_is_gap = bool(field.dtype) and (kind.sequence or "float" not in str(field.dtype))
 
-    def read(self, samples: Sequence[Any], form: type | None, leader: Column | None = None) -> Column:
+    def read(
+        self, samples: Sequence[Any], form: type | None, leader: Column | None = None, memo: ColumnMemo | None = None
+    ) -> Column:
         """`form` is the samples' type, if they all have one. A follower may be absent wherever its `leader` is."""
         if self._alternatives is None:
             picked = [self.given(samples, form, at) for at in range(len(self.inputs))]
-            column = self._read_picked(samples, picked, leader)
+            column = self._read_picked(samples, picked, leader, memo)
         else:
-            column = self._read_alternatives(samples, form, self._alternatives, leader)
+            column = self._read_alternatives(samples, form, self._alternatives, leader, memo)
         if self._field.length.protect is not None:
             self._protect(column, samples, form, self._field.length.protect)
         return column
@@ -62,33 +81,40 @@ class FieldReader:
         """Each sample's value for one of the field's inputs, as it is; of an `each` with keys, for one of those."""
         slot = self._slots[which]
         if slot is None:
-            return pick(samples, form, self.inputs[which].keys[key], None, False)
-        return pick(samples, form, self.inputs[which].keys[key], slot + key, self._bare)
+            return pick(samples, form, self.inputs[which].keys[key], None, False, self._numbers)
+        return pick(samples, form, self.inputs[which].keys[key], slot + key, self._bare, self._numbers)
 
-    def _read_picked(self, samples: Sequence[Any], picked: list[Sequence[Any]], leader: Column | None) -> Column:
+    def _read_picked(
+        self, samples: Sequence[Any], picked: list[Sequence[Any]], leader: Column | None, memo: ColumnMemo | None
+    ) -> Column:
         """The column of `picked`, which has a list of values for each input."""
         types = set(map(type, picked[0] if len(picked) == 1 else chain.from_iterable(picked)))
         if self._nan_is_gap and not types <= _USUAL and any(map(_may_be_nan, types)):
             picked = [[None if _is_nan(value) else value for value in values] for values in picked]
             types = set(map(type, chain.from_iterable(picked)))
         if not types.isdisjoint(self._gaps):
-            return self._read_with_gaps(samples, picked, leader.absent if leader else frozenset())
-        return (
-            self._read_values(picked[0], types) if len(picked) == 1 else self._read_values(list(zip(*picked)), {tuple})
-        )
+            return self._read_with_gaps(samples, picked, leader.absent if leader else frozenset(), memo)
+        if len(picked) == 1:
+            return self._read_values(picked[0], types, memo)
+        return self._read_values(list(zip(*picked)), {tuple}, memo)
 
-    def _read_values(self, values: Sequence[Any], types: set[type]) -> Column:
+    def _read_values(self, values: Sequence[Any], types: set[type], memo: ColumnMemo | None) -> Column:
         """The one way from values to their kind."""
+        read_column = self.kind.read_column
+        if memo is not None and self._field.name in memo.fields:
+            read_column = partial(memo.read_column, self.kind)
         if not self._has_read:
-            return self.kind.read_column(values, types)
+            return read_column(values, types)
         faults: Faults = {}
         read = try_each(self.kind.read, values, faults, None)
         sound = [at for at in range(len(read)) if at not in faults]
         read = [read[at] for at in sound]
-        column = self.kind.read_column(read, set(map(type, read)))
+        column = read_column(read, set(map(type, read)))
         return column.spread(sound, len(values), faults) if faults else column
 
-    def _read_with_gaps(self, samples: Sequence[Any], picked: list[Sequence[Any]], excused: frozenset[int]) -> Column:
+    def _read_with_gaps(
+        self, samples: Sequence[Any], picked: list[Sequence[Any]], excused: frozenset[int], memo: ColumnMemo | None
+    ) -> Column:
         present, absent, values = [], [], []
         faults: Faults = {}
         needed = sum(not each.optional for each in self.inputs)
@@ -105,10 +131,10 @@ class FieldReader:
                 absent.append(at)
             else:
                 faults[at] = _lacks(samples[at], *required[0])
-        return self._read_values(values, set(map(type, values))).spread(present, len(samples), faults, absent)
+        return self._read_values(values, set(map(type, values)), memo).spread(present, len(samples), faults, absent)
 
     def _read_alternatives(
-        self, samples: Sequence[Any], form: type | None, which: int, leader: Column | None
+        self, samples: Sequence[Any], form: type | None, which: int, leader: Column | None, memo: ColumnMemo | None
     ) -> Column:
         """A value for each alternative, sample after sample. The field's other inputs are repeated for each."""
         wanted = self.inputs[which]
@@ -116,20 +142,21 @@ class FieldReader:
         if isinstance(wanted.key, Each) and wanted.key.counted:
             lists = [self._listed(value, wanted) for value in by_key[0]]
         else:
-            lists = [self._all_or_none(sample, wanted, values) for sample, *values in zip(samples, *by_key)]
+            lists = [self._all_or_none(samples, at, wanted, list(values)) for at, values in enumerate(zip(*by_key))]
         counts = list(map(len, lists))
         if leader and leader.counts:
             lists = list(map(self._matched, lists, leader.counts))
             counts = leader.counts
 
-        def repeated(values: Sequence[object]) -> list[object]:
+        def repeated(values: Sequence[_T]) -> list[_T]:
             return list(chain.from_iterable(map(repeat, values, counts)))
 
         picked: list[Sequence[Any]] = [
             list(chain.from_iterable(lists)) if at == which else repeated(self.given(samples, form, at))
             for at in range(len(self.inputs))
         ]
-        column = self._read_picked(repeated(samples), picked, leader)
+        owners = samples.select(repeated(range(len(samples)))) if type(samples) is RowBatch else repeated(samples)
+        column = self._read_picked(owners, picked, leader, memo)
         return Column(column.values, column.lengths, column.marks, column.faults, column.absent, counts)
 
     def _listed(self, value: Any, wanted: Input) -> list[object]:
@@ -145,14 +172,14 @@ class FieldReader:
             return [Missing(SampleError(f"{cause}, or say optional: true for a count of 0", "wrong_shape"))]
         return list(value)
 
-    def _all_or_none(self, sample: object, wanted: Input, values: list[object]) -> list[object]:
+    def _all_or_none(self, samples: Sequence[object], at: int, wanted: Input, values: list[object]) -> list[object]:
         """The values of a list of keys. A sample that has only some of them is at fault."""
         gaps = [type(value) in _NOTHING or _is_nan(value) for value in values]
         if not any(gaps) or (all(gaps) and self._field.optional):
             return values
         first = gaps.index(True)
         value = values[first] if isinstance(values[first], Missing) else None
-        return [Missing(lacks(sample, wanted.keys[first], value, "since each names it"))] * len(values)
+        return [Missing(lacks(samples[at], wanted.keys[first], value, "since each names it"))] * len(values)
 
     def _matched(self, values: list[object], count: int) -> list[object]:
         """A follower's alternatives, one for each of its leader's `count`."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import tee
 from typing import Any, Protocol
 
 from varlen.batch import Batch
 from varlen.collate.pipeline import Pipeline
+from varlen.kinds.reader import ColumnMemo
 from varlen.loading.datasets import MapDataset, SampleReader
 from varlen.loading.lengths import promised
 from varlen.loading.sampler import BatchSampler
@@ -33,17 +34,24 @@ class BatchSource(Protocol):
         """The pass from `start`. A plan that gives no batch at all still gives a record."""
 
 
-def collate(pipeline: Pipeline, samples: list[Any], indices: list[int], epoch: int, measured: Any) -> Batch:
+def collate(
+    pipeline: Pipeline,
+    samples: Sequence[object],
+    indices: list[int],
+    epoch: int,
+    measured: Mapping[str, list[int]],
+    memo: ColumnMemo | None = None,
+) -> Batch:
     # A step with no sample only keeps an evaluating rank in time with the others: no cause for a warning.
     report: list[Any] | None = None if indices else []
-    return pipeline.collate(samples, indices=indices, epoch=epoch, measured=measured, report=report)
+    return pipeline.collate(samples, indices=indices, epoch=epoch, measured=measured, report=report, memo=memo)
 
 
 class PlannedDataset:
     """A map-style data set. The plan stays in this process; a worker gets one batch's indices and lengths."""
 
     def __init__(self, pipeline: Pipeline, dataset: Any, sampler: BatchSampler) -> None:
-        self.job: Job[Any, Any] = _Collating(pipeline, dataset)
+        self.job: Job[Any, Any] = _Collating(pipeline, dataset, sampler._lengths._tokens)
         self.progress, self._sampler = sampler._progress, sampler
 
     def state_dict(self) -> dict[str, Any]:
@@ -64,10 +72,10 @@ class PlannedDataset:
 
 
 class _Collating(Job):
-    def __init__(self, pipeline: Pipeline, dataset: MapDataset) -> None:
+    def __init__(self, pipeline: Pipeline, dataset: MapDataset, memo: ColumnMemo | None) -> None:
         super().__init__(pipeline, dataset)
-        self._reader = SampleReader(dataset)
+        self._reader, self._memo = SampleReader(dataset), memo
 
     def run(self, task: tuple[list[int], int, dict[str, list[int]]]) -> Batch:
         indices, epoch, measured = task
-        return collate(self.pipeline, list(self._reader.fetch(indices)), indices, epoch, measured)
+        return collate(self.pipeline, self._reader.fetch(indices), indices, epoch, measured, self._memo)

@@ -75,15 +75,13 @@ class ListChunk:
         self.offsets = offsets.data
         # Arrow packs booleans into bits, so they have no view, and a copy of a whole chunk would stay in memory.
         self.steps = None if bits or lists.null_count else _stacked(self._items)
-        if self.steps is not None and self.steps.ndim > 1 and not np.diff(offsets).all():
-            self.steps = None  # an empty row is `[]`, as in Python, where it does not tell the shape of a frame
 
     def __getitem__(self, row: int) -> object:
         start, stop = self.offsets[row], self.offsets[row + 1]
-        if self.steps is not None:
+        if self.steps is not None and start < stop:  # an empty row is `[]`, which tells neither dtype nor shape
             return self.steps[start:stop]
         value = self._lists[row]
-        steps = _stacked(self._items.slice(start, stop - start)) if value.is_valid else None
+        steps = _stacked(self._items.slice(start, stop - start)) if value.is_valid and start < stop else None
         return value.as_py() if steps is None else steps
 
 

@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 Sample = dict[str, object]
 
 
-class Numbers(enum.Enum):
+class Numbers(enum.IntEnum):
     """The form in which a field wants a list of numbers."""
 
     STORED = enum.auto()  # a read-only view in the dtype of the file, for values that are only copied
+    WIDE_INTEGERS = enum.auto()  # floats as they are stored, and integers widened
     WIDENED = enum.auto()  # an array in the dtype that a Python list would get, for values that are computed with
     PYTHON = enum.auto()  # as the data set gives it, for code of the user's
 
@@ -109,7 +110,8 @@ class ArrowTable:
             return _Chunks(column, python_chunk).take
         take = _Chunks(column, partial(ListChunk, bits=dtype.kind == "b")).take
         wide = np.dtype(self.widest_float(name) if dtype.kind == "f" else np.int64)
-        if numbers is Numbers.STORED or dtype.kind == "b" or dtype == np.uint64:
+        as_stored = {Numbers.STORED: "iufb", Numbers.WIDE_INTEGERS: "fb", Numbers.WIDENED: "b"}[numbers]
+        if dtype.kind in as_stored or dtype == np.uint64:
             return take
         return lambda rows: [each.astype(wide, copy=False) if type(each) is np.ndarray else each for each in take(rows)]
 

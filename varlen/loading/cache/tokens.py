@@ -39,7 +39,7 @@ class Recorder:
         self._records: dict[bytes, bytes] = {}
         self._layouts: set[str] = set()
 
-    def read_column(self, kind: Kind, values: list[object], types: set[type]) -> Column:
+    def read_column(self, kind: Kind, values: Sequence[object], types: set[type]) -> Column:
         column = kind.read_column(values, types)
         for at, digest in enumerate(_digests(kind, values) if column.marks else ()):
             if digest and at not in column.faults and (encoded := records.encode(column.values[at], column.marks[at])):
@@ -111,7 +111,7 @@ class TokenStore:
         same = np.array_equal(self._index.entries["check"][rows], fresh.entries["check"][found])
         return same and (len(found) == len(fresh.entries) or not complete)
 
-    def read_column(self, kind: Kind, values: list[object], types: set[type]) -> Column:
+    def read_column(self, kind: Kind, values: Sequence[object], types: set[type]) -> Column:
         served = self._look_up(_digests(kind, values))
         if len(served) == 1:
             [(tag, found)] = served.items()
@@ -120,7 +120,7 @@ class TokenStore:
                 return Column(ids, list(map(len, ids)), marks)
         return self._merged(kind, values, served) if served else kind.read_column(values, types)
 
-    def _merged(self, kind: Kind, values: list[object], served: dict[bytes, dict[int, Record]]) -> Column:
+    def _merged(self, kind: Kind, values: Sequence[object], served: dict[bytes, dict[int, Record]]) -> Column:
         """A column of the records that were found, with the other values read now."""
         missing = sorted(set(range(len(values))).difference(*served.values()))
         rest = [values[at] for at in missing]

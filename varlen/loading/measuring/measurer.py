@@ -28,7 +28,7 @@ from varlen.loading.datasets import MapDataset, SampleReader, size_of
 from varlen.loading.digests.contents import of_contents
 from varlen.loading.lengths import Lengths, joined
 from varlen.loading.ranks import Ranks
-from varlen.loading.workers import Job, Workers, chunk_size
+from varlen.loading.workers import Job, Workers
 
 _BAR_FROM = 65  # the samples from which a terminal shows progress
 _PARTS_FOR_A_RANK = 4  # so that a rank that is fast can take work from one that is slow
@@ -71,7 +71,7 @@ class _Measuring(Job[Sequence[int], Chunk]):
 
     def run(self, task: Sequence[int]) -> Chunk:
         recorder = Recorder(self._token_fields)
-        measured = measure_samples(self.pipeline, list(self.reader.fetch(task)), task)
+        measured = measure_samples(self.pipeline, self.reader.fetch(task), task, recorder)
         return Chunk(joined(self.pipeline, [measured]), recorder.result())
 
 
@@ -136,7 +136,7 @@ class Measurer:
         return Outcome(lengths, files, bool(own), any(part.failed for part in parts))
 
     def _chunks(self, indices: Sequence[int]) -> list[Sequence[int]]:
-        size = chunk_size(self.pipeline)
+        size = min(member.kind.samples_per_read for member in self.pipeline.fields.values())
         return [indices[start : start + size] for start in range(0, len(indices) or 1, size)]
 
     def _count_parts(self) -> int:

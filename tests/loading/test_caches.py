@@ -1,0 +1,181 @@
+"""A cache, a state or measured lengths are believed exactly while what they depend on is the same."""
+
+import json
+import pickle
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+import soundfile
+import tokenizers
+import torch
+
+import varlen
+from tests.sampling.helpers import Counting, contents, numbered, recipe, through_json
+from varlen.loading import digests
+from varlen.loading.digests.objects import of_callable
+
+TEXTS = [" ".join(["a", "b", "c"][: 1 + index % 3] * (1 + index % 7)) for index in range(400)]
+LIMITED = recipe({"length": {"source": "outlier", "max": 20}}, batch_size=4) | {"warn_drop_rate": None}
+
+
+def words(*vocabulary):
+    model = tokenizers.models.WordLevel({word: at for at, word in enumerate(["[UNK]", *vocabulary])}, "[UNK]")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return tokenizer
+
+
+def project(folder, **field):
+    folder.mkdir(exist_ok=True)
+    words("a", "b", "c").save(str(folder / "tokenizer.json"))
+    (folder / "recipe.yaml").write_text(json.dumps(recipe({"tokenizer": "tokenizer.json", **field}, batch_size=8)))
+    return folder / "recipe.yaml"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cache", ["lengths.npz", ""])
+@pytest.mark.parametrize("change", [{}, {"outputs": {"mask": "attention_mask"}}, {"pad": {"value": 3}}])
+def test_a_project_moves_or_renames_an_output_and_keeps_its_state_and_cache(tmp_path, cache, change):
+    loader = varlen.build_loader(project(tmp_path / "old"), Counting(TEXTS), cache=tmp_path / "old" / cache)
+    batches = iter(loader)
+    next(batches)
+    state = through_json(loader.state_dict())
+    shutil.move(tmp_path / "old", tmp_path / "new")
+    moved = varlen.build_loader(
+        project(tmp_path / "new", **change), data := Counting(TEXTS), cache=tmp_path / "new" / cache
+    )
+    assert len(data.read) < 30
+    moved.load_state_dict(state)
+    assert [batch.indices for batch in moved] == [batch.indices for batch in batches]
+
+
+@pytest.mark.parametrize(
+    "change", [{"eos": 2}, {"pad": {"multiple_of": 8}}, {"tokenizer": "bytes"}, {"length": {"max": 99}}]
+)
+def test_a_state_is_refused_where_the_batches_could_differ(tmp_path, change):
+    state = varlen.build_loader(project(tmp_path), TEXTS).state_dict()
+    with pytest.raises(varlen.VarlenError, match="another recipe"):
+        varlen.build_loader(project(tmp_path, **change), TEXTS).load_state_dict(state)
+
+
+def test_lengths_of_another_tokenizer_are_refused():
+    cfg, one, other = recipe(batch_size=8), words("a", "b"), words("a", "c")
+    lengths = varlen.measure(cfg, TEXTS, tokenizer=one)
+    assert isinstance(lengths, varlen.Lengths)
+    for given in (lengths, pickle.loads(pickle.dumps(lengths))):
+        with pytest.raises(varlen.VarlenError, match="another tokenizer for 'ids'"):
+            varlen.build_loader(cfg, TEXTS, lengths=given, tokenizer=other)
+    with pytest.raises(varlen.VarlenError, match="another tokenizer"):
+        varlen.build_sampler(cfg, lengths, tokenizer=other)
+    assert len(varlen.build_loader(cfg, TEXTS, lengths=lengths, tokenizer=words("a", "b"))) == 50
+
+
+def test_a_sampler_needs_no_tokenizer_but_notices_another_in_the_recipe():
+    named = recipe({"tokenizer": "bytes"}, batch_size=8)
+    assert len(varlen.build_sampler(named, varlen.measure(named, TEXTS, tokenizer=words("a")))) == 50
+    with pytest.raises(varlen.VarlenError, match="another tokenizer"):
+        varlen.build_sampler(named, varlen.measure(recipe({"tokenizer": {"alphabet": "abc "}}), TEXTS))
+
+
+def test_lengths_that_version_1_pickled_are_accepted():
+    cfg = recipe({"tokenizer": "bytes"}, batch_size=8)
+    made_for = digests.version1.of_fields(varlen.load_recipe(cfg))
+    old = varlen.Lengths.__new__(varlen.Lengths)
+    vars(old).update(_by_field={"ids": np.array(list(map(len, TEXTS)))}, _codes=np.zeros(400, "u1"), _made_for=made_for)
+    assert contents(varlen.build_loader(cfg, TEXTS, lengths=old)) == contents(varlen.build_loader(cfg, TEXTS))
+
+
+@pytest.mark.parametrize("fault", ["missing", "corrupt", "too long"])
+def test_files_that_were_rejected_are_read_again(tmp_path, fault):
+    cfg = {"on_error": "reject", "fields": {"x": {"kind": "audio", "length": {"source": "outlier", "max": 500}}}}
+    soundfile.write(tmp_path / "good.wav", np.zeros(100), 16000)
+    if fault == "corrupt":
+        (tmp_path / "late.wav").write_bytes(b"RIFF")
+    elif fault == "too long":
+        soundfile.write(tmp_path / "late.wav", np.zeros(600), 16000)
+    paths = ["late.wav" if 1 <= index <= 10 else "good.wav" for index in range(200)]
+    assert varlen.measure(cfg, paths, root=tmp_path, cache=tmp_path / "c").rejected.sum() == 10
+    shutil.copy(tmp_path / "good.wav", tmp_path / "late.wav")
+    with pytest.warns(UserWarning, match="measuring again"):
+        assert not varlen.measure(cfg, paths, root=tmp_path, cache=tmp_path / "c").rejected.any()
+
+
+def head(ids, count=30):
+    return ids[:count]
+
+
+def closure(count):
+    return lambda ids: ids[:count]
+
+
+class Head(torch.nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.register_buffer("count", torch.tensor(count))
+
+    def forward(self, ids):
+        return ids[: self.count]
+
+
+def pairs_of_transforms():
+    return [
+        (partial(head, count=30), partial(head, count=10)),
+        (lambda ids: ids[:30], lambda ids: ids[:10]),
+        (lambda ids, count=30: ids[:count], lambda ids, count=10: ids[:count]),
+        (closure(30), closure(10)),
+        (Head(30), Head(10)),
+        (Head(30).forward, Head(10).forward),
+        (partial(np.take, indices=np.arange(25), mode="clip"), partial(np.take, indices=np.arange(5), mode="clip")),
+    ]
+
+
+@pytest.mark.parametrize("number", range(len(pairs_of_transforms())))
+def test_a_transform_counts_by_what_it_does(tmp_path, number):
+    before, after = pairs_of_transforms()[number]
+    assert of_callable(before) == of_callable(pairs_of_transforms()[number][0]) != of_callable(after)
+    samples = Counting(numbered([25 if index == 1 else 3 for index in range(200)]))
+    assert varlen.measure(LIMITED, samples, cache=tmp_path / "c", transforms={"ids": before}).rejected[1]
+    with pytest.warns(UserWarning, match="measuring again"):
+        assert not varlen.measure(LIMITED, samples, cache=tmp_path / "c", transforms={"ids": after}).rejected.any()
+
+
+@pytest.mark.parametrize("edit", ["a" * 15, [1] * 15, None])
+def test_one_edited_sample_of_a_list_is_noticed(tmp_path, edit):
+    cfg, samples = recipe({"tokenizer": "bytes"}), ["abc"] * 200 + [[1, 2]] * 200
+    varlen.measure(cfg, samples, cache=tmp_path / "c")
+    samples[1 if isinstance(edit, str) else 201] = edit
+    with pytest.warns(UserWarning, match="other values"):
+        assert varlen.measure(cfg, samples, cache=tmp_path / "c")["ids"].tolist() == [
+            len(each or ()) for each in samples
+        ]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path: np.savez(path, weights=np.ones(3)),
+        lambda path: np.savez(path, header=np.ones(3)),
+        lambda path: torch.save({"step": 1}, path),
+        lambda path: path.write_text("notes"),
+    ],
+)
+def test_a_file_that_is_no_cache_is_left_alone(tmp_path, write):
+    write(path := tmp_path / "mine.npz")
+    before, samples = path.read_bytes(), Counting(numbered([1, 2]))
+    with pytest.raises(varlen.VarlenError, match=r"mine\.npz exists and is not a varlen cache"):
+        varlen.build_loader(LIMITED, samples, cache=path)
+    assert (path.read_bytes(), samples.read) == (before, [])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_version_1_cache_is_found_in_a_folder(tmp_path):
+    from tests.released.test_shipped_recipes import DATASETS, FOLDER
+
+    with np.load(FOLDER / "logs.cache.npz") as arrays:
+        header = json.loads(arrays["header"].tobytes())
+    name = f"lengths-{header['samples']}-{digests.of_json(header['key'])}.npz"
+    shutil.copy(FOLDER / "logs.cache.npz", tmp_path / name)
+    varlen.measure("logs", DATASETS["logs"], cache=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [name]

@@ -1,0 +1,173 @@
+"""Every kind of data set gives the batches that a list of its rows gives."""
+
+import io
+
+import datasets
+import numpy as np
+import pandas as pd
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from torch.utils.data import Subset
+
+import varlen
+from tests.sampling.helpers import Counting, contents, numbered, recipe
+from varlen.io.arrow import RowBatch
+
+ROWS = [
+    {"ids": list(range(index, index + 1 + index % 9)), "pair": {"en": "x" * (index % 5 + 1)}, "y": index % 3, "z": 0.5}
+    for index in range(60)
+]
+FIELDS = {
+    "ids": {"kind": "text"},
+    "en": {"kind": "text", "key": "pair.en", "tokenizer": "bytes"},
+    "y": {"kind": "label"},
+    "z": {"kind": "label", "dtype": "float32"},
+    "absent": {"kind": "text", "optional": True},
+}
+CFG = {"fields": FIELDS, "batching": {"batch_size": 8}}
+
+
+def epoch(dataset, cfg=CFG, **options):
+    loader = varlen.build_loader(cfg, dataset, **options)
+    return [(batch.indices, {key: np.asarray(value).tolist() for key, value in batch.items()}) for batch in loader]
+
+
+@pytest.fixture(scope="module")
+def stored():
+    return datasets.Dataset.from_list(ROWS)
+
+
+VIEWS = {
+    "plain": lambda data: data,
+    "shuffled": lambda data: data.shuffle(seed=1),
+    "filtered": lambda data: data.filter(lambda row: row["y"]).shuffle(seed=2),
+    "sliced": lambda data: data.select(range(7, 40)),
+    "concatenated": lambda data: datasets.concatenate_datasets([data.shuffle(seed=3), data.select(range(5, 9)), data]),
+    "side by side": lambda data: datasets.concatenate_datasets(
+        [data.select_columns(["ids", "y"]), data.select_columns(["pair", "z"]).shuffle(seed=4)], axis=1
+    ),
+    "subset": lambda data: Subset(data.shuffle(seed=5), torch.arange(50, 10, -1).tolist()),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_dataset_is_read_by_column(stored, view, monkeypatch):
+    dataset = VIEWS[view](stored)
+    expected = epoch([dataset[index] for index in range(len(dataset))])
+    monkeypatch.delattr(datasets.Dataset, "__getitem__")
+    monkeypatch.setattr(datasets.Dataset, "__getitem__", lambda *_: pytest.fail("a row was read"), raising=False)
+    monkeypatch.setattr(RowBatch, "__iter__", lambda _: pytest.fail("rows were built"))
+    assert epoch(dataset) == expected
+
+
+@pytest.mark.parametrize("form", ["numpy", "torch", "arrow", "pandas"])
+def test_each_format_gives_the_same_batches(stored, form):
+    assert epoch(stored.shuffle(seed=1).with_format(form)) == epoch(list(stored.shuffle(seed=1)))
+
+
+def test_a_format_hides_columns_rounds_floats_and_reaches_meta():
+    dataset = datasets.Dataset.from_dict({"x": [[0.1, 0.2]], "hidden": [1], "note": [[1, 2]]})
+    fields = {"x": {"kind": "array", "dtype": "float64"}, "hidden": {"kind": "label", "optional": True}}
+    cfg = {"fields": fields | {"note": {"kind": "meta"}}, "batching": {"batch_size": 1}}
+    [batch] = varlen.build_loader(cfg, dataset.with_format("torch", columns=["x", "note"]))
+    assert batch["x"].tolist() == [np.float32([0.1, 0.2]).tolist()]
+    assert batch["hidden_present"].tolist() == [False]
+    assert isinstance(batch["note"][0], torch.Tensor)
+    [batch] = varlen.build_loader(cfg, dataset)
+    assert (batch["x"].tolist(), batch["hidden"].tolist(), batch["note"]) == ([[0.1, 0.2]], [1], [[1, 2]])
+
+
+def test_a_transform_or_a_subclass_is_honoured_also_when_set_later():
+    class Doubled(datasets.Dataset):
+        def __getitems__(self, indices):
+            return [{"ids": [2 * each for each in row["ids"]]} for row in super().__getitems__(indices)]
+
+    dataset, cfg = datasets.Dataset.from_dict({"ids": [[1, 2]]}), recipe(batch_size=1)
+    loader = varlen.build_loader(cfg, dataset)
+    assert contents(loader) == [([0], [[1, 2]])]
+    assert contents(varlen.build_loader(cfg, Doubled(dataset.data))) == [([0], [[2, 4]])]
+    dataset.set_transform(lambda rows: {"ids": [ids[::-1] for ids in rows["ids"]]})
+    assert contents(loader) == [([0], [[2, 1]])]
+
+
+def test_features_are_decoded_and_array_features_are_frames():
+    PIL.Image.new("L", (3, 2), 7).save(png := io.BytesIO(), "png")
+    features = datasets.Features(scan=[datasets.Image()], frames=datasets.Array2D((None, 2), "float32"))
+    rows = {"scan": [[{"bytes": png.getvalue(), "path": None}] * 2], "frames": [[[1, 2], [3, 4], [5, 6]]]}
+    cfg = {"fields": {"scan": {"kind": "image"}, "frames": {"kind": "array"}}, "batching": {"batch_size": 1}}
+    [batch] = varlen.build_loader(cfg, datasets.Dataset.from_dict(rows, features))
+    assert (batch["scan"].tolist(), batch["frames"].tolist()) == ([[[[7] * 3] * 2] * 2], rows["frames"])
+
+
+def test_a_transform_gets_the_dtype_that_a_list_would_give():
+    table = pa.table({"ids": pa.array([[100, 120]], pa.list_(pa.int8()))})
+    collate = varlen.build_collator(recipe(), transforms={"ids": lambda ids: ids * 2})
+    assert collate(table)["ids"].tolist() == [[200, 240]]
+
+
+def test_tables_and_data_frames_are_data_sets_and_batches():
+    table, expected = pa.Table.from_pylist(ROWS), epoch(ROWS)
+    frame = pd.DataFrame(ROWS, index=range(100, 40, -1))
+    collate = varlen.build_collator(CFG)
+    for given in (table, table.to_batches()[0], frame, table.to_pandas()):
+        assert epoch(given) == expected
+        assert torch.equal(collate(given)["en"], collate(ROWS)["en"])
+        assert varlen.check(CFG, given, spawn=False).samples == 60
+
+
+def test_a_data_frames_gaps_are_absent_and_a_series_goes_by_position():
+    frame = pd.DataFrame({"text": ["ab", None, np.nan], "y": pd.array([1, None, 2], "Int64")}, index=[2, 0, 1])
+    fields = {
+        "text": {"kind": "text", "tokenizer": "bytes", "optional": True},
+        "y": {"kind": "label", "optional": True},
+    }
+    [batch] = varlen.build_loader({"fields": fields, "batching": {"batch_size": 3}}, frame, train=False)
+    assert (batch["text_present"].tolist(), batch["y"].tolist()) == ([True, False, False], [1, -100, 2])
+    series = pd.Series(["a", "bb", "ccc"], index=[2, 0, 1])
+    assert varlen.measure(recipe({"tokenizer": "bytes"}), series)["ids"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("context", [None, "spawn"])
+def test_parquet_is_read_by_column_under_folded_names_until_it_changes(tmp_path, context, monkeypatch):
+    table = pa.Table.from_pylist(ROWS).rename_columns(["IDs", "pair", "y", "z"])
+    pq.write_table(table, path := tmp_path / "rows.parquet", row_group_size=16)
+    monkeypatch.setattr(RowBatch, "__iter__", lambda _: pytest.fail("rows were built"))
+    file = varlen.DataFile(path)
+    options = {"num_workers": 1, "multiprocessing_context": context} if context else {}
+    assert epoch(file, lengths=varlen.measure(CFG, file), **options) == epoch(ROWS)
+    loader = varlen.build_loader(CFG, file)
+    pq.write_table(table.slice(1), path)
+    with pytest.raises(varlen.VarlenError, match="has changed"):
+        list(loader)
+
+
+def test_an_error_names_the_index_and_the_columns(stored):
+    with pytest.raises(varlen.SampleError, match=r"sample 0 of the data set.*'idz' is missing.*Did you mean 'ids'"):
+        varlen.measure(recipe({"key": "idz"}), stored)
+    with pytest.raises(varlen.VarlenError, match=r"keys \['train'\].*one of its splits"):
+        varlen.measure(CFG, datasets.DatasetDict(train=stored))
+
+
+def test_a_data_sets_own_exception_gets_a_note_of_the_index():
+    class Failing(Counting):
+        def __getitem__(self, index):
+            if index == 5:
+                raise OSError(5, "the disk is gone")
+            return self.samples[index]
+
+    with pytest.raises(OSError, match="the disk is gone") as caught:
+        varlen.measure(recipe(), Failing(numbered([1] * 9)))
+    assert caught.value.errno == 5 and "sample 5" in caught.value.__notes__[0]
+
+
+def test_a_data_set_that_fills_one_dict_again_gives_each_sample():
+    class Refilling(Counting):
+        def __getitem__(self, index):
+            self.read[:] = self.samples[index]["ids"]
+            return vars(self).setdefault("row", {"ids": self.read})
+
+    samples, cfg = numbered(range(1, 20)), recipe(batch_size=4)
+    assert contents(varlen.build_loader(cfg, Refilling(samples))) == contents(varlen.build_loader(cfg, samples))
