@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 _BITS = 2**64 - 1
+_AUGMENT = int.from_bytes(b"augment", "big")
 
 
 def mix(key: Any, value: Any) -> Any:
@@ -82,6 +83,10 @@ class RowKeys:
     def one(self, row: int) -> int:
         key = self._draws.key(self._field, self._positions[row])
         return mix(key ^ _BITS, self._numbers[row]) if self._numbers and self._numbers[row] else key
+
+    def for_augment(self, row: int) -> int:
+        """The seed of the generator that `augment` gets. It shares no draw with the row's policy or masking."""
+        return mix(self.one(row) ^ _AUGMENT, 0)
 
     def all(self) -> np.ndarray:
         if self._numbers:

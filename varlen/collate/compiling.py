@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
+from varlen._util.augment import Augment
 from varlen.collate.derive import STEPWISE
 from varlen.collate.groups import CompiledField, FieldGroup
 from varlen.errors import RecipeError, brief
-from varlen.kinds.base import Augment, Setup, Transform
+from varlen.kinds.base import Setup, Transform
 from varlen.kinds.reader import FieldReader, slots_of
 from varlen.layout.contents import StepAxis
 from varlen.recipe.options import options
@@ -34,12 +35,17 @@ def setups(
 ) -> dict[str, Setup]:
     """What each field gets of the arguments that were given beside the recipe."""
     tokenizers, processors = tokenizers_by_field(recipe, tokenizer), _processors_by_field(recipe, processor)
-    transforms, augment = _functions(recipe, "transforms", transforms), _functions(recipe, "augment", augment)
+    transforms = _functions("transforms", transforms, list(recipe.fields))
+    augment = _augments(recipe, augment, train)
     folder = None if root is None else Path(root).expanduser().absolute()
-    return {
-        name: Setup(tokenizers.get(name), folder, transforms.get(name), processors.get(name), augment.get(name), train)
-        for name in recipe.fields
-    }
+    result = {}
+    for name, field in recipe.fields.items():
+        stages = field.traits.augment_stages(field)
+        by_stage = {stage: augment[f"{name}.{stage}"] for stage in stages if f"{name}.{stage}" in augment}
+        result[name] = Setup(
+            tokenizers.get(name), folder, transforms.get(name), processors.get(name), augment.get(name), train, by_stage
+        )
+    return result
 
 
 def compile_groups(recipe: Recipe, setups: Mapping[str, Setup], train: bool) -> list[FieldGroup]:
@@ -104,12 +110,20 @@ def _processors_by_field(recipe: Recipe, given: object) -> Mapping[str, object]:
     return dict.fromkeys(takers, given)
 
 
-def _functions(recipe: Recipe, argument: str, given: Mapping[str, _Function] | None) -> Mapping[str, _Function]:
+def _augments(recipe: Recipe, given: Augments | None, train: bool) -> Augments:
+    """Checked also for evaluation, which then uses none of them."""
+    fields = [field for field in recipe.fields.values() if field.traits.sequence]
+    stages = [f"{field.name}.{stage}" for field in fields for stage in field.traits.augment_stages(field)]
+    checked = _functions("augment", given, [*(field.name for field in fields), *stages])
+    return checked if train else {}
+
+
+def _functions(argument: str, given: Mapping[str, _Function] | None, names: list[str]) -> Mapping[str, _Function]:
     if given is not None and not isinstance(given, Mapping):
         raise RecipeError(f"{argument}: found {brief(given)}; expected a dict of callables by field")
     for name, function in (given or {}).items():
-        if name not in recipe.fields:
-            raise refuse(argument, name, recipe.fields)
+        if name not in names:
+            raise refuse(argument, name, names or ["a sequence field, of which the recipe has none"])
         if not callable(function):
             raise RecipeError(f"{argument}.{name}: found {brief(function)}; expected a callable")
     return given or {}

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from varlen._util.arrays import storage_dtype
+from varlen._util.arrays import as_array, storage_dtype
+from varlen._util.augment import Augment, augmented
 from varlen._util.draws import RowKeys
 from varlen.collate import gather
 from varlen.collate.derive import EXTRAS, present
@@ -16,10 +17,12 @@ from varlen.collate.fill import ArrayWriter, BadSamples
 from varlen.collate.memory import to_tensor
 from varlen.collate.result import FieldResult
 from varlen.collate.targets import CausalTargets, MaskedTargets
+from varlen.io.source import Source
 from varlen.kinds import Kind
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.place import Placement
 from varlen.layout.plan import Plan
+from varlen.layout.planes import BatchPlane, check_planes, cropped
 
 
 class FieldWriter:
@@ -34,6 +37,7 @@ class FieldWriter:
         self._kind = kind
         self._name = field.name
         self._shift = shift
+        self._augment = kind.augment
         self._bfloat16 = field.dtype == "bfloat16"
         self._writer = ArrayWriter(kind)
         self._targets: CausalTargets | MaskedTargets | None = None
@@ -61,8 +65,17 @@ class FieldWriter:
         if leader:
             led = leader.column
             whole = all(own or not steps for own, steps in zip(column.lengths, led.lengths))
-        values = self._kept(column, led, plan)
-        out, boxes = self._writer.write(gather.shifted(values, 0) if self._shift else values, place, whole, leader)
+        plane = boxes = augment_keys = None
+        if self._kind.spatial_axes:
+            plane = self._plane(column, leader, plan)
+            kept, boxes = cropped(column, plane.boxes), plane.boxes
+            values = self._kept(kept, led if leader else kept, plan)
+        else:
+            values = self._kept(column, led, plan)
+        if self._augment:
+            augment_keys = [keys.for_augment(row) for row in range(len(values))]
+            values = self._augmented(self._augment, values, augment_keys)
+        out = self._writer.write(gather.shifted(values, 0) if self._shift else values, place, whole, plane)
         unknown, targets = 0, None
         if self.unknown is not None or self._targets:
             ids = out if self._kind.field.out_axis % 2 else out.T
@@ -71,7 +84,9 @@ class FieldWriter:
             if self._targets:
                 targets = self._targets.make(ids, values, plan, place, keys)
         allocator = self._writer.allocator
-        result = FieldResult(self._kind, allocator, column, led, owners, plan, place, out, boxes, targets, unknown)
+        result = FieldResult(
+            self._kind, allocator, column, led, owners, plan, place, out, boxes, targets, unknown, augment_keys
+        )
         outputs[self._name] = self._tensor(out)
         for key, extra in self._extras:
             value = EXTRAS[extra](result)
@@ -84,7 +99,7 @@ class FieldWriter:
             outputs[self._name] = [None if at in column.absent else value for at, value in enumerate(column.values)]
         else:
             ones = [1] * len(column.values)
-            out, _ = self._writer.write(column.values, Placement(ones, ones, 1, False), not column.absent)
+            out = self._writer.write(column.values, Placement(ones, ones, 1, False), not column.absent)
             outputs[self._name] = self._tensor(out).squeeze_(1)
         for key, _ in self._extras:
             outputs[key] = to_tensor(present(len(column.values), column.absent))
@@ -96,6 +111,27 @@ class FieldWriter:
             try_each(self._writer.validate, self._kept(column, leader, plan) if plan else column.values, faults, None)
         if faults:
             raise BadSamples(faults)
+
+    def _plane(self, column: Column, leader: FieldResult | None, plan: Plan) -> BatchPlane:
+        if leader is None or leader.boxes is None:
+            return self._kind.planes.fit(column.values, plan.corners or {})
+        if faults := check_planes(column, leader.column, leader.kind.field.name):
+            raise BadSamples(faults)
+        return BatchPlane(leader.grid.shape[-2:], leader.boxes)
+
+    def _augmented(self, function: Augment, values: Sequence[object], keys: list[int]) -> Sequence[object]:
+        dtype = storage_dtype(self._kind.field.dtype)
+
+        def augment(row: int) -> object:
+            value = values[row]
+            array = value.read() if isinstance(value, Source) else as_array(value)
+            return augmented(function, array, dtype, keys[row], self._name) if len(array) else value
+
+        faults: Faults = {}
+        results = try_each(augment, range(len(values)), faults, None)
+        if faults:
+            raise BadSamples(faults)
+        return results
 
     def _kept(self, column: Column, leader: Column, plan: Plan) -> Sequence[Any]:
         if column is leader:

@@ -15,14 +15,13 @@ from varlen._util.arrays import as_array, cast_exactly, copy_exactly, storage_dt
 from varlen.collate import bulk
 from varlen.collate.gather import SpreadValues
 from varlen.collate.memory import Allocator
-from varlen.collate.result import FieldResult
 from varlen.errors import SampleError, VarlenError
 from varlen.io.source import Source
 from varlen.kinds.base import CONTAINERS, Kind
 from varlen.kinds.lookup import common_type
 from varlen.layout.columns import Faults, try_each
 from varlen.layout.place import Placement
-from varlen.layout.planes import Box, Planes, check_planes
+from varlen.layout.planes import BatchPlane, Box
 
 _SCATTER_UNDER = 2048  # the width up to which writing over padding beats a piece of it for each row
 _INTERLEAVE_UNDER = 1 << 20  # the bytes in a row up to which one concatenation beats a copy for each sample
@@ -48,19 +47,19 @@ class ArrayWriter:
         self._vocab_size = kind.id_limit
         self._ranks = kind.ranks
         self._step = kind.step if field.shape is None else field.shape
-        self._planes = Planes(kind.fixed_plane) if kind.spatial_axes else None
+        self._planes = bool(kind.spatial_axes)
         self._finite = field.finite and self._dtype.kind == "f"
         self._checks = self._finite or kind.id_limit is not None or field.dtype == "bfloat16"
         # A label may hold the id that losses ignore, and a text may not.
         self._ignored = kind.pad if field.follows or kind.holds_labels else None
-        self._bulk = self._out_axis == 1 and self._planes is None
+        self._bulk = self._out_axis == 1 and not self._planes
 
     def write(
-        self, values: Sequence[Any], place: Placement, whole: bool = True, like: FieldResult | None = None
-    ) -> tuple[np.ndarray, list[Box] | None]:
+        self, values: Sequence[Any], place: Placement, whole: bool = True, plane: BatchPlane | None = None
+    ) -> np.ndarray:
         """Write each value, which has its planned size or, unless `whole`, may be empty.
 
-        Gives the output, and for images each one's box. An image takes the plane of `like`. Raises `BadSamples`.
+        A stack is cut to its box in `plane` already. Raises `BadSamples`.
         """
         if self._bulk and whole:
             try:
@@ -72,8 +71,8 @@ class ArrayWriter:
                 pass
             else:
                 if out is not None:
-                    return out, None
-        return self._singly(values, place, like)
+                    return out
+        return self._singly(values, place, plane)
 
     def validate(self, value: object) -> None:
         """Raise what writing this value would, without reading a file."""
@@ -103,20 +102,12 @@ class ArrayWriter:
             self._check(out if step else out[place.mask])
         return out
 
-    def _singly(
-        self, values: Sequence[Any], place: Placement, like: FieldResult | None
-    ) -> tuple[np.ndarray, list[Box] | None]:
+    def _singly(self, values: Sequence[Any], place: Placement, plane: BatchPlane | None) -> np.ndarray:
         faults: Faults = {}
         arrays = try_each(self._shaped, values, faults, np.zeros(0))
         step = self._common_step(arrays, faults) if any(map(len, arrays)) else self._step_of_empties(values)
-        boxes = None
-        if self._planes:
-            if like and like.boxes is not None:
-                plane, boxes = like.grid.shape[-2:], like.boxes
-                check_planes(arrays, boxes, faults)
-            else:
-                plane, boxes = self._planes.fit(arrays, step[-2:])
-            step = (*step[:-2], *plane)
+        if plane:  # arrays without a slice may still tell a size
+            step = (*step[:-2], *(plane.size if any(plane.size) else step[-2:]))
         if faults:
             raise BadSamples(faults)
         out, grid, zeroed = self._allocate((place.rows, place.width, *step), known=any(map(len, arrays)))
@@ -128,14 +119,14 @@ class ArrayWriter:
                 slot[...] = self._pad
             try:
                 if len(array):
-                    self._copy(slot, array, boxes[at] if boxes else None)
+                    self._copy(slot, array, plane.boxes[at] if plane else None)
             except SampleError as fault:
                 faults[at] = fault
         if faults:
             raise BadSamples(faults)
         for row, filled in enumerate(place.filled if pads else ()):
             grid[row, slice(place.width - filled) if place.left else slice(filled, None)] = self._pad
-        return out, boxes
+        return out
 
     def _shaped(self, value: object) -> np.ndarray | Source:
         array = value if isinstance(value, Source) else as_array(value)
@@ -160,7 +151,7 @@ class ArrayWriter:
         fixed = slice(-2) if self._planes else slice(None)
         steps = {at: array.shape[1:] for at, array in enumerate(arrays) if len(array)}
         [(common, _)] = Counter(step[fixed] for step in steps.values()).most_common(1)
-        source, aside = "the other samples'", " before the plane" * bool(self._planes)
+        source, aside = "the other samples'", " before the plane" * self._planes
         if self._field.shape is not None:
             common, source = self._field.shape[fixed], "the recipe's"
         for at, step in steps.items():
@@ -189,7 +180,7 @@ class ArrayWriter:
     def _copy(self, slot: np.ndarray, value: np.ndarray | Source, box: Box | None) -> None:
         array = value.read() if isinstance(value, Source) else value
         if box:
-            slot, array = slot[box.target], array[box.source]
+            slot = slot[box.target]
         if array.shape != slot.shape:
             raise SampleError(f"its header promised {slot.shape}, and it holds {array.shape}", "corrupt_file")
         copy_exactly(slot, array)

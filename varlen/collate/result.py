@@ -24,10 +24,12 @@ class FieldResult:
         boxes: for images, where each sample's plane lies in the batch's.
         targets: the language-model targets, as `[rows, width]`.
         unknown: how many real tokens are the unknown token.
+        augment_keys: where the field was augmented, the seed of each value's generator.
     """
 
     __slots__ = (
         "allocator",
+        "augment_keys",
         "boxes",
         "column",
         "kind",
@@ -53,6 +55,7 @@ class FieldResult:
         boxes: list[Box] | None,
         targets: np.ndarray | None,
         unknown: int,
+        augment_keys: list[int] | None,
     ) -> None:
         self.kind = kind
         self.allocator = allocator
@@ -65,6 +68,7 @@ class FieldResult:
         self.boxes = boxes
         self.targets = targets
         self.unknown = unknown
+        self.augment_keys = augment_keys
 
     @property
     def grid(self) -> np.ndarray:
@@ -84,4 +88,6 @@ class FieldResult:
                     None if marks.word is None else marks.first_of_unit(self.kept_steps(at), length)
                     for at, (marks, length) in enumerate(zip(leader.marks, leader.lengths))
                 ]
-        return FieldLayout(self.place, self.boxes, leader.lengths, self.plan.cuts, special, words, self.owners)
+        return FieldLayout(
+            self.place, self.boxes, leader.lengths, self.plan.cuts, special, words, self.owners, self.augment_keys
+        )

@@ -38,7 +38,7 @@ class CausalTargets:
     ) -> np.ndarray:
         """`ids` is the filled grid, and `values` are the kept steps before any shift."""
         if self._shift:
-            targets = self._writer.write(shifted(values, 1), place)[0]
+            targets = self._writer.write(shifted(values, 1), place)
             if (learned := _learned(plan, 1)) is not None:
                 targets[place.mask] = np.where(learned, targets[place.mask], IGNORED_ID)
             return targets

@@ -13,6 +13,8 @@ import numpy as np
 from torch import Tensor
 
 from varlen._util.arrays import as_array
+from varlen._util.augment import Augment
+from varlen._util.draws import RowKeys
 from varlen._util.internals import tensor_length
 from varlen.errors import RecipeError, SampleError, VarlenError, brief
 from varlen.features.tokenizers import Tokenizer
@@ -20,8 +22,9 @@ from varlen.io.source import Source
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED
 from varlen.layout.plan import Plan
+from varlen.layout.planes import Planes
 from varlen.recipe.keys import Input
-from varlen.recipe.options import options
+from varlen.recipe.options import FrozenMap, options
 from varlen.recipe.parsing import can_parse
 from varlen.recipe.registry import KINDS, register
 from varlen.recipe.rules import Rules
@@ -32,7 +35,6 @@ _Kind = TypeVar("_Kind", bound="type[Kind]")
 CONTAINERS = frozenset({np.ndarray, Tensor, list})
 
 Transform = Callable[[Any], Any]
-Augment = Callable[[np.ndarray, np.random.Generator], Any]
 
 
 def plain_column(values: Sequence[Any], types: set[type]) -> Column | None:
@@ -57,6 +59,7 @@ class Setup(NamedTuple):
     processor: object = None
     augment: Augment | None = None
     train: bool = True
+    stage_augments: Mapping[str, Augment] = FrozenMap()  # those given as "field.stage", by stage
 
 
 class CrossFieldRule(Protocol):
@@ -93,7 +96,8 @@ class Kind:
 
     # What the later stages need to know of one field. A built-in kind sets these from its options.
     step: tuple[int, ...] = ()  # the sizes of a step where no sample tells them, 0 for unknown
-    fixed_plane: tuple[int, ...] | None = None  # the height and width that every sample is cropped or padded to
+    planes = Planes()  # with spatial axes, how heights and widths are brought to one size
+    draws = False  # `draw` has work to do
     special_tokens = UNMARKED  # those that a string gets
     tail_if_complete = False  # a sample that is truncated loses its closing special tokens
     tokenizer: Tokenizer | None = None
@@ -104,6 +108,7 @@ class Kind:
         self.field = field
         self.options = field.options
         self.root = setup.root
+        self.augment = setup.augment
         self._transform = setup.transform
         self._takes_as_given = field.axis == 0 and setup.transform is None
         if field.pad.value is not None:
@@ -121,6 +126,17 @@ class Kind:
         if self._takes_as_given and (column := plain_column(values, types)):
             return column
         return self._read_singly(values)
+
+    def follow(self, column: Column, leader: Column) -> Column:
+        """A follower's column, once its leader's is known and before their lengths are compared."""
+        return column
+
+    def draw(self, columns: Mapping[str, Column], plan: Plan, keys: RowKeys) -> Plan:
+        """The plan of the group that this field leads, with the draws that change no length and may read values.
+
+        It is asked only if the kind `draws`, just before a batch is written, and never while measuring.
+        """
+        return plan
 
     def cross_field_rules(self) -> list[CrossFieldRule]:
         return []
@@ -141,6 +157,11 @@ class Kind:
     def settle_among(cls, field: Field, fields: Mapping[str, Field], rules: Rules) -> Field:
         """The same for what its options say about the recipe's other `fields`."""
         return field
+
+    @classmethod
+    def augment_stages(cls, field: Field) -> tuple[str, ...]:
+        """The earlier forms of a value that `augment` may name as "field.stage". The kind applies those itself."""
+        return ()
 
     @classmethod
     def unpackable_key(cls, field: Field) -> str | None:

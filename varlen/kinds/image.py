@@ -15,6 +15,7 @@ from varlen.io.images.volumes import open_volume
 from varlen.io.source import Source, Steps
 from varlen.kinds.base import Kind, Setup, register_kind
 from varlen.layout.columns import Column
+from varlen.layout.planes import Planes
 from varlen.recipe.options import option
 from varlen.recipe.rules import Rules
 from varlen.recipe.schema import Field
@@ -51,8 +52,8 @@ class Image(Kind):
 
     def __init__(self, field: Field, setup: Setup) -> None:
         super().__init__(field, setup)
-        self.fixed_plane = self.options.crop_or_pad
-        self.step = self.fixed_plane or (0, 0)
+        self.planes = Planes(self.options.crop_or_pad)
+        self.step = self.options.crop_or_pad or (0, 0)
 
     @classmethod
     def settle(cls, field: Field, rules: Rules) -> Field:

@@ -75,7 +75,7 @@ class FieldReader:
             column = self._read_alternatives(samples, form, self._alternatives, leader, memo)
         if self._field.length.protect is not None:
             self._protect(column, samples, form, self._field.length.protect)
-        return column
+        return self.kind.follow(column, leader) if leader else column
 
     def given(self, samples: Sequence[Any], form: type | None, which: int = 0, key: int = 0) -> Sequence[Any]:
         """Each sample's value for one of the field's inputs, as it is; of an `each` with keys, for one of those."""

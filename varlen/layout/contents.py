@@ -31,6 +31,7 @@ class FieldLayout(NamedTuple):
         special: the special tokens at the start and at the end, and the range between a pair's texts.
         words: for a follower of words, the word whose value each kept step holds, or -1.
         owners: with `each`, the place in `Batch.kept` of the sample that each value belongs to.
+        augment_keys: where the field was augmented, the seed of each value's generator.
     """
 
     place: Placement
@@ -40,6 +41,7 @@ class FieldLayout(NamedTuple):
     special: list[tuple[int, int, range | None]] | None = None
     words: list[np.ndarray | None] | None = None
     owners: list[int] | None = None
+    augment_keys: list[int] | None = None
 
 
 class Contents(NamedTuple):

@@ -94,7 +94,7 @@ class Plan:
         splits: how each sample that is too long is split.
     """
 
-    __slots__ = ("cuts", "faults", "learned", "lengths", "splits")
+    __slots__ = ("corners", "cuts", "faults", "learned", "lengths", "splits")
 
     def __init__(
         self,
@@ -103,12 +103,14 @@ class Plan:
         faults: Faults,
         learned: list[np.ndarray] | None = None,
         splits: dict[int, Split] | None = None,
+        corners: dict[int, tuple[int, ...]] | None = None,
     ) -> None:
         self.lengths = lengths
         self.cuts = cuts
         self.faults = faults
         self.learned = learned
         self.splits = splits
+        self.corners = corners
 
     def select(self, places: Sequence[int]) -> Plan:
         """The entries at `places`, which may repeat. Faults are left behind."""

@@ -1,52 +1,108 @@
-"""Heights and widths that differ between the stacks of a batch."""
+"""The plane, a stack's height and width: which part of each stack is kept, and where it goes in the batch's plane."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from types import EllipsisType
 from typing import NamedTuple
 
-import numpy as np
-
+from varlen._util.arrays import as_array
 from varlen.errors import SampleError
+from varlen.io.images.geometry import NO_TURN, Turn
+from varlen.io.images.stack import ArrayStack, Stack
+from varlen.io.images.views import Cropped
 from varlen.io.source import Source
-from varlen.layout.columns import Faults
+from varlen.layout.columns import Column, Faults
 
 
 class Box(NamedTuple):
-    """A stack's plane: its own size, the part that is kept, and where that goes in the batch's."""
+    """One stack's part of the batch's plane. Released batches are pickled with this class, so it stays here.
+
+    Attributes:
+        size: the stack's own height and width.
+        source: the index of the part that is kept, and `target` of where that goes in the batch's plane.
+        from_file: the turn that led from the axes of the stack's file to the batch's.
+    """
 
     size: tuple[int, ...]
-    source: tuple[EllipsisType | slice, ...]
-    target: tuple[EllipsisType | slice, ...]
+    source: tuple[EllipsisType, slice, slice]
+    target: tuple[EllipsisType, slice, slice]
+    from_file: Turn = NO_TURN
+
+    @property
+    def kept(self) -> tuple[int, ...]:
+        """The height and width of the part that is kept."""
+        return tuple(side.stop - side.start for side in self.source[1:])
+
+    @property
+    def is_cut(self) -> bool:
+        return self.kept != self.size
 
 
-class Planes:
-    """Pads planes at the end to the batch's largest, or crops and pads them around the centre to `fixed`."""
+class BatchPlane(NamedTuple):
+    """The height and width of a batch, and each stack's box."""
 
-    def __init__(self, fixed: tuple[int, ...] | None) -> None:
-        self._fixed = fixed
+    size: tuple[int, ...]
+    boxes: list[Box]
 
-    def fit(self, stacks: Sequence[np.ndarray | Source], least: tuple[int, ...]) -> tuple[tuple[int, ...], list[Box]]:
-        """The batch's plane, which is at least `least` unless it is fixed, and each stack's box."""
-        sizes = [tuple(stack.shape[-2:]) if len(stack) else (0, 0) for stack in stacks]
-        plane = self._fixed or tuple(max(side) for side in zip(least, *sizes))
-        return plane, [self._box(size, plane) for size in sizes]
 
-    def _box(self, size: tuple[int, ...], plane: tuple[int, ...]) -> Box:
-        source: list[EllipsisType | slice] = [...]
-        target: list[EllipsisType | slice] = [...]
-        for own, wanted in zip(size, plane):
+class Planes(NamedTuple):
+    """How a field's planes are brought to one size.
+
+    Attributes:
+        fixed: the size to crop and pad to, around the centre. Without it, planes are padded at the end to the
+            batch's largest, rounded up to `multiple_of`.
+        from_array: the turn that the field's `axis` gives to a three-axis array.
+    """
+
+    fixed: tuple[int, ...] | None = None
+    multiple_of: int = 1
+    from_array: Turn = NO_TURN
+
+    def fit(self, stacks: Sequence[object], corners: Mapping[int, tuple[int, ...]]) -> BatchPlane:
+        """`corners` has the first kept row and column of the stacks whose window was drawn."""
+        sizes = list(map(plane_of, stacks))
+        largest = (max(sides) for sides in zip((0, 0), *sizes))
+        plane = self.fixed or tuple(math.ceil(side / self.multiple_of) * self.multiple_of for side in largest)
+        boxes = [self._box(stack, size, plane, corners.get(at)) for at, (stack, size) in enumerate(zip(stacks, sizes))]
+        return BatchPlane(plane, boxes)
+
+    def _box(self, stack: object, size: tuple[int, ...], plane: tuple[int, ...], corner: tuple[int, ...] | None) -> Box:
+        source, target = [], []
+        for axis, (own, wanted) in enumerate(zip(size, plane)):
             kept = min(own, wanted)
-            for index, room in ((source, own), (target, wanted)):
-                start = (room - kept) // 2 if self._fixed else 0
-                index.append(slice(start, start + kept))
-        return Box(size, tuple(source), tuple(target))
+            start = corner[axis] if corner else (own - kept) // 2
+            margin = (wanted - kept) // 2 if self.fixed else 0
+            source.append(slice(start, start + kept))
+            target.append(slice(margin, margin + kept))
+        turn = stack.from_file if isinstance(stack, Stack) else self.from_array
+        return Box(size, (..., source[0], source[1]), (..., target[0], target[1]), turn)
 
 
-def check_planes(stacks: Sequence[np.ndarray | Source], leaders: list[Box], faults: Faults) -> None:
-    """Note each follower whose slices are not the size of its leader's."""
-    for at, (stack, leader) in enumerate(zip(stacks, leaders)):
-        if len(stack) and stack.shape[-2:] != leader.size:
-            cause = f"its slices are {stack.shape[-2:]}, and those it follows {leader.size}; resample it to match"
-            faults.setdefault(at, SampleError(cause, "follower_length"))
+def plane_of(stack: object) -> tuple[int, ...]:
+    """A stack's height and width; zeros if it has no slice."""
+    shape = stack.shape if isinstance(stack, Source) else as_array(stack).shape
+    return tuple(shape[-2:]) if len(shape) > 2 and shape[0] else (0, 0)
+
+
+def cropped(column: Column, boxes: Sequence[Box]) -> Column:
+    """The column with only the kept part of each plane. Nothing is read, and a file will give only that part."""
+    values = list(column.values)
+    for at, (value, box) in enumerate(zip(values, boxes)):
+        if box.is_cut and column.lengths[at]:
+            if isinstance(value, Source):
+                values[at] = Cropped(value if isinstance(value, Stack) else ArrayStack(value.read()), *box.source[1:])
+            else:
+                values[at] = as_array(value)[box.source]
+    return Column(values, column.lengths, column.marks, None, column.absent, column.counts)
+
+
+def check_planes(column: Column, leader: Column, name: str) -> Faults:
+    """The values whose slices are not the size of those of the field `name`, which they follow."""
+    faults: Faults = {}
+    for at, (own, theirs) in enumerate(zip(map(plane_of, column.values), map(plane_of, leader.values))):
+        if own != theirs and column.lengths[at] and leader.lengths[at]:
+            cause = f"its slices are {own}, and those of {name!r}, which it follows, {theirs}; resample it to match"
+            faults[at] = SampleError(cause, "follower_length")
+    return faults

@@ -46,7 +46,13 @@ class Contract:
         """An instance of a user's kind, whose `read` and `pad` are the only word on what it means."""
         tokenizer = self.tokenizers[field.name]
         setup = SimpleNamespace(
-            tokenizer=tokenizer, root=self.root, transform=None, processor=None, augment=None, train=self.train
+            tokenizer=tokenizer,
+            root=self.root,
+            transform=None,
+            processor=None,
+            augment=None,
+            train=self.train,
+            stage_augments={},
         )
         if field.name not in self._kinds:
             self._kinds[field.name] = field.traits(field, setup)  # type: ignore[operator]

@@ -58,6 +58,20 @@ def _mirrored(steps: Steps, size: int) -> Steps:
     return slice(size - steps.stop, size - steps.start) if isinstance(steps, slice) else size - 1 - steps[::-1]
 
 
+class Cropped(StackView):
+    """Some rows and columns of a stack."""
+
+    def __init__(self, stack: Stack, rows: slice, columns: slice) -> None:
+        super().__init__(stack)
+        self._top, self._left = rows.start, columns.start
+        self.shape = (*stack.shape[:-2], rows.stop - rows.start, columns.stop - columns.start)
+        self.geometry = None
+
+    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
+        rows = slice(self._top + rows.start, self._top + rows.stop)
+        return self._stack.crop(steps, rows, slice(self._left + columns.start, self._left + columns.stop))
+
+
 class Channels(StackView):
     """Stacks on one grid as `[S, C, H, W]`, in the axes of the first. One with channels of its own adds them all."""
 
