@@ -92,6 +92,7 @@ class Plan:
         cuts: the kept steps of each entry that does not keep them all.
         learned: for each kept step, whether it may be a target; all may, if None.
         splits: how each sample that is too long is split.
+        corners: the first kept row and column of each stack whose window was drawn, after the last `select`.
     """
 
     __slots__ = ("corners", "cuts", "faults", "learned", "lengths", "splits")

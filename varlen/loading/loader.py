@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from varlen._util.draws import mix
 from varlen._util.internals import PreparedForAccelerate
 from varlen.batch import Batch
-from varlen.collate.compiling import Root, Transforms
+from varlen.collate.compiling import Augments, Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.collate.stats import Stats
 from varlen.collator import Collator
@@ -49,6 +49,7 @@ def build_loader(
     root: Root | None = None,
     transforms: Transforms | None = None,
     train: bool = True,
+    augment: Augments | None = None,
     **dataloader_options: Any,
 ) -> Loader:
     """Build a DataLoader whose batches follow the recipe, `batching` included.
@@ -65,14 +66,14 @@ def build_loader(
             split by its shards, and any other must split itself, as WebDataset does. By default all
             read the whole stream, which must give the same samples everywhere.
         rank, world_size: by default those of `torch.distributed`.
-        tokenizer, root, transforms: as for `build_collator`.
+        tokenizer, root, transforms, augment: as for `build_collator`.
         train: false gives the samples in data set order, each exactly once, with nothing drawn.
         dataloader_options: `num_workers`, `pin_memory` and the like. What makes up a batch is
             the recipe's to say.
     """
     recipe = load_recipe(cfg)
     dataset, root = as_read_by(recipe, dataset, root)
-    pipeline = Pipeline(recipe, tokenizer, root, transforms, train)
+    pipeline = Pipeline(recipe, tokenizer, root, transforms, train, augment=augment)
     check_options(dataloader_options)
     budget_of(recipe.batching)  # a recipe with no batch size fails before anything is read
     check_mixable(pipeline, dataset)
