@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,10 @@ _STEPS = 1 << 20  # a chunk is halved while one long sample would pad it to more
 
 @dataclass
 class Chunk:
-    """A batch, with the `samples` that it holds and their `indices`, and the `faults` of those it does not."""
+    """A batch, with the `samples` that it holds and their `indices`, and the `faults` of those it does not.
+
+    A split sample is listed once for each piece. A field with `each` has a value for each alternative.
+    """
 
     pipeline: Pipeline
     batch: Batch
@@ -35,8 +38,26 @@ class Chunk:
         return _given(self.pipeline, name, self.samples)
 
     def read(self, name: str, at: int) -> Any:
-        """One sample's value as its kind reads it, before any cut or cast."""
-        return self.pipeline.fields[name].reader.read([self.samples[at]], None).values[0]
+        """One of a field's values as its kind reads it, before any cut or cast."""
+        owners = self.owners(name)
+        alternative = int(np.count_nonzero(owners[:at] == owners[at]))
+        return self.pipeline.fields[name].reader.read([self.samples[owners[at]]], None).values[alternative]
+
+    def owners(self, name: str) -> np.ndarray:
+        """For each of a field's values, the place of its sample in `samples`."""
+        owners = layout_of(self.batch, name).owners if self.pipeline.fields[name].kind.sequence else None
+        return np.arange(len(self.samples)) if owners is None else np.array(owners, dtype=np.int64)
+
+    def indices_of(self, name: str) -> np.ndarray:
+        """For each of a field's values, the index of its sample in the data."""
+        return np.array(self.indices, dtype=np.int64)[self.owners(name)]
+
+    def unsplit(self, name: str, values: Iterable[int]) -> list[int]:
+        """Of these values of a field, one for each that `read` can tell apart: a sample's pieces are read alike."""
+        if self.pipeline.fields[name].field.alternatives:
+            return sorted(values)
+        indices = self.indices_of(name)
+        return sorted({indices[at]: at for at in values}.values())
 
     def array(self, key: str) -> np.ndarray:
         """An output for NumPy, which unlike torch wakes no threads for one quick look."""

@@ -19,6 +19,11 @@ def positions(count: int) -> np.ndarray:
     return np.arange(count, dtype=_index_type(count))
 
 
+def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The ranges with these starts and sizes, end to end: `[7, 2]` and `[2, 3]` give `[7, 8, 2, 3, 4]`."""
+    return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + positions(int(sizes.sum()))
+
+
 def radix_argsort(keys: np.ndarray) -> np.ndarray:
     """The stable order of keys that are not negative, in linear time: a radix sort, 16 bits a pass."""
     order = np.argsort(keys.astype(np.uint16), kind="stable").astype(_index_type(len(keys)))

@@ -22,7 +22,7 @@ import numpy as np
 
 from varlen.errors import VarlenError, nearest
 from varlen.recipe.batching import Mix
-from varlen.sampling.batches import Batches, positions, radix_argsort
+from varlen.sampling.batches import Batches, positions, radix_argsort, ranges
 from varlen.sampling.builder import TRIAL_EPOCHS, BatchBuilder
 from varlen.sampling.items import Items
 from varlen.sampling.sizes import ItemSizes
@@ -76,8 +76,7 @@ class Mixer:
         if self._first_items is None:
             return members
         firsts = self._first_items[members]
-        pieces = self._first_items[members + 1] - firsts
-        return np.repeat(firsts - (np.cumsum(pieces) - pieces), pieces) + positions(int(pieces.sum()))
+        return ranges(firsts, self._first_items[members + 1] - firsts)
 
     def _draw(self, group: int, epoch: int, quota: int) -> np.ndarray:
         members, order = self._members[group], cache(partial(self._cycle, group))

@@ -74,7 +74,7 @@ class _Run:
 
     def stream(self, progress: Progress | None) -> None:
         for chunk in chunks(self._pipeline, self._source):
-            self._samples += len(chunk.indices) + len(chunk.faults)
+            self._samples += len(set(chunk.indices)) + len(chunk.faults)
             for fault in chunk.faults:
                 self._reject(fault)
             if chunk.indices:

@@ -33,7 +33,8 @@ def check_floats(findings: Findings, chunk: Chunk, member: CompiledField) -> Non
     drawn = member.kind.sequence and POLICIES[leader.length.chosen].random
     if drawn:  # another epoch keeps other steps
         suspects |= set(layout_of(chunk.batch, member.name).cuts)
-    for at in sorted(suspects):
+    indices = chunk.indices_of(member.name).tolist()
+    for at in chunk.unsplit(member.name, suspects):
         value = chunk.read(member.name, at)
         given = (value.read() if isinstance(value, Source) else as_array(value)).astype(np.float64)
         if not np.isfinite(given).all():
@@ -42,7 +43,7 @@ def check_floats(findings: Findings, chunk: Chunk, member: CompiledField) -> Non
                 f"it holds {found}, which spreads to the loss. Mend the data, "
                 f"or drop such samples with finite: true and on_error: reject"
             )
-            findings.add("error", "not_finite", member.name, chunk.indices[at], message)
+            findings.add("error", "not_finite", member.name, indices[at], message)
             continue
         rounded = torch.from_numpy(given).to(values.dtype).double().numpy()
         if (lost := np.abs(rounded - given) >= 1).any():
@@ -50,7 +51,7 @@ def check_floats(findings: Findings, chunk: Chunk, member: CompiledField) -> Non
                 f"{given[lost][0]:.15g} becomes {rounded[lost][0]:.15g} in {member.field.dtype}. "
                 f"Give the field a wider dtype, or scale the data"
             )
-            findings.add("warning", "lossy_cast", member.name, chunk.indices[at], message)
+            findings.add("warning", "lossy_cast", member.name, indices[at], message)
 
 
 class _Tally:
@@ -82,11 +83,13 @@ class Agreement:
         member, values = self._member, chunk.batch[self._member.name]
         if not isinstance(values, torch.Tensor):
             return
-        given = chunk.given(member.name)
+        indices, given = chunk.indices_of(member.name).tolist(), chunk.given(member.name)
+        if member.field.alternatives:  # what is given may be a list of them
+            given = [given[owner] for owner in chunk.owners(member.name)]
         if self._planar and not member.field.follows:
             given = [chunk.read(member.name, at) if isinstance(each, str) else each for at, each in enumerate(given)]
         if not set(map(type, given)) <= {str, list, int, float}:
-            for index, value in zip(chunk.indices, given):
+            for index, value in dict(zip(indices, given)).items():
                 if (dtype := getattr(value, "dtype", None)) is not None and 0 not in value.shape:
                     self._dtypes.add(getattr(dtype, "name", None) or str(dtype).removeprefix("torch."), index)
         if member.kind.sequence:
@@ -95,7 +98,7 @@ class Agreement:
             present = chunk.batch[f"{member.name}_present"] if member.field.optional else np.ones(len(values))
             real, step = np.asarray(present, dtype=bool), values.shape[1:]
         if real.any():
-            self._steps.add(tuple(step[:-2] if self._planar else step), chunk.indices[real.argmax()], int(real.sum()))
+            self._steps.add(tuple(step[:-2] if self._planar else step), indices[real.argmax()], int(real.sum()))
 
     def finish(self, findings: Findings) -> None:
         name = self._member.name

@@ -20,8 +20,8 @@ from varlen.kinds.classes import IGNORED_ID
 def _flag(
     findings: Findings, chunk: Chunk, member: CompiledField, level: Level, kind: str, hits: Any, message: str
 ) -> None:
-    for at in np.flatnonzero(hits).tolist():
-        findings.add(level, kind, member.name, chunk.indices[at], message)
+    for index in np.unique(chunk.indices_of(member.name)[np.flatnonzero(hits)]).tolist():
+        findings.add(level, kind, member.name, index, message)
 
 
 def check_empty(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
@@ -77,7 +77,7 @@ def _check_learned(findings: Findings, chunk: Chunk, member: CompiledField) -> N
     for key in targets or [member.name] * (member.kind.holds_labels and not member.field.ctc):
         idle = chunk.count(key, chunk.array(key) != IGNORED_ID) == 0
         if member.field.optional:
-            idle &= chunk.array(f"{member.name}_present")
+            idle &= chunk.array(f"{member.name}_present")[chunk.owners(member.name)]
         message = "it has nothing to learn, and a batch of such rows has a NaN loss. Give it a target, or drop it"
         _flag(
             findings,
@@ -99,7 +99,7 @@ def check_companions(findings: Findings, chunk: Chunk) -> None:
     fields = chunk.pipeline.recipe.fields.values()
     used = {fold(str(key)) for field in fields for key in (*keys_of(field), field.length.protect) if field.dtype}
     leaders = [member for member in chunk.pipeline.fields.values() if member.leads and len(member.reader.inputs) == 1]
-    for member in leaders:
+    for member in (member for member in leaders if not member.field.alternatives):
         stems = {fold(f"{name}_") for name in (member.name, member.field.key)} | ({""} if len(leaders) == 1 else set())
         masks = {f"{stem}mask" for stem in stems} - used
         masks |= (
@@ -110,7 +110,7 @@ def check_companions(findings: Findings, chunk: Chunk) -> None:
         lengths = {stem + end for stem in stems for end in ("length", "lengths", "len")} - used
         for word in sorted((masks | lengths) & columns.keys()):
             compare = _mask_fault if word in masks else _length_fault
-            for index, row, value in zip(chunk.indices, rows, chunk.given(member.name)):
+            for index, (row, value) in dict(zip(chunk.indices, zip(rows, chunk.given(member.name)))).items():
                 told, steps = row.get(columns[word]), _steps(value, member.field.axis)
                 if told is not None and steps is not None and (fault := compare(told, steps)):
                     kind = "mask_mismatch" if word in masks else "length_mismatch"

@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 
-from varlen.sampling.batches import Batches, positions, radix_argsort
+from varlen.sampling.batches import Batches, positions, radix_argsort, ranges
 from varlen.sampling.budget import Budget
 from varlen.sampling.strategies.cutting_stock import PatternRows, in_cells, solve_rows
 from varlen.sampling.strategies.subset_sum import search_rows
@@ -85,8 +85,7 @@ class Packer:
         """Rows go to batches at random, but keep their order inside one: no item fits into an earlier searched row."""
         by_batch = radix_argsort(rng.permutation(len(sizes)) // self._rows)
         starts, sizes = (np.cumsum(sizes) - sizes)[by_batch], sizes[by_batch]
-        row_starts = np.cumsum(sizes) - sizes
-        return items[np.repeat(starts - row_starts, sizes) + positions(self.size)], row_starts
+        return items[ranges(starts, sizes)], np.cumsum(sizes) - sizes
 
     def _solve_if_better(self) -> None:
         lengths, width = self._lengths, self._width
