@@ -69,7 +69,6 @@ def test_prompts_chats_and_translations():
     ]
     turns = [[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}] for text in texts]
     assert fields_of([{"messages": each} for each in turns])["messages"]["chat"]
-    assert len(fields_of([{"chosen": each, "rejected": each} for each in turns])) == 2
     pairs = fields_of([{"source": text, "target": text.upper()} for text in texts])
     assert (pairs["target"]["kind"], "follows" in pairs["target"]) == ("sequence_label", False)
     assert set(pairs["source"]["length"]) == set(pairs["target"]["length"]) == {"source", "max"}
@@ -129,10 +128,11 @@ def test_every_format_and_spelling_gives_the_same_recipe(tmp_path):
 
 
 def test_costs():
-    pad, crop, _, _, reject = costs(np.array([2, 2, 4, 12]), 4, 4)
+    pad, crop, _, _, reject, split = costs(np.array([2, 2, 4, 12]), 4, 4)
     assert (pad.padding, pad.steps_lost) == (pytest.approx(1 - 20 / 48), 0)
     assert (crop.padding, crop.steps_lost, crop.samples_cut) == pytest.approx((1 - 12 / 16, 8 / 20, 0.25))
     assert (reject.padding, reject.steps_lost, reject.samples_dropped) == pytest.approx((1 - 8 / 12, 12 / 20, 0.25))
+    assert (split.padding, split.steps_lost) == (pytest.approx(0.15, abs=0.02), 0)
 
 
 def test_the_command_shows_its_reasons_and_overwrites_nothing_unasked(varlen, write):

@@ -42,7 +42,7 @@ def test_the_whole_column_decides(tmp_path, cells, values):
         ({"kind": "text"}, ["42", "1 2", "3,4", "[5]"], [[42], [1, 2], [3, 4], [5]]),
         ({"kind": "array"}, ["[[0.5, 1]]"], [[[0.5, 1]]]),
         ({"kind": "label"}, ["01", "2", "two"], [1, 2, "two"]),
-        ({"kind": "label", "classes": ["2", "1", "none"]}, ["1", " 2", "none"], ["1", "2", "none"]),
+        ({"kind": "label", "classes": ["2", "1", "none"]}, ["1", " 2", "none"], [1, 2, "none"]),
         ({"kind": "image", "optional": True}, ["12", " a b\\c ", ""], ["12", "a b\\c", None]),
     ],
 )

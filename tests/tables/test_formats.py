@@ -25,6 +25,7 @@ SAVED = {
     "spaced.csv": table(delimiter="|", quoting=csv.QUOTE_ALL).replace("|", ", "),
     "title.csv": "Reviews, spring 2024\n\n" + table(),
     "padded-title.csv": "Reviews;;;\nExported:;today;;\n;;;\n" + table(COMMAS, ";"),
+    "merged-cells.csv": "Review,,,Tokens\n" + table(),
     "told.csv": "sep=;\n" + table(delimiter=";"),
     "blank-rows.csv": "\n" + table().replace("\n007", "\n\n  \n,,,\n007") + ",,,\n\n",
     "last-column.csv": table([{**row, "": ""} for row in ROWS]),

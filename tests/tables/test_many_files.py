@@ -3,6 +3,7 @@
 import os
 import pickle
 
+import numpy as np
 import psutil
 import pyarrow
 import pyarrow.parquet
@@ -112,3 +113,12 @@ def test_a_file_that_changes_under_a_loader_is_an_error(tmp_path, name, on_error
     os.remove(path)
     with pytest.raises(VarlenError, match="cannot be read"):
         data[0]
+
+
+def test_media_paths_start_at_their_own_files_folder(tmp_path):
+    for size, folder in enumerate("ab", 1):
+        save(tmp_path, f"{folder}/d.csv", "Steps\nx.npy\n")
+        np.save(tmp_path / folder / "x.npy", np.full(size, size))
+    recipe = {"fields": {"steps": {"kind": "array"}}, "batching": {"batch_size": 2}}
+    [batch] = build_loader(recipe, DataFile(tmp_path / "*" / "d.csv"), train=False)
+    assert batch["steps"].tolist() == [[1, 0], [2, 2]]

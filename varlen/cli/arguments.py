@@ -17,7 +17,10 @@ _DATA = (
     "a JSON Lines, JSON, CSV, TSV, Parquet, Arrow, CoNLL or text file, gzipped or not; a folder of them, or a glob "
     "in quotes; or module:attribute for a Python data set"
 )
-_CODES = "Exit codes: 0 with no more than warnings, 1 for an error in the data, 2 for wrong use."
+_CODES = (
+    "Exit codes: 0 with no more than warnings; 1 for an error in the data, or data that suggest does not "
+    "understand; 2 for wrong use."
+)
 
 
 def _whole(least: int) -> Callable[[str], int]:
@@ -65,6 +68,9 @@ def parser() -> argparse.ArgumentParser:
         return command
 
     suggest = add(commands.suggest, "data")
+    suggest.add_argument(
+        "--tokenizer", metavar="NAME", help="your model's, for limits in its tokens and the keys that it takes"
+    )
     suggest.add_argument("-o", "--output", metavar="FILE", help="write the recipe here instead of printing it")
     suggest.add_argument("--force", action="store_true", help="overwrite that file")
     check = add(commands.check, "recipe", "data", "overrides")

@@ -20,6 +20,7 @@ import varlen
 from varlen.cli import reports
 from varlen.cli.terminal import Terminal, working
 from varlen.errors import NotWrittenWarning, VarlenError
+from varlen.inspection.visible import visible
 from varlen.recipe.shipped import shipped_names, shipped_text
 
 if TYPE_CHECKING:
@@ -53,15 +54,18 @@ def suggest(arguments: Namespace) -> int:
         raise VarlenError(f"{output} exists. Choose another name, or add --force to overwrite it")
     terminal = Terminal("" if output or sys.stdout.isatty() else "# ")
     with working("Reading") as progress:
-        suggestion = varlen.suggest(_data(arguments), root=arguments.root, progress=progress)
+        options = {"tokenizer": arguments.tokenizer, "root": arguments.root, "progress": progress}
+        suggestion = varlen.suggest(_data(arguments), **options)
     reports.print_suggestion(terminal, suggestion)
-    if not output:
+    if output:
+        with _writing(output), open(output, "w" if arguments.force else "x", encoding="utf-8") as file:
+            file.write(suggestion.text)
+        terminal.say(f"Wrote {output}. Read its comments, then run varlen check on it.")
+    else:
         print(suggestion.text, end="")
-        return 0
-    with _writing(output), open(output, "w" if arguments.force else "x", encoding="utf-8") as file:
-        file.write(suggestion.text)
-    terminal.say(f"Wrote {output}. Read its comments, then run varlen check on it.")
-    return 0
+    for doubt in suggestion.doubts:
+        print(f"varlen: the data is not fully understood: {visible(doubt)}", file=sys.stderr)
+    return int(bool(suggestion.doubts))
 
 
 def check(arguments: Namespace) -> int:

@@ -37,6 +37,8 @@ def print_suggestion(terminal: Terminal, suggestion: Suggestion) -> None:
     terminal.say(_count(suggestion.samples, "sample"))
     rows = [(name, each.kind, each.found, each.policy or "") for name, each in suggestion.fields.items()]
     terminal.table(["field", "kind", "found", "policy"], rows, "<<<<")
+    for key, reason in suggestion.left_out.items():
+        terminal.say(f"Left out, {key}: {reason}.")
     for name, profile in suggestion.fields.items():
         if not profile.costs:
             continue

@@ -63,11 +63,14 @@ def costs(lengths: np.ndarray, limit: int, batch_size: int) -> list[Cost]:
     """Each built-in policy's cost at `limit`, with padding as in randomly drawn batches."""
     long, total = lengths > limit, max(int(lengths.sum()), 1)
     cut, share = np.minimum(lengths, limit), float(long.mean())
+    rest = lengths[long] % limit
+    pieces = np.concatenate([lengths[~long], np.full(int((lengths[long] // limit).sum()), limit), rest[rest > 0]])
     cutting = _padding(cut, batch_size), 1 - int(cut.sum()) / total if lengths.any() else 0.0, share, 0.0
     return [
         Cost("pad", None, _padding(lengths, batch_size), 0.0, 0.0, 0.0),
         *(Cost(policy, limit, *cutting) for policy in ("crop", "window", "subsample")),
         Cost("reject", limit, _padding(lengths[~long], batch_size), int(lengths[long].sum()) / total, 0.0, share),
+        Cost("split", limit, _padding(pieces, batch_size), 0.0, 0.0, 0.0),
     ]
 
 

@@ -12,7 +12,6 @@ from varlen.collate.groups import CompiledField
 from varlen.errors import SampleError
 from varlen.inspection.check.report import Findings, Level
 from varlen.inspection.chunks import Chunk
-from varlen.io.tables.needs import keys_of
 from varlen.io.tables.rows import fold
 from varlen.kinds.classes import IGNORED_ID
 
@@ -97,7 +96,8 @@ def check_companions(findings: Findings, chunk: Chunk) -> None:
         return
     columns = {fold(key): key for key in set().union(*rows) if isinstance(key, str)}
     fields = chunk.pipeline.recipe.fields.values()
-    used = {fold(str(key)) for field in fields for key in (*keys_of(field), field.length.protect) if field.dtype}
+    used = {fold(str(key)) for field in fields if field.dtype for each in field.inputs for key in each.keys}
+    used |= {fold(str(field.length.protect)) for field in fields}
     leaders = [member for member in chunk.pipeline.fields.values() if member.leads and len(member.reader.inputs) == 1]
     for member in (member for member in leaders if not member.field.alternatives):
         stems = {fold(f"{name}_") for name in (member.name, member.field.key)} | ({""} if len(leaders) == 1 else set())

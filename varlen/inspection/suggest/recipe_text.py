@@ -2,31 +2,47 @@
 
 from __future__ import annotations
 
+import math
 import re
 import textwrap
 from collections.abc import Iterable
-from typing import Any
 
+import yaml
+
+from varlen.inspection.suggest.drafts import FieldDraft
 from varlen.inspection.visible import visible
-from varlen.recipe.yaml_text import KeyPath, is_literal
-
-_PLAIN = re.compile(r"(?!(?i:true|false|yes|no|on|off|null)$)[^\W\d]\w*")
+from varlen.recipe.yaml_text import KeyPath, is_literal, read_text
 
 
-def _quoted(text: str) -> str:
-    if _PLAIN.fullmatch(text):
-        return text
-    return '"' + visible(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+class _Dumper(yaml.SafeDumper):
+    """Writes a text plainly only where varlen's reader, whose rules are not YAML 1.1's, reads it back."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        plain = re.fullmatch(r"\w[\w./-]*", data) and read_text(data, "a name") == data
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if plain else '"')
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
 
 
-def _flow(value: Any, path: KeyPath) -> str:
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def _escaped(value: object, path: KeyPath) -> object:
+    """The value with each `${` escaped, so that it is not taken for a reference."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_flow(item, (*path, key))}" for key, item in value.items()) + "}"
+        return {key: _escaped(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, list):
-        return "[" + ", ".join(_flow(item, (*path, at)) for at, item in enumerate(value)) + "]"
-    if isinstance(value, str):
-        return _quoted(value if is_literal(path) else re.sub(r"(\\*)\$\{", r"\1\1\\${", value))
-    return str(value).lower()
+        return [_escaped(item, (*path, at)) for at, item in enumerate(value)]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) and not is_literal(path) else value
+
+
+def _flow(value: object) -> str:
+    """A value on one line."""
+    text = yaml.dump(
+        [value], Dumper=_Dumper, default_flow_style=True, width=math.inf, allow_unicode=True, sort_keys=False
+    )
+    return text.rstrip()[1:-1]
 
 
 def comment(notes: Iterable[str], indent: str = "") -> list[str]:
@@ -34,20 +50,28 @@ def comment(notes: Iterable[str], indent: str = "") -> list[str]:
     return [start + line for note in notes for line in textwrap.wrap(visible(note), 100 - len(start))]
 
 
-def entry(key: str, value: Any) -> str:
+def entry(key: str, value: object) -> str:
     """A key at the top of the recipe."""
-    return f"{key}: {_flow(value, (key,))}"
+    return f"{key}: {_flow(_escaped(value, (key,)))}"
 
 
-def field_lines(name: str, options: dict[str, Any], notes: Iterable[str]) -> list[str]:
-    lines = comment(notes, "  ")
-    if options["kind"] in ("label", "meta"):
-        return [*lines, f"  {_quoted(name)}: {_flow(options, ('fields', name))}"]
-    lines.append(f"  {_quoted(name)}:")
-    for key, value in options.items():
-        path = ("fields", name, key)
-        if key == "parts":
-            lines += ["    parts:", *(f"      - {_flow(part, (*path, at))}" for at, part in enumerate(value))]
-        else:
-            lines.append(f"    {key}: {_flow(value, path)}")
+def fields_lines(fields: Iterable[FieldDraft]) -> list[str]:
+    lines = ["fields:"]
+    for field in fields:
+        notes = field.notes
+        if "follows" in field.options:
+            notes = [f"{field.found.capitalize()}: cut and padded with the field that it follows.", *notes]
+        elif field.kind == "meta":
+            notes = ["Passed through as a list. Remove it if it is not needed."]
+        lines += comment(notes, "  ")
+        options = {key: _escaped(value, ("fields", field.name, key)) for key, value in field.options.items()}
+        if field.kind in ("label", "meta"):
+            lines.append(f"  {_flow(field.name)}: {_flow(options)}")
+            continue
+        lines.append(f"  {_flow(field.name)}:")
+        for key, value in options.items():
+            if key == "parts" and isinstance(value, list):
+                lines += ["    parts:", *(f"      - {_flow(part)}" for part in value)]
+            else:
+                lines.append(f"    {key}: {_flow(value)}")
     return lines

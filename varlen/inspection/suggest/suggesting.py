@@ -1,34 +1,28 @@
-"""`suggest`: survey the columns, measure them through a draft of the recipe, and choose the policies."""
+"""`suggest`: survey the columns, find the job, measure through a draft of the recipe, and choose the limits."""
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+import os
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from varlen.collate.measuring import measure_samples
-from varlen.collate.pipeline import Pipeline
-from varlen.errors import REASONS
+from varlen.errors import DataError
 from varlen.inspection import lengths as spread
-from varlen.inspection.chunks import collated
 from varlen.inspection.data import Data, Progress
-from varlen.inspection.suggest.recipe_text import comment, entry, field_lines
-from varlen.inspection.suggest.roles import Draft, Roles
-from varlen.inspection.suggest.survey import Survey, items
-from varlen.io.tables import DataError
-from varlen.io.tables.rows import BadRow
-from varlen.io.tables.table import TableRows
+from varlen.inspection.suggest import limits, recipe_text
+from varlen.inspection.suggest.drafts import FieldDraft, Options, RecipeDraft
+from varlen.inspection.suggest.jobs import assign_columns
+from varlen.inspection.suggest.model import Model, model_of
+from varlen.inspection.suggest.naming import settle_names
+from varlen.inspection.suggest.survey import Survey
+from varlen.inspection.suggest.trials import measure_draft, read_chunks, try_recipe
 from varlen.recipe.loading import load_recipe
-from varlen.recipe.schema import Length, Recipe
+from varlen.recipe.schema import Recipe
 from varlen.recipe.yaml_text import read_text
 
-_CHUNK = 64
 _STREAMED = 10_000  # samples of a stream that are looked at
-_BATCH_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -46,9 +40,16 @@ class Profile:
 
 @dataclass(frozen=True)
 class Suggestion:
-    """A recipe as commented YAML (`text`) and loaded (`recipe`), and the facts behind it.
+    """A recipe, and the facts behind it.
 
-    `warning` is empty unless some samples cannot be read.
+    Attributes:
+        text: the recipe as commented YAML.
+        recipe: the same, loaded.
+        samples: the number of samples that were read.
+        fields: what was found of each field.
+        warning: empty unless some samples cannot be read.
+        left_out: for each column that the recipe does not read, the reason.
+        doubts: what was not understood. Unless it is empty, the recipe runs but may miss the point of the data.
     """
 
     text: str
@@ -56,167 +57,124 @@ class Suggestion:
     samples: int
     fields: dict[str, Profile]
     warning: str
+    left_out: dict[str, str] = field(default_factory=dict)
+    doubts: tuple[str, ...] = ()
 
 
-def suggest(data: Any, *, root: Any = None, progress: Progress | None = None) -> Suggestion:
-    """Find the fields of `data` and write a recipe that runs on it as it is, with no download.
+def suggest(
+    data: object,
+    *,
+    tokenizer: object = None,
+    root: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+) -> Suggestion:
+    """Find what `data` is for, and write a recipe that runs on it as it is.
 
     It reads the data twice, and of media files only the headers.
 
     Args:
-        data: a data file's path, `"module:attribute"`, or a data set. Of a stream, the start is read.
+        data: the path of a data file, a folder or a glob; `"module:attribute"`; or a data set. Of a stream,
+            the start is read.
+        tokenizer: the model's tokenizer, by name or as an object. Limits are then in its tokens, and a batch has
+            the keys that a transformers model takes. Without one, text is read as bytes, which needs no download.
         root: where relative media paths start; by default the data file's folder.
         progress: called now and then with the samples done, and their total if it is known.
+
+    Raises:
+        VarlenError: if no column is understood, or no sample can be read.
     """
     source = Data(data, None, root)
     if source.size is None:
         source = Data(list(itertools.islice(source.samples(), _STREAMED)), None, source.root)
-    rows, columns = _survey(source, progress)
-    tabular = source.file is not None and isinstance(source.file._files[0], TableRows)
-    drafts = Roles(columns, rows, tabular).drafts()
-    if all(draft.options["kind"] == "meta" for draft in drafts):
-        raise DataError("no column holds text, numbers or media. Check the file's header", None, source.name)
-    lengths, warning = _measure(source, drafts, progress)
-    leaders = [draft for draft in drafts if len(lengths.get(draft.name, ())) and "follows" not in draft.options]
-    for draft in leaders:
-        _choose_policy(draft, lengths[draft.name])
-    batch_size = _batch_size(drafts, lengths)
-    text = _write(source, drafts, {"by": leaders[0].name} if leaders else {}, batch_size, warning)
-    fields = {
-        draft.name: _profile(draft, lengths[draft.name] if draft in leaders else None, batch_size) for draft in drafts
-    }
-    return Suggestion(text, load_recipe(read_text(text, "the suggested recipe")), source.size or 0, fields, warning)
+    name, model = source.name, model_of(tokenizer)
+    source, draft, opening = _understand(source, model, progress)
+    if not _has_input(draft):
+        reasons = "".join(f"\n  {key}: {reason}" for key, reason in draft.left_out.items())
+        cause = "the data is not understood, so no sample can be read: no column holds a sequence that varlen knows"
+        raise DataError(f"{cause}. Check the header, or write the recipe yourself.{reasons}", None, name)
+    unlimited = _loaded(["on_error: reject", *recipe_text.fields_lines(draft.fields)])
+    measured = measure_draft(source, unlimited, model, progress)
+    if measured.unreadable == source.size:
+        raise DataError(f"no sample can be read. The first is {measured.first_fault}", None, name)
+    warning = (
+        f"{measured.unreadable:,} of {source.size:,} samples cannot be read, and the recipe drops them. "
+        f"The first is {measured.first_fault}."
+    ) * bool(measured.unreadable)
+    leaders = [each for each in draft.fields if "follows" not in each.options]
+    lengths = {each: measured.lengths[each.name] for each in leaders if len(measured.lengths.get(each.name, ()))}
+    for each in lengths:
+        limits.choose_policy(draft, each, lengths[each])
+    batching = limits.choose_batching(draft, lengths)
+    body = _body(draft, batching, warning)
+    recipe = _loaded(body)
+    draft.doubts += filter(None, [try_recipe(source, _loaded(_body(draft, batching, "reject")), model)])
+    text = "\n".join([*_heading(draft, source, opening), *body, ""])
+    profiles = {each.name: _profile(each, lengths.get(each), recipe) for each in draft.fields}
+    return Suggestion(text, recipe, source.size or 0, profiles, warning, draft.left_out, tuple(draft.doubts))
 
 
-def _chunks(source: Data, progress: Progress | None, lap: int) -> Iterator[tuple[int, list[Any]]]:
-    size = source.size or 0
-    for start in range(0, size, _CHUNK):
-        chunk = list(itertools.islice(source.samples(start), _CHUNK))
-        for index, sample in enumerate(chunk, start):
-            if isinstance(sample, BadRow):
-                error = sample.error
-                raise error if error.path else DataError(error.cause, None, source.place(index))
-        yield start, chunk
-        if progress:
-            progress((lap * size + start + len(chunk)) // 2, size)
+def _understand(source: Data, model: Model, progress: Progress | None) -> tuple[Data, RecipeDraft, str]:
+    """The data's draft; or, where the rows only hold lists of the real samples, those samples and theirs.
+
+    The text says how to open such a file.
+    """
+    draft = _draft(source, model, progress)
+    if source.file is not None and (draft.doubts or not _has_input(draft)):
+        for rows, inner in source.file._inner_rows():
+            nested = Data(inner, None, source.root)
+            deeper = _draft(nested, model, None)
+            if deeper.complete and not deeper.doubts:
+                return nested, deeper, f"The samples are nested. Open the file with DataFile(path, rows={rows!r})."
+    return source, draft, ""
 
 
-def _survey(source: Data, progress: Progress | None) -> tuple[int, list[Survey]]:
-    columns: dict[Any, Survey] = {}
-    rows = 0
-    for _, chunk in _chunks(source, progress, 0):
+def _draft(source: Data, model: Model, progress: Progress | None) -> RecipeDraft:
+    survey = Survey(source.root)
+    for _, chunk in read_chunks(source, progress, 0):
         for sample in chunk:
-            for key, value in items(sample):
-                if key not in columns:
-                    columns[key] = Survey(key, source.root)
-                columns[key].add(rows, value)
-            rows += sample is not None
-    if not rows:
+            survey.add(sample)
+    if not survey.rows:
         raise DataError("there are no rows. Export the data again", None, source.name)
-    return rows, list(columns.values())
+    draft = RecipeDraft(survey, model, tabular=source.file is not None and source.file._is_table())
+    assign_columns(draft)
+    settle_names(draft)
+    return draft
 
 
-def _measure(source: Data, drafts: list[Draft], progress: Progress | None) -> tuple[dict[str, np.ndarray], str]:
-    """The lengths of the samples that have each field, and a word on those that cannot be read."""
-    recipe = load_recipe(read_text(f"on_error: reject\n{_fields_text(drafts)}", "the draft"))
-    pipeline = Pipeline(recipe, root=source.root)
-    parts: dict[str, list[np.ndarray]] = {}
-    bad, first = 0, ""
-    for start, chunk in _chunks(Data(source.dataset, recipe), progress, 1):
-        measured = measure_samples(pipeline, chunk, range(start, start + len(chunk)))
-        for name, lengths in measured.lengths.items():
-            given = (measured.reasons == 0) & ((lengths > 0) | (not recipe.fields[name].optional))
-            parts.setdefault(name, []).append(lengths[given])
-        for at in np.flatnonzero(measured.reasons).tolist():
-            if REASONS[measured.reasons[at]] not in ("none", "no_targets", "ctc"):
-                bad += 1
-                faults = () if first else collated(pipeline, [(start + at, chunk[at])]).faults
-                for fault in faults:
-                    first = f"{source.place(start + at)}, field {fault.field!r}: {fault.cause}"
-    if bad == source.size:
-        raise DataError(f"no sample can be read. The first is {first}", None, source.name)
-    warning = f"{bad:,} of {source.size:,} samples cannot be read, and the recipe drops them. The first is {first}."
-    return {name: np.concatenate(each) for name, each in parts.items()}, warning if bad else ""
+def _has_input(draft: RecipeDraft) -> bool:
+    return any(each.kind not in ("meta", "label") for each in draft.fields)
 
 
-def _choose_policy(draft: Draft, lengths: np.ndarray) -> None:
-    kind, limit, at = draft.options["kind"], spread.limit_for(lengths), spread.quantiles(lengths)
-    over = f"the {np.mean(lengths > limit):.1%} of samples over {limit:,}"
-    anchor = {"text": {"anchor": "head"}, "audio": {"anchor": "energy"}}.get(kind, {})
-    crop = {"text": "keep their start", "audio": "keep their loudest stretch"}.get(kind, "keep their centre")
-    length: dict[str, Any]
-    if spread.has_long_tail(lengths) and draft.whole:
-        length = {"source": "outlier", "max": limit}
-        why = f"Assumed: the long tail is outliers, so {over} are dropped. Cut, {draft.whole}."
-    elif spread.has_long_tail(lengths):
-        length = {"source": "outlier", "policy": "crop", **anchor, "max": limit}
-        why = f"Assumed: the long tail is outliers, so {over} {crop}. To drop them, remove policy and anchor."
-    elif kind in ("audio", "image") and not draft.whole and at["max"] > at["min"]:
-        length = {"source": "noise", **anchor, "max": limit}
-        why = f"Assumed: length is noise of the capture, not signal, so {over} {crop}."
-    else:
-        length = {"source": "task"}
-        why = "Assumed: length is signal, part of the task, so nothing is cut."
-    if "max" in length:
-        change = "If length is signal, keep everything with source: task and no other key."
-    elif draft.whole:
-        change = f"Do not cut it: {draft.whole}. To drop long samples, say source: outlier, max: {limit}."
-    else:
-        change = (
-            f"If it is noise, say source: noise, {''.join(f'anchor: {at}, ' for at in anchor.values())}max: {limit}."
-        )
-    facts = f"{at['min']:,} to {at['max']:,} {draft.unit} long, median {at['median']:,}."
-    draft.notes[:0] = [f"{draft.found.capitalize()}, {facts}", f"{why} {change}"]
-    draft.options["length"] = length
-    if draft.options.get("tokenizer") in ("bytes", "bytes_chat"):
-        draft.notes.append("The byte tokenizer needs no download. Name your model's, and count lengths in its tokens.")
-    if len(planes := draft.columns[0].planes) > 1:
-        sizes = ["×".join(map(str, plane)) for plane in sorted(planes, key=math.prod)]
-        draft.notes.append(
-            f"Planes of {sizes[0]} to {sizes[-1]} are padded to the batch's largest; "
-            "crop_or_pad: [H, W] fixes their size."
-        )
+def _loaded(lines: list[str]) -> Recipe:
+    return load_recipe(read_text("\n".join(lines), "the suggested recipe"))
 
 
-def _batch_size(drafts: list[Draft], lengths: dict[str, np.ndarray]) -> int:
-    """32, or fewer where the largest samples would make a batch of more than `_BATCH_BYTES`."""
-    by_name, size = {draft.name: draft for draft in drafts}, 1
-    for draft in drafts:
-        leader = by_name[draft.options.get("follows", draft.name)]
-        longest = leader.options.get("length", {}).get("max") or int(np.max(lengths.get(leader.name, 0), initial=0))
-        size += longest * leader.columns[0].step * (8 if draft.options.get("dtype") == "int64" else 4)
-    return next(rows for rows in (32, 16, 8, 4, 2, 1) if rows == 1 or rows * size <= _BATCH_BYTES)
-
-
-def _fields_text(drafts: list[Draft]) -> str:
-    lines = ["fields:"]
-    for draft in drafts:
-        notes = draft.notes
-        if "follows" in draft.options:
-            notes = [f"{draft.found.capitalize()}: cut and padded with the field that it follows.", *notes]
-        elif draft.options["kind"] == "meta":
-            notes = ["Passed through as a list. Remove it if it is not needed."]
-        lines += field_lines(draft.name, draft.options, notes)
-    return "\n".join(lines)
-
-
-def _write(source: Data, drafts: list[Draft], by: dict[str, str], batch_size: int, warning: str) -> str:
-    opening = (
+def _heading(draft: RecipeDraft, source: Data, opening: str) -> list[str]:
+    notes = [
         f"Suggested for {source.size:,} samples. Data cannot show whether length is noise or signal, "
-        "so each field says what was assumed."
-    )
-    lines = [*comment([opening]), entry("version", 1)]
+        "so each field says what was assumed.",
+        *filter(None, [opening]),
+        *(f"NOT UNDERSTOOD: {doubt}." for doubt in draft.doubts),
+        *(f"Left out, {key}: {reason}." for key, reason in draft.left_out.items()),
+    ]
+    if draft.model.given is not None:
+        notes.append("The limits are for the tokenizer that suggest was given. Pass it as tokenizer= with this recipe.")
+    return recipe_text.comment(notes)
+
+
+def _body(draft: RecipeDraft, batching: Options, warning: str) -> list[str]:
+    lines = [recipe_text.entry("version", 1)]
     if warning:
-        lines += comment([f"{warning} Mend them, then remove on_error."])
-        lines.append(entry("on_error", "reject"))
-    lines += [_fields_text(drafts), *comment(["For build_loader, which puts samples of like length together."])]
-    return "\n".join([*lines, entry("batching", {**by, "batch_size": batch_size}), ""])
+        lines += [*recipe_text.comment([f"{warning} Mend them, then remove on_error."]), "on_error: reject"]
+    lines += recipe_text.fields_lines(draft.fields)
+    lines += recipe_text.comment(["For build_loader, which puts samples of like length together."])
+    return [*lines, recipe_text.entry("batching", batching)]
 
 
-def _profile(draft: Draft, lengths: np.ndarray | None, batch_size: int) -> Profile:
-    kind = draft.options["kind"]
+def _profile(draft: FieldDraft, lengths: np.ndarray | None, recipe: Recipe) -> Profile:
     if lengths is None:
-        return Profile(draft.found, kind, draft.unit, None, {}, [], [])
-    policy = Length(**draft.options["length"]).chosen
-    costs = spread.costs(lengths, spread.limit_for(lengths), batch_size)
-    return Profile(draft.found, kind, draft.unit, policy, spread.quantiles(lengths), spread.histogram(lengths), costs)
+        return Profile(draft.found, draft.kind, draft.unit, None, {}, [], [])
+    length = recipe.fields[draft.name].length
+    costs = spread.costs(lengths, length.max or spread.limit_for(lengths), recipe.batching.batch_size or 1)
+    quantiles, histogram = spread.quantiles(lengths), spread.histogram(lengths)
+    return Profile(draft.found, draft.kind, draft.unit, length.chosen, quantiles, histogram, costs)

@@ -22,6 +22,7 @@ _MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none"})
 _WORDS = {"true": True, "false": False, **{w: float(w) for w in ("nan", "inf", "-inf", "infinity", "-infinity")}}
 _TYPESET = str.maketrans("０１２３４５６７８９．，＋－−", "0123456789.,+--")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,300}")
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")  # it is a number in JSON, so it is one here too
 _CODE = re.compile(r"0[0-9]+")
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _GAP = re.compile(r"\s*;\s*|\s*,\s+|\s+,?")  # between the numbers of a list, but for a bare comma
@@ -97,7 +98,7 @@ class CellReader:
         if self.holds == "text":
             return None if self.optional and not cell else cell
         bare = cell.strip()
-        if self.holds == "name" or bare in self.classes:
+        if self.holds == "name" or (bare in self.classes and not _PLAIN_NUMBER.fullmatch(bare)):
             return bare or None
         value: object
         if self.holds == "number":

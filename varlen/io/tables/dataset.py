@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 from varlen.errors import DataError, VarlenError, brief
 from varlen.io.tables.arrow import ArrowRows, joined_table
 from varlen.io.tables.formats import open_rows
-from varlen.io.tables.listing import Paths, list_files
-from varlen.io.tables.needs import column_needs
+from varlen.io.tables.json_rows import JsonRows
+from varlen.io.tables.listing import Paths, from_folder, list_files
+from varlen.io.tables.needs import column_needs, file_keys, required_columns
 from varlen.io.tables.rows import BadRow, ReadOptions, Rows, fold
 from varlen.io.tables.storage import Scratch, StampedFile
 from varlen.io.tables.table import TableRows, infer_columns
@@ -59,8 +60,9 @@ class DataFile:
         columns: Sequence[str] | None = None,
         rows: str | None = None,
     ) -> None:
-        needs = {} if recipe is None else column_needs(load_recipe(recipe))
-        options = ReadOptions(_checked_columns(columns), _checked_rows(rows), frozenset(needs))
+        recipe = None if recipe is None else load_recipe(recipe)
+        keys = frozenset() if recipe is None else required_columns(recipe)
+        options = ReadOptions(_checked_columns(columns), _checked_rows(rows), keys)
         self._names = list_files(path)
         self.paths = tuple(Path(os.path.abspath(os.path.expanduser(name))) for name in self._names)
         self.path = self.paths[0]
@@ -70,7 +72,9 @@ class DataFile:
             with self._naming(number):
                 self._files.append(open_rows(StampedFile.of(each), scratch, options))
         infer_columns([file for file in self._files if isinstance(file, TableRows)])
-        self._files = [file.typed_by(needs) if isinstance(file, TableRows) else file for file in self._files]
+        self._file_keys: tuple[str, ...] = ()
+        if recipe is not None:
+            self._follow(recipe)
         self._starts = [0, *itertools.accumulate(map(len, self._files))]
         self._fingerprint = _fingerprint(self._files, options)  # by which a cache knows that it is stale
         if isinstance(path, str | os.PathLike) and len(self._files) > 1:
@@ -119,14 +123,30 @@ class DataFile:
 
     def _for_recipe(self, recipe: Recipe) -> DataFile:
         """The same rows, with a table's columns typed by the recipe."""
-        typed, needs = copy.copy(self), column_needs(recipe)
-        typed._files = [file.typed_by(needs) if isinstance(file, TableRows) else file for file in self._files]
+        typed = copy.copy(self)
+        typed._follow(recipe)
         return typed
+
+    def _follow(self, recipe: Recipe) -> None:
+        needs = column_needs(recipe)
+        self._files = [file.typed_by(needs) if isinstance(file, TableRows) else file for file in self._files]
+        self._file_keys = file_keys(recipe) if any(path.parent != self.root for path in self.paths) else ()
+
+    def _is_table(self) -> bool:
+        """Whether the files are delimited text, whose cells have no types of their own."""
+        return isinstance(self._files[0], TableRows)
+
+    def _inner_rows(self) -> Iterator[tuple[str, DataFile]]:
+        """The same JSON files, opened with each `rows=` that leads further inside their rows."""
+        for rows in self._files[0].inner_paths() if isinstance(self._files[0], JsonRows) else ():
+            with contextlib.suppress(DataError):
+                yield rows, DataFile(self._names, rows=rows)
 
     def _arrow_table(self) -> pyarrow.Table | None:
         """All rows as one memory-mapped table, if the files are Parquet or Arrow with one schema."""
         files = [file for file in self._files if isinstance(file, ArrowRows)]
-        return joined_table(files) if len(files) == len(self._files) else None
+        names_files = bool(self._file_keys)  # their paths may differ from the stored ones
+        return joined_table(files) if len(files) == len(self._files) and not names_files else None
 
     def _check_unchanged(self, indices: Iterable[int] | None = None) -> None:
         """Raise `DataError` if a file, or that of one of these rows, was written or removed since it was opened."""
@@ -146,7 +166,9 @@ class DataFile:
     def _read(self, number: int, indices: list[int]) -> list[object]:
         with self._naming(number):
             rows = self._files[number].rows(indices)
-        name = self._names[number]
+        name, folder = self._names[number], self.paths[number].parent
+        for key in self._file_keys:
+            rows = [from_folder(row, key, folder) for row in rows]
         return [BadRow(DataError(row.cause, row.line, name)) if isinstance(row, DataError) else row for row in rows]
 
     @contextlib.contextmanager

@@ -103,7 +103,7 @@ def _is_punctuation(rows: Sample, share: float = 0.5) -> bool:
 
 def _is_spaced(rows: Sample, header: int) -> bool:
     cells = [cell for line, row in rows.items() if line > header for cell in row[1:] if cell]
-    return all(cell[0] == " " for cell in cells) or any(cell[:2] == ' "' for cell in cells)
+    return sum(cell[0] == " " for cell in cells) >= len(cells) / 2 or any(cell[:2] == ' "' for cell in cells)
 
 
 def _usual_width(rows: Sample) -> int:
@@ -151,10 +151,16 @@ def _header_line(rows: Sample, keys: frozenset[str]) -> int:
         heading = last == 0 and " " in start and line + 1 not in rows
         if reach[line] >= last and not heading and not start.endswith(":") and not start.startswith("# "):
             if all(number(cell) is None for cell in cells):
-                return line
+                return line + _groups_the_next(rows, line)
             break
     # A row with numbers is data, so the header above it is short of names.
     return max((above for above in rows if above < line), key=reach.__getitem__, default=line)
+
+
+def _groups_the_next(rows: Sample, line: int) -> bool:
+    """Whether the row only names groups of columns, as merged cells do, and the header is below it."""
+    gaps = not all(map(str.strip, rows[line][1:-1]))
+    return gaps and line + 1 in rows and all(map(str.strip, rows[line + 1])) and bool(_is_header(rows, line + 1))
 
 
 def _is_header(rows: Sample, line: int) -> bool | None:

@@ -23,6 +23,17 @@ _LOOK = 8  # items of a nested list whose keys are looked at
 
 
 class JsonRows(TextRows):
+    """Rows that are JSON values. `key` is where their list stands in the document, if it stands in an object."""
+
+    def __init__(self, storage: Storage, document: _Document | None) -> None:
+        super().__init__(storage, document.spans(storage.scan()) if document else line_spans(storage.scan()))
+        self.key = document.key if document else None
+
+    def inner_paths(self) -> list[str]:
+        """Each value of `rows=` that leads to a list of objects inside the first row, outermost first."""
+        paths = {path for path, _ in _nested_lists(self.rows([0])[0])} if len(self) else set()
+        return [".".join(filter(None, (self.key, *path))) for path in sorted(paths, key=lambda path: (len(path), path))]
+
     def parse(self, text: str, line: int) -> object:
         try:
             value = DECODER.decode(text)
@@ -41,7 +52,7 @@ def open_json(storage: Storage, head: bytes, named_lines: bool, options: ReadOpt
         lines = False
     lines = lines or (named_lines and not re.match(rb"\[\s*\{|\{\s*[\r\n]\s+\"", head))
     document = _Document(options)
-    rows = JsonRows(storage, line_spans(storage.scan()) if lines else document.spans(storage.scan()))
+    rows = JsonRows(storage, None if lines else document)
     inside = document.rest or (() if options.rows else _path_to_keys(rows, options.keys))
     return NestedRows(rows, inside) if inside else rows
 
@@ -51,12 +62,14 @@ class _Document:
 
     Attributes:
         rest: the part of the `rows=` path that leads on inside these rows.
+        key: the key of the list that was found without `rows=`.
     """
 
     def __init__(self, options: ReadOptions) -> None:
         self._options = options
         self._path = () if options.rows in (None, _WHOLE_OBJECT) else tuple(str(options.rows).split("."))
         self.rest = self._path
+        self.key: str | None = None
 
     def spans(self, chunks: Iterable[bytes]) -> Iterator[Span]:
         cursor, first = JsonCursor(chunks), True
@@ -124,7 +137,8 @@ class _Document:
                 f"the file is one object, with the keys {brief(keys)}. If each value is a row, say rows='*' "
                 "(--rows '*'), and if the whole is one row, rows='.'. From pandas, save with orient='records'"
             )
-        for spans in lists.values():
+        for key, spans in lists.items():
+            self.key = key
             yield from map(Span, spans[::3], spans[1::3], spans[2::3])
         if not lists:
             if whole.stop - whole.start > limits.LINE_BYTES.value:
@@ -148,14 +162,14 @@ def _no_list(key: str, value: object, line: int) -> DataError:
     return DataError(f"rows= (--rows) names {key!r}, which holds {brief(value)}. Name a list of rows", line)
 
 
-def nested_lists(row: object) -> Iterator[tuple[tuple[str, ...], set[str]]]:
+def _nested_lists(row: object) -> Iterator[tuple[tuple[str, ...], set[str]]]:
     """Each path through the row's lists of objects, with the keys that a row there would have."""
     for key, value in row.items() if isinstance(row, dict) else ():
         for item in value[:_LOOK] if isinstance(value, list) else ():
             if isinstance(item, dict):
                 outer = set(row) - {key}  # type: ignore[call-overload]
                 yield (key,), outer | set(item)
-                for path, keys in nested_lists(item):
+                for path, keys in _nested_lists(item):
                     yield (key, *path), outer | keys
 
 
@@ -164,7 +178,7 @@ def _path_to_keys(rows: JsonRows, keys: frozenset[str]) -> tuple[str, ...]:
     first = rows.rows([0])[0] if keys and len(rows) else None
     if not isinstance(first, dict) or keys & set(map(fold, first)):
         return ()
-    paths = {path for path, found in nested_lists(first) if keys <= set(map(fold, found))}
+    paths = {path for path, found in _nested_lists(first) if keys <= set(map(fold, found))}
     outermost = [path for path in paths if len(path) == min(map(len, paths))]
     return outermost[0] if len(outermost) == 1 else ()
 

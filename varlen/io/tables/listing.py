@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from varlen.errors import DataError, brief
+from varlen.errors import DataError, SampleError, brief
+from varlen.io.paths import resolve
 from varlen.io.tables.formats import SUFFIXES, suffix_of
+from varlen.io.tables.rows import fold
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -60,3 +63,23 @@ def _in_folder(name: str) -> list[str]:
             path=name,
         )
     return found
+
+
+def from_folder(value: object, key: str, folder: Path) -> object:
+    """The value, with each relative path under `key` made absolute if there is such a file in `folder`.
+
+    Data files in different folders have no one root, and the same relative path may name a file in each.
+    """
+    if not key:
+        if isinstance(value, list) and value and isinstance(value[0], str):
+            return [from_folder(item, "", folder) for item in value]
+        with contextlib.suppress(SampleError):
+            return str(resolve(value, folder)) if isinstance(value, str) else value
+        return value
+    name, _, rest = key.partition(".") if not isinstance(value, dict) or key not in value else (key, "", "")
+    if isinstance(value, list) and name.isdecimal() and int(name) < len(value):
+        value[int(name)] = from_folder(value[int(name)], rest, folder)
+    elif isinstance(value, dict) and name in value:
+        name = next((each for each in value if fold(each) == fold(name)), name) if name not in set(value) else name
+        value[name] = from_folder(value[name], rest, folder)
+    return value

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 from varlen.io.tables.rows import fold
-from varlen.recipe.keys import Key
+from varlen.recipe.keys import Each, Input
 from varlen.recipe.schema import Field, Recipe
 
 
@@ -30,34 +30,55 @@ class Need:
     classes: frozenset[str] = frozenset()
 
 
-def keys_of(field: Field) -> list[Key | None]:
-    """The keys under which a field's values are."""
-    return [part.key for part in field.parts] if field.parts else list(field.pair or [field.key])
+_ANYTHING = Need("anything")
 
 
 def column_needs(recipe: Recipe) -> dict[str, Need]:
-    """The needs, by each column's folded name."""
+    """The needs, by each column's folded name. A key path needs the column at its start to be a structure."""
     needs: dict[str, Need] = {}
     followed = {field.follows for field in recipe.fields.values()}
     for name, field in recipe.fields.items():
+        wanted = [(key, _need(field, each, name in followed)) for each in field.inputs for key in each.keys]
         if field.length.protect is not None:
-            needs[fold(str(field.length.protect))] = Need("numbers", whole_numbers=True)
-        for key in keys_of(field):
-            if needs.get(fold(str(key)), Need("anything")).wants == "anything":
-                needs[fold(str(key))] = _need(field, name in followed)
+            wanted.append((field.length.protect, Need("numbers", whole_numbers=True)))
+        for key, need in wanted:
+            column, dot, _ = fold(str(key)).partition(".")
+            if needs.get(fold(str(key)), _ANYTHING) == _ANYTHING:
+                needs[fold(str(key))] = need
+            if dot:
+                needs.setdefault(column, Need("structure"))
     return needs
 
 
-def _need(field: Field, followed: bool) -> Need:
-    if field.kind == "label":
-        return Need("scalar", classes=frozenset(field.classes or ()))
-    if field.chat:
+def _need(field: Field, source: Input, followed: bool) -> Need:
+    traits, chat = field.traits, getattr(field.options, "chat", None)
+    if traits.dtype is None:
+        return _ANYTHING
+    if not source.positional:  # a value beside the main one, such as a loss mask, a duration or a chat's tools
+        return Need("numbers", whole_numbers=True) if traits.tokenized and not chat else _ANYTHING
+    if not traits.sequence:
+        return Need("scalar", classes=frozenset(getattr(field.options, "classes", None) or ()))
+    if chat or (isinstance(source.key, Each) and source.key.counted):
         return Need("structure")
-    if field.kind in ("audio", "image"):
+    if traits.audible or traits.spatial_axes:
         return Need("path")
-    if field.tokenizer is not None:
+    if traits.tokenized and getattr(field.options, "tokenizer", None) is not None:
         by_word = followed or field.follows or field.length.protect is not None
-        return Need("words" if by_word else "text", field.optional)
-    if field.kind in ("text", "array", "sequence_label"):
-        return Need("numbers", whole_numbers="float" not in str(field.dtype))
-    return Need("anything")
+        return Need("words" if by_word else "text", field.optional or source.optional)
+    # A kind of the user's with a `read` of its own may take any value.
+    if not traits.tokenized and any("read" in vars(kind) for kind in cast(type, traits).__mro__[:-2]):
+        return _ANYTHING
+    return Need("numbers", whole_numbers="float" not in str(field.dtype))
+
+
+def required_columns(recipe: Recipe) -> frozenset[str]:
+    """The folded names that every row must have, by which the header or the rows of a file are recognised."""
+    fields = [field for field in recipe.fields.values() if field.traits.dtype is not None and not field.optional]
+    keys = [key for field in fields for each in field.inputs if not each.optional for key in each.keys]
+    return frozenset(fold(str(key)).partition(".")[0] for key in keys)
+
+
+def file_keys(recipe: Recipe) -> tuple[str, ...]:
+    """The keys whose values may be the paths of files."""
+    fields = [each for each in recipe.fields.values() if each.traits.sequence and not each.traits.tokenized]
+    return tuple(str(key) for field in fields for each in field.inputs if each.positional for key in each.keys)

@@ -1,0 +1,95 @@
+"""Conversations, and pairs of a chosen and a rejected answer."""
+
+from __future__ import annotations
+
+from varlen.inspection.suggest import names
+from varlen.inspection.suggest.drafts import TEXT_FORMS, FieldDraft, Options, RecipeDraft
+from varlen.inspection.suggest.jobs.texts import prompt_columns, prompt_parts
+from varlen.inspection.suggest.survey import ColumnSurvey, mostly
+from varlen.inspection.suggest.values import first_role
+
+_CAUSAL = {"objective": "causal"}
+_OPENING_ROLES = ("system", "developer", "user", "human")
+
+
+def _opens_chat(column: ColumnSurvey) -> bool:
+    """Whether its messages start a conversation, and do not answer one."""
+    return mostly([first_role(value) in _OPENING_ROLES for value in column.examples.values() if value])
+
+
+def conversation(draft: RecipeDraft) -> None:
+    """One list of messages, or a prompt and a completion that are both messages."""
+    found = draft.find_all(names.ANY, "chat", "message")
+    openings = sorted(filter(_opens_chat, found), key=lambda column: -column.characters)
+    answers = [column for column in found if column not in openings]
+    if not found:
+        return
+    if openings and answers and not openings[0].repeats(answers[0]):
+        parts = [{"key": openings[0].key, "learn": False}, {"key": answers[0].key}]
+        field = _add_chat(draft, "chat", "prompt and completion", [openings[0], answers[0]], {}, parts=parts)
+        field.notes.append("The prompt's messages and the completion's are joined, and the completion is learned.")
+    else:
+        column = (openings or answers)[0]
+        field = _add_chat(draft, draft.name_of(column), "chat", [column], {}, key=column.key)
+        field.notes.append("Every assistant turn is learned. For the last alone, say chat: {learn: last}.")
+    for other in draft.find_all(names.ANY, "chat", "message"):
+        if not any(map(other.repeats, field.columns)):
+            draft.leave_out(other, "it holds messages too, whose place in the chat is not known", doubt=True)
+
+
+def _add_chat(
+    draft: RecipeDraft, name: str, found: str, columns: list[ColumnSurvey], chat: Options, **source: object
+) -> FieldDraft:
+    options: Options = {"tokenizer": draft.model.tokenizer if draft.model.named else "bytes_chat"}
+    if tools := draft.find(names.TOOLS, "string", "strings", "records"):
+        chat = {**chat, "tools": tools.key}
+    pictures = draft.find(names.ANY, "image", "images") if draft.model.named else None
+    if pictures:
+        chat, options = {**chat, "images": pictures.key}, {"processor": draft.model.tokenizer}
+    options |= {**source, "chat": chat or True, "targets": _CAUSAL}
+    read = [tools, pictures, *draft.find_all("chat_template_kwargs".__eq__, "record", "string")]
+    field = draft.join(name, found, [*columns, *filter(None, read)], draft.model.unit, kind="text", **options)
+    field.overflow, draft.complete = "head", True
+    for column in draft.find_all(names.ANY, "image", "images"):
+        draft.leave_out(column, "a chat's pictures need the model's processor. Name it with --tokenizer", doubt=True)
+    for column in draft.find_all(names.SYSTEM, "string"):
+        if not any(map(column.repeats, columns)):
+            draft.leave_out(column, "a system prompt must be the chat's first message. Move it there", doubt=True)
+    return field
+
+
+def preferences(draft: RecipeDraft) -> None:
+    """Two answers to one prompt, as messages or as texts."""
+    for forms in (("chat", "message"), ("string",), ("ints",)):
+        chosen, rejected = draft.find(names.CHOSEN, *forms), draft.find(names.REJECTED, *forms)
+        if chosen and rejected and chosen is not rejected:
+            break
+    else:
+        return
+    draft.take([chosen, rejected])
+    each = {"each": [chosen.key, rejected.key]}
+    if chosen.form in TEXT_FORMS:
+        field = _text_preferences(draft, chosen, rejected, each)
+    elif _opens_chat(chosen):
+        field = _add_chat(draft, "answers", "preference pairs", [chosen, rejected], {"learn": "last"}, key=each)
+    else:
+        prompt = next(filter(_opens_chat, draft.find_all(names.ANY, "chat", "message")), None)
+        if prompt is None:
+            draft.doubts.append(f"{chosen.key!r} holds answers as messages, and no column holds the prompt as messages")
+        parts = [*([{"key": prompt.key, "learn": False}] if prompt else []), {"key": each}]
+        columns = [*filter(None, [prompt]), chosen, rejected]
+        field = _add_chat(draft, "answers", "preference pairs", columns, {}, parts=parts)
+    field.rows, field.overflow, draft.complete = 2, "head", True
+    field.notes.append("A batch has all chosen rows, then all rejected ones: chunk(2) separates them.")
+
+
+def _text_preferences(draft: RecipeDraft, chosen: ColumnSurvey, rejected: ColumnSurvey, each: Options) -> FieldDraft:
+    prompts = prompt_columns(draft, chosen.form) or draft.texts(chosen.form)[:1]
+    prompts = [prompt for prompt in prompts if not prompt.repeats(chosen)]  # else each answer holds it already
+    source: Options = {"parts": [*prompt_parts(draft, prompts), {"key": each}]} if prompts else {"key": each}
+    if draft.model.family == "causal":
+        source |= {"eos": True, "targets": _CAUSAL} if chosen.form == "string" else {"targets": _CAUSAL}
+    elif len(prompts) == 1:  # a reward model
+        source = {"pair": [prompts[0].key, each]}
+    options, columns = {"kind": "text", **draft.tokenizer_for(chosen), **source}, [*prompts, chosen, rejected]
+    return draft.join("answers", "preference pairs", columns, draft.unit_of(chosen), **options)

@@ -1,0 +1,214 @@
+"""The columns that no job took, one by one: inputs, what follows them, labels, and what is left out."""
+
+from __future__ import annotations
+
+from varlen.inspection.suggest import names
+from varlen.inspection.suggest.drafts import FieldDraft, Options, RecipeDraft
+from varlen.inspection.suggest.jobs.reading import add_text, paired
+from varlen.inspection.suggest.survey import MOST_NAMES, ColumnSurvey, mostly
+from varlen.io.tables.cells import number
+
+_LISTS = ("strings", "ints", "floats", "frames")
+_STRUCTURES = ("record", "records", "other", "spans", "answers", "chat", "message", "images", "clips")
+
+
+def assign_the_rest(draft: RecipeDraft) -> None:
+    _lists(draft)
+    if not draft.complete:
+        _texts(draft)
+    for column in draft.find_all(names.ANY, "int", "float", "string"):
+        wanted = names.LABEL(column.word) or not (draft.complete or column.parent or _is_constant(draft, column))
+        if wanted and not column.is_about and (options := _label_options(draft, column)) is not None:
+            draft.add(column, "label", "label", **options)
+    _learn_the_text_itself(draft)
+    _leftovers(draft)
+
+
+def _lists(draft: RecipeDraft) -> None:
+    """The likeliest leaders come first, so that the others can follow them."""
+
+    def rank(column: ColumnSurvey) -> tuple[bool, bool, bool, int]:
+        follows = names.LABEL(column.word) or names.SEGMENTATION(column.word)
+        return bool(follows), not names.WORDS(column.word), column.form == "ints", -len(column.names)
+
+    for column in sorted(draft.find_all(names.ANY, *_LISTS), key=rank):
+        leaders = [each for each in draft.fields if not each.is_target or "targets" in each.options]
+        leader = next((each for each in leaders if "follows" not in each.options and _may_follow(column, each)), None)
+        if leader and column.form == "ints" and names.DERIVED(column.word) and column.names <= {0, 1}:
+            padded = 0 in column.names
+            reason = "the ids are padded already. Remove their padding" if padded else "a batch makes its own mask"
+            draft.leave_out(column, reason, doubt=padded)
+        elif column.is_about or (column.parent and draft.complete and not names.LABEL(column.word)):
+            continue
+        elif leader:
+            _follower(draft, column, leader)
+        elif (options := _list_label_options(draft, column)) is not None:
+            draft.add(column, "several labels" if "multi" in options else "label", "label", **options)
+        elif not draft.complete:
+            _leader(draft, column)
+
+
+def _may_follow(column: ColumnSurvey, leader: FieldDraft) -> bool:
+    first = leader.columns[0]
+    plain = leader.options.get("key") == first.key and first.form in (*_LISTS, "image")
+    return plain and column.has_lengths_of(first)
+
+
+def _leader(draft: RecipeDraft, column: ColumnSurvey) -> None:
+    if column.form == "strings" and column.is_prose:
+        add_text(draft, column, "texts")
+    elif column.form == "strings":
+        draft.add(column, "words", "text", draft.model.unit, **draft.tokenizer_for(column))
+    elif column.form == "ints" and not column.media.found:
+        field = draft.add(column, "token ids", "text", "ids", **draft.tokenizer_for(column))
+        field.notes += ["Padding is 0. Set pad.value to your tokenizer's pad id."] * (not draft.model.named)
+    else:
+        draft.add(column, "numbers", "array")
+
+
+def _follower(draft: RecipeDraft, column: ColumnSurvey, leader: FieldDraft) -> None:
+    if names.TOKEN_TYPES(column.word):
+        draft.add(column, "per-step values", "array", follows=leader.name, dtype="int64")
+    elif column.form in ("floats", "frames"):
+        draft.add(column, "per-step values", "array", follows=leader.name)
+    elif column.form == "ints" or (len(column.names) <= MOST_NAMES and not names.NOT_TAGS(column.word)):
+        classes = {} if column.form == "ints" else {"classes": sorted(column.names)}
+        draft.add(column, "per-step tags", "sequence_label", follows=leader.name, **classes)
+        leader.overflow = "keep" if leader.kind == "text" and leader.overflow == "crop" else leader.overflow
+    else:
+        draft.leave_out(column, "it has a value for each word, but they are not a small set of tags")
+
+
+def _list_label_options(draft: RecipeDraft, column: ColumnSurvey) -> Options | None:
+    """The options of a list as a label: a vector of one size, or the classes that a sample has."""
+    others = [each for each in draft.free if each is not column and each.form in ("string", *_LISTS)]
+    if not draft.fields and all(each.is_about for each in others):
+        return None
+    if column.varies and any(each.form in _LISTS and each.has_lengths_of(column) for each in others):
+        return None  # it is the words, or their tags
+    named = names.LABEL(column.word)
+    is_set = mostly([len(set(value)) == len(value) for value in column.examples.values() if _is_flat(value)])
+    if column.form == "strings" and is_set and len(column.names) <= MOST_NAMES and not names.WORDS(column.word):
+        few = len(column.names) <= column.lengths.sum() / 3 and max(map(len, map(str, column.names))) < 50
+        return {"classes": sorted(column.names), "multi": True} if named or few else None
+    if not named or column.form not in ("ints", "floats"):
+        return None
+    if not column.varies:
+        return {"dtype": "float32"} if column.form == "floats" or draft.model.named else {}
+    largest = max(map(int, column.names), default=MOST_NAMES)
+    if column.form == "ints" and is_set and largest < MOST_NAMES and min(map(int, column.names)) >= 0:
+        return {"classes": list(map(str, range(largest + 1))), "multi": True}
+    return None
+
+
+def _is_flat(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, str | int) for item in value)
+
+
+def _texts(draft: RecipeDraft) -> None:
+    """One text; or with a label, two that a model reads together."""
+    texts = draft.texts()
+    if draft.fields or any(each.is_prose for each in texts):
+        texts = [each for each in texts if each.is_prose or names.TEXT(each.word)]
+    labelled = any(each.is_target for each in draft.fields) or any(
+        not each.is_about and each not in texts and _label_options(draft, each) is not None
+        for each in draft.find_all(names.ANY if len(texts) < 2 else names.LABEL, "int", "float", "string")
+    )
+    by_size = sorted(texts, key=lambda each: -each.characters)
+    if len(texts) > 1 and not labelled and not draft.fields:
+        asked = names.PROMPT(by_size[1].word)
+        if names.TEXT(by_size[0].word) and by_size[0].characters > 4 * by_size[1].characters and not asked:
+            texts = by_size[:1]  # a document, with its title or the like
+        else:
+            keys = " and ".join(repr(each.key) for each in texts[:3])
+            draft.doubts.append(
+                f"{keys} are texts, and neither their names nor a label tell what a model should learn from them. "
+                "Rename them to source and target, prompt and completion, or query and positive"
+            )
+    if len(texts) > 1 and labelled and draft.model.named:
+        first, second = (each for each in texts if each in by_size[:2])
+        options = {"kind": "text", **draft.tokenizer_for(first), **paired(draft, first, second.key)}
+        draft.join("pair", "two texts", [first, second], draft.model.unit, **options).overflow = "head"
+        return
+    for column in texts:
+        add_text(draft, column, "text")
+
+
+def _is_constant(draft: RecipeDraft, column: ColumnSurvey) -> bool:
+    return column.form == "string" and len(column.names) == 1 and draft.is_category(column)
+
+
+def _label_options(draft: RecipeDraft, column: ColumnSurvey) -> Options | None:
+    """The options of a column of numbers or strings as a label, if it is one."""
+    if column.form == "float":
+        return {"dtype": "float32"}
+    if column.form == "int":
+        values = sorted(map(int, column.names))
+        counts_from_one = values[0] == 1 and 1 < values[-1] <= 20 and (draft.model.named or names.RATING(column.word))
+        classes = list(map(str, range(1, values[-1] + 1))) if counts_from_one else ["-1", "1"] * (values == [-1, 1])
+        return {"classes": classes, "class_numbers": "names"} if classes else {}
+    if not draft.is_category(column):
+        return None
+    numbers = [number(str(name)) for name in column.names]
+    if draft.tabular and sum(type(each) is float for each in numbers) > len(numbers) / 2:
+        return {"dtype": "float32"}  # numbers with a slip among them, not classes
+    options: Options = {"classes": sorted(map(str, column.names))}
+    numbered = (draft.tabular or column.forms["int"]) and any(type(each) is int for each in numbers)
+    return options | ({"class_numbers": "names"} if numbered else {})
+
+
+def _learn_the_text_itself(draft: RecipeDraft) -> None:
+    """A lone text with nothing to predict is for a language model."""
+    if draft.complete or len(draft.fields) != 1 or draft.fields[0].found not in ("text", "token ids"):
+        return
+    field = draft.fields[0]
+    if draft.model.family == "seq2seq" or "optional" in field.options:
+        return
+    if draft.model.family == "causal" and field.found == "text":
+        field.options["eos"] = "if_complete"
+    field.options["targets"] = {"objective": "masked" if draft.model.family == "encoder" else "causal"}
+    field.overflow = "keep"
+    field.notes.append("Assumed: with no label in the data, the text itself is learned. If not, remove targets.")
+
+
+def _leftovers(draft: RecipeDraft) -> None:
+    """Facts about a sample are passed through. What looks like the data's point, and is not used, is a doubt."""
+    used = [column for field in draft.fields for column in field.columns]
+    opened = {outer for column in used for outer in column.ancestors}
+    weight = sum(column.characters for column in used)
+    has_media = any(field.kind in ("audio", "image") for field in draft.fields)
+    for column in list(draft.free):
+        if column in opened or (column.parent and column.parent not in opened):
+            draft.take([column])  # it is reported with the mapping that holds it, or by its own values
+        elif column.form == "unreadable" and not (column.is_about and has_media) and not column.parent:
+            cause = column.media.fault or "it names files that no reader opens"
+            draft.leave_out(column, cause.replace("root=", "root= (--root)"), doubt=not has_media)
+        elif twin := next((each for each in used if column.characters > 20 and column.repeats(each)), None):
+            draft.leave_out(column, f"its text is in {twin.key!r} too")
+        elif _matters(draft, column, weight):
+            draft.leave_out(column, f"it holds {_WHAT.get(column.form, 'values')} for which no use was found", True)
+        elif names.DERIVED(column.word) and column.form == "int":
+            draft.leave_out(column, "a batch makes its own lengths")
+        elif column.parent or draft.model.named:
+            draft.leave_out(column, "it only tells about the sample. To pass it through, add a meta field")
+        else:
+            draft.add(column, "other", "meta")
+
+
+_WHAT = {"string": "texts", "record": "mappings", "records": "lists of mappings", "strings": "lists of texts"}
+
+
+def _matters(draft: RecipeDraft, column: ColumnSurvey, weight: float) -> bool:
+    """Whether an unused column seems to be what the data is about: by its name, or by its share of the text."""
+    if column.is_about or column.form in ("int", "float", "unreadable"):
+        return False
+    if column.form in ("spans", "answers", "images", "clips"):
+        return True
+    targeted = names.LABEL(column.word) or names.ANSWER(column.word) or names.SEGMENTATION(column.word)
+    learns = draft.complete or any(field.is_target and "targets" not in field.options for field in draft.fields)
+    if column.form in (*_STRUCTURES, *_LISTS) and not learns and not column.parent:
+        return bool(targeted) or column.form != "record" or column.characters > weight / 4
+    wordy = column.form != "string" or (column.is_prose and not draft.is_category(column))
+    if column.form == "record":
+        wordy = any(each.is_prose and column in each.ancestors for each in draft.columns)
+    return wordy and column.characters > max(weight / 2, 40)
