@@ -39,7 +39,8 @@ def sharded(cfg, stream, rank=0, world_size=1, **options):
 
 
 @pytest.fixture(autouse=True)
-def no_pause_after_a_shuffled_stream(monkeypatch):
+def small_tables_and_no_pause_after_a_shuffled_stream(monkeypatch):
+    monkeypatch.setattr("varlen.kinds.tokens.Tokens.samples_per_read", 5)
     monkeypatch.setattr("datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
 
 

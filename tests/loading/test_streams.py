@@ -25,6 +25,7 @@ from tests.sampling.helpers import (
     through_json,
 )
 from varlen.errors import SampleError, VarlenError
+from varlen.kinds.tokens import Tokens
 from varlen.loading import build_loader
 
 SAMPLES = small_set(101)
@@ -185,7 +186,8 @@ def streamed(folder, shuffled=False):
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
-def test_a_hugging_face_stream_over_workers_ranks_and_a_resume(files, shuffled):
+def test_a_hugging_face_stream_over_workers_ranks_and_a_resume(files, shuffled, monkeypatch):
+    monkeypatch.setattr(Tokens, "samples_per_read", 10)  # so that buffers begin inside Arrow tables
     loaders = on_ranks(CFG, streamed(files, shuffled), 2, num_workers=2)
     assert sorted(who(epoch_of(loaders))) == list(range(101))
     expected = contents(epoch_of(loaders))

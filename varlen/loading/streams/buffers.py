@@ -124,8 +124,8 @@ class _Window:
             if not self._ahead:
                 self._read(size - self._kept if size else self._chunk_size)
             chunk, buffering = self._ahead.popleft(), self._buffering
-            stretch = Stretch.measure(self._pipeline, chunk.samples, chunk.start, buffering.reader, buffering.readers)
-            self._measured.append((chunk._replace(samples=None), stretch))
+            stretch = Stretch.measure(self._pipeline, chunk, buffering.reader, buffering.readers)
+            self._measured.append((chunk._replace(samples=[]), stretch))
             self._kept += stretch.kept_items
             self._watch_rejections(stretch)
         return Stretch.join([stretch for _, stretch in self._measured], self._start, size)

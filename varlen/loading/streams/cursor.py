@@ -6,13 +6,16 @@ import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from varlen._util import internals
 from varlen.loading.failures import add_note
 from varlen.loading.streams import hugging_face
 from varlen.loading.streams.copies import own_copy
 from varlen.sampling.progress import BufferMark
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class Chunk(NamedTuple):
@@ -24,7 +27,7 @@ class Chunk(NamedTuple):
         state: the stream's own state from `skip` samples before that, if it has one.
     """
 
-    samples: Any
+    samples: list[object] | pa.Table
     start: int
     state: object
     skip: int = 0
@@ -137,11 +140,11 @@ class Cursor:
         self.exhausted = len(samples) < count
         return samples
 
-    def _next_table(self) -> Any:
+    def _next_table(self) -> list[object] | pa.Table:
         for table in self._tables or ():
-            skip = min(self._to_skip, len(table))  # type: ignore[arg-type]
+            skip = min(self._to_skip, len(table))
             self._to_skip -= skip
-            if skip < len(table):  # type: ignore[arg-type]
-                return table.slice(skip)  # type: ignore[attr-defined]
+            if skip < len(table):
+                return table.slice(skip)
         self.exhausted = True
         return []

@@ -13,6 +13,7 @@ from varlen.errors import VarlenError
 from varlen.loading.ranks import Rank
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from datasets import IterableDataset
 
 # Cutting files into row groups opens each of them on every rank, so many files are cut only if ranks would lack one.
@@ -105,7 +106,7 @@ def shuffle_seeds(stream: IterableDataset) -> list[object]:
     return [generator.bit_generator.state for generator in internals.stream_generators(stream)]
 
 
-def tables(stream: IterableDataset, rows: int) -> Iterator[object] | None:
+def tables(stream: IterableDataset, rows: int) -> Iterator[pa.Table] | None:
     """The stream as Arrow tables of so many rows, or None where they would not hold the samples that it yields."""
     # `datasets` shuffles tables in another order than rows, after which `take` and `skip` would mean other rows.
     if not internals.stream_has_tables(stream) or (counts_rows(stream) and not can_resume(stream)):

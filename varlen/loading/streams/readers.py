@@ -21,6 +21,7 @@ from varlen.loading.streams.buffers import Buffering
 from varlen.loading.streams.cursor import Cursor
 from varlen.loading.streams.hugging_face import Reader
 from varlen.loading.streams.sizing import BufferSizer
+from varlen.loading.workers import chunk_size
 from varlen.sampling.progress import BufferMark, ReaderPosition, ShardPosition
 
 
@@ -127,7 +128,7 @@ class ShardedJob(StreamJob[ReaderTask, ReaderBatch | None, ReaderBatch]):
                 self._owner,
                 mark,
                 whole=False,
-                table_rows=None,
+                table_rows=chunk_size(self.pipeline),
                 may_be_empty=reader.total > 1,
             )
 

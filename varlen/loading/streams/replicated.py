@@ -27,6 +27,7 @@ from varlen.loading.streams.base import PassSpec, PlannedBatch, StreamJob, Strea
 from varlen.loading.streams.buffers import Buffering
 from varlen.loading.streams.cursor import Cursor
 from varlen.loading.streams.sizing import BufferSizer
+from varlen.loading.workers import chunk_size
 from varlen.sampling.progress import BufferMark, Position
 from varlen.sampling.rank_epoch import StepRecord
 from varlen.sampling.state import REPLICATED
@@ -131,7 +132,7 @@ class _ReplicatedJob(StreamJob[_BatchTask, _BatchResult | None, tuple[int, Plann
                 stream = hugging_face.whole(stream, world_size)
             if self._shuffles() and hasattr(stream, "set_epoch"):
                 stream.set_epoch(start.epoch)
-            table_rows = None
+            table_rows = chunk_size(self.pipeline) if spec.version > 1 else None  # old states count single rows
             return Cursor(stream, self._owner, mark, whole=True, table_rows=table_rows)
 
         sizer = BufferSizer(self.pipeline.recipe.batching, spec.buffer_size, spec.follows_budget, world_size)
