@@ -28,7 +28,7 @@ from varlen.recipe.batching import Mix
 from varlen.recipe.schema import Recipe
 
 
-class Source(NamedTuple):
+class DatasetAndRoot(NamedTuple):
     """A data set, and the folder where its relative paths start."""
 
     dataset: MapDataset
@@ -42,7 +42,7 @@ class NamedDatasets:
         root: the folder that all the data sets have for relative paths. If they differ, each resolves its own.
     """
 
-    def __init__(self, sources: Mapping[str, Source], recipe: Recipe) -> None:
+    def __init__(self, sources: Mapping[str, DatasetAndRoot], recipe: Recipe) -> None:
         for name, source in sources.items():
             if isinstance(source.dataset, IterableDataset):
                 raise VarlenError(

@@ -12,7 +12,7 @@ from varlen.loading.datasets import MapDataset
 from varlen.loading.lengths import Lengths
 from varlen.loading.measuring.caching import measure_with_cache
 from varlen.loading.measuring.measurer import Measurer
-from varlen.loading.mixing import NamedDatasets, Source, by_name, cache_for, in_dataset, with_groups
+from varlen.loading.mixing import DatasetAndRoot, NamedDatasets, by_name, cache_for, in_dataset, with_groups
 from varlen.loading.ranks import Ranks
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
@@ -55,7 +55,7 @@ def measure(
 def as_read_by(recipe: Recipe, dataset: MapDataset, root: Root | None) -> tuple[MapDataset, Root | None]:
     """The data set and its root. A `DataFile` takes its columns' types from the recipe, and knows its folder."""
     if recipe.batching.mix and (named := by_name(dataset)):
-        sources = {name: Source(*as_read_by(recipe, each, root)) for name, each in named.items()}
+        sources = {name: DatasetAndRoot(*as_read_by(recipe, each, root)) for name, each in named.items()}
         joined = NamedDatasets(sources, recipe)
         return joined, joined.root
     if isinstance(dataset, DataFile):

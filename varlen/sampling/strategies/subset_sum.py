@@ -26,14 +26,14 @@ def search_rows(lengths: np.ndarray, width: int, draw: Callable[[], float]) -> t
     Returns:
         The lengths row after row, and how many each row has.
     """
-    pool = _Pool(*np.unique(lengths, return_counts=True))
+    pool = _LengthPool(*np.unique(lengths, return_counts=True))
     patterns, copies = _rows(pool, width, draw)
     rows = chain.from_iterable(map(mul, patterns, copies))
     return np.fromiter(rows, lengths.dtype, len(lengths)), np.repeat(np.fromiter(map(len, patterns), np.int64), copies)
 
 
-class _Pool:
-    """The lengths still to pack. `entries` lists them in rising order, once for each `unit` items or part of it."""
+class _LengthPool:
+    """The lengths still to pack. `entries` lists them in ascending order, once for each `unit` items or part of it."""
 
     def __init__(self, lengths: np.ndarray, counts: np.ndarray) -> None:
         self.unit = 1 + int(counts.sum()) // POOL
@@ -49,7 +49,7 @@ class _Pool:
         return length
 
 
-def _rows(pool: _Pool, width: int, draw: Callable[[], float]) -> tuple[list[list[int]], list[int]]:
+def _rows(pool: _LengthPool, width: int, draw: Callable[[], float]) -> tuple[list[list[int]], list[int]]:
     """Empty the pool. Gives the patterns of lengths, and how many rows have each."""
     patterns, copies = [], []
     while pool.entries:
@@ -63,7 +63,7 @@ def _rows(pool: _Pool, width: int, draw: Callable[[], float]) -> tuple[list[list
     return patterns, copies
 
 
-def _row(pool: _Pool, width: int, draw: Callable[[], float]) -> list[int]:
+def _row(pool: _LengthPool, width: int, draw: Callable[[], float]) -> list[int]:
     """Take the lengths of one row, which starts with the longest and has room for no more."""
     entries = pool.entries
     row = [pool.take(entries[-1])]
