@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,7 @@ from varlen.sampling.batches import Batches
 from varlen.sampling.progress import Position, WorldSizeHistory
 
 
-@dataclass(frozen=True)
-class StepRecord:
+class StepRecord(NamedTuple):
     """What a loader records when it hands over the batch of one training step.
 
     Attributes:
@@ -59,6 +59,8 @@ class RankEpoch:
         Rejections are spread evenly over ranks and batches, so that the drop rate is right
         throughout an epoch. Repeats and drops are counted with the last batch.
         """
+        if not (len(self.rejected) or self.repeated or self.dropped):
+            return StepRecord(position, self.rejected, 0, 0)
         (world_size, step), steps = position.history[-1], len(self.batches)
         low, high = (len(self.rejected) * end // steps for end in (step - 1, step)) if steps else (0, None)
         own = self.rejected[low + (self.rank - low) % world_size : high : world_size]
