@@ -63,11 +63,15 @@ class BatchBuilder:
     def size_in(self, epoch: int) -> int:
         return self.size
 
-    def build(self, epoch: int, count: int) -> Batches:
-        """The epoch's batches. Splitting some (or with `full_only`, dropping some) brings them to `count`."""
+    def build(self, epoch: int, count: int, most: int | None = None) -> Batches:
+        """The epoch's batches. Splitting some (or with `full_only`, dropping some) brings them to `count`.
+
+        A draw is repeated if it has more batches than both `count` and `most`, which is by default `self.count`.
+        """
+        most = max(count, self.count if most is None else most)
         for attempt in range(ATTEMPTS):
             batches = self._draw(epoch, attempt, count)
-            if len(batches) >= count if self.full_only else len(batches) <= max(count, self.count):
+            if len(batches) >= count if self.full_only else len(batches) <= most:
                 return batches
         return self._draw(self._fallback_epoch, 0, count)
 

@@ -110,7 +110,7 @@ class Mixer:
 class MixedBatchBuilder:
     """Stands in for a `BatchBuilder` where each epoch has other items, and builds one for each epoch.
 
-    An epoch cannot be drawn again if it needs too many batches, because its items are due. So unless
+    An epoch that needs too many batches cannot take other items, because its own are due. So unless
     every epoch needs the same number, `count` has a margin, which splitting a few batches takes up.
 
     Args:
@@ -137,7 +137,7 @@ class MixedBatchBuilder:
             counts.append(builder.count)
             epoch_sizes.append(builder.size)
             full_only = builder.full_only
-        margin = 0 if steady else max(counts) - min(counts) + 1 + round(max(counts) ** 0.5 / 4)
+        margin = 0 if steady else max(counts) - min(counts) + 1 + round(max(counts) ** 0.5 / 8)
         if full_only:
             self.count = max(min(counts) - margin, min(*counts, 1))
         else:
@@ -151,7 +151,7 @@ class MixedBatchBuilder:
     def build(self, epoch: int, count: int) -> Batches:
         selected = self._mixer.select(epoch)
         builder = self._builder_for(self._sizes.take(selected), [epoch])
-        batches = builder.build(epoch, min(count, builder.count) if builder.full_only else count)
+        batches = builder.build(epoch, min(count, builder.count) if builder.full_only else count, self.count)
         if len(batches) > max(count, self.count) and not builder.full_only:
             warnings.warn(
                 f"batching.mix: the samples of epoch {epoch} need {len(batches)} batches, and every epoch has "
