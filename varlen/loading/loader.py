@@ -159,6 +159,10 @@ class Loader(DataLoader[Any], PreparedForAccelerate):
                 "own, give build_sampler(cfg, lengths) to a plain DataLoader",
                 stacklevel=2,
             )
+        if name == "num_workers" and value != vars(self).get(name, value) and self.sharded:
+            raise VarlenError(
+                "a sharded stream is split among the workers that it was built with. Pass num_workers to build_loader"
+            )
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:

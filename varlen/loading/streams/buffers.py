@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -50,7 +50,9 @@ class Buffering:
     reader: int = 0
     readers: int = 1
 
-    def buffers(self, open_at: Callable[[BufferMark | None], Cursor], mark: BufferMark | None) -> Iterator[Buffer]:
+    def buffers(
+        self, open_at: Callable[[BufferMark | None], Cursor], mark: BufferMark | None
+    ) -> Generator[Buffer, None, None]:
         """The buffers from the one at `mark` on. The last takes in a tail of up to a quarter more."""
         with closing(open_at(mark)) as cursor:
             window = _Window(self, cursor, mark.start if mark else 0)

@@ -91,6 +91,9 @@ class Cursor:
         self._owner = owner if self._stateful and not self._is_hugging_face else None
         self._may_be_empty = may_be_empty
         self.exhausted = False
+        self._tables: Iterator[pa.Table] | None = None
+        self._state: object = None  # the stream's own, from `_skip` samples before `_place`
+        self._skip = 0
         self._place = mark.start if mark else 0
         if mark and mark.source is not None and self._stateful:
             self._open(mark.source, mark.skip)

@@ -55,7 +55,7 @@ class EpochEnd(ABC):
         return own
 
     def _wait(self, ready: Callable[[], bool], number: int) -> None:
-        seconds = self._channel.store.timeout.total_seconds()
+        seconds = self._channel.store.timeout.total_seconds()  # type: ignore[attr-defined]
         if not self._channel.wait(ready, seconds):
             raise self._channel.fail(
                 f"rank {self._channel.rank} waited {seconds:g} s, the process group's time-out, for the other ranks "

@@ -85,7 +85,7 @@ class HeldSamples:
             if group.name in self.columns:
                 work.groups[group.name] = self._rows(group.name, places)
             else:
-                work.groups[group.name] = group.read(samples, common_type(samples))
+                work.groups[group.name] = group.read(samples, common_type(samples), None)
         return work
 
     def everything(self, place: int) -> list[object]:

@@ -49,7 +49,7 @@ class RankPart:
             self._ahead = self._next_own()
             return answer.batch
         if not self._pipeline.train:
-            return collate(self._pipeline, [], [], self._epoch, None)
+            return collate(self._pipeline, [], [], self._epoch, {})
         if (batch := self._next_repeat()) is None:
             self._readers.next_lap()
             batch = self._next_repeat()

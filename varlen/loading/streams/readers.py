@@ -138,11 +138,22 @@ class ShardedJob(StreamJob[ReaderTask, ReaderBatch | None, ReaderBatch]):
         try:
             with closing(buffering.buffers(open_at, start.buffer)) as buffers:
                 history = ((1, start.taken),) if start.taken else ()
-                for buffer, items, record, *left in planned_batches(buffers, epoch, Rank(0, 1), history):
+                for buffer, items, record, batches_left, items_left in planned_batches(
+                    buffers, epoch, Rank(0, 1), history
+                ):
                     batch = None if items is None else buffer.stretch.collate(items, epoch)
                     after = ReaderPosition(buffer.mark, record.position.history[-1][1], record.position.ended)
                     fingerprint, first = buffer.stretch.fingerprint() if first else None, False
-                    yield ReaderBatch(batch, reader.worker, after, record.rejected, record.dropped, *left, fingerprint)
+                    yield ReaderBatch(
+                        batch,
+                        reader.worker,
+                        after,
+                        record.rejected,
+                        record.dropped,
+                        batches_left,
+                        items_left,
+                        fingerprint,
+                    )
         except Exception as error:
             add_note(error, f"varlen: in the part of the stream of rank {reader.rank}, worker {reader.worker}")
             raise
