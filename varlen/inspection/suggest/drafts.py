@@ -107,7 +107,7 @@ class RecipeDraft:
         name = column.word if self.tabular and alike == 1 and column.word.isidentifier() else column.key
         return name[:100] or "_"  # YAML bounds a key's length
 
-    def add(self, column: ColumnSurvey, found: str, kind: str, unit: str = "steps", **options: object) -> FieldDraft:
+    def add(self, column: ColumnSurvey, found: str, kind: str, unit: str = "steps", /, **options: object) -> FieldDraft:
         """A field that reads one column."""
         draft = self.join(self.name_of(column), found, [column], unit, kind=kind, key=column.key, **options)
         empty_is_value = column.form in ("string", "strings", "ints", "floats", "frames", "spans", "answers")
@@ -116,7 +116,7 @@ class RecipeDraft:
             draft.notes.append(f"Absent from {absent:,} of the rows. Without optional, varlen check names them.")
         return draft
 
-    def join(self, name: str, found: str, columns: list[ColumnSurvey], unit: str, **options: object) -> FieldDraft:
+    def join(self, name: str, found: str, columns: list[ColumnSurvey], unit: str, /, **options: object) -> FieldDraft:
         """A field whose `options` name its columns."""
         self.fields.append(FieldDraft(name, found, options, columns, unit))
         self.take(columns)

@@ -127,7 +127,7 @@ def _mapped(path: Path) -> pyarrow.Buffer:
 def _ipc_reader(source: pyarrow.Buffer | memoryview | IO[bytes]) -> pyarrow.RecordBatchReader:
     """Reads Arrow's file format, and its stream format, in which `datasets` saves."""
     arrow = _arrow()
-    file = source if isinstance(source, io.IOBase) else arrow.BufferReader(arrow.py_buffer(source))
+    file: IO[bytes] = source if isinstance(source, io.IOBase) else arrow.BufferReader(arrow.py_buffer(source))
     start = file.read(len(ARROW_FILE_START))
     file.seek(0)
     if start != ARROW_FILE_START:

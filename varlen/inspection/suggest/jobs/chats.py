@@ -67,7 +67,7 @@ def preferences(draft: RecipeDraft) -> None:
     else:
         return
     draft.take([chosen, rejected])
-    each = {"each": [chosen.key, rejected.key]}
+    each: Options = {"each": [chosen.key, rejected.key]}
     if chosen.form in TEXT_FORMS:
         field = _text_preferences(draft, chosen, rejected, each)
     elif _opens_chat(chosen):

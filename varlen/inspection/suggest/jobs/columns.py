@@ -6,9 +6,10 @@ from varlen.inspection.suggest import names
 from varlen.inspection.suggest.drafts import FieldDraft, Options, RecipeDraft
 from varlen.inspection.suggest.jobs.reading import add_text, paired
 from varlen.inspection.suggest.survey import MOST_NAMES, ColumnSurvey, mostly
+from varlen.inspection.suggest.values import Form
 from varlen.io.tables.cells import number
 
-_LISTS = ("strings", "ints", "floats", "frames")
+_LISTS: tuple[Form, ...] = ("strings", "ints", "floats", "frames")
 _STRUCTURES = ("record", "records", "other", "spans", "answers", "chat", "message", "images", "clips")
 
 
@@ -87,7 +88,7 @@ def _list_label_options(draft: RecipeDraft, column: ColumnSurvey) -> Options | N
     if column.varies and any(each.form in _LISTS and each.has_lengths_of(column) for each in others):
         return None  # it is the words, or their tags
     named = names.LABEL(column.word)
-    is_set = mostly([len(set(value)) == len(value) for value in column.examples.values() if _is_flat(value)])
+    is_set = mostly(list(map(_is_set, column.examples.values())))
     if column.form == "strings" and is_set and len(column.names) <= MOST_NAMES and not names.WORDS(column.word):
         few = len(column.names) <= column.lengths.sum() / 3 and max(map(len, map(str, column.names))) < 50
         return {"classes": sorted(column.names), "multi": True} if named or few else None
@@ -101,8 +102,8 @@ def _list_label_options(draft: RecipeDraft, column: ColumnSurvey) -> Options | N
     return None
 
 
-def _is_flat(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, str | int) for item in value)
+def _is_set(value: object) -> bool:
+    return isinstance(value, list | tuple) and len(set(map(str, value))) == len(value)
 
 
 def _texts(draft: RecipeDraft) -> None:
