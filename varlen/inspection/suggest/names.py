@@ -22,7 +22,7 @@ CONTEXT = _with_word("input|context|ctx|passage|paragraph|article|story")
 ANSWER = _with_word("completion|response|answer|output|solution|reply|assistant|a")
 CHOSEN = _with_word("chosen|preferred|accepted|winner|win|better|good|response_j")
 REJECTED = _with_word("rejected|dispreferred|loser|lose|worse|bad|response_k")
-QUERY = _with_word("query|anchor|question")
+QUERY = _with_word("query|anchor")
 CANDIDATE = _with_word("positive|negative|pos|neg|passage|document|doc|candidate")
 RETRIEVED = _with_word("positive|negative|neg")
 CHOICES = _with_word("choice|option|ending|candidate|alternative")
@@ -36,9 +36,10 @@ TRANSCRIPT = _with_word("text|sentence|transcript|transcription|token|word|wrd|p
 NORMALIZED = _with_word("normali[sz]ed|norm|clean")
 DESCRIPTION = _with_word("report|caption|description|summary|note|question|prompt|instruction|translation")
 LABEL = _with_word(
-    "label|class|classe|category|categorie|target|y|diagnosis|sentiment|rating|star|score|tag|ner|u?pos"
+    "label|class|classe|category|categorie|target|y|diagnosis|sentiment|rating|star|(?<!language_)score|tag|ner|u?pos"
     "|topic|genre|intent|emotion"
 )
+TOPIC = _with_word("category|categorie|topic|genre|tag")  # beside another target, these only sort the samples
 RATING = _with_word("rating|star")
 SEGMENTATION = _with_word("mask|seg|segmentation|label|annotation|gt|truth")
 SOUND = _with_word("audio|wav|waveform|speech|mfcc|mel|fbank|spectrogram")
@@ -58,6 +59,6 @@ DERIVED = re.compile(r"(.*_)?attention_mask|.*_(mask|lengths)|lengths?").fullmat
 # Facts about a sample, from which no model is meant to learn.
 ABOUT = re.compile(
     r"(.*_)?(id|uid|uuid|key|idx|index|name|file|filename|path|url|date|time|timestamp|speaker|author|split|rate|sr"
-    r"|duration|length|len|size|samples|frames|slices|axis|shape|spacing|dtype|format|language|lang|locale|number"
-    r"|meta|metadata|info|votes|channel|offset|count)|(unnamed|num_|n_).*"
+    r"|duration|length|len|size|samples|frames|slices|axis|shape|spacing|dtype|format|language|language_score|lang|locale|number"
+    r"|meta|metadata|info|votes|channel|offset|count|licen[cs]e|version|fold)|(unnamed|num_|n_).*"
 ).fullmatch

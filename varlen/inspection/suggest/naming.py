@@ -53,7 +53,9 @@ def _name_for_transformers(draft: RecipeDraft) -> None:
     for field in (each for each in targets[1:] if each.kind != "span"):
         draft.fields.remove(field)
         reason = f"a transformers model learns one thing, and {targets[0].columns[0].key!r} was chosen"
-        draft.leave_out(field.columns[0], reason, doubt=unsure)
+        # Beside a text that is learned, a label may say which texts are bad ones.
+        judges = "targets" in targets[0].options and field.columns[0].word == "label"
+        draft.leave_out(field.columns[0], reason, doubt=unsure or judges)
 
 
 def _least_like_the_target(field: FieldDraft) -> tuple[bool, int, bool]:

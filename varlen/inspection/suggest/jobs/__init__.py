@@ -1,7 +1,7 @@
 """The jobs that `suggest` recognises. Each takes the columns that it knows from a draft, or does nothing."""
 
 from varlen.inspection.suggest.drafts import RecipeDraft
-from varlen.inspection.suggest.jobs import chats, columns, reading, recordings, texts
+from varlen.inspection.suggest.jobs import chats, columns, leftovers, reading, recordings, texts
 
 # The most particular come first: a question and a context are a prompt too, and a transcript is a text.
 _TEXT_JOBS = (
@@ -24,4 +24,5 @@ def assign_columns(draft: RecipeDraft) -> None:
         if not draft.complete:
             job(draft)
     recordings.scans(draft)
-    columns.assign_the_rest(draft)
+    columns.assign_singly(draft)
+    leftovers.account_for_the_rest(draft)

@@ -1,4 +1,4 @@
-"""The columns that no job took, one by one: inputs, what follows them, labels, and what is left out."""
+"""The columns that no job took, one by one: inputs, what follows them, and labels."""
 
 from __future__ import annotations
 
@@ -7,22 +7,29 @@ from varlen.inspection.suggest.drafts import FieldDraft, Options, RecipeDraft
 from varlen.inspection.suggest.jobs.reading import add_text, paired
 from varlen.inspection.suggest.survey import MOST_NAMES, ColumnSurvey, mostly
 from varlen.inspection.suggest.values import Form
-from varlen.io.tables.cells import number
+from varlen.io.tables.cells import number, structure
 
 _LISTS: tuple[Form, ...] = ("strings", "ints", "floats", "frames")
-_STRUCTURES = ("record", "records", "other", "spans", "answers", "chat", "message", "images", "clips")
 
 
-def assign_the_rest(draft: RecipeDraft) -> None:
+def assign_singly(draft: RecipeDraft) -> None:
     _lists(draft)
     if not draft.complete:
         _texts(draft)
-    for column in draft.find_all(names.ANY, "int", "float", "string"):
-        wanted = names.LABEL(column.word) or not (draft.complete or column.parent or _is_constant(draft, column))
-        if wanted and not column.is_about and (options := _label_options(draft, column)) is not None:
-            draft.add(column, "label", "label", **options)
+    _labels(draft)
     _learn_the_text_itself(draft)
-    _leftovers(draft)
+
+
+def _labels(draft: RecipeDraft) -> None:
+    """The columns that are named like labels. If there is nothing else to learn, any that could be one."""
+    candidates = [each for each in draft.find_all(names.ANY, "int", "float", "string") if not each.is_about]
+    options = {each: found for each in candidates if (found := _label_options(draft, each)) is not None}
+    chosen = [each for each in options if names.LABEL(each.word) and not (draft.complete and names.TOPIC(each.word))]
+    if not chosen and not draft.complete and not any(field.is_target for field in draft.fields):
+        chosen = [each for each in options if not each.parent and not _is_constant(draft, each)]
+    for column in chosen:
+        field = draft.add(column, "label", "label", **options[column])
+        field.notes += ["Assumed: this is what the model predicts."] * (not names.LABEL(column.word))
 
 
 def _lists(draft: RecipeDraft) -> None:
@@ -39,7 +46,7 @@ def _lists(draft: RecipeDraft) -> None:
             padded = 0 in column.names
             reason = "the ids are padded already. Remove their padding" if padded else "a batch makes its own mask"
             draft.leave_out(column, reason, doubt=padded)
-        elif column.is_about or (column.parent and draft.complete and not names.LABEL(column.word)):
+        elif column.is_about or (column.parent and draft.complete):
             continue
         elif leader:
             _follower(draft, column, leader)
@@ -110,10 +117,11 @@ def _texts(draft: RecipeDraft) -> None:
     """One text; or with a label, two that a model reads together."""
     texts = draft.texts()
     if draft.fields or any(each.is_prose for each in texts):
-        texts = [each for each in texts if each.is_prose or names.TEXT(each.word)]
+        texts = [each for each in texts if each.is_prose or (names.TEXT(each.word) and not _few(draft, each))]
     labelled = any(each.is_target for each in draft.fields) or any(
         not each.is_about and each not in texts and _label_options(draft, each) is not None
-        for each in draft.find_all(names.ANY if len(texts) < 2 else names.LABEL, "int", "float", "string")
+        for each in draft.find_all(names.ANY, "int", "float", "string")
+        if names.LABEL(each.word) or names.ANSWER(each.word) or (each.form != "float" and 1 < len(each.names) <= 5)
     )
     by_size = sorted(texts, key=lambda each: -each.characters)
     if len(texts) > 1 and not labelled and not draft.fields:
@@ -133,6 +141,18 @@ def _texts(draft: RecipeDraft) -> None:
         return
     for column in texts:
         add_text(draft, column, "text")
+        if mostly(list(map(_is_json, column.examples.values()))):
+            draft.doubts.append(f"{column.key!r} holds JSON as a string, and is read as plain text. Store it parsed")
+
+
+def _few(draft: RecipeDraft, column: ColumnSurvey) -> bool:
+    """Whether a few single words stand beside a real text, as the name of a source does."""
+    beside = any(each.is_prose for each in draft.texts())
+    return beside and len(column.names) <= column.forms.total() / 2
+
+
+def _is_json(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(('[{"', '{"')) and structure(value) is not None
 
 
 def _is_constant(draft: RecipeDraft, column: ColumnSurvey) -> bool:
@@ -170,46 +190,3 @@ def _learn_the_text_itself(draft: RecipeDraft) -> None:
     field.options["targets"] = {"objective": "masked" if draft.model.family == "encoder" else "causal"}
     field.overflow = "keep"
     field.notes.append("Assumed: with no label in the data, the text itself is learned. If not, remove targets.")
-
-
-def _leftovers(draft: RecipeDraft) -> None:
-    """Facts about a sample are passed through. What looks like the data's point, and is not used, is a doubt."""
-    used = [column for field in draft.fields for column in field.columns]
-    opened = {outer for column in used for outer in column.ancestors}
-    weight = sum(column.characters for column in used)
-    has_media = any(field.kind in ("audio", "image") for field in draft.fields)
-    for column in list(draft.free):
-        if column in opened or (column.parent and column.parent not in opened):
-            draft.take([column])  # it is reported with the mapping that holds it, or by its own values
-        elif column.form == "unreadable" and not (column.is_about and has_media) and not column.parent:
-            cause = column.media.fault or "it names files that no reader opens"
-            draft.leave_out(column, cause.replace("root=", "root= (--root)"), doubt=not has_media)
-        elif twin := next((each for each in used if column.characters > 20 and column.repeats(each)), None):
-            draft.leave_out(column, f"its text is in {twin.key!r} too")
-        elif _matters(draft, column, weight):
-            draft.leave_out(column, f"it holds {_WHAT.get(column.form, 'values')} for which no use was found", True)
-        elif names.DERIVED(column.word) and column.form == "int":
-            draft.leave_out(column, "a batch makes its own lengths")
-        elif column.parent or draft.model.named:
-            draft.leave_out(column, "it only tells about the sample. To pass it through, add a meta field")
-        else:
-            draft.add(column, "other", "meta")
-
-
-_WHAT = {"string": "texts", "record": "mappings", "records": "lists of mappings", "strings": "lists of texts"}
-
-
-def _matters(draft: RecipeDraft, column: ColumnSurvey, weight: float) -> bool:
-    """Whether an unused column seems to be what the data is about: by its name, or by its share of the text."""
-    if column.is_about or column.form in ("int", "float", "unreadable"):
-        return False
-    if column.form in ("spans", "answers", "images", "clips"):
-        return True
-    targeted = names.LABEL(column.word) or names.ANSWER(column.word) or names.SEGMENTATION(column.word)
-    learns = draft.complete or any(field.is_target and "targets" not in field.options for field in draft.fields)
-    if column.form in (*_STRUCTURES, *_LISTS) and not learns and not column.parent:
-        return bool(targeted) or column.form != "record" or column.characters > weight / 4
-    wordy = column.form != "string" or (column.is_prose and not draft.is_category(column))
-    if column.form == "record":
-        wordy = any(each.is_prose and column in each.ancestors for each in draft.columns)
-    return wordy and column.characters > max(weight / 2, 40)

@@ -110,17 +110,25 @@ def _picks_one_of(column: ColumnSurvey, count: int) -> bool:
 
 def retrieval(draft: RecipeDraft) -> None:
     """A query with passages that fit it and passages that do not. Each is encoded by itself."""
-    if not draft.find(names.RETRIEVED, "string", "strings"):
-        return
     passages = [each for each in draft.find_all(names.CANDIDATE, "string", "strings") if not each.is_about]
+    answers = [each for each in draft.texts() if names.ANSWER(each.word) and each not in passages]
+    unlabelled = not answers and not draft.find(names.LABEL, "int", "float", "string")
+    contrasted = any(names.RETRIEVED(each.word) and not _is_tags(each) for each in passages)
+    if not contrasted and not (passages and unlabelled and draft.find(names.QUERY, "string")):
+        return
+    passages += answers
     others = [each for each in draft.find_all(names.ANY, "string") if each not in passages and not each.is_about]
     if not others:
         return
-    query = min(others, key=lambda each: (not names.QUERY(each.word), not each.is_prose))
+    query = min(others, key=lambda each: (not names.QUERY(each.word), not names.PROMPT(each.word), not each.is_prose))
     for column in query, *passages:
         add_text(draft, column, "query" if column is query else "passages")
         draft.fields[-1].overflow = "head"
     draft.complete = True
+
+
+def _is_tags(column: ColumnSurvey) -> bool:
+    return column.form == "strings" and not column.is_prose and len(column.names) < 50 and "neg" not in column.word
 
 
 def add_text(draft: RecipeDraft, column: ColumnSurvey, found: str) -> None:

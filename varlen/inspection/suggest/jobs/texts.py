@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from varlen.inspection.suggest import names
 from varlen.inspection.suggest.drafts import TEXT_FORMS, Options, RecipeDraft
 from varlen.inspection.suggest.survey import ColumnSurvey, mostly
@@ -48,7 +50,7 @@ def translation(draft: RecipeDraft) -> None:
         languages = [
             each
             for each in draft.find_all(names.ANY, form)
-            if names.LANGUAGE(each.word) or (each.parent and each.parent.word == "translation")
+            if names.LANGUAGE(each.word) or (each.parent and (each.parent.word == "translation" or _is_code(each)))
         ]
         target = languages[1] if len(languages) > 1 else next((each for each in texts if _is_target(each)), None)
         sources = languages[:1] if len(languages) > 1 else [each for each in texts if each is not target]
@@ -65,6 +67,11 @@ def translation(draft: RecipeDraft) -> None:
             return
 
 
+def _is_code(column: ColumnSurvey) -> bool:
+    """Whether a text inside a mapping has a name that may be any language's code."""
+    return bool(re.fullmatch("[a-z]{2,3}", column.word)) and column.is_prose
+
+
 def _is_target(column: ColumnSurvey) -> bool:
     """`labels` of ids are a decoder's target; a few small numbers under that name are classes."""
     ids = column.form == "ints" and column.word == "labels" and column.longest > 1 and len(column.names) > 100
@@ -78,7 +85,8 @@ def _text_to_text(
     tokenizer, unit = draft.tokenizer_for(answer), draft.unit_of(answer)
     draft.complete = True
     if causal:
-        name = f"{draft.name_of(prompts[-1] if len(prompts) < 2 else prompts[-2])}_{draft.name_of(answer)}"
+        asked = next((each for each in prompts if not names.SYSTEM(each.word)), prompts[0])
+        name = f"{draft.name_of(asked)}_{draft.name_of(answer)}"
         options = {"kind": "text", **tokenizer, "parts": [*prompt_parts(draft, prompts), {"key": answer.key}]}
         options |= {"eos": True} if answer.form == "string" else {}
         field = draft.join(name, "prompt and completion", [*prompts, answer], unit, **options)
