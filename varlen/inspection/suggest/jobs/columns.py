@@ -116,6 +116,9 @@ def _is_set(value: object) -> bool:
 def _texts(draft: RecipeDraft) -> None:
     """One text; or with a label, two that a model reads together."""
     texts = draft.texts()
+    if not texts and not draft.fields:  # a few sentences that come again and again
+        repeated = [each for each in draft.find_all(names.ANY, "string") if each.is_prose and not each.is_about]
+        texts = [each for each in repeated if not names.LABEL(each.word)][:1]
     if draft.fields or any(each.is_prose for each in texts):
         texts = [each for each in texts if each.is_prose or (names.TEXT(each.word) and not _few(draft, each))]
     labelled = any(each.is_target for each in draft.fields) or any(
