@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from varlen.io.tables import DataFile
     from varlen.kinds import Kind, register_kind
     from varlen.loading import BatchSampler, Lengths, Loader, build_loader, build_sampler, measure
+    from varlen.merger import Merger
     from varlen.policies import Cut, register_policy
     from varlen.recipe.json_schema import recipe_schema
     from varlen.recipe.loading import load_recipe
@@ -38,6 +39,7 @@ _LATER = {
     "io.tables": ("DataFile",),
     "kinds": ("Kind", "register_kind"),
     "loading": ("BatchSampler", "Lengths", "Loader", "build_loader", "build_sampler", "measure"),
+    "merger": ("Merger",),
     "policies": ("Cut", "register_policy"),
     "recipe.json_schema": ("recipe_schema",),
     "recipe.loading": ("load_recipe",),
@@ -54,6 +56,7 @@ __all__ = [
     "Kind",
     "Lengths",
     "Loader",
+    "Merger",
     "Recipe",
     "RecipeError",
     "SampleError",

@@ -22,7 +22,7 @@ def as_array(value: object) -> np.ndarray:
     try:
         array = np.asarray(value)
         if array.dtype == object and isinstance(value, np.ndarray):
-            array = np.asarray(value.tolist())
+            array = np.asarray(value := value.tolist())
     except (ValueError, TypeError, RuntimeError):
         raise SampleError(
             f"found {brief(value)}, whose steps differ in size; only the first axis of a list may vary",
@@ -44,9 +44,11 @@ def as_array(value: object) -> np.ndarray:
 
 
 def _has_gaps(value: object) -> bool:
-    """Whether a masked array, or an Arrow array, lacks values that NumPy would make up."""
+    """Whether a masked array, or one of Arrow or pandas, lacks values that NumPy would make up."""
     if isinstance(value, np.ma.MaskedArray):
         return bool(np.ma.is_masked(value))
+    if type(getattr(getattr(value, "dtype", None), "na_value", None)).__name__ == "NAType":
+        return bool(value.isna().any())  # type: ignore[attr-defined]
     nulls = getattr(value, "null_count", 0)
     return bool(nulls() if callable(nulls) else nulls)
 

@@ -86,6 +86,23 @@ def learned(result: FieldResult) -> np.ndarray:
     )
 
 
+def offsets(result: FieldResult) -> np.ndarray:
+    """Each token's first character and the one after its last, in its own text; 0, 0 on any other step."""
+    flat = [np.zeros((0, 2), dtype=np.int64)]
+    for at, marks in enumerate(result.column.marks or ()):
+        flat += [] if marks.offsets is None else [marks.offsets[result.kept_steps(at)]]
+    return _on_real_steps(result, np.concatenate(flat), np.int64)
+
+
+def word_ids(result: FieldResult) -> np.ndarray:
+    """Each token's word in the list that was given; -1 on any other step."""
+    flat = [np.zeros(0, dtype=np.int64)]
+    for at, size in enumerate(result.place.sizes):
+        word = result.column.marks_at(at).word
+        flat.append(np.full(size, -1) if word is None else word[result.kept_steps(at)])
+    return _on_real_steps(result, np.concatenate(flat), np.int64, -1)
+
+
 def seq_idx(result: FieldResult) -> np.ndarray:
     """Each step's sample, numbered from 0 in its row. A row's padding counts as one more."""
     numbers = segments(result)
@@ -146,6 +163,8 @@ EXTRAS: dict[str, Callable[[FieldResult], object]] = {
     "counts": lambda result: np.array(result.column.counts, dtype=np.int64),
     "learned": learned,
     "seq_idx": seq_idx,
+    "offsets": offsets,
+    "word_ids": word_ids,
     "targets": lambda result: _like_data(result, np.asarray(result.targets)),
     "padding_mask": lambda result: ~mask(result),
     "int_mask": lambda result: result.place.mask.astype(np.int64),
@@ -164,6 +183,8 @@ EXTRAS: dict[str, Callable[[FieldResult], object]] = {
 
 STEPWISE = frozenset(
     {
+        "offsets",
+        "word_ids",
         "mask",
         "padding_mask",
         "int_mask",

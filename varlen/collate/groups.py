@@ -55,7 +55,8 @@ class FieldGroup:
         columns = [leader]
         for follower in self.followers:
             columns.append(follower.reader.read(samples, form, leader, memo))
-            check_follower(columns[-1], leader, self.name)
+            if follower.kind.sequence:
+                check_follower(columns[-1], leader, self.name)
         return GroupRows(columns, owners=None if leader.counts is None else _owners(leader.counts))
 
 

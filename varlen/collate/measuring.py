@@ -66,7 +66,7 @@ def measure_work(pipeline: Pipeline, work: Work) -> Measured:
     measured = Measured({}, {}, reasons, {}, {})
     for name, group in ((name, pipeline.group_of[name]) for name in pipeline.fields):
         rows = work.groups[group.name]
-        if rows.plan:
+        if rows.plan and pipeline.fields[name].kind.sequence:
             column = rows.columns[0]
             raw = [marks.content(length) for marks, length in zip(column.marks or (), column.lengths)] or column.lengths
             measured.lengths[name] = by_sample(sample_lengths(group, rows, len(work.kept)))
@@ -119,7 +119,8 @@ def _validate_values(pipeline: Pipeline, work: Work) -> None:
             work.drop_lost()
             rows = work.groups[group.name]
             try:
-                member.writer.validate_values(rows.columns[at], rows.columns[0], rows.plan)
+                if member.kind.sequence or member is group.leader:
+                    member.writer.validate_values(rows.columns[at], rows.columns[0], rows.plan)
             except BadSamples as bad:
                 work.lose(member.name, bad.faults, rows.owners)
 

@@ -205,6 +205,9 @@ class Pipeline:
                 entries = {rows.owners[row] for row in plan.cuts} if rows.owners else plan.cuts
                 cropped = sum(not (work.pieces and work.pieces[entry]) for entry in entries)
             for member, column in zip(group.members, rows.columns):
+                if not member.kind.sequence:
+                    member.writer.write_labels(outputs, member.kind.in_batch(column, rows.columns[0], plan, place))
+                    continue
                 result = member.writer.write(outputs, column, leader, plan, place, keys, rows.owners)
                 leader = leader or result
                 layouts[member.name] = result.layout()

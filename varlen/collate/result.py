@@ -7,7 +7,7 @@ import numpy as np
 from varlen.collate.memory import Allocator
 from varlen.kinds import Kind
 from varlen.layout.columns import Column
-from varlen.layout.contents import FieldLayout
+from varlen.layout.contents import FieldLayout, Words
 from varlen.layout.marks import step_numbers
 from varlen.layout.place import Placement
 from varlen.layout.plan import Plan
@@ -85,7 +85,7 @@ class FieldResult:
             special = [(marks.head, marks.tail, marks.separator) for marks in leader.marks]
             if self.column is not leader and any(marks.word is not None for marks in leader.marks):
                 words = [
-                    None if marks.word is None else marks.first_of_unit(self.kept_steps(at), length)
+                    None if marks.word is None else Words(marks.first_of_unit(self.kept_steps(at), length), marks.words)
                     for at, (marks, length) in enumerate(zip(leader.marks, leader.lengths))
                 ]
         return FieldLayout(

@@ -21,9 +21,10 @@ from varlen.features.tokenizers import Tokenizer
 from varlen.io.source import Source
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED
+from varlen.layout.place import Placement
 from varlen.layout.plan import Plan
 from varlen.layout.planes import Planes
-from varlen.recipe.keys import Input
+from varlen.recipe.keys import Input, Key
 from varlen.recipe.options import FrozenMap, options
 from varlen.recipe.parsing import can_parse
 from varlen.recipe.registry import KINDS, register
@@ -138,6 +139,10 @@ class Kind:
         """
         return plan
 
+    def in_batch(self, column: Column, leader: Column, plan: Plan, place: Placement) -> Column:
+        """For a follower that is no sequence: a label for each row of its leader, given where that row lies."""
+        return column
+
     def cross_field_rules(self) -> list[CrossFieldRule]:
         return []
 
@@ -162,6 +167,16 @@ class Kind:
     def augment_stages(cls, field: Field) -> tuple[str, ...]:
         """The earlier forms of a value that `augment` may name as "field.stage". The kind applies those itself."""
         return ()
+
+    @classmethod
+    def has_spans(cls, field: Field) -> bool:
+        """Whether the field's values are spans of characters in the text that it follows."""
+        return False
+
+    @classmethod
+    def spanned_key(cls, field: Field) -> Key | None:
+        """The key of the text that a follower's spans may lie in; None where the field has no such text."""
+        return None
 
     @classmethod
     def unpackable_key(cls, field: Field) -> str | None:

@@ -35,6 +35,9 @@ class Classes:
         self._numbers = options.class_numbers
         self._named_by_number = {_number(name): at for name, at in self._ids.items() if _number(name) is not None}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._ids
+
     def id(self, value: Any) -> Any:
         """The id of a name or a number; for a list, the list of its ids."""
         if isinstance(value, str):
@@ -48,11 +51,14 @@ class Classes:
         return self._id_of_number(value) if isinstance(value, int | float) and value != IGNORED_ID else value
 
     def _id_of_number(self, value: float) -> float:
-        named = None if self._numbers == "ids" else self._named_by_number.get(value)
+        named = self._named_by_number.get(value)
+        if isinstance(value, bool):
+            named = next((at for name, at in self._ids.items() if name.lower() == str(value).lower()), named)
+        named = None if self._numbers == "ids" else named
         is_id = self._numbers != "names" and 0 <= value < len(self._ids)
         if named is not None and is_id and named != value:
             raise SampleError(
-                f"found the number {value}, which may be the class named {self._names[named]!r} (id {named}) or the id "
+                f"found {value}, which may be the class named {self._names[named]!r} (id {named}) or the id "
                 f"of the class {self._names[int(value)]!r}. Say which: class_numbers: names, or class_numbers: ids",
                 "invalid",
             )

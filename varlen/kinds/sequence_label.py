@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from varlen.errors import SampleError
 from varlen.kinds.base import CrossFieldRule, Setup, register_kind
 from varlen.kinds.classes import IGNORED_ID, Classes, ClassOptions
 from varlen.kinds.ctc import Ctc, CtcRule
+from varlen.kinds.spans import OUTSIDE, read_spans, span_inputs, text_key, token_tags
 from varlen.kinds.tokens import Tokens
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED, Marks
-from varlen.recipe.options import option
+from varlen.recipe.keys import Input, Key
+from varlen.recipe.options import derived, option
 from varlen.recipe.rules import Rules
 from varlen.recipe.schema import Field
 
@@ -24,6 +27,8 @@ class SequenceLabel(Tokens):
         ctc: Ctc | None = option("Reject samples whose labels CTC cannot align.", None)
         decoder_start: int | None = option("The id that opens decoder_inputs.", None)
         decoder_pad: int | None = option("The id that pads decoder_inputs; the tokenizer's, else 0.", None)
+        spans: bool = option("The value is a list of labelled spans of characters in the text that it follows.", False)
+        text: Key | None = derived(None)  # the key of that text
 
     options: Options
     pad = IGNORED_ID
@@ -38,13 +43,27 @@ class SequenceLabel(Tokens):
         field.options.check_classes(rules)
         rules.only_if(field.options.classes is None, ["tokenizer", "vocab_size"], "beside classes")
         cls._refuse_in_follower(field, rules, ["ctc"])
+        if field.options.spans:
+            rules.only_if(False, ["tokenizer"], "beside spans")
+            outside = field.options.classes is None or OUTSIDE in field.options.classes
+            rules.need(outside, "classes", f"with spans, add the class {OUTSIDE} for the tokens outside them")
         return super().settle(field, rules)
 
     @classmethod
     def settle_among(cls, field: Field, fields: Mapping[str, Field], rules: Rules) -> Field:
         if field.options.ctc:
             field.options.ctc.check(field, fields, rules)
+        if field.options.spans:
+            return replace(field, options=replace(field.options, text=text_key(field, fields, rules)))
         return field
+
+    @classmethod
+    def sample_inputs(cls, field: Field) -> tuple[Input, ...]:
+        return span_inputs(field, field.options.text)
+
+    @classmethod
+    def has_spans(cls, field: Field) -> bool:
+        return bool(field.options.spans)
 
     @classmethod
     def unpackable_key(cls, field: Field) -> str | None:
@@ -62,8 +81,12 @@ class SequenceLabel(Tokens):
     def cross_field_rules(self) -> list[CrossFieldRule]:
         return [CtcRule(self.field.name, self.options.ctc)] if self.options.ctc else []
 
-    def read_column(self, values: Sequence[object], types: set[type]) -> Column:
+    def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
         faults: Faults = {}
+        if self.options.spans:
+            return Column(
+                try_each(lambda value: read_spans(*value), values, faults, []), [0] * len(values), None, faults
+            )
         if self._classes:
             values = try_each(self._classes.id, values, faults, [])
             types = set(map(type, values))
@@ -72,6 +95,19 @@ class SequenceLabel(Tokens):
         if self.options.ctc:
             column.marks = try_each(lambda at: self._for_ctc(column, at), range(len(values)), column.faults, UNMARKED)
         return column
+
+    def follow(self, column: Column, leader: Column) -> Column:
+        """Spans become a tag for each token."""
+        if not self.options.spans:
+            return column
+
+        def tags(at: int) -> Sequence[int]:
+            if at in column.absent or at in leader.faults or at in leader.absent:
+                return []
+            return token_tags(column.values[at], leader.marks_at(at), leader.lengths[at], self._classes, int(self.pad))
+
+        values = try_each(tags, range(len(column.values)), column.faults, [])
+        return Column(values, list(map(len, values)), None, column.faults, column.absent)
 
     def _for_ctc(self, column: Column, at: int) -> Marks:
         labels, blank = self.exact_ids(column.values[at]), self.options.ctc and self.options.ctc.blank

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from varlen.errors import RecipeError, SampleError, brief
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
 from varlen.io.source import Source
 from varlen.kinds.base import Kind, Setup, plain_column
+from varlen.kinds.offsets import encode_with_offsets, joined_offsets, offsets_of
 from varlen.kinds.special_tokens import INT64, Ids, SpecialTokens
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED, Marks
@@ -75,6 +76,7 @@ class Tokens(Kind):
         vocab_size: int | None = option("An id outside 0 to vocab_size - 1 is an error.", None, least=1)
 
     options: Options
+    tracks_offsets = False  # marks say where in its text each token came from
     dtype = "int64"
     ranks = (1,)
     tokenized = True
@@ -135,6 +137,13 @@ class Tokens(Kind):
             bounds = f"the dtype {self.field.dtype}" + (f" and vocab_size {size}" if size else "")
             raise RecipeError(f"{self.where}.{key}: the id {token} does not fit {bounds}. Widen them")
 
+    def encode(self, texts: list[str], continued: bool = False) -> list[list[int]]:
+        """Each text's ids. `continued` says that they come right after other text."""
+        assert self.tokenizer
+        if self.tracks_offsets:
+            return encode_with_offsets(self.tokenizer, texts, continued)
+        return self.tokenizer.encode_continued(texts) if continued else self.tokenizer.encode(texts)
+
     def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
         column = plain_column(values, types) if self._takes_as_given else None
         if column and not (self.tokenizer and Tensor not in types and any(map(is_words, values))):
@@ -144,10 +153,16 @@ class Tokens(Kind):
         words = {at: list(value) for at, value in enumerate(values) if is_words(value)} if types != {str} else {}
         encoded: dict[int, Any] = {}
         if self.tokenizer:
-            encoded = in_one_call(self.tokenizer.encode, texts, faults)
+            encoded = in_one_call(self.encode, texts, faults)
             encoded.update(in_one_call(self.tokenizer.encode_words, words, faults))
 
         def read(at: int) -> MarkedIds:
+            if self.tracks_offsets:
+                special = self.around_text
+                offsets = joined_offsets([len(special.head), offsets_of(encoded.get(at)), len(special.tail)])
+                return MarkedIds(
+                    special.around(self.transform_in_place(encoded[at])), replace(special.marks, offsets=offsets)
+                )
             if at not in encoded:
                 return self._with_special_tokens(self.as_ids(values[at]), self.around_ids)
             if at in texts:

@@ -20,6 +20,13 @@ class StepAxis(NamedTuple):
     has_plane: bool
 
 
+class Words(NamedTuple):
+    """For a follower of a list of words: the word whose value each kept step holds, or -1, and how many there are."""
+
+    of_steps: np.ndarray
+    total: int
+
+
 class FieldLayout(NamedTuple):
     """Where one sequence field's values lie, and what they were cut from. A value is a sample, a piece or an
     alternative, and each list has an entry for each.
@@ -29,7 +36,7 @@ class FieldLayout(NamedTuple):
         lengths: the steps before the policy, special tokens included.
         cuts: the kept steps of each value that did not keep them all.
         special: the special tokens at the start and at the end, and the range between a pair's texts.
-        words: for a follower of words, the word whose value each kept step holds, or -1.
+        words: for a follower, the words of each value whose leader is a list of words.
         owners: with `each`, the place in `Batch.kept` of the sample that each value belongs to.
         augment_keys: where the field was augmented, the seed of each value's generator.
     """
@@ -39,7 +46,7 @@ class FieldLayout(NamedTuple):
     lengths: list[int]
     cuts: dict[int, Steps]
     special: list[tuple[int, int, range | None]] | None = None
-    words: list[np.ndarray | None] | None = None
+    words: list[Words | None] | None = None
     owners: list[int] | None = None
     augment_keys: list[int] | None = None
 

@@ -19,6 +19,7 @@ class Marks:
     separator: range | None = None  # the special tokens between the texts of a pair
     word: np.ndarray | None = None  # for a list of words: each step's word, -1 on special tokens
     words: int = 0  # how many words were given
+    offsets: np.ndarray | None = None  # [steps, 2]: each token's characters in its own text; 0, 0 for a special one
     learned: np.ndarray | None = None  # the loss mask: the steps that may be targets; all, if None
     answer: range | None = None  # the tail is learned only while one of these steps is kept
     cut_first: range | None = None  # the steps that are truncated before any other

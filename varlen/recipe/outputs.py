@@ -17,6 +17,8 @@ _NEEDS = {
     "targets": "the field's targets, as in targets: {objective: causal}",
     "learned": "a text field",
     "token_types": "a pair",
+    "offsets": "a text field that is no chat",
+    "word_ids": "a text field that takes lists of words, and so has no pair, parts or chat",
     "cu_seqlens": "batching.pack",
     "max_seqlen": "batching.pack",
     "seq_idx": "batching.pack",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from varlen.errors import VarlenError
 
 if TYPE_CHECKING:
-    from varlen.recipe.keys import Input
+    from varlen.recipe.keys import Input, Key
     from varlen.recipe.rules import Rules
     from varlen.recipe.schema import Field
 
@@ -39,6 +39,9 @@ class KindClass(Protocol):
     def settle_among(self, field: Field, fields: Mapping[str, Field], rules: Rules) -> Field: ...
 
     def augment_stages(self, field: Field) -> tuple[str, ...]: ...
+    def has_spans(self, field: Field) -> bool: ...
+
+    def spanned_key(self, field: Field) -> Key | None: ...
 
     def unpackable_key(self, field: Field) -> str | None: ...
 

@@ -31,6 +31,8 @@ Extra = Literal[
     "decoder_inputs",
     "learned",
     "seq_idx",
+    "offsets",
+    "word_ids",
 ]
 
 
@@ -86,7 +88,7 @@ class Field:
     Loading fills in `name`, `key`, `dtype` and `extras`, and a follower's `pad.side`.
     """
 
-    kind: str = option("text, audio, image, array, sequence_label, label, meta, or a registered kind.")
+    kind: str = option("text, audio, image, array, sequence_label, label, span, meta, or a registered kind.")
     key: Key | Each = option("Where the value is in the sample; the field's name by default.", "")
     dtype: Dtype | None = option("The output's dtype. A cast that changes a value is an error.", None)
     finite: bool = option("Make NaN and infinity an error.", False)

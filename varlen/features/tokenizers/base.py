@@ -36,6 +36,7 @@ class Tokenizer(ABC):
     tail: tuple[int, ...] = ()  # and behind
     pair = PairTemplate()
     has_token_types = False
+    has_offsets = False  # it can tell each token's characters
     word_prefix = ""  # what marks a word's start, where the tokenizer does not add it
 
     @abstractmethod
@@ -53,6 +54,10 @@ class Tokenizer(ABC):
         return [
             (list(chain.from_iterable(words)), [at for at, ids in enumerate(words) for _ in ids]) for words in grouped
         ]
+
+    def encode_spans(self, texts: list[str], continued: bool = False) -> list[tuple[Ids, list[tuple[int, int]]]]:
+        """With `has_offsets`: each text's ids, and for each id its span of characters."""
+        raise NotImplementedError
 
     def is_continued(self, before: str) -> bool:
         """Whether a text that comes right after `before` needs `encode_continued`.

@@ -42,6 +42,8 @@ def _stretches(ids: Ids, special: list[int], types: list[int], first: int, secon
 class Backend(Tokenizer):
     """A `tokenizers.Tokenizer`. Its own truncation and padding are never applied, and it is never changed."""
 
+    has_offsets = True
+
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         self._splits_special = backend.encode_special_tokens
@@ -177,6 +179,7 @@ class Transformers(Tokenizer):
         self.eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self.special = encoder.special | frozenset(tokenizer.all_special_ids)
         self.size = len(tokenizer)
+        self.has_offsets = encoder.has_offsets
         self.has_token_types = "token_type_ids" in tokenizer.model_input_names
 
     def encode(self, texts: list[str]) -> list[Ids]:
@@ -184,6 +187,9 @@ class Transformers(Tokenizer):
 
     def encode_words(self, sentences: list[list[str]]) -> list[tuple[Ids, list[int]]]:
         return self.encoder.encode_words(sentences)
+
+    def encode_spans(self, texts: list[str], continued: bool = False) -> list[tuple[Ids, list[tuple[int, int]]]]:
+        return self.encoder.encode_spans(texts, continued)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return self.encoder.pieces(ids)

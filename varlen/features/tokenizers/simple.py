@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
+
 from varlen._util.extras import require
 from varlen.errors import RecipeError, SampleError, nearest
 from varlen.features.tokenizers.base import Ids, Tokenizer
@@ -17,7 +19,25 @@ class Encodes(Protocol):
     def encode(self, text: str, /) -> Sequence[int]: ...
 
 
-class Bytes(Tokenizer):
+class _OfBytes(Tokenizer):
+    """A tokenizer whose tokens are runs of a text's UTF-8 bytes."""
+
+    has_offsets = True
+
+    def encode_spans(self, texts: list[str], continued: bool = False) -> list[tuple[Ids, list[tuple[int, int]]]]:
+        results = []
+        for text, ids in zip(texts, self.encode(texts)):
+            character = np.cumsum(np.frombuffer(text.encode(), np.uint8) >> 6 != 0b10) - 1  # of each byte
+            edges = np.cumsum([0, *self._sizes(ids)])
+            results.append((ids, list(zip(character[edges[:-1]].tolist(), (character[edges[1:] - 1] + 1).tolist()))))
+        return results
+
+    def _sizes(self, ids: Ids) -> list[int]:
+        """Each token's bytes."""
+        return [1] * len(ids)
+
+
+class Bytes(_OfBytes):
     """A text's UTF-8 bytes. NUL pads, and the other special tokens are bytes that UTF-8 never uses."""
 
     pad, mask, bos, eos, size = 0, 253, 254, 255, 256
@@ -35,7 +55,7 @@ class BytesChat(Bytes):
     """`Bytes` with a chat format of its own, for trying chats out without a download."""
 
 
-class Alphabet(Tokenizer):
+class Alphabet(_OfBytes):
     """One id for each character, from 1. Id 0 is the pad, and CTC's blank."""
 
     pad = 0
@@ -58,11 +78,14 @@ class Alphabet(Tokenizer):
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [self._alphabet[each - 1] if 0 < each <= len(self._alphabet) else "<pad>" for each in ids]
 
+    def _sizes(self, ids: Ids) -> list[int]:
+        return [len(self._alphabet[each - 1].encode()) for each in ids]
+
     def identity(self) -> object:
         return self._alphabet
 
 
-class Tiktoken(Tokenizer):
+class Tiktoken(_OfBytes):
     """Text that spells a special token stays ordinary text."""
 
     word_prefix = " "
@@ -94,6 +117,9 @@ class Tiktoken(Tokenizer):
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [self._encoding.decode([each]) for each in ids]
+
+    def _sizes(self, ids: Ids) -> list[int]:
+        return list(map(len, self._encoding.decode_tokens_bytes(ids)))
 
 
 class Encoder(Tokenizer):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from varlen.errors import RecipeError
+from varlen.errors import RecipeError, SampleError, brief
 from varlen.features.tokenizers import Tokenizer
 from varlen.features.tokenizers.chat import open_chat
 from varlen.kinds.base import Setup, register_kind
@@ -18,7 +18,7 @@ from varlen.kinds.text.parts import PairReader, PartsReader
 from varlen.kinds.tokens import Tokens
 from varlen.layout.columns import Column, try_each
 from varlen.layout.marks import UNMARKED, Marks
-from varlen.recipe.keys import Input
+from varlen.recipe.keys import Each, Input, Key
 from varlen.recipe.rules import Rules, fits
 from varlen.recipe.schema import Field
 
@@ -31,6 +31,14 @@ class Text(Tokens):
     def __init__(self, field: Field, setup: Setup) -> None:
         super().__init__(field, setup)
         self.target_options = self.options.targets
+        self.tracks_offsets = self.options.spanned or "offsets" in field.extras.values()
+        self._needs_words = "word_ids" in field.extras.values()
+        self._takes_as_given &= not self.tracks_offsets
+        if self.tracks_offsets and not (self.tokenizer and self.tokenizer.has_offsets):
+            raise RecipeError(
+                f"{self.where}.tokenizer: offsets and spans need one that tells each token's characters: "
+                "a fast Hugging Face tokenizer, tiktoken, bytes or an alphabet"
+            )
         self._choose_pad()
         self._reader = self._choose_reader()
         self._masks = bool(self.target_options and self.target_options.objective == "masked")
@@ -57,6 +65,17 @@ class Text(Tokens):
         return settle(super().settle(field, rules), rules)
 
     @classmethod
+    def settle_among(cls, field: Field, fields: Mapping[str, Field], rules: Rules) -> Field:
+        spanned = any(other.follows == field.name and other.traits.has_spans(other) for other in fields.values())
+        return replace(field, options=replace(field.options, spanned=True)) if spanned else field
+
+    @classmethod
+    def spanned_key(cls, field: Field) -> Key | None:
+        options: TextOptions = field.options
+        key = options.pair[1] if options.pair else field.key
+        return None if options.parts or options.chat or field.alternatives or isinstance(key, Each) else key
+
+    @classmethod
     def unpackable_key(cls, field: Field) -> str | None:
         return "generate" if field.options.generate else None
 
@@ -69,7 +88,10 @@ class Text(Tokens):
     def possible_outputs(cls, field: Field, pack: int | str | None) -> set[str]:
         options: TextOptions = field.options
         possible = {"targets": options.targets or options.generate, "token_types": options.pair}
-        return {extra for extra, can in possible.items() if can} | ({"learned"} if field.follows is None else set())
+        if field.follows is None:
+            single = not (options.pair or options.parts or options.chat)
+            possible |= {"learned": True, "offsets": not options.chat, "word_ids": single}
+        return {extra for extra, can in possible.items() if can}
 
     @classmethod
     def huggingface_outputs(cls, field: Field, pack: int | str | None, rules: Rules) -> dict[str, str]:
@@ -116,6 +138,14 @@ class Text(Tokens):
 
     def read_column(self, values: Sequence[object], types: set[type]) -> Column:
         column = self._reader.read(values) if self._reader else super().read_column(values, types)
+        for at in range(len(values)) if self._needs_words else ():
+            if column.marks_at(at).word is None and column.lengths[at] > len(
+                self.around_ids.head + self.around_ids.tail
+            ):
+                cause = (
+                    f"found {brief(values[at])}; the output word_ids needs a list of words. Give one, or use offsets"
+                )
+                column.faults.setdefault(at, SampleError(cause, "wrong_type"))
         if self._masks or (self.target_options and self.special_tokens.head > 1):
             places = range(len(values))
             column.marks = try_each(lambda at: self._unlearn_special(column, at), places, column.faults, UNMARKED)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from varlen.kinds.tokens import Tokens
 from varlen.recipe.keys import Each, Key
-from varlen.recipe.options import option
+from varlen.recipe.options import derived, option
 from varlen.recipe.parsing import refuse
 from varlen.recipe.registry import POLICIES
 from varlen.recipe.rules import Rules
@@ -34,6 +34,7 @@ class TextOptions(Tokens.Options):
     chat: bool = option("The value is a list of messages for the tokenizer's chat template.", False)
     generate: bool = option("Give prompts for model.generate: no answer, EOS or targets.", False)
     targets: Targets | None = option("The targets to make from the tokens.", None)
+    spanned: bool = derived(False)  # a follower is given as spans of its characters
 
 
 def settle(field: Field, rules: Rules) -> Field:
@@ -51,6 +52,9 @@ def settle(field: Field, rules: Rules) -> Field:
     rules.only_if(not options.chat and options.parts is None, ["length.protect"], "with parts or a chat")
     if options.parts is not None:
         _check_parts(options.parts, field, rules)
+    if field.alternatives and (options.pair or options.parts):
+        message = "how much each alternative keeps would depend on the draw. With each, choose crop"
+        rules.need(not POLICIES[field.length.chosen].random, "length.policy", message)
     if options.targets:
         _check_targets(options.targets, field, rules)
     if options.generate:

@@ -8,6 +8,7 @@ import numpy as np
 
 from varlen.errors import RecipeError, SampleError
 from varlen.features.tokenizers import Tokenizer
+from varlen.kinds.offsets import joined_offsets, offsets_of
 from varlen.kinds.text.options import Part
 from varlen.kinds.tokens import MarkedIds, Tokens, column_of, in_one_call
 from varlen.layout.columns import Column, Faults
@@ -37,6 +38,12 @@ class PartTemplate:
 
     def around(self, ids: list[int]) -> list[int]:
         return [*self._opening, *ids, *self._closing]
+
+    def offsets(self, ids: list[int], value: object) -> np.ndarray | int:
+        """Where in the part's own text each of its `ids` came from, or how many they are if it has none."""
+        if value is None or self.part.key is None:
+            return len(ids)
+        return offsets_of(ids, len(self._before), len(str(value)) if self.part.template != "{}" else None)
 
     def value_span(self, ids: list[int], span: range, tokenized_together: bool) -> range:
         """The steps of `span`, which holds the filled template's `ids`, that are the value's own."""
@@ -69,7 +76,7 @@ class PartsReader:
             if isinstance(value, str) and template.part.key is not None
         }
         failed: Faults = {}
-        encoded = in_one_call(self._kind.tokenizer.encode, texts, failed) if self._kind.tokenizer else {}
+        encoded = in_one_call(self._kind.encode, texts, failed) if self._kind.tokenizer else {}
         faults.update((place // size, fault) for place, fault in failed.items())
 
         def read(at: int) -> MarkedIds:
@@ -116,6 +123,9 @@ class PartsReader:
             learned += bytes([learns]) * len(own)
             ids += own
         marks.learned = np.frombuffer(learned + bytes([learns]) * marks.tail, dtype=bool)
+        if kind.tracks_offsets:
+            own_offsets = map(PartTemplate.offsets, self._templates, tokens, values)
+            marks.offsets = joined_offsets([marks.head, *own_offsets, marks.tail])
         return MarkedIds(special.around(kind.transform_in_place(ids)), marks)
 
 
@@ -135,4 +145,8 @@ class PairReader(PartsReader):
         for template, span in zip(self._templates, spans):
             if isinstance(template.part.key, Each):
                 marks.alternative = span
+        if self._kind.tracks_offsets:
+            marks.offsets = joined_offsets(
+                [marks.head, offsets_of(first), len(separator), offsets_of(second), marks.tail]
+            )
         return MarkedIds(special.around([*ids[: len(first)], *self._separator, *ids[len(first) :]]), marks)

@@ -1,0 +1,42 @@
+"""Where in its text each token came from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from varlen.errors import SampleError
+from varlen.features.tokenizers import Tokenizer
+
+
+class IdsWithOffsets(list[int]):
+    """A text's ids, which know their characters as `offsets`, `[ids, 2]`."""
+
+    def __init__(self, ids: list[int], offsets: list[tuple[int, int]]) -> None:
+        super().__init__(ids)
+        self.offsets = np.array(offsets, dtype=np.int32).reshape(-1, 2)
+
+
+def encode_with_offsets(tokenizer: Tokenizer, texts: list[str], continued: bool = False) -> list[list[int]]:
+    return [IdsWithOffsets(*encoded) for encoded in tokenizer.encode_spans(texts, continued)]
+
+
+def offsets_of(ids: object, start: int = 0, size: int | None = None) -> np.ndarray:
+    """The offsets in a text that has `size` characters from `start` in the one that was encoded.
+
+    A token that lies wholly outside it, in a template, gets 0, 0.
+    """
+    if not isinstance(ids, IdsWithOffsets):
+        raise SampleError(
+            "it is ids or words, and offsets and spans count the characters of a string. Give one", "wrong_type"
+        )
+    if size is None:
+        return ids.offsets
+    outside = (ids.offsets[:, 1] <= start) | (ids.offsets[:, 0] >= start + size)
+    return np.where(outside[:, None], 0, (ids.offsets - start).clip(0, size))
+
+
+def joined_offsets(stretches: Sequence[np.ndarray | int]) -> np.ndarray:
+    """Offsets end to end. A number stands for so many tokens that come from no text."""
+    return np.concatenate([np.zeros((each, 2), np.int32) if isinstance(each, int) else each for each in stretches])
