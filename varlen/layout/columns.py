@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import Any, TypeVar
 
 from varlen.errors import SampleError
@@ -42,6 +43,22 @@ class Column:
         self.faults = faults or {}
         self.absent = absent
         self.counts = counts
+
+    @classmethod
+    def concatenate(cls, columns: Sequence[Column]) -> Column:
+        """One or more columns of a field, end to end."""
+        starts = list(accumulate((len(column.lengths) for column in columns), initial=0))
+        marks = None
+        if any(column.marks for column in columns):
+            marks = [each for column in columns for each in column.marks or [UNMARKED] * len(column.lengths)]
+        return cls(
+            [value for column in columns for value in column.values],
+            [length for column in columns for length in column.lengths],
+            marks,
+            {start + at: fault for start, column in zip(starts, columns) for at, fault in column.faults.items()},
+            frozenset(start + at for start, column in zip(starts, columns) for at in column.absent),
+            None if columns[0].counts is None else [count for column in columns for count in column.counts or ()],
+        )
 
     def marks_at(self, place: int) -> Marks:
         return self.marks[place] if self.marks else UNMARKED

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import tee
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from varlen.batch import Batch
 from varlen.collate.pipeline import Pipeline
 from varlen.kinds.reader import ColumnMemo
+from varlen.layout.plan import Pieces
 from varlen.loading.datasets import MapDataset, SampleReader
 from varlen.loading.lengths import promised
+from varlen.loading.long_samples import LongSamples
 from varlen.loading.sampler import BatchSampler
 from varlen.loading.workers import Job
 from varlen.sampling.progress import Position, Progress
@@ -34,48 +38,71 @@ class BatchSource(Protocol):
         """The pass from `start`. A plan that gives no batch at all still gives a record."""
 
 
-def collate(
-    pipeline: Pipeline,
-    samples: Sequence[object],
-    indices: list[int],
-    epoch: int,
-    measured: Mapping[str, list[int]],
-    memo: ColumnMemo | None = None,
-) -> Batch:
-    # A step with no sample only keeps an evaluating rank in time with the others: no cause for a warning.
-    report: list[Any] | None = None if indices else []
-    return pipeline.collate(samples, indices=indices, epoch=epoch, measured=measured, report=report, memo=memo)
+class PlannedBatch(NamedTuple):
+    """All that a worker is told of a batch.
+
+    Attributes:
+        indices: its samples, each once where a field splits.
+        measured: by field, the steps that each sample was planned with.
+        pieces: where a field splits, the batch's pieces, and `piece_counts` how many each sample has in all.
+    """
+
+    indices: list[int]
+    epoch: int
+    measured: dict[str, list[int]]
+    pieces: Pieces | None = None
+    piece_counts: Sequence[int] = ()
 
 
 class PlannedDataset:
-    """A map-style data set. The plan stays in this process; a worker gets one batch's indices and lengths."""
+    """A map-style data set. The plan stays in this process, and a worker gets a `PlannedBatch` at a time."""
 
-    def __init__(self, pipeline: Pipeline, dataset: Any, sampler: BatchSampler) -> None:
-        self.job: Job[Any, Any] = _Collating(pipeline, dataset, sampler._lengths._tokens)
+    def __init__(self, pipeline: Pipeline, dataset: MapDataset, sampler: BatchSampler) -> None:
+        self._lengths = lengths = sampler._lengths
+        self.job: Job[Any, Any] = _Collating(pipeline, dataset, lengths._tokens)
         self.progress, self._sampler = sampler._progress, sampler
+        # Where a field splits, the planner's items are pieces: sample after sample, from each one's first item.
+        self._first_items = None if lengths._pieces is None else np.cumsum(np.append(0, lengths._pieces))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return self._sampler.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         self._sampler.load_state_dict(state)
 
     def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
-        share, lengths = self._sampler._plan(start), self._sampler._lengths
-        if not share.batches:
-            yield None, share.record(Position(start.epoch, share.history, ended=True))
+        plan = self._sampler._plan(start)
+        if not plan.batches:
+            yield None, plan.record(Position(start.epoch, plan.history, ended=True))
             return
-        sent, delivered = tee(share)
-        tasks = ((indices, start.epoch, promised(lengths, indices)) for indices, _ in sent)
+        sent, delivered = tee(plan)
+        tasks = (self._task(items, start.epoch) for items, _ in sent)
         for batch, (_, position) in zip(run(tasks), delivered):
-            yield batch, share.record(position)
+            yield batch, plan.record(position)
+
+    def _task(self, items: list[int], epoch: int) -> PlannedBatch:
+        if (firsts := self._first_items) is None:
+            return PlannedBatch(items, epoch, promised(self._lengths, items))
+        samples = firsts.searchsorted(items, "right") - 1
+        position_of: dict[int, int] = {}
+        positions = [position_of.setdefault(index, len(position_of)) for index in samples.tolist()]
+        indices = np.array(list(position_of), dtype=np.int64)
+        pieces = Pieces(positions, (np.array(items, dtype=np.int64) - firsts[samples]).tolist())
+        counts = (firsts[indices + 1] - firsts[indices]).tolist()
+        return PlannedBatch(list(position_of), epoch, promised(self._lengths, list(position_of)), pieces, counts)
 
 
-class _Collating(Job):
+class _Collating(Job[PlannedBatch, Batch]):
     def __init__(self, pipeline: Pipeline, dataset: MapDataset, memo: ColumnMemo | None) -> None:
         super().__init__(pipeline, dataset)
         self._reader, self._memo = SampleReader(dataset), memo
+        self._long_samples = LongSamples(pipeline, self._reader, memo)
 
-    def run(self, task: tuple[list[int], int, dict[str, list[int]]]) -> Batch:
-        indices, epoch, measured = task
-        return collate(self.pipeline, self._reader.fetch(indices), indices, epoch, measured, self._memo)
+    def run(self, task: PlannedBatch) -> Batch:
+        indices, epoch, measured, pieces, piece_counts = task
+        if pieces is None:
+            work = self.pipeline.read(self._reader.fetch(indices), indices, epoch, self._memo)
+        else:
+            work = self._long_samples.read(indices, piece_counts, epoch)
+        # A batch with no sample only keeps an evaluating rank in time with the others: no cause for a warning.
+        return self.pipeline.finish(work, pieces, measured, None if indices else [])

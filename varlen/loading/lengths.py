@@ -12,6 +12,7 @@ from varlen.collate.measuring import Measured, measure_lengths
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import REASONS, VarlenError, brief, nearest
 from varlen.loading import digests
+from varlen.recipe.options import FrozenMap
 from varlen.sampling.items import Items
 
 if TYPE_CHECKING:
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from varlen.loading.cache.tokens import TokenStore
 
 LONGEST = 2**31 - 1
+
+# The names of the arrays that `split` and `each` add, as caches store them. See `Measured`.
+_PIECES, _PIECE_LENGTHS, _ROWS, _LONGEST_ROW = "pieces", "piece_lengths", "rows.", "longest."
 
 
 class Signature(NamedTuple):
@@ -48,17 +52,26 @@ class Lengths:
     """Each sample's lengths, and whether it will be rejected.
 
     `lengths[field]` is an int32 array: the real steps that each sample will have in a batch, after
-    the policy and with special tokens. It is 0 for a rejected sample. `len()` counts the samples.
+    the policy and with special tokens, and added up over its pieces or alternatives. It is 0 for a
+    rejected sample. `len()` counts the samples.
     """
 
     # Lengths that varlen 0.1 pickled have none of these.
     _tokens: TokenStore | None = None  # what measuring tokenized
     _signature: Signature | None = None
     _groups: Groups | None = None
+    _details: Mapping[str, np.ndarray] = FrozenMap()
 
-    def __init__(self, by_field: Mapping[str, np.ndarray], codes: np.ndarray, made_for: str) -> None:
+    def __init__(
+        self,
+        by_field: Mapping[str, np.ndarray],
+        codes: np.ndarray,
+        made_for: str,
+        details: Mapping[str, np.ndarray] = _details,
+    ) -> None:
         self._by_field = {name: lengths.astype(np.int32, copy=False) for name, lengths in by_field.items()}
         self._codes, self._made_for = codes, made_for
+        self._details = {name: array.astype(np.int32, copy=False) for name, array in details.items()}
 
     def __len__(self) -> int:
         return len(self._codes)
@@ -105,27 +118,40 @@ class Lengths:
         lengths._signature = Signature(digests.of_encoders(pipeline), passed, digests.of_tokens(pipeline))
         return lengths
 
+    @property
+    def _pieces(self) -> np.ndarray | None:
+        """Where a field splits, how many pieces each sample has. A rejected sample counts as one."""
+        return self._details.get(_PIECES)
+
     def _agrees_at(self, indices: Sequence[int], other: Lengths) -> bool:
         """Whether `other` holds what these lengths have at `indices`."""
         return (
-            self.fields == other.fields
+            (self.fields, self._details.keys()) == (other.fields, other._details.keys())
             and np.array_equal(self._codes[indices], other._codes)
             and all(np.array_equal(self[field][indices], other[field]) for field in self.fields)
+            and all(np.array_equal(own[indices], other._details[name]) for name, own in self._by_sample().items())
         )
+
+    def _by_sample(self) -> dict[str, np.ndarray]:
+        return {name: array for name, array in self._details.items() if name != _PIECE_LENGTHS}
 
     def _to_arrays(self) -> dict[str, np.ndarray]:
         table = np.array([self[name] for name in self.fields], dtype="<i4").reshape(len(self.fields), len(self))
-        return {"lengths": table, "reasons": self._codes}
+        return {"lengths": table, "reasons": self._codes, **self._details}
 
     @classmethod
     def _from_arrays(cls, fields: Sequence[str], arrays: Mapping[str, np.ndarray], made_for: str) -> Lengths:
         """The inverse of `_to_arrays`. Raises `ValueError` for arrays that it cannot have given."""
         table, codes = arrays["lengths"], arrays["reasons"]
+        details = {name: arrays[name] for name in arrays if name not in ("header", "lengths", "reasons")}
         if codes.ndim != 1 or table.shape != (len(fields), len(codes)) or codes.dtype != np.uint8:
             raise ValueError("the arrays do not fit together")
-        if table.min(initial=0) < 0 or codes.max(initial=0) >= len(REASONS):
+        for name, array in details.items():
+            if array.shape != (details[_PIECES].sum() if name == _PIECE_LENGTHS else len(codes),):
+                raise ValueError(f"{name} does not fit the other arrays")
+        if any(each.min(initial=0) < 0 for each in (table, *details.values())) or codes.max(initial=0) >= len(REASONS):
             raise ValueError("the arrays hold values out of range")
-        return cls(dict(zip(fields, table)), codes, made_for)
+        return cls(dict(zip(fields, table)), codes, made_for, details)
 
     @classmethod
     def _concatenate(cls, parts: Sequence[Lengths]) -> Lengths:
@@ -134,7 +160,8 @@ class Lengths:
         if not others:
             return first
         by_field = {name: np.concatenate([part[name] for part in parts]) for name in first.fields}
-        lengths = cls(by_field, np.concatenate([part._codes for part in parts]), first._made_for)
+        details = {name: np.concatenate([part._details[name] for part in parts]) for name in first._details}
+        lengths = cls(by_field, np.concatenate([part._codes for part in parts]), first._made_for, details)
         stores = [part._tokens for part in parts if part._tokens]
         return lengths._with_tokens(stores[0].joined_with(stores[1:])) if stores else lengths
 
@@ -144,14 +171,19 @@ def count_reasons(codes: np.ndarray) -> dict[str, int]:
     return {reason: count for reason, count in zip(REASONS, counts) if count}
 
 
-def measured_by(pipeline: Pipeline, by_field: Mapping[str, np.ndarray], codes: np.ndarray) -> Lengths:
-    return Lengths(by_field, codes, digests.of_fields(pipeline.recipe))
+def lengths_of(measured: Measured, made_for: str) -> Lengths:
+    """`made_for` is `digests.of_fields` of the recipe."""
+    details = {f"{_ROWS}{name}": rows for name, rows in measured.rows.items()}
+    details |= {f"{_LONGEST_ROW}{name}": longest for name, longest in measured.longest.items()}
+    if measured.pieces is not None and measured.piece_lengths is not None:
+        details |= {_PIECES: measured.pieces, _PIECE_LENGTHS: measured.piece_lengths}
+    return Lengths(measured.lengths, measured.reasons, made_for, details)
 
 
 def joined(pipeline: Pipeline, parts: Sequence[Measured]) -> Lengths:
-    """The results of one or more calls of `pipeline.measure`, end to end."""
-    by_field = {name: np.concatenate([part.lengths[name] for part in parts]) for name in parts[0].lengths}
-    return measured_by(pipeline, by_field, np.concatenate([part.reasons for part in parts]))
+    """The results of one or more calls of `measure_samples`, end to end."""
+    made_for = digests.of_fields(pipeline.recipe)
+    return Lengths._concatenate([lengths_of(part, made_for) for part in parts])
 
 
 def promised(lengths: Lengths, indices: list[int]) -> dict[str, list[int]]:
@@ -160,16 +192,25 @@ def promised(lengths: Lengths, indices: list[int]) -> dict[str, list[int]]:
 
 
 def planner_inputs(pipeline: Pipeline, lengths: Lengths) -> Items:
-    """Lengths and widths of the `batching.by` fields, as `[fields, samples]`, and the reasons' codes."""
-    batching = pipeline.recipe.batching
-    if not batching.by:
-        ones = np.ones((1, len(lengths)), dtype=np.int32)
-        return Items(ones, ones, lengths._codes)
-    steps = np.stack([lengths[name] for name in batching.by])
-    if batching.pack is not None:
-        return Items(steps, steps, lengths._codes)
-    widths = np.stack([pipeline.widths(name, lengths[name]).astype(np.int32) for name in batching.by])
-    return Items(steps, widths, lengths._codes)
+    """What the planner puts into batches: an item for each sample, or where a field splits, for each piece."""
+    batching, details = pipeline.recipe.batching, lengths._details
+    samples = None if lengths._pieces is None else np.repeat(np.arange(len(lengths)), lengths._pieces)
+
+    def by_item(array: np.ndarray) -> np.ndarray:
+        return array if samples is None else array[samples]
+
+    reasons = by_item(lengths._codes)
+    ones = np.ones(len(reasons), dtype=np.int32)
+    steps, widths, rows = [], [], []
+    for name in batching.by:
+        own = details[_PIECE_LENGTHS] if pipeline.group_of[name] is pipeline.splitting else by_item(lengths[name])
+        has_rows = _ROWS + name in details
+        longest = by_item(details[_LONGEST_ROW + name]) if has_rows else own
+        steps.append(own)
+        widths.append(own if batching.pack is not None else pipeline.widths(name, longest).astype(np.int32))
+        rows.append(by_item(details[_ROWS + name]) if has_rows else ones)
+    several_rows = np.stack(rows) if any(each is not ones for each in rows) else None
+    return Items(np.stack(steps or [ones]), np.stack(widths or [ones]), reasons, several_rows, samples)
 
 
 def as_lengths(pipeline: Pipeline, given: Lengths | ArrayLike, knows_tokenizer: bool = True) -> Lengths:
@@ -200,8 +241,7 @@ def as_lengths(pipeline: Pipeline, given: Lengths | ArrayLike, knows_tokenizer: 
         raise VarlenError(
             f"one array cannot give the lengths of batching.by, which has {len(by)} fields. Pass measure's result"
         )
-    measured = measure_lengths(pipeline, by[0], _checked(given))
-    return measured_by(pipeline, measured.lengths, measured.reasons)
+    return joined(pipeline, [measure_lengths(pipeline, by[0], _checked(given))])
 
 
 def _rejects_by_name(pipeline: Pipeline) -> bool:

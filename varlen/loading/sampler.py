@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from varlen.collate.pipeline import Pipeline
+from varlen.errors import RecipeError
 from varlen.loading import digests
 from varlen.loading.lengths import Lengths, as_lengths, planner_inputs
 from varlen.loading.ranks import Ranks, topic_of
@@ -40,9 +41,19 @@ def build_sampler(
         train: false gives the samples in data set order, each exactly once.
     """
     pipeline = Pipeline(load_recipe(cfg), tokenizer=tokenizer, train=train)
+    _refuse_split(pipeline)
     return BatchSampler(
         pipeline, as_lengths(pipeline, lengths, knows_tokenizer=tokenizer is not None), Ranks(rank, world_size)
     )
+
+
+def _refuse_split(pipeline: Pipeline) -> None:
+    if pipeline.splitting:
+        raise RecipeError(
+            f"fields.{pipeline.splitting.name}.length.policy: found 'split', and a sampler gives only indices, which "
+            "cannot say which pieces of a sample a batch holds. Use build_loader, or give build_collator to a "
+            "DataLoader with a batch_size, whose batches then hold all pieces of their samples"
+        )
 
 
 class BatchSampler(Sampler[list[int]]):
@@ -72,6 +83,7 @@ class BatchSampler(Sampler[list[int]]):
         return self._planner.steps(self._ranks.current()[1])
 
     def __iter__(self) -> Iterator[list[int]]:
+        _refuse_split(self._pipeline)
         with self._progress.new_pass() as this:
             for indices, position in () if this.start.ended else self._plan(this.start):
                 self._progress.advance(this, position)
@@ -113,7 +125,7 @@ class BatchSampler(Sampler[list[int]]):
     @cached_property
     def _identity(self) -> Identity:
         by = [self._lengths[name] for name in self._recipe.batching.by]
-        data = digests.of_arrays([self._lengths.rejected, *by])
+        data = digests.of_arrays([self._lengths.rejected, *by, *self._lengths._details.values()])
         if groups := self._groups:
             data = digests.of_json([data, groups.names, digests.of_arrays([groups.numbers])])
         return Identity(digests.of_epoch(self._pipeline), data)

@@ -23,12 +23,15 @@ from varlen.loading.cache.records import Layout, Record
 from varlen.loading.cache.token_files import ENTRY, Records, TokenFile
 
 _DIGEST = np.dtype([("key", "<u8"), ("seed", "<u4"), ("rest", "V8")])
+_ARRAYS = frozenset({np.ndarray})
 _NO_DIGEST = bytes(_DIGEST.itemsize)
 
 
 def _digests(kind: Kind, values: Sequence[object]) -> list[bytes | None]:
     salt = f"{kind.field.name}\0".encode()
-    return [records.digest(value, salt) for value in values]
+    # Ids that are split are held for a whole epoch: as a list they would fill the memory, and from a file they do not.
+    ids_over = kind.field.length.max if kind.field.length.splits else None
+    return [records.digest(value, salt, ids_over) for value in values]
 
 
 class Recorder:
@@ -41,8 +44,12 @@ class Recorder:
 
     def read_column(self, kind: Kind, values: Sequence[object], types: set[type]) -> Column:
         column = kind.read_column(values, types)
-        for at, digest in enumerate(_digests(kind, values) if column.marks else ()):
-            if digest and at not in column.faults and (encoded := records.encode(column.values[at], column.marks[at])):
+        for at, digest in enumerate(() if types <= _ARRAYS and not kind.tokenizer else _digests(kind, values)):
+            if (
+                digest
+                and at not in column.faults
+                and (encoded := records.encode(column.values[at], column.marks_at(at)))
+            ):
                 self._layouts.add(encoded[0].text)
                 self._records[digest] = encoded[1]
         return column

@@ -16,8 +16,10 @@ def of_contents(pipeline: Pipeline, chunks: Iterable[Sequence[object]]) -> str:
     for samples in chunks:
         form = common_type(samples)
         for name, member in pipeline.fields.items():
-            for part in range(len(member.reader.inputs)):
-                values = member.reader.given(samples, form, part)
+            for which, key in (
+                (at, key) for at, each in enumerate(member.reader.inputs) for key in range(len(each.keys))
+            ):
+                values = member.reader.given(samples, form, which, key)
                 texts = (
                     [digest(value, b"") for value in values] if name in pipeline.tokenizers else [None] * len(values)
                 )

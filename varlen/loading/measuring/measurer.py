@@ -26,7 +26,7 @@ from varlen.loading.cache.token_files import Records, TokenFile, TokenWriter
 from varlen.loading.cache.tokens import Recorder, TokenStore
 from varlen.loading.datasets import MapDataset, SampleReader, size_of
 from varlen.loading.digests.contents import of_contents
-from varlen.loading.lengths import Lengths, joined
+from varlen.loading.lengths import Lengths, lengths_of
 from varlen.loading.ranks import Ranks
 from varlen.loading.workers import Job, Workers
 
@@ -68,11 +68,12 @@ class _Measuring(Job[Sequence[int], Chunk]):
     def __init__(self, pipeline: Pipeline, dataset: MapDataset, token_fields: frozenset[str]) -> None:
         super().__init__(pipeline, dataset)
         self.reader, self._token_fields = SampleReader(dataset), token_fields
+        self.made_for = digests.of_fields(pipeline.recipe)
 
     def run(self, task: Sequence[int]) -> Chunk:
         recorder = Recorder(self._token_fields)
         measured = measure_samples(self.pipeline, self.reader.fetch(task), task, recorder)
-        return Chunk(joined(self.pipeline, [measured]), recorder.result())
+        return Chunk(lengths_of(measured, self.made_for), recorder.result())
 
 
 class Measurer:
@@ -83,12 +84,7 @@ class Measurer:
     ) -> None:
         self.pipeline, self.name = pipeline, name
         self.size, self.fingerprint = size_of(dataset), internals.dataset_fingerprint(dataset)
-        # A transform may draw, and must then run in every epoch.
-        self.token_fields = frozenset(
-            field
-            for field, tokenizer in pipeline.tokenizers.items()
-            if field not in pipeline.transforms and not _draws(tokenizer)
-        )
+        self.token_fields = _token_fields(pipeline)
         self._job = _Measuring(pipeline, dataset, self.token_fields)
         self._ranks, self._options = ranks, options
 
@@ -125,7 +121,7 @@ class Measurer:
             if self._ranks.connected:
                 topic = self._topic(str(token_path(0, count).name) if token_path else "")
                 messages = self._ranks.share(topic, count, lambda number: _to_message(compute(number)))
-                made_for = digests.of_fields(self.pipeline.recipe)
+                made_for = self._job.made_for
                 parts = [_from_message(each, made_for, own.get(number)) for number, each in enumerate(messages)]
             else:
                 parts = [compute(0)]
@@ -153,6 +149,14 @@ class Measurer:
         ]
         facts = [digests.of_lengths(self.pipeline), self.name, self.size, self.fingerprint, self.contents, place]
         return f"measure/{digests.of_json([facts, probes])}"
+
+
+def _token_fields(pipeline: Pipeline) -> frozenset[str]:
+    """The fields whose tokens are kept. A transform may draw, and must then run in every epoch."""
+    names = {name for name, tokenizer in pipeline.tokenizers.items() if not _draws(tokenizer)}
+    if (group := pipeline.splitting) and group.leader.kind.tokenized and not group.leader.kind.tokenizer:
+        names.add(group.name)
+    return frozenset(names - pipeline.transforms.keys())
 
 
 def _draws(tokenizer: Tokenizer) -> bool:
