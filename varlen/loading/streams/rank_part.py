@@ -8,7 +8,6 @@ from varlen.batch import Batch
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.loading.channel import Channel
-from varlen.loading.feeds import collate
 from varlen.loading.streams.readers import RankReaders, ReaderBatch
 
 _NO_REASONS = np.zeros(0, dtype=np.uint8)
@@ -49,7 +48,7 @@ class RankPart:
             self._ahead = self._next_own()
             return answer.batch
         if not self._pipeline.train:
-            return collate(self._pipeline, [], [], self._epoch, {})
+            return self._pipeline.collate([], indices=[], epoch=self._epoch, report=[])
         if (batch := self._next_repeat()) is None:
             self._readers.next_lap()
             batch = self._next_repeat()
