@@ -30,7 +30,7 @@ class Signature(NamedTuple):
     """What `measure` used besides the recipe's fields, for a loader that is given its result.
 
     Attributes:
-        encoders: by field, a digest of its tokenizer.
+        encoders: a digest of each tokenizer and processor.
         passed: whether any of those was passed as an argument.
         reading: a digest of all that the cached tokens depend on.
     """
@@ -232,8 +232,7 @@ def as_lengths(pipeline: Pipeline, given: Lengths | ArrayLike, knows_tokenizer: 
             for name, digest in digests.of_encoders(pipeline).items():
                 if signature.encoders.get(name, digest) != digest:
                     raise VarlenError(
-                        f"these lengths were measured with another tokenizer for {name!r}. "
-                        "Call measure with the same recipe and tokenizer"
+                        f"these lengths were measured with another {name}. Call measure with the one used here"
                     )
         return given if signature.reading == digests.of_tokens(pipeline) else given._with_tokens(None)
     by = pipeline.recipe.batching.by

@@ -46,6 +46,7 @@ def build_loader(
     rank: int | None = None,
     world_size: int | None = None,
     tokenizer: Any = None,
+    processor: object = None,
     root: Root | None = None,
     transforms: Transforms | None = None,
     train: bool = True,
@@ -66,14 +67,14 @@ def build_loader(
             split by its shards, and any other must split itself, as WebDataset does. By default all
             read the whole stream, which must give the same samples everywhere.
         rank, world_size: by default those of `torch.distributed`.
-        tokenizer, root, transforms, augment: as for `build_collator`.
+        tokenizer, processor, root, transforms, augment: as for `build_collator`.
         train: false gives the samples in data set order, each exactly once, with nothing drawn.
         dataloader_options: `num_workers`, `pin_memory` and the like. What makes up a batch is
             the recipe's to say.
     """
     recipe = load_recipe(cfg)
     dataset, root = as_read_by(recipe, dataset, root)
-    pipeline = Pipeline(recipe, tokenizer, root, transforms, train, augment=augment)
+    pipeline = Pipeline(recipe, tokenizer, root, transforms, train, processor=processor, augment=augment)
     check_options(dataloader_options)
     budget_of(recipe.batching)  # a recipe with no batch size fails before anything is read
     check_mixable(pipeline, dataset)

@@ -28,6 +28,7 @@ def build_sampler(
     rank: int | None = None,
     world_size: int | None = None,
     tokenizer: Any = None,
+    processor: object = None,
     train: bool = True,
 ) -> BatchSampler:
     """Build a batch sampler that follows the recipe's `batching`, for a DataLoader of your own.
@@ -37,10 +38,10 @@ def build_sampler(
         lengths: `measure`'s result, or a 1-D integer array of the `batching.by` field's lengths
             before the policy and special tokens.
         rank, world_size: by default those of `torch.distributed`.
-        tokenizer: as for `build_collator`; it tells which special tokens are added.
+        tokenizer, processor: as for `build_collator`; they tell which special tokens are added, and the widths.
         train: false gives the samples in data set order, each exactly once.
     """
-    pipeline = Pipeline(load_recipe(cfg), tokenizer=tokenizer, train=train)
+    pipeline = Pipeline(load_recipe(cfg), tokenizer=tokenizer, processor=processor, train=train)
     _refuse_split(pipeline)
     return BatchSampler(
         pipeline, as_lengths(pipeline, lengths, knows_tokenizer=tokenizer is not None), Ranks(rank, world_size)

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from varlen.collate.pipeline import Pipeline
 from varlen.loading.digests import version1
 from varlen.loading.digests.hashing import chosen_keys, of_json
-from varlen.loading.digests.objects import behavior_of, of_callable, of_tokenizer
+from varlen.loading.digests.objects import behavior_of, of_callable, of_processor, of_tokenizer
 from varlen.recipe.schema import Recipe
 
 # A field's keys that say how a batch is presented.
@@ -31,8 +31,12 @@ def of_fields(recipe: Recipe) -> str:
 
 
 def of_encoders(pipeline: Pipeline) -> dict[str, str]:
-    """For each field that has a tokenizer, a digest of all that is in it."""
-    return {name: of_tokenizer(tokenizer) for name, tokenizer in pipeline.tokenizers.items()}
+    """A digest of all that is in each tokenizer and processor, under a name such as `tokenizer for 'ids'`."""
+    encoders = {f"tokenizer for {name!r}": of_tokenizer(each) for name, each in pipeline.tokenizers.items()}
+    for name, member in pipeline.fields.items():
+        if (processor := getattr(member.kind, "processor", pipeline.setups[name].processor)) is not None:
+            encoders[f"processor for {name!r}"] = of_processor(processor)
+    return encoders
 
 
 def of_lengths(pipeline: Pipeline) -> str:
@@ -54,7 +58,7 @@ def of_epoch(pipeline: Pipeline) -> str:
     """Changes with whatever in the recipe changes an epoch's batches. A state has a digest of the lengths too.
 
     A state cannot be made again as a cache can, so it must outlive new versions of Python and of libraries. A
-    tokenizer therefore counts by what it does to a fixed text, and a transform only through the lengths.
+    tokenizer therefore counts by what it does to a fixed text, and a processor or transform only through the lengths.
     """
     recipe = pipeline.recipe
     tokenizers = {name: behavior_of(tokenizer) for name, tokenizer in pipeline.tokenizers.items()}

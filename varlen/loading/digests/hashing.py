@@ -9,8 +9,6 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from varlen.recipe.schema import Field
-
 
 def of_arrays(arrays: Iterable[np.ndarray]) -> str:
     """A digest of integer arrays that does not depend on their dtype or byte order."""
@@ -35,7 +33,7 @@ def chosen_keys(section: object, without: Collection[str] = ()) -> dict[str, obj
         value = getattr(section, key.name)
         if key.name == "options" and dataclasses.is_dataclass(value):
             chosen.update(chosen_keys(value, without))
-        elif isinstance(section, Field) and "doc" not in key.metadata:
+        elif key.metadata.get("derived"):
             continue  # not a key: loading fills it in
         elif key.name not in without and value != key.default:
             chosen[key.name] = _plain(value)

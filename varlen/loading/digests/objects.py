@@ -1,4 +1,4 @@
-"""Digests of the objects that come with a recipe: tokenizers and transforms."""
+"""Digests of the objects that come with a recipe: tokenizers, processors and transforms."""
 
 from __future__ import annotations
 
@@ -48,6 +48,13 @@ def _contents(tokenizer: Tokenizer) -> object:
     with contextlib.suppress(Exception):  # a user's tokenizer may refuse these characters in any way
         return tokenizer.encode([f"{string.ascii_letters} {string.digits} The quick, brown fox."])
     return None
+
+
+def of_processor(processor: object) -> str:
+    """Changes with the settings of a transformers processor, or of a feature extractor by itself."""
+    parts = [processor, *(getattr(processor, name, None) for name in ("feature_extractor", "image_processor"))]
+    settings = [part.to_json_string() for part in parts if hasattr(part, "to_json_string")]
+    return of_json([type(processor).__name__, settings, getattr(processor, "chat_template", None)])
 
 
 def of_callable(transform: object) -> str:

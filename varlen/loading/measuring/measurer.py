@@ -36,7 +36,7 @@ _MOST_PARTS = 128  # each has a token file that every rank keeps open
 _MOST_IN_A_PART = 400_000  # samples, whose lengths must fit in one message between ranks
 
 
-class Chunk(NamedTuple):
+class MeasuredChunk(NamedTuple):
     """The result for some samples."""
 
     lengths: Lengths
@@ -64,16 +64,16 @@ class _Part(NamedTuple):
     failed: bool
 
 
-class _Measuring(Job[Sequence[int], Chunk]):
+class _Measuring(Job[Sequence[int], MeasuredChunk]):
     def __init__(self, pipeline: Pipeline, dataset: MapDataset, token_fields: frozenset[str]) -> None:
         super().__init__(pipeline, dataset)
         self.reader, self._token_fields = SampleReader(dataset), token_fields
         self.made_for = digests.of_fields(pipeline.recipe)
 
-    def run(self, task: Sequence[int]) -> Chunk:
+    def run(self, task: Sequence[int]) -> MeasuredChunk:
         recorder = Recorder(self._token_fields)
         measured = measure_samples(self.pipeline, self.reader.fetch(task), task, recorder)
-        return Chunk(lengths_of(measured, self.made_for), recorder.result())
+        return MeasuredChunk(lengths_of(measured, self.made_for), recorder.result())
 
 
 class Measurer:
@@ -98,7 +98,7 @@ class Measurer:
         """A few indices from all over the data set."""
         return np.linspace(0, self.size - 1, min(self.size, most, 2 + self.size // 16), dtype=np.int64).tolist()
 
-    def measure_some(self, indices: Sequence[int]) -> Iterator[Chunk]:
+    def measure_some(self, indices: Sequence[int]) -> Iterator[MeasuredChunk]:
         """Workers are started only for many samples, or where the data set needs its `worker_init_fn`."""
         chunks = self._chunks(indices)
         options = self._options if len(chunks) > 8 or self._options.get("worker_init_fn") else {}
@@ -168,7 +168,7 @@ def _draws(tokenizer: Tokenizer) -> bool:
     return first != second
 
 
-def _collect(chunks: Iterator[Chunk], path: Path | None, advance: Callable[[int], object]) -> _Part:
+def _collect(chunks: Iterator[MeasuredChunk], path: Path | None, advance: Callable[[int], object]) -> _Part:
     """Join the chunks' lengths, and write their records to `path` or to a temporary file."""
     lengths: list[Lengths] = []
     file: TokenFile | None = None

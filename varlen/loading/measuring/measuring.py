@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from varlen.collate.compiling import Root, Transforms
+from varlen.collate.compiling import Augments, Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError
 from varlen.io.tables import DataFile
@@ -24,8 +24,10 @@ def measure(
     *,
     cache: str | os.PathLike[str] | None = None,
     tokenizer: object = None,
+    processor: object = None,
     root: Root | None = None,
     transforms: Transforms | None = None,
+    augment: Augments | None = None,
     train: bool = True,
     num_workers: int = 0,
 ) -> Lengths:
@@ -41,15 +43,16 @@ def measure(
             For `batching.mix`, a dict of them by name.
         cache: an existing folder, which keeps the lengths and the tokens of every text; or a file,
             which keeps the lengths. A cache that is damaged or stale is measured again.
-        tokenizer, root, transforms, train: as for `build_collator`.
+        tokenizer, processor, root, transforms, train: as for `build_collator`.
+        augment: is checked and never called, since it changes no length.
         num_workers: how many processes measure; 0 for this one alone.
     """
     recipe = load_recipe(cfg)
     dataset, root = as_read_by(recipe, dataset, root)
-    pipeline = Pipeline(recipe, tokenizer, root, transforms, train)
+    pipeline = Pipeline(recipe, tokenizer, root, transforms, train, processor=processor, augment=augment)
     lengths = measure_dataset(pipeline, dataset, cache, num_workers=num_workers)
     lengths = with_groups(pipeline, dataset, lengths, {"num_workers": num_workers})
-    return lengths._signed_by(pipeline, passed=tokenizer is not None)
+    return lengths._signed_by(pipeline, passed=tokenizer is not None or processor is not None)
 
 
 def as_read_by(recipe: Recipe, dataset: MapDataset, root: Root | None) -> tuple[MapDataset, Root | None]:

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -67,7 +67,8 @@ class HeldSamples:
         if not others:
             return first
         columns = {
-            name: [_joined(each) for each in zip(*(part.columns[name] for part in parts))] for name in first.columns
+            name: [Column.concatenate(each) for each in zip(*(part.columns[name] for part in parts))]
+            for name in first.columns
         }
         if isinstance(first.samples, list):
             samples = [sample for part in parts for sample in part.samples]
@@ -128,15 +129,3 @@ def _as_array(ids: list[object]) -> object:
         return np.frombuffer(array("i", ids), dtype=np.int32)  # type: ignore[type-var]
     except (TypeError, OverflowError):
         return ids
-
-
-def _joined(columns: Sequence[Column]) -> Column:
-    starts = accumulate((len(column.lengths) for column in columns), initial=0)
-    marked = any(column.marks for column in columns)
-    return Column(
-        list(chain.from_iterable(column.values for column in columns)),
-        list(chain.from_iterable(column.lengths for column in columns)),
-        [column.marks_at(at) for column in columns for at in range(len(column.lengths))] if marked else None,
-        absent=frozenset(start + at for start, column in zip(starts, columns) for at in column.absent),
-        counts=None if columns[0].counts is None else [count for column in columns for count in column.counts or ()],
-    )
