@@ -5,6 +5,9 @@ import importlib.util
 import re
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
+
+from tests.helpers import one
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
@@ -119,18 +122,28 @@ CHATS = {
 }
 
 
-@functools.cache
-def _format(tokenizer):
-    from varlen.features.chat import open_chat
-    from varlen.features.tokenizers import open_tokenizer
-
-    return open_chat(open_tokenizer(tokenizer, "x"), False, "x")
+class Read(NamedTuple):
+    text: str
+    turns: list[str]
 
 
-def encode(tokenizer, sample):
-    from varlen.features.chat import Conversation, read_messages, read_tools
+def collator(tokenizer, top=None, **field):
+    """A collator of chats under the key "messages". `tokenizer` may be the name of one of TRL's templates."""
+    tokenizer = tokenizer_for(tokenizer) if isinstance(tokenizer, str) else tokenizer
+    field = {"key": "messages", "chat": True, "targets": {}, **field}
+    if "parts" in field:
+        del field["key"]
+    return one(top=top, options={"tokenizer": tokenizer}, **field)
 
-    [chat] = _format(tokenizer).encode(
-        [Conversation(read_messages(sample["messages"]), read_tools(sample.get("tools")))]
-    )
-    return chat.ids, chat.learned
+
+def rows_read(tokenizer, batch):
+    """Each row's text, and the stretches of it that are learned."""
+    tokenizer = tokenizer_for(tokenizer) if isinstance(tokenizer, str) else tokenizer
+    ids = [row.tolist() for row in batch.unpad("x")]
+    masks = [row != -100 for row in batch.unpad("labels")] if "labels" in batch else [()] * len(ids)
+    return [Read(tokenizer.decode(own), stretches(tokenizer, own, mask)) for own, mask in zip(ids, masks)]
+
+
+def read(tokenizer, sample, **field):
+    [row] = rows_read(tokenizer, collator(tokenizer, **field)([sample]))
+    return row

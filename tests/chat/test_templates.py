@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.chat.templates import CHATS, FOLDER, NAMES, encode, source, stretches, tokenizer_for
+from tests.chat.templates import CHATS, FOLDER, NAMES, collator, source, stretches, tokenizer_for
 from varlen import SampleError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the chat template (leaves out|writes tool calls)")
@@ -28,10 +28,11 @@ def reference(name, sample, **options):
 @functools.cache
 def encoded(name):
     """Each shape's ids and loss mask; None where the chat is refused."""
-    results = {}
+    collate, results = collator(name), {}
     for shape, sample in CHATS.items():
         try:
-            results[shape] = encode(tokenizer_for(name), sample)
+            batch = collate([sample])
+            results[shape] = batch["x"][0].tolist(), (batch["labels"][0] != -100).tolist()
         except SampleError:
             results[shape] = None
     return results

@@ -26,7 +26,7 @@ TEMPLATES = {
     ),
     "renders the last turn apart": (
         CHATML.replace("{{ m.content }}", "{{ '<think></think>\n' if loop.last }}{{ m.content }}"),
-        ["yes<|end|>", " no \n<|end|>"],
+        ["yes<|end|>", "<think></think>\n no \n<|end|>"],
     ),
     "plain text": (LOOP.replace("BODY", "{{ m.role }}: {{ m.content | trim }}\n"), [" yes\n", " no\n"]),
 }

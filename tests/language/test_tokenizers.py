@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.helpers import lists, many, one
 from varlen import RecipeError
 from varlen.features.tokenizers import open_tokenizer
-from varlen.features.tokenizers.pretrained import load
 
 
 def sentencepiece_like(style):
@@ -22,8 +22,15 @@ def sentencepiece_like(style):
 
 
 def in_two_parts(tokenizer, first, second):
-    encode = tokenizer.encode_continued if tokenizer.is_continued(first) else tokenizer.encode
-    return tokenizer.encode([first])[0] + encode([second])[0]
+    """The ids of the two texts as two values, which must equal those with either as literal text."""
+    forms = [[{"key": "a"}, {"key": "b"}], [{"key": "a"}, {"template": second}]]
+    forms += [[{"template": first}, {"key": "b"}]] * bool(first)
+    options = {"tokenizer": tokenizer}
+    ids, *others = (
+        lists(one(parts=parts, eos=False, options=options)([{"a": first, "b": second}]))[0] for parts in forms
+    )
+    assert others == [ids] * len(others)
+    return ids
 
 
 @pytest.mark.parametrize("style", ["normalizer", "pre-tokenizer"])
@@ -32,7 +39,7 @@ def in_two_parts(tokenizer, first, second):
 )
 def test_parts_gain_no_space(style, texts):
     backend = sentencepiece_like(style)
-    ids = in_two_parts(open_tokenizer(backend, "x"), *texts)
+    ids = in_two_parts(backend, *texts)
     assert "".join(map(backend.id_to_token, ids)) == "".join(backend.encode("".join(texts)).tokens)
 
 
@@ -44,7 +51,7 @@ def test_an_unknown_first_character_is_kept():
 
 @pytest.mark.parametrize("texts", [("Answer:", "yes"), ("Answer: ", "yes"), ("Answer:\n", "yes"), ("Answer:", " yes")])
 def test_parts_lose_no_space_where_the_tokenizer_trims(t5, texts):
-    ids = in_two_parts(open_tokenizer(t5, "x"), *texts)
+    ids = in_two_parts(t5, *texts)
     assert t5.decode(ids) == t5.decode(t5.encode("".join(texts), add_special_tokens=False))
 
 
@@ -62,23 +69,38 @@ def nllb(**languages):
 @pytest.mark.parametrize("legacy", [False, True])
 def test_a_target_has_the_targets_language(legacy):
     original = nllb(src_lang="eng_Latn", tgt_lang="fra_Latn", legacy_behaviour=legacy)
-    source = open_tokenizer(original, "x")
-    target = source.as_target("x")
-    assert [*target.head, *target.encode(["oui"])[0], *target.tail] == original(text_target="oui")["input_ids"]
-    assert [*source.head, *source.encode(["yes"])[0], *source.tail] == original("yes")["input_ids"]
-    assert (target.head, target.tail) != (source.head, source.tail)
+    collate = many(en={"kind": "text"}, fr={"kind": "sequence_label"}, options={"tokenizer": original})
+    batch, expected = collate([("yes", "oui")]), original("yes", text_target="oui")
+    assert (lists(batch, "en"), lists(batch, "fr")) == ([expected["input_ids"]], [expected["labels"]])
+    assert original.convert_tokens_to_ids("fra_Latn") in expected["labels"]
 
 
-def test_options_reach_the_tokenizer():
-    tokenizer = load("openai/whisper-tiny", "x", {"language": "de", "task": "translate"})
-    assert tokenizer.pieces(tokenizer.head[:3]) == ["<|startoftranscript|>", "<|de|>", "<|translate|>"]
-    assert tokenizer.decoder_start() == tokenizer.head[0]
-    assert load("google-t5/t5-small", "x").decoder_start() == 0
+def test_a_target_language_that_the_tokenizer_lacks():
+    with pytest.raises(RecipeError, match="tgt_lang"):
+        one("sequence_label", options={"tokenizer": nllb(tgt_lang="french")})
+
+
+def test_labels_lack_the_start_token_that_whisper_adds():
+    from transformers import AutoProcessor
+
+    options = {"language": "de", "task": "translate"}
+    processor = AutoProcessor.from_pretrained("openai/whisper-tiny", **options)
+    expected = processor.tokenizer("Ja")["input_ids"]
+    assert processor.tokenizer.decode(expected[:3]) == "<|startoftranscript|><|de|><|translate|>"
+    named = {"tokenizer": {"huggingface": "openai/whisper-tiny", "options": options}}
+    assert lists(one("sequence_label", **named)(["Ja"])) == [expected]
+    for given in (named, {"options": {"processor": processor}}):
+        assert lists(one("sequence_label", outputs="huggingface", **given)(["Ja", expected])) == [expected[1:]] * 2
+
+
+def test_labels_keep_a_start_token_that_the_model_does_not_add(roberta):
+    collate = one("sequence_label", outputs="huggingface", options={"tokenizer": roberta})
+    assert lists(collate(["Yes"])) == [roberta("Yes")["input_ids"]]
 
 
 @pytest.mark.parametrize(
     "key", ["trust_remote_code", "revision", "tokenizer_file", "proxies", "token", "chat_template", "auto_map", "vocab"]
 )
 def test_an_option_that_names_code_a_file_or_a_host_is_refused(tmp_path, key):
-    with pytest.raises(RecipeError, match=rf"x\.options\.{key}: not allowed"):
-        load(str(tmp_path), "x", {key: True})
+    with pytest.raises(RecipeError, match=rf"x\.tokenizer\.options\.{key}: not allowed"):
+        one(tokenizer={"huggingface": str(tmp_path), "options": {key: True}})

@@ -11,7 +11,7 @@ from varlen._util.augment import Augment
 from varlen.collate.derive import STEPWISE
 from varlen.collate.groups import CompiledField, FieldGroup
 from varlen.errors import RecipeError, brief
-from varlen.kinds.base import Setup, Transform
+from varlen.kinds.base import Kind, Setup, Transform
 from varlen.kinds.reader import FieldReader, slots_of
 from varlen.layout.contents import StepAxis
 from varlen.recipe.options import options
@@ -51,6 +51,7 @@ def setups(
 def compile_groups(recipe: Recipe, setups: Mapping[str, Setup], train: bool) -> list[FieldGroup]:
     """A group for each field that follows no other, in the recipe's order."""
     kinds = {name: field.traits(field, setups[name]) for name, field in recipe.fields.items()}  # type: ignore[operator]
+    _check_kinds(recipe, kinds)
     slots = [slots_of(field) - (field.length.protect is not None) for field in recipe.fields.values()]
     fields, slot = {}, 0
     for name, field in recipe.fields.items():
@@ -64,6 +65,19 @@ def compile_groups(recipe: Recipe, setups: Mapping[str, Setup], train: bool) -> 
         for name, leader in fields.items()
         if leader.field.follows is None
     ]
+
+
+def _check_kinds(recipe: Recipe, kinds: Mapping[str, Kind]) -> None:
+    """Check what is known only once tokenizers and processors are loaded."""
+    owners = {key: name for name, field in recipe.fields.items() for key in (name, *field.extras)}
+    for name, kind in kinds.items():
+        kind.check_layout(recipe.batching.pack)
+        for key in kind.model_keys:
+            if owners.setdefault(key, name) != name:
+                raise RecipeError(
+                    f"fields.{name}.processor: its key {key!r} collides with one of the field {owners[key]}. Rename "
+                    "that field, or make the two chats one field with each"
+                )
 
 
 def step_axes(recipe: Recipe) -> dict[str, StepAxis]:

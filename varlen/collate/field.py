@@ -82,6 +82,8 @@ class FieldWriter:
             if self.unknown is not None:
                 unknown = int(np.count_nonzero(ids[place.mask] == self.unknown))
             if self._targets:
+                if column.marks and any(marks.labels is not None for marks in column.marks):
+                    ids, values = self._given_labels(column, plan, place)
                 targets = self._targets.make(ids, values, plan, place, keys)
         allocator = self._writer.allocator
         result = FieldResult(
@@ -91,6 +93,11 @@ class FieldWriter:
         for key, extra in self._extras:
             value = EXTRAS[extra](result)
             outputs[key] = to_tensor(value) if type(value) is np.ndarray else value
+        if self._kind.model_keys:
+            faults: Faults = {}
+            outputs.update(self._kind.model_inputs(column, plan, place, result.grid, faults))
+            if faults:
+                raise BadSamples(faults)
         return result
 
     def write_labels(self, outputs: dict[str, object], column: Column) -> None:
@@ -132,6 +139,15 @@ class FieldWriter:
         if faults:
             raise BadSamples(faults)
         return results
+
+    def _given_labels(self, column: Column, plan: Plan, place: Placement) -> tuple[np.ndarray, Sequence[Any]]:
+        """The labels that came with the data, in place of the ids: as a filled grid, and sample by sample."""
+        labels = [
+            ids if marks.labels is None else marks.labels for ids, marks in zip(column.values, column.marks or ())
+        ]
+        values = gather.kept_values(Column(labels, column.lengths), plan)
+        writer = ArrayWriter(self._kind, targets=True)
+        return writer.write(gather.shifted(values, 0) if self._shift else values, place), values
 
     def _kept(self, column: Column, leader: Column, plan: Plan) -> Sequence[Any]:
         if column is leader:

@@ -104,6 +104,7 @@ class Kind:
     tokenizer: Tokenizer | None = None
     id_limit: int | None = None  # ids from here on are an error
     target_options: Targets | None = None
+    model_keys: tuple[str, ...] = ()  # the keys that `model_inputs` may add to a batch
 
     def __init__(self, field: Field, setup: Setup) -> None:
         self.field = field
@@ -142,6 +143,15 @@ class Kind:
     def in_batch(self, column: Column, leader: Column, plan: Plan, place: Placement) -> Column:
         """For a follower that is no sequence: a label for each row of its leader, given where that row lies."""
         return column
+
+    def check_layout(self, pack: int | str | None) -> None:
+        """Refuse a layout that does not suit what the field has loaded, such as its processor."""
+
+    def model_inputs(
+        self, column: Column, plan: Plan, place: Placement, grid: np.ndarray, faults: Faults
+    ) -> Mapping[str, Tensor]:
+        """With `model_keys`: further keys for a batch whose field is filled. A bad value goes into `faults`."""
+        return {}
 
     def cross_field_rules(self) -> list[CrossFieldRule]:
         return []

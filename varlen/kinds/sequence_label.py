@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from varlen.errors import SampleError
+from varlen.features.tokenizers import Tokenizer
 from varlen.kinds.base import CrossFieldRule, Setup, register_kind
 from varlen.kinds.classes import IGNORED_ID, Classes, ClassOptions
 from varlen.kinds.ctc import Ctc, CtcRule
 from varlen.kinds.spans import OUTSIDE, read_spans, span_inputs, text_key, token_tags
-from varlen.kinds.tokens import Tokens
+from varlen.kinds.tokens import Tokens, is_words
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED, Marks
 from varlen.recipe.keys import Input, Key
@@ -35,13 +37,14 @@ class SequenceLabel(Tokens):
     holds_labels = True
 
     def __init__(self, field: Field, setup: Setup) -> None:
+        self._model_start: int | None = None  # the id that the model puts before its labels, and the tokenizer too
         super().__init__(field, setup)
         self._classes = Classes(self.options) if self.options.classes else None
 
     @classmethod
     def settle(cls, field: Field, rules: Rules) -> Field:
         field.options.check_classes(rules)
-        rules.only_if(field.options.classes is None, ["tokenizer", "vocab_size"], "beside classes")
+        rules.only_if(field.options.classes is None, ["tokenizer", "processor", "vocab_size"], "beside classes")
         cls._refuse_in_follower(field, rules, ["ctc"])
         if field.options.spans:
             rules.only_if(False, ["tokenizer"], "beside spans")
@@ -78,6 +81,25 @@ class SequenceLabel(Tokens):
         keys = ["decoder_start", "decoder_pad"]
         rules.only_if("decoder_inputs" in field.extras.values(), keys, "unless outputs names a key for decoder_inputs")
 
+    def _open_tokenizer(self, given: object) -> Tokenizer | None:
+        tokenizer = None if self.options.classes and given is None else super()._open_tokenizer(given)
+        if tokenizer is None or self.field.follows:
+            return tokenizer
+        tokenizer = tokenizer.as_target(f"{self.where}.tokenizer")
+        if self.field.has_preset and tokenizer.head and not self.options.ctc:
+            start = tokenizer.decoder_start() if self.options.decoder_start is None else self.options.decoder_start
+            if start == tokenizer.head[0]:
+                self._model_start, tokenizer = start, copy.copy(tokenizer)
+                tokenizer.head = tokenizer.head[1:]
+        return tokenizer
+
+    def _without_model_start(self, value: object) -> object:
+        """Ready ids that the tokenizer made open with the model's start token too."""
+        if isinstance(value, str) or is_words(value):
+            return value
+        ids = self.as_ids(value)
+        return ids[1:] if len(ids) and ids[0] == self._model_start else ids
+
     def cross_field_rules(self) -> list[CrossFieldRule]:
         return [CtcRule(self.field.name, self.options.ctc)] if self.options.ctc else []
 
@@ -89,6 +111,9 @@ class SequenceLabel(Tokens):
             )
         if self._classes:
             values = try_each(self._classes.id, values, faults, [])
+            types = set(map(type, values))
+        elif self._model_start is not None and types != {str}:
+            values = try_each(self._without_model_start, values, faults, [])
             types = set(map(type, values))
         column = super().read_column(values, types)
         column.faults.update(faults)

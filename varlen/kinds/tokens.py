@@ -11,6 +11,7 @@ from torch import Tensor
 
 from varlen._util.arrays import as_array, cast_exactly
 from varlen.errors import RecipeError, SampleError, brief
+from varlen.features.processors import load_processor
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
 from varlen.io.source import Source
 from varlen.kinds.base import Kind, Setup, plain_column
@@ -69,6 +70,9 @@ class Tokens(Kind):
             "bytes, bytes_chat, an alphabet, a tiktoken encoding, a Hugging Face name or folder, or a tokenizer.json.",
             None,
         )
+        processor: str | None = option(
+            "A Hugging Face processor's name or folder. It gives the tokenizer, and a chat's pictures.", None
+        )
         bos: bool | int | None = option("The first token: an id, true for the tokenizer's, or false.", None)
         eos: bool | int | Literal["if_complete"] | None = option(
             "The last token, as for bos; if_complete leaves it off a sample that was cut.", None
@@ -88,9 +92,10 @@ class Tokens(Kind):
         self.where = f"fields.{field.name}"
         self.id_limit = self.options.vocab_size
         self.tail_if_complete = self.options.eos == "if_complete"
-        given = self.options.tokenizer if setup.tokenizer is None else setup.tokenizer
-        if given is not None:
-            self.tokenizer = open_tokenizer(given, f"{self.where}.tokenizer")
+        self.processor = setup.processor
+        if self.processor is None and self.options.processor:
+            self.processor = load_processor(self.options.processor, f"{self.where}.processor")
+        self.tokenizer = self._open_tokenizer(setup.tokenizer)
         head, tail = self._added_by(self.tokenizer) if self.tokenizer and not field.follows else ((), ())
         # A string gets the special tokens that its tokenizer would add, and ready ids only those that the recipe names.
         self.around_text = SpecialTokens(self._special("bos", head), self._special("eos", tail))
@@ -103,7 +108,9 @@ class Tokens(Kind):
         cls._refuse_in_follower(field, rules, ["bos", "eos"])
         if isinstance(tokenizer := field.options.tokenizer, TokenizerOptions):
             alphabet, tiktoken = tokenizer.alphabet, tokenizer.tiktoken
-            rules.need(bool(alphabet) != bool(tiktoken), "tokenizer", "expected one of alphabet and tiktoken")
+            named = sum(map(bool, (alphabet, tiktoken, tokenizer.huggingface)))
+            rules.need(named == 1, "tokenizer", "expected one of alphabet, tiktoken and huggingface")
+            rules.only_if(tokenizer.huggingface, ["tokenizer.options"], "without tokenizer.huggingface")
             repeated = alphabet and len(set(alphabet)) < len(alphabet)
             rules.need(not repeated, "tokenizer.alphabet", "expected each character once")
         return field
@@ -116,6 +123,14 @@ class Tokens(Kind):
     @staticmethod
     def _refuse_in_follower(field: Field, rules: Rules, keys: Iterable[str]) -> None:
         rules.only_if(field.follows is None, keys, f"in a follower, which takes its steps from {field.follows}")
+
+    def _open_tokenizer(self, given: object) -> Tokenizer | None:
+        """The tokenizer that was `given` beside the recipe, or else the recipe's, or else the processor's."""
+        if given is None:
+            given = self.options.tokenizer
+        if given is None and (self.options.processor or self.field.follows is None):
+            given = getattr(self.processor, "tokenizer", None)
+        return None if given is None else open_tokenizer(given, f"{self.where}.tokenizer")
 
     def _added_by(self, tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return tokenizer.head, tokenizer.tail

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from varlen.io.source import Steps
+
+
+class Attachment(NamedTuple):
+    """A value beside the steps, such as a picture, and the steps that stand for it. A cut keeps all or none."""
+
+    steps: range
+    value: Any
 
 
 @dataclass(slots=True)
@@ -23,6 +31,10 @@ class Marks:
     learned: np.ndarray | None = None  # the loss mask: the steps that may be targets; all, if None
     answer: range | None = None  # the tail is learned only while one of these steps is kept
     cut_first: range | None = None  # the steps that are truncated before any other
+    exchanges: np.ndarray | None = None  # a chat's: where each starts. Its `cut_first` goes in whole exchanges
+    keep_last: int = 0  # steps before the tail that survive truncation, such as a generation prompt
+    attachments: tuple[Attachment, ...] | None = None
+    labels: np.ndarray | None = None  # each step's target, where that is not its own id
     alternative: range | None = None  # with `each`: the steps that the sample's other rows do not share
     protected: np.ndarray | None = None  # the steps that survive truncation
     energy: Callable[[], np.ndarray] | None = None  # each step's loudness, read only for a crop

@@ -16,7 +16,7 @@ from varlen.layout.marks import Marks, count_steps, step_numbers
 from varlen.layout.plan import Plan
 from varlen.policies.base import policy_for
 from varlen.policies.split import split
-from varlen.policies.truncation import Truncator
+from varlen.policies.truncation import Truncator, without_broken_attachments
 from varlen.recipe.schema import Field
 from varlen.recipe.text import Targets
 
@@ -141,6 +141,8 @@ class LengthPlanner:
                 if count_steps(steps) < lengths[at]:
                     cuts[at] = steps
         for at, steps in cuts.items():
+            if column.marks_at(at).attachments:
+                cuts[at] = steps = without_broken_attachments(steps, column.marks_at(at))
             plan.lengths[at] = count_steps(steps)
 
     def _plan_targets(self, column: Column, plan: Plan) -> None:
@@ -163,7 +165,7 @@ class LengthPlanner:
                 cause = "it has no token to learn. Give it an answer"
                 if at in plan.cuts:
                     cause = "the cut left no token to learn. Raise length.max, cut elsewhere with length.anchor"
-                    cause += " or length.cut_first" * (column.marks_at(at).answer is not None)
+                    cause += _cut_first_advice(column.marks_at(at))
                 plan.faults[at] = error(f"{cause}, or change targets.if_none", "no_targets")
 
     def _refuse_wider_than_row(self, plan: Plan, row: int) -> None:
@@ -185,12 +187,24 @@ def _any(flags: np.ndarray) -> bool:
     return len(flags) > 0 and bool(flags[flags.argmax()])
 
 
+def _cut_first_advice(marks: Marks) -> str:
+    """Name `length.cut_first` only where it is not set yet, and would make room."""
+    if marks.answer is None or marks.cut_first is not None:
+        return ""
+    if marks.exchanges is None:
+        return " or length.cut_first"
+    return " or length.cut_first: turns" if len(marks.exchanges) > 1 else ""
+
+
 def _longest_alternatives(column: Column) -> dict[int, int]:
     """For each alternative that shares steps with others, the place of its sample's longest."""
     longest: dict[int, int] = {}
     for start, stop in pairwise(accumulate(column.counts or (), initial=0)):
         places = range(start, stop)
-        if places and all(column.marks_at(at).alternative is not None for at in places):
+        owns = [column.marks_at(at).alternative for at in places]
+        # A chat template may write the shared messages differently before each answer, and then nothing is shared.
+        shared = {None if own is None else (own.start, column.lengths[at] - own.stop) for at, own in zip(places, owns)}
+        if len(shared) == 1 and None not in shared:
             longest.update(dict.fromkeys(places, max(places, key=column.lengths.__getitem__)))
     return longest
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from varlen.errors import Rejection, VarlenError, brief
 from varlen.io.source import Steps
-from varlen.layout.marks import Marks
+from varlen.layout.marks import Marks, step_numbers
 from varlen.policies.base import Cut, Policy
 from varlen.recipe.schema import Length
 
@@ -42,7 +42,7 @@ class Truncator:
             return slice(0, length)
 
         pick = partial(self._pick, key=key, loudness=marks.energy if read_energy else None)
-        start, stop = marks.head + options.keep_first, end - options.keep_last
+        start, stop = marks.head + options.keep_first, end - max(options.keep_last, marks.keep_last)
         room = self._limit - start - (length - stop)
         if room < len(marks.separator or ()):
             raise Rejection("its special tokens and kept ends alone do not fit. Raise length.max", "too_long")
@@ -57,7 +57,7 @@ class Truncator:
             picked = pick(start + np.flatnonzero(~marks.protected[start:stop]), room - len(fixed))
             middle = [np.union1d(fixed, picked)]
         else:
-            middle = [pick(_without_cut_first(range(start, stop), marks.cut_first, length - self._limit), room)]
+            middle = [pick(_without_cut_first(range(start, stop), marks, length - self._limit), room)]
         return _joined([range(start), *middle, range(stop, length)])
 
     def steps_like(self, kept: np.ndarray, longest: Marks, length: int, marks: Marks, key: Callable[[], int]) -> Steps:
@@ -110,9 +110,25 @@ def _longer_first(first: int, second: int, room: int) -> tuple[int, int]:
     return (room - shorter, shorter) if first > second else (shorter, room - shorter)
 
 
-def _without_cut_first(free: range, cut_first: range | None, excess: int) -> _Stretch:
-    """`free` without up to `excess` steps from the start of `cut_first`."""
-    gone = range(max(cut_first.start, free.start), min(cut_first.stop, free.stop))[:excess] if cut_first else None
+def without_broken_attachments(steps: Steps, marks: Marks) -> Steps:
+    """`steps` without what is left of each attachment that has lost some of its own."""
+    kept = step_numbers(steps, 0)
+    for own, _ in marks.attachments or ():
+        first, stop = kept.searchsorted([own.start, own.stop])
+        if stop - first < len(own):
+            kept = np.delete(kept, slice(first, stop))
+    return _joined([kept])
+
+
+def _without_cut_first(free: range, marks: Marks, excess: int) -> _Stretch:
+    """`free` without `excess` steps, where there are so many, from the start of `marks.cut_first`."""
+    if not marks.cut_first:
+        return free
+    gone = range(max(marks.cut_first.start, free.start), min(marks.cut_first.stop, free.stop))
+    if marks.exchanges is not None:
+        enough = marks.exchanges[marks.exchanges >= gone.start + excess]
+        excess = int(enough[0]) - gone.start if len(enough) else len(gone)
+    gone = gone[:excess]
     if not gone:
         return free
     return np.concatenate([np.arange(free.start, gone.start), np.arange(gone.stop, free.stop)])

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from varlen.recipe.options import option
+from varlen.recipe.keys import Key
+from varlen.recipe.options import FrozenMap, option
+
+Plain = bool | int | float | str | tuple[str, ...] | None
+"""The value of an option that is passed on to another library."""
 
 
 @dataclass(frozen=True)
 class TokenizerOptions:
     alphabet: str | None = option("One token for each of these characters, from id 1.", None)
     tiktoken: str | None = option("The name of a tiktoken encoding.", None)
+    huggingface: str | None = option("A Hugging Face name or folder.", None)
+    options: Mapping[str, Plain] = option(
+        "Plain options for that tokenizer, such as language or tgt_lang.", FrozenMap(), least=-math.inf
+    )
 
 
 @dataclass(frozen=True)
@@ -21,3 +31,10 @@ class Targets:
     if_none: Literal["reject", "keep", "raise"] = option("For a sample with nothing to learn.", "reject")
     rate: float = option("The share of tokens that masked-token training chooses.", 0.15, most=1)
     mask_id: int | None = option("The mask token's id, where the tokenizer has none.", None)
+    learn: Key | None = option("The sample's key of a 0 or 1 for each id, such as completion_mask.", None)
+    given: Key | None = option("The sample's key of ready labels, with -100 where nothing is learned.", None)
+
+    @property
+    def source(self) -> Key | None:
+        """The sample's key that says what is learned, if there is one."""
+        return self.learn if self.given is None else self.given

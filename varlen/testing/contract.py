@@ -12,6 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from varlen.errors import SampleError
+from varlen.features.chat import ChatFormat, PictureProcessor, open_chat
+from varlen.features.processors import load_processor
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
 from varlen.recipe.keys import Key
 from varlen.recipe.loading import Config, load_recipe
@@ -28,14 +30,25 @@ Transforms = Mapping[str, Callable[[Any], Any]] | None
 class Contract:
     """The arguments of `build_collator`, loaded."""
 
-    def __init__(self, cfg: Config, tokenizer: Any, root: Root, transforms: Transforms, train: bool) -> None:
+    def __init__(
+        self, cfg: Config, tokenizer: object, root: Root, transforms: Transforms, train: bool, processor: object = None
+    ) -> None:
         self.recipe = load_recipe(cfg)
         self.fields = list(self.recipe.fields.values())
         self.leaders = [field for field in self.fields if is_sequence(field) and field.follows is None]
         self.root = None if root is None else Path(root).expanduser()
         self.transforms = transforms or {}
         self.train = train
-        self.tokenizers = {field.name: _tokenizer(field, tokenizer) for field in self.fields}
+        self.processors = {field.name: _processor(field, processor) for field in self.fields}
+        self.tokenizers = {
+            field.name: _tokenizer(field, tokenizer, self.processors[field.name]) for field in self.fields
+        }
+        self.pictures = {
+            field.name: PictureProcessor(self.processors[field.name], f"fields.{field.name}.processor")
+            for field in self.fields
+            if _has_pictures(field, self.processors[field.name])
+        }
+        self._chat_formats: dict[str, ChatFormat] = {}
         self._kinds: dict[str, Any] = {}
         self.keys = [key for field in self.fields for key in keys_of(field)]
 
@@ -57,6 +70,14 @@ class Contract:
         if field.name not in self._kinds:
             self._kinds[field.name] = field.traits(field, setup)  # type: ignore[operator]
         return self._kinds[field.name]
+
+    def chat_format(self, field: Field) -> ChatFormat:
+        if (tokenizer := self.tokenizers[field.name]) is None:
+            raise SampleError("it is a chat, and the field has no tokenizer")
+        if field.name not in self._chat_formats:
+            where = f"fields.{field.name}.chat"
+            self._chat_formats[field.name] = open_chat(tokenizer, field.generate, where, self.pictures.get(field.name))
+        return self._chat_formats[field.name]
 
     def pad_value(self, field: Field) -> float:
         """What fills a field's padding, or stands for its absent label."""
@@ -84,6 +105,14 @@ class Contract:
         if isinstance(sample, list | str | bytes | np.ndarray | np.generic | Tensor | os.PathLike):
             return sample if alone else MISSING
         return getattr(sample, str(key), sample if alone else MISSING)
+
+    def named(self, sample: object, key: Key) -> object:
+        """A value that a sample may lack, and that has no place in a tuple; None where it is absent."""
+        if isinstance(sample, Mapping) or isinstance(key, int):
+            value = self.find(sample, key)
+        else:
+            value = getattr(sample, key, None)
+        return None if value is MISSING or (isinstance(value, float) and np.isnan(value)) else value
 
     def need(self, sample: Any, key: Any) -> Any:
         value = self.find(sample, key)
@@ -120,16 +149,38 @@ def has_own_read(field: Field) -> bool:
 
 
 def value_keys(field: Field) -> list[Key]:
-    return [part.key for part in field.parts] if field.parts else list(field.pair or [field.key])
+    return (
+        [part.key for part in field.parts if part.key is not None] if field.parts else list(field.pair or [field.key])
+    )
 
 
 def keys_of(field: Field) -> list[Key]:
-    return value_keys(field) + ([] if field.length.protect is None else [field.length.protect])
+    others = (field.targets.source if field.targets else None, field.length.protect)
+    return value_keys(field) + [key for key in others if key is not None]
 
 
-def _tokenizer(field: Field, given: Any) -> Tokenizer | None:
-    if not field.traits.tokenized or field.classes:
+def _processor(field: Field, given: object) -> object:
+    if not hasattr(field.options, "processor"):
         return None
     ready = given.get(field.name) if isinstance(given, Mapping) else given
-    chosen = field.tokenizer if ready is None else ready
-    return None if chosen is None else open_tokenizer(chosen, f"fields.{field.name}.tokenizer")
+    if ready is None and field.options.processor and field.traits.tokenized:
+        return load_processor(field.options.processor, f"fields.{field.name}.processor")
+    return ready
+
+
+def _has_pictures(field: Field, processor: object) -> bool:
+    return bool(field.chat) and hasattr(processor, "image_processor")
+
+
+def _tokenizer(field: Field, given: object, processor: object) -> Tokenizer | None:
+    if not field.traits.tokenized or field.classes:
+        return None
+    choices = [field.tokenizer]
+    if field.follows is None or field.options.processor:
+        choices.insert(not _has_pictures(field, processor), getattr(processor, "tokenizer", None))
+    ready = given.get(field.name) if isinstance(given, Mapping) else given
+    chosen = next((each for each in (ready, *choices) if each is not None), None)
+    if chosen is None:
+        return None
+    tokenizer = open_tokenizer(chosen, where := f"fields.{field.name}.tokenizer")
+    return tokenizer.as_target(where) if field.traits.holds_labels and field.follows is None else tokenizer

@@ -11,7 +11,7 @@ import numpy as np
 from varlen.errors import SampleError
 from varlen.recipe.schema import Field
 from varlen.testing.containers import CONTAINERS, stored
-from varlen.testing.contract import IGNORED, Contract, is_label, is_text
+from varlen.testing.contract import IGNORED, Contract, is_label, is_text, value_keys
 from varlen.testing.numbers import is_float, whole_range
 from varlen.testing.reading import is_slices
 
@@ -33,12 +33,19 @@ class Maker:
 
     def values(self, field: Field, length: int, step: tuple[int, ...]) -> dict[Any, Any]:
         """The field's values by key. A follower's have `length` steps, and a leader's about as many."""
+        if field.chat:
+            return self._chat(field, length)
         if field.parts or field.pair:
-            keys = field.pair or [part.key for part in field.parts or ()]
+            keys = value_keys(field)
             shares = self._shares(length, len(keys))
             return {key: self._tokens(field, share, words=False) for key, share in zip(keys, shares)}
-        if field.chat:
-            return {field.key: self._chat(field, length)}
+        if field.targets and field.targets.source is not None:
+            ids, is_learned = self._array(field, (length,)), np.arange(length) >= self.pick(length // 2, 0, length)
+            answer = is_learned if field.targets.given is None else np.where(is_learned, ids, IGNORED)
+            return {
+                field.key: self._contained(ids),
+                field.targets.source: self.pick(np.ndarray.tolist, np.array)(answer),
+            }
         if field.traits.tokenized:
             return {field.key: self._tokens(field, length, words=field.follows is None)}
         if field.traits.audible and (field.mfcc or not step):
@@ -114,11 +121,23 @@ class Maker:
         end = bisect.bisect(range(1, len(text) + 1), length, key=lambda end: self._count(field, text[:end]))
         return text[:end]
 
-    def _chat(self, field: Field, length: int) -> list[dict[str, str]]:
-        roles = self.pick([], [], ["system"]) + ["user", "assistant"] * self.pick(1, 1, 2)
+    def _chat(self, field: Field, length: int) -> dict[Any, Any]:
+        """A chat by its keys. Of several parts, the last has the last message and the first the others."""
+        roles = self.pick([], [], ["system"]) + ["user", "assistant"] * self.pick(1, 1, 2, 3)
         roles = roles[: self.pick(None, None, None, -1)]
-        shares = self._shares(length, len(roles))
-        return [{"role": role, "content": self._text(field, share)} for role, share in zip(roles, shares)]
+        texts = [self._text(field, share) for share in self._shares(length, len(roles))]
+        messages = [{"role": role, "content": text} for role, text in zip(roles, texts)]
+        if self.pick(False, False, True):
+            names = {"user": "human", "assistant": "gpt"}
+            messages = [{"from": names.get(role, role), "value": text} for role, text in zip(roles, texts)]
+        *others, last = value_keys(field)
+        made: dict[Any, Any] = {key: [] for key in others} | ({others[0]: messages[:-1]} if others else {})
+        made[last] = messages[-1:] if others else messages
+        if field.name in self.contract.pictures:
+            sizes = self._numbers.integers(16, 80, (self.pick(1, 0, 2), 2))
+            pictures = [self._numbers.integers(256, size=(*size, 3), dtype=np.uint8) for size in sizes]
+            made[field.options.chat_options.images] = pictures
+        return made
 
     def _clip(self, field: Field, length: int) -> Any:
         count = length

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 
 from varlen.errors import SampleError, brief
 from varlen.features.tokenizers import PairTemplate, Tokenizer
-from varlen.features.tokenizers.chat import open_chat
+from varlen.io.images.photos import Photo
 from varlen.recipe.schema import Field
-from varlen.testing.contract import Contract
+from varlen.testing.chats import read_chat
+from varlen.testing.contract import IGNORED, MISSING, Contract
 from varlen.testing.numbers import to_array
 
 
@@ -27,6 +29,10 @@ class Reading:
     learned: np.ndarray | None = None  # None: every step is
     answer: np.ndarray | None = None  # EOS is learned if one of these is kept. None: always
     spare: range = range(0)  # what cut_first takes
+    exchanges: list[int] | None = None  # the only steps at which what cut_first takes may end
+    closing: int = 0  # steps at the end that ask for the answer, and survive every cut
+    pictures: Sequence[tuple[range, Photo]] = ()  # each is kept whole or not at all
+    labels: np.ndarray | None = None  # the targets that came with the sample
     energies: list[np.ndarray] | None = None
 
     @property
@@ -41,21 +47,51 @@ class Reading:
 
 def read_tokens(contract: Contract, field: Field, sample: Any) -> Reading:
     tokenizer = contract.tokenizers[field.name]
-    if field.parts:
-        reading = _parts(field, tokenizer, [contract.need(sample, part.key) for part in field.parts])
+    if field.chat:
+        reading = _chat(contract, field, sample)
+    elif field.parts:
+        reading = _parts(field, tokenizer, [_part_value(contract, sample, part) for part in field.parts])
     elif field.pair:
         first, second = (_plain(field, tokenizer, contract.need(sample, key)).steps for key in field.pair)
         template = tokenizer.pair if tokenizer else PairTemplate()
         reading = Reading(_joined([first, second]), template, seam_at=len(first))
-    elif field.chat:
-        reading = _chat(field, _needed(tokenizer), contract.value(sample, field))
     else:
         reading = _plain(field, tokenizer, contract.value(sample, field))
     if field.follows is not None:
         return replace(reading, frame=PairTemplate())
+    if field.traits.holds_labels and field.has_preset and not field.ctc and tokenizer:
+        reading = _without_model_start(field, tokenizer, reading)
     head = _special(field.bos, reading.frame.head, tokenizer and tokenizer.bos)
     tail = _special(field.eos, reading.frame.tail, tokenizer and tokenizer.eos)
-    return replace(reading, frame=reading.frame._replace(head=head, tail=tail))
+    reading = replace(reading, frame=reading.frame._replace(head=head, tail=tail))
+    if field.targets and field.targets.source is not None:
+        return _supervised(reading, to_array(contract.need(sample, field.targets.source)), field.targets.given is None)
+    return reading
+
+
+def _without_model_start(field: Field, tokenizer: Tokenizer, reading: Reading) -> Reading:
+    start = tokenizer.head and (tokenizer.decoder_start() if field.decoder_start is None else field.decoder_start)
+    if tokenizer.head[:1] != (start,):
+        return reading
+    if reading.frame.head:
+        return replace(reading, frame=reading.frame._replace(head=reading.frame.head[1:]))
+    return replace(reading, steps=reading.steps[int(reading.steps[:1].tolist() == [start]) :])
+
+
+def _supervised(reading: Reading, values: np.ndarray, is_mask: bool) -> Reading:
+    """The reading with a loss mask, or labels, for each id or word. Special tokens may have values too."""
+    allowed = np.isin(values, (0, 1)) if is_mask else (values % 1 == 0) & ((values >= 0) | (values == IGNORED))
+    if values.shape not in ((reading.units,), (len(reading.steps) + reading.specials,)) or not allowed.all():
+        raise SampleError(f"it has no valid mask or label for each of its {reading.units} ids or words")
+    is_learned = values != (0 if is_mask else IGNORED)
+    if len(values) == reading.units:
+        own = np.arange(len(reading.steps)) if reading.words is None else reading.words
+    else:
+        own = np.arange(len(reading.steps)) + len(reading.frame.head)
+    learned = is_learned[own]
+    last_run = np.logical_and.accumulate(learned[::-1])[::-1]
+    answer = (last_run if last_run.any() else None) if is_learned[-1:].any() else np.zeros(len(own), bool)
+    return replace(reading, learned=learned, answer=answer, labels=None if is_mask else values[own].astype(np.int64))
 
 
 def class_ids(value: Any, field: Field) -> Any:
@@ -85,9 +121,13 @@ def _needed(tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
-def _encoded(tokenizer: Tokenizer | None, text: str) -> np.ndarray:
+def _encoded(tokenizer: Tokenizer | None, text: str, after: str = "") -> np.ndarray:
+    """The ids of `text`, where it comes `after` another."""
+    encoder = _needed(tokenizer)
     try:
-        return np.array(_needed(tokenizer).encode([text])[0], np.int64)
+        return np.array(
+            (encoder.encode_continued if encoder.is_continued(after) else encoder.encode)([text])[0], np.int64
+        )
     except (UnicodeError, TypeError) as error:
         raise SampleError(f"it cannot be tokenized ({error})") from None
 
@@ -118,29 +158,54 @@ def _plain(field: Field, tokenizer: Tokenizer | None, value: Any) -> Reading:
     return Reading(ids if ids.size else ids.astype(np.int64))
 
 
+def _part_value(contract: Contract, sample: object, part: Any) -> Any:
+    """A part's value; its template, for literal text; None, where an optional part vanishes."""
+    if part.key is None:
+        return part.template
+    value = contract.find(sample, part.key) if part.optional else contract.need(sample, part.key)
+    is_empty = isinstance(value, Sized) and getattr(value, "ndim", 1) and not len(value)
+    is_absent = value is MISSING or (isinstance(value, float) and np.isnan(value))
+    return None if part.optional and (is_absent or is_empty) else value
+
+
 def _parts(field: Field, tokenizer: Tokenizer | None, values: list[Any]) -> Reading:
-    stretches, spare = [], range(0)
+    stretches, spare, closing, before = [np.zeros(0, np.int64)], range(0), 0, ""
     learned: list[bool] = []
     for part, value in zip(field.parts or (), values):
-        ids, own = _part(field, tokenizer, part, value)
-        if part.key == field.length.cut_first and not spare:
-            spare = range(len(learned) + own.start, len(learned) + own.stop)
+        if value is None:
+            continue
+        if part.key is None:
+            ids = _encoded(tokenizer, value, before)
+            closing, before = closing + len(ids), value or before
+        else:
+            ids, own = _part(field, tokenizer, part, value, before)
+            if part.key == field.length.cut_first and not spare:
+                spare = range(len(learned) + own.start, len(learned) + own.stop)
+            opening, end = part.template.split("{}")
+            closing = len(_encoded(tokenizer, end, "a")) if end else 0
+            before = (opening + value + end or before) if isinstance(value, str) else end or "a"
         stretches.append(ids)
         learned += [part.learn and len(value) > 0] * len(ids)
     marks = np.array(learned, bool)
     answer = marks & (np.arange(len(marks)) >= len(marks) - len(stretches[-1]))
-    frame = _text_frame(tokenizer) if any(isinstance(value, str) for value in values) else PairTemplate()
-    return Reading(_joined(stretches), frame, learned=marks, answer=answer, spare=spare)
+    has_text = any(isinstance(value, str) and part.key is not None for part, value in zip(field.parts, values))
+    frame = _text_frame(tokenizer) if has_text else PairTemplate()
+    return Reading(
+        _joined(stretches), frame, learned=marks, answer=answer, spare=spare, closing=closing * field.generate
+    )
 
 
-def _part(field: Field, tokenizer: Tokenizer | None, part: Any, value: Any) -> tuple[np.ndarray, range]:
-    """A part's ids, and which of them are its value's and not its template's."""
+def _part(field: Field, tokenizer: Tokenizer | None, part: Any, value: Any, earlier: str) -> tuple[np.ndarray, range]:
+    """A part's ids after the text `earlier`, and which of them are its value's and not its template's."""
     texts = part.template.split("{}")
-    before, after = (_encoded(tokenizer, text) if text else np.zeros(0, np.int64) for text in texts)
+    before, after = (
+        _encoded(tokenizer, text, context) if text else np.zeros(0, np.int64)
+        for text, context in zip(texts, (earlier, "a"))
+    )
     if not isinstance(value, str):
         ids = _plain(field, tokenizer, value).steps
         return _joined([before, ids, after]), range(len(before), len(before) + len(ids))
-    ids = _encoded(tokenizer, value.join(texts))
+    ids = _encoded(tokenizer, value.join(texts), earlier)
     start = _shared(ids, before)
     return ids, range(start, len(ids) - _shared(ids[start:][::-1], after[::-1]))
 
@@ -152,16 +217,19 @@ def _shared(first: np.ndarray, second: np.ndarray) -> int:
     )
 
 
-def _chat(field: Field, tokenizer: Tokenizer, messages: Any) -> Reading:
-    chat = open_chat(tokenizer, field.generate, f"fields.{field.name}.chat")
-    ((ids, learned),) = chat.encode([chat.render(messages)])
-    # A BOS or EOS that the template wrote is the sample's special token, and is not added again.
-    # White space behind that EOS goes with it.
-    start = int(tuple(ids[:1]) == (_special(field.bos, (), tokenizer.bos) or (tokenizer.bos,)))
-    last = next((at for at in range(len(ids) - 1, start, -1) if tokenizer.pieces([ids[at]])[0].strip()), start)
-    stop = last if tuple(ids[last : last + 1]) == _special(field.eos, (), tokenizer.eos) else len(ids)
-    turns = np.cumsum(np.diff(learned.astype(int), prepend=0) == 1)
-    answered = messages[-1]["role"] == "assistant" and bool(messages[-1].get("content"))
-    answer = learned & (turns == turns.max(initial=0)) & answered
-    frame = PairTemplate(head=tuple(ids[:start]))
-    return Reading(np.array(ids[start:stop], np.int64), frame, learned=learned[start:stop], answer=answer[start:stop])
+def _chat(contract: Contract, field: Field, sample: object) -> Reading:
+    """A BOS or EOS that the template wrote is the sample's special token, and is not added again."""
+    tokenizer = _needed(contract.tokenizers[field.name])
+    [bos] = _special(field.bos, (), tokenizer.bos) or (tokenizer.bos,)
+    [eos] = _special(field.eos, (), tokenizer.eos) or (None,)
+    chat = read_chat(contract, field, sample, bos, eos)
+    return Reading(
+        chat.ids,
+        PairTemplate(head=chat.head),
+        learned=chat.learned,
+        answer=chat.answer,
+        spare=chat.cut_first,
+        exchanges=chat.exchanges,
+        closing=chat.prompt,
+        pictures=chat.pictures,
+    )

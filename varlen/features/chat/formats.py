@@ -17,7 +17,7 @@ from varlen.features.tokenizers.simple import BytesChat
 class EncodedChat:
     ids: Ids
     learned: np.ndarray  # a bool for each id
-    ends: list[int]  # for each message, the number of ids up to the end of its text
+    messages: list[range]  # the ids of each message's text and pictures
     answer: range | None = None  # the ids of the last message, if that is a learned answer
     prompt: int = 0  # when generating, the number of ids after the last message's text
     pictures: list[range] = field(default_factory=list)  # the ids of each picture
@@ -43,12 +43,12 @@ class BytesFormat(ChatFormat):
     def _encode(self, chat: Conversation) -> EncodedChat:
         eos = bytes([BytesChat.eos])
         ids = bytearray(f"tools: {as_json(chat.tools)}".encode() + eos if chat.tools else b"")
-        ends, answers = [], []
+        texts, answers = [], []
         for at, message in enumerate(chat.messages):
             ids += f"{message.role}: ".encode()
             start = len(ids)
             ids += _plain_text(message, at).encode()
-            ends.append(len(ids))
+            texts.append(range(start, len(ids)))
             ids += eos
             if message.is_answer and not self.generate:
                 answers.append(range(start, len(ids)))
@@ -57,7 +57,7 @@ class BytesFormat(ChatFormat):
         for answer in answers:
             learned[answer.start : answer.stop] = True
         last = answers[-1] if answers and chat.messages[-1].is_answer else None
-        return EncodedChat(list(ids), learned, ends, last, (len(ids) - ends[-1]) * self.generate)
+        return EncodedChat(list(ids), learned, texts, last, (len(ids) - texts[-1].stop) * self.generate)
 
 
 def _plain_text(message: Message, at: int) -> str:

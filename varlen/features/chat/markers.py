@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from varlen.errors import SampleError
-from varlen.features.chat.messages import ASSISTANT, SYSTEM, Json, Message, ToolCall, text_part
+from varlen.features.chat.messages import ASSISTANT, SYSTEM, USER, Json, Message, ToolCall, text_part
 
 # A marker is this stem and a number. Digits survive JSON encoding and every change of case, and since the stem's
 # first digit does not recur in it, no text before a marker can be taken for its start.
@@ -120,7 +120,10 @@ class Markers:
                 {**part, "text": mark(part["text"])} if part["type"] == "text" and str(part["text"]).strip() else part
                 for part in content
             ]
-            if needs_place and len(self.sources) == count:
+            has_no_text = len(self.sources) == count
+            if content[0]["type"] != "text" and role == USER:  # the start of a question is where a cut may go
+                content.insert(0, text_part(mark("")))
+            if needs_place and has_no_text:
                 content.append(text_part(mark("")))
         calls = [
             ToolCall(self._mark(Source(at, role, "call", call.name)), call.arguments, call.other)

@@ -15,7 +15,7 @@ from varlen.errors import RecipeError, SampleError
 from varlen.features.chat.formats import ChatFormat, EncodedChat
 from varlen.features.chat.forms import MessageWriter, write
 from varlen.features.chat.losses import LossCheck
-from varlen.features.chat.markers import Markers
+from varlen.features.chat.markers import Located, Markers
 from varlen.features.chat.messages import SYSTEM, Conversation, Json
 from varlen.features.chat.template import RESERVED_OPTIONS, AtomSplitter, ChatTemplate
 from varlen.features.chat.turns import Turn, TurnFinder
@@ -39,7 +39,7 @@ class _Rendering(NamedTuple):
 
     text: str
     turns: list[Turn]  # those that are learned
-    ends: list[int]  # where each message's text ends
+    texts: list[range]  # each message's own
     pictures: Sequence[range] = ()
 
 
@@ -65,7 +65,7 @@ class TemplateFormat(ChatFormat):
         if self._processor:
             renderings = [_expanded(self._processor, *pair) for pair in zip(renderings, chats)]
         encoded = self._backend.encode_spans([rendering.text for rendering in renderings])
-        return [self._mark(rendering, ids, spans) for rendering, (ids, spans) in zip(renderings, encoded)]
+        return [self._mark(chat, rendering, *each) for chat, rendering, each in zip(chats, renderings, encoded)]
 
     def _for(self, chat: Conversation) -> _Probed:
         key = repr(chat.options), bool(chat.tools)
@@ -91,15 +91,12 @@ class TemplateFormat(ChatFormat):
         marked = template.render(write(markers.mark_messages(messages)), markers.mark_tools(chat.tools), self.generate)
         located = markers.locate(marked)
         self._losses.check(text, messages, markers.sources, located, writer)
-        ends = [0] * len(messages)
-        for each in located:
-            if each.source.message >= 0:
-                ends[each.source.message] = each.end
+        texts = _message_spans(located, len(messages))
         if self.generate:
-            return _Rendering(text, [], ends)
+            return _Rendering(text, [], texts)
         system = list(takewhile(lambda message: message.role == SYSTEM, messages))
         turns = [turn for turn in finder.find(text, located, system) if messages[turn.message].is_answer]
-        return _Rendering(text, turns, ends)
+        return _Rendering(text, turns, texts)
 
     def _refuse_sanitized(self, text: str, messages: list[Json], chat: Conversation) -> None:
         """Such a tokenizer encodes a control token in a message as plain text, and then gives no positions."""
@@ -110,30 +107,51 @@ class TemplateFormat(ChatFormat):
                 "token from the text, or skip such samples with on_error: reject"
             )
 
-    def _mark(self, rendering: _Rendering, ids: Ids, spans: list[tuple[int, int]]) -> EncodedChat:
-        text, turns, _, pictures = rendering
+    def _mark(
+        self, conversation: Conversation, rendering: _Rendering, ids: Ids, spans: list[tuple[int, int]]
+    ) -> EncodedChat:
+        text, turns, texts, pictures = rendering
         if self._processor and not text.startswith(self._tokenizer.original.bos_token or "\0"):
             # Unlike a tokenizer, a processor adds the special tokens of a plain text unless the template wrote BOS.
             head, tail = self._tokenizer.head, self._tokenizer.tail
             ids, spans = [*head, *ids, *tail], [(0, 0)] * len(head) + spans + [(len(text), len(text))] * len(tail)
         offsets = np.fromiter(chain.from_iterable(spans), np.int64, 2 * len(spans))
-        starts, ends = offsets[::2], offsets[1::2]
-        chat = EncodedChat(ids, np.zeros(len(ids), dtype=bool), starts.searchsorted(rendering.ends).tolist())
-        firsts = ends.searchsorted([turn.start for turn in turns], side="right").tolist()
-        stops = starts.searchsorted([turn.end for turn in turns]).tolist()
-        for turn, first, stop in zip(turns, firsts, stops):
-            start, end = spans[first] if first < len(spans) else (turn.start, turn.start)
+        stretches = [*texts, *pictures, *(range(turn.start, turn.end) for turn in turns)]
+        firsts = offsets[1::2].searchsorted([each.start for each in stretches], side="right").tolist()
+        stops = offsets[::2].searchsorted([each.stop for each in stretches]).tolist()
+        tokens = []
+        for stretch, first, stop in zip(stretches, firsts, stops):
             # A header's token that has swallowed the white space after it is still the header's.
-            first += bool(text[start : turn.start].strip()) and not text[turn.start : end].strip()
-            chat.learned[first:stop] = True
-            chat.answer = range(first, stop) if turn.message == len(rendering.ends) - 1 else None
-        for picture in pictures:
-            tokens = range(ends.searchsorted(picture.start, side="right"), starts.searchsorted(picture.stop))
-            chat.learned[tokens.start : tokens.stop] = False
-            chat.pictures.append(tokens)
+            if first < stop and text[spans[first][0] : stretch.start].strip():
+                first += not text[stretch.start : spans[first][1]].strip()
+            tokens.append(range(min(first, stop), stop))
+        chat = EncodedChat(ids, np.zeros(len(ids), dtype=bool), tokens[: len(texts)])
+        for turn, own in zip(turns, tokens[len(texts) + len(pictures) :]):
+            chat.learned[own.start : own.stop] = True
+            chat.answer = own if turn.message == len(texts) - 1 else None
+        if pictures:
+            chat.pictures = tokens[len(texts) : len(texts) + len(pictures)]
+            owners = [at for at, message in enumerate(conversation.messages) for _ in message.photos]
+            for at, own in zip(owners, chat.pictures):
+                chat.learned[own.start : own.stop] = False
+                chat.messages[at] = range(
+                    min(own.start, chat.messages[at].start), max(own.stop, chat.messages[at].stop)
+                )
         if self.generate:
-            chat.prompt = len(ids) - max([*chat.ends, *(tokens.stop for tokens in chat.pictures)])
+            chat.prompt = len(ids) - max(own.stop for own in chat.messages)
         return chat
+
+
+def _message_spans(located: list[Located], count: int) -> list[range]:
+    """The characters of each message's texts. A message that left none has an empty range after the one before."""
+    found: dict[int, range] = {}
+    for each in located:
+        known = found.get(each.source.message)
+        found[each.source.message] = range(each.start if known is None else known.start, each.end)
+    spans = [range(0)]
+    for at in range(count):
+        spans.append(found.get(at, range(spans[-1].stop, spans[-1].stop)))
+    return spans[1:]
 
 
 def _expanded(processor: PictureProcessor, rendering: _Rendering, chat: Conversation) -> _Rendering:
@@ -162,4 +180,5 @@ def _expanded(processor: PictureProcessor, rendering: _Rendering, chat: Conversa
         return position + growth[bisect.bisect_left(places, position)]
 
     turns = [Turn(turn.message, moved(turn.start), moved(turn.end)) for turn in rendering.turns]
-    return _Rendering("".join(pieces), turns, list(map(moved, rendering.ends)), pictures)
+    texts = [range(moved(own.start), moved(own.stop)) for own in rendering.texts]
+    return _Rendering("".join(pieces), turns, texts, pictures)

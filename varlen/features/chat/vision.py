@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,11 +12,10 @@ import torch
 from varlen._util.extras import require
 from varlen._util.internals import predicted_picture_tokens
 from varlen.errors import RecipeError, SampleError, VarlenError
-from varlen.io.images.photos import Photo
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-    from transformers import ProcessorMixin
+    from transformers import BatchFeature, ProcessorMixin
 
 Size = tuple[int, int]
 _TEXT_KEYS = ("input_ids", "attention_mask")
@@ -43,6 +42,7 @@ class PictureProcessor:
                 f"{where}: {type(processor).__name__} does not put pictures into texts. Give the processor of a "
                 "vision-language model, or give only its tokenizer"
             )
+        self.keys = tuple(name for name in processor.model_input_names if name not in _TEXT_KEYS)
         self._processor = processor
         self._where = where
         self._by_size: dict[tuple[Size, bool], str] = {}
@@ -67,25 +67,22 @@ class PictureProcessor:
     @property
     def has_own_positions(self) -> bool:
         """Whether the model works out positions from each picture's grid of patches."""
-        return any("grid" in name for name in self._processor.model_input_names)
+        return any("grid" in name for name in self.keys)
 
-    def inputs(self, photos: Sequence[Sequence[Photo]], tokens: int) -> PictureInputs:
-        """The inputs for the pictures of each sample. `tokens` is how many picture tokens the batch's ids hold."""
-        images = [[photo.read() for photo in sample] for sample in photos]
-        result = self._run([self.token * len(sample) for sample in photos], images)
-        made = int(np.isin(result["input_ids"], self.token_ids).sum())
-        if made != tokens:
-            raise VarlenError(
-                f"{self._where}: the processor gave the pictures {made} tokens, where their sizes promised {tokens}. "
-                "It must give every picture of one size the same tokens"
-            )
+    def inputs(self, images: list[list[Image]], ids: np.ndarray | None = None) -> PictureInputs:
+        """The inputs for each sample's pictures. `ids` are those that stand for the pictures in the batch."""
+        result = self._run([self.token * len(sample) for sample in images], images)
+        if ids is not None:
+            commonest = np.bincount(ids).argmax()
+            made, promised = int((result["input_ids"] == commonest).sum()), int((ids == commonest).sum())
+            if made != promised:
+                raise VarlenError(
+                    f"{self._where}: the processor gave the pictures {made} tokens, where their sizes promised "
+                    f"{promised}. It must give every picture of one size the same tokens"
+                )
         token_types = self._token_types(result)
         tensors = {key: value for key, value in result.items() if key not in (*_TEXT_KEYS, *token_types)}
         return PictureInputs(tensors, token_types)
-
-    @functools.cached_property
-    def token_ids(self) -> list[int]:
-        return self._processor.tokenizer.encode(self.token, add_special_tokens=False)
 
     def _expansion(self, size: Size, has_others: bool) -> str:
         count, grid = predicted_picture_tokens(self._processor, size)
@@ -110,14 +107,12 @@ class PictureProcessor:
         ids = self._run([self.token], [[_blank(size)]])["input_ids"][0] if has_others else result["input_ids"][0]
         return self._processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def _run(self, texts: list[str], images: list[list[Image]], **options: bool) -> dict[str, torch.Tensor]:
+    def _run(self, texts: list[str], images: list[list[Image]], **options: bool) -> BatchFeature:
         # Padding is asked for only where it is needed, since not every tokenizer has a pad token.
         padding = {"padding": True} if len(texts) > 1 else {}
         try:
-            return dict(
-                self._processor(
-                    text=texts, images=images, add_special_tokens=False, return_tensors="pt", **padding, **options
-                )
+            return self._processor(
+                text=texts, images=images, add_special_tokens=False, return_tensors="pt", **padding, **options
             )
         except Exception as error:  # processors raise many kinds
             sizes = [image.size[::-1] for sample in images for image in sample]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from varlen.errors import RecipeError
 from varlen.features.tokenizers.base import Ids, PairTemplate, Tokenizer
@@ -92,7 +92,7 @@ class Backend(Tokenizer):
         if self.word_prefix:
             sentences = [[self.word_prefix + word for word in words] for words in sentences]
         encoded = self.backend.encode_batch(sentences, is_pretokenized=True, add_special_tokens=False)
-        return [(each.ids, each.word_ids) for each in encoded]
+        return [(each.ids, cast(list[int], each.word_ids)) for each in encoded]
 
     def encode_spans(self, texts: list[str], continued: bool = False) -> list[tuple[Ids, list[tuple[int, int]]]]:
         """Each text's ids, and for each id its span of characters. `continued` is as for `encode_continued`."""
@@ -221,6 +221,8 @@ class Transformers(Tokenizer):
 
         if self.head and self.pieces(self.head[:1]) == [_TRANSCRIPT_START]:
             return self.head[0]
+        if not self.original.name_or_path:
+            return None
         try:  # loading a tokenizer by name has fetched its model's configuration too
             config, _ = PreTrainedConfig.get_config_dict(self.original.name_or_path, local_files_only=True)
         except (OSError, ValueError):

@@ -4,23 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from varlen.errors import RecipeError, SampleError, brief
+from varlen.features.chat import PictureProcessor, open_chat
 from varlen.features.tokenizers import Tokenizer
-from varlen.features.tokenizers.chat import open_chat
 from varlen.kinds.base import Setup, register_kind
-from varlen.kinds.text.chat import ChatReader
-from varlen.kinds.text.options import Part, TextOptions, settle
+from varlen.kinds.text.chat import ChatReader, chat_inputs
+from varlen.kinds.text.options import ChatOptions, Part, TextOptions, settle
 from varlen.kinds.text.outputs import huggingface_outputs
 from varlen.kinds.text.parts import PairReader, PartsReader
+from varlen.kinds.text.pictures import check_picture_layout, picture_inputs
+from varlen.kinds.text.supervision import supervised
 from varlen.kinds.tokens import Tokens
-from varlen.layout.columns import Column, try_each
+from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED, Marks
+from varlen.layout.place import Placement
+from varlen.layout.plan import Plan
 from varlen.recipe.keys import Each, Input, Key
 from varlen.recipe.rules import Rules, fits
 from varlen.recipe.schema import Field
+from varlen.recipe.text import Targets
 
 
 @register_kind("text")
@@ -40,6 +47,7 @@ class Text(Tokens):
                 "a fast Hugging Face tokenizer, tiktoken, bytes or an alphabet"
             )
         self._choose_pad()
+        self._pictures = self._open_pictures()
         self._reader = self._choose_reader()
         self._masks = bool(self.target_options and self.target_options.objective == "masked")
         # A table of the ids that may be masked. Ids past either end read its last entry, and may be too.
@@ -52,12 +60,14 @@ class Text(Tokens):
         options: TextOptions = field.options
         if options.parts:
             remedy = "say optional: true in its part"
-            return tuple(
-                Input(part.key, part.optional, remedy=remedy) for part in options.parts if part.key is not None
-            )
-        return tuple(Input(key, remedy="say on_error: reject") for key in options.pair or ()) or super().sample_inputs(
-            field
-        )
+            own = tuple(Input(part.key, part.optional, remedy=remedy) for part in options.parts if part.key is not None)
+        elif options.pair:
+            own = tuple(Input(key, remedy="say on_error: reject") for key in options.pair)
+        else:
+            own = super().sample_inputs(field)
+        if options.targets and options.targets.source is not None:
+            return (*own, Input(options.targets.source, remedy="say on_error: reject"))
+        return (*own, *chat_inputs(options.chat_options)) if options.chat else own
 
     @classmethod
     def settle(cls, field: Field, rules: Rules) -> Field:
@@ -105,6 +115,31 @@ class Text(Tokens):
         for at, part in enumerate(options.parts or ()):
             rules.warn_if(not part.learn and not used, f"parts.{at}.learn", "without targets or the output learned")
 
+    def check_layout(self, pack: int | str | None) -> None:
+        if self._pictures:
+            check_picture_layout(self._pictures, self.field, pack)
+
+    def model_inputs(
+        self, column: Column, plan: Plan, place: Placement, grid: np.ndarray, faults: Faults
+    ) -> Mapping[str, Tensor]:
+        return picture_inputs(self._pictures, column, plan, place, grid, faults) if self._pictures else {}
+
+    def _open_tokenizer(self, given: object) -> Tokenizer | None:
+        if given is None and self.options.chat and hasattr(self.processor, "image_processor"):
+            given = getattr(self.processor, "tokenizer", None)  # no other knows its picture tokens
+        return super()._open_tokenizer(given)
+
+    def _open_pictures(self) -> PictureProcessor | None:
+        if self.options.chat and hasattr(self.processor, "image_processor"):
+            pictures = PictureProcessor(self.processor, f"{self.where}.processor")
+            self.model_keys = pictures.keys
+            return pictures
+        if self.options.chat_options.images != ChatOptions.images:
+            raise RecipeError(
+                f"{self.where}.chat.images: needs a processor for pictures. Name one as processor, or pass processor="
+            )
+        return None
+
     def _choose_pad(self) -> None:
         tokenizer, written = self.tokenizer, self.field.pad.value
         if tokenizer is None:
@@ -127,7 +162,8 @@ class Text(Tokens):
             key = "pair" if options.pair else "chat"
             raise RecipeError(f"{self.where}.{key}: needs a tokenizer. Name one, or pass tokenizer=")
         if not options.pair:
-            return ChatReader(self, open_chat(tokenizer, options.generate, f"{self.where}.chat"))
+            chat_format = open_chat(tokenizer, options.generate, f"{self.where}.chat", self._pictures)
+            return ChatReader(self, chat_format, self._pictures is not None)
         self.special_tokens = replace(self.special_tokens, separator=range(len(tokenizer.pair.seam)))
         return PairReader(self, [Part(key) for key in options.pair], tokenizer.pair.seam)
 
@@ -136,8 +172,13 @@ class Text(Tokens):
             return (), ()
         return (tokenizer.pair.head, tokenizer.pair.tail) if self.options.pair else (tokenizer.head, tokenizer.tail)
 
-    def read_column(self, values: Sequence[object], types: set[type]) -> Column:
-        column = self._reader.read(values) if self._reader else super().read_column(values, types)
+    def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
+        if self._reader:
+            column = self._reader.read(values)
+        elif self.target_options and self.target_options.source is not None:
+            column = self._read_supervised(self.target_options, values)
+        else:
+            column = super().read_column(values, types)
         for at in range(len(values)) if self._needs_words else ():
             if column.marks_at(at).word is None and column.lengths[at] > len(
                 self.around_ids.head + self.around_ids.tail
@@ -149,6 +190,16 @@ class Text(Tokens):
         if self._masks or (self.target_options and self.special_tokens.head > 1):
             places = range(len(values))
             column.marks = try_each(lambda at: self._unlearn_special(column, at), places, column.faults, UNMARKED)
+        return column
+
+    def _read_supervised(self, targets: Targets, pairs: Sequence[tuple[object, object]]) -> Column:
+        texts = [text for text, _ in pairs]
+        column = super().read_column(texts, set(map(type, texts)))
+
+        def marked(at: int) -> Marks:
+            return supervised(targets, pairs[at][1], self.exact_ids(column.values[at]), column.marks_at(at))
+
+        column.marks = try_each(marked, range(len(pairs)), column.faults, UNMARKED)
         return column
 
     def _unlearn_special(self, column: Column, at: int) -> Marks:

@@ -1,43 +1,139 @@
-"""A text that is a chat, rendered by the tokenizer's own template."""
+"""A text that is a chat, rendered by the model's own template."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from typing import NamedTuple
 
 import numpy as np
 
-from varlen.features.tokenizers.chat import Chat
+from varlen.errors import SampleError
+from varlen.features.chat import (
+    ChatFormat,
+    Conversation,
+    EncodedChat,
+    Message,
+    read_messages,
+    read_options,
+    read_tools,
+    with_pictures,
+)
+from varlen.features.chat.messages import SYSTEM, USER
+from varlen.kinds.text.options import TURNS, ChatOptions, Part, TextOptions
 from varlen.kinds.tokens import MarkedIds, Tokens, column_of, in_one_call
 from varlen.layout.columns import Column, Faults, try_each
-from varlen.layout.marks import Marks
+from varlen.layout.marks import Attachment, Marks
+from varlen.recipe.keys import Each, Input
+
+OPTIONS_KEY = "chat_template_kwargs"
+
+
+def chat_inputs(chat: ChatOptions) -> tuple[Input, ...]:
+    """What a chat reads from a sample after its messages. A sample may lack any of them."""
+    keys = [OPTIONS_KEY, chat.images] + [chat.tools] * (chat.tools is not False)
+    return tuple(Input(key, optional=True, positional=False) for key in keys)
+
+
+class _Chat(NamedTuple):
+    conversation: Conversation
+    parts: list[range]  # each part's messages
 
 
 class ChatReader:
-    def __init__(self, kind: Tokens, chat: Chat) -> None:
+    """Reads tuples of a value for each part and for each of `chat_inputs`. With `pictures`, it has a processor."""
+
+    def __init__(self, kind: Tokens, chat_format: ChatFormat, pictures: bool) -> None:
+        options: TextOptions = kind.field.options
         self._kind = kind
-        self._chat = chat
+        self._format = chat_format
+        self._chat = options.chat_options
+        self._template_options = {
+            name: list(value) if isinstance(value, tuple) else value for name, value in self._chat.options.items()
+        }
+        self._parts = options.parts or (Part(kind.field.key),)
+        self._is_joined = options.parts is not None
+        self._pictures = pictures
 
-    def read(self, values: Sequence[object]) -> Column:
+    def read(self, values: Sequence[tuple[object, ...]]) -> Column:
         faults: Faults = {}
-        rendered = {at: text for at, text in enumerate(try_each(self._chat.render, values, faults, None)) if text}
-        encoded = in_one_call(self._chat.encode, rendered, faults)
-        return column_of(lambda at: self._with_special_tokens(*encoded[at]), len(values), faults)
+        chats = {at: chat for at, chat in enumerate(try_each(self._read_chat, values, faults, None)) if chat}
+        encoded = in_one_call(self._format.encode, {at: chat.conversation for at, chat in chats.items()}, faults)
+        return column_of(lambda at: self._marked(chats[at], encoded[at]), len(values), faults)
 
-    def _with_special_tokens(self, ids: list[int], learned: np.ndarray) -> MarkedIds:
-        """BOS and EOS that the template wrote are not added again, and survive a cut like added ones."""
-        kind = self._kind
+    def _read_chat(self, values: tuple[object, ...]) -> _Chat:
+        options, images, *tools = values[len(self._parts) :]
+        messages: list[Message] = []
+        parts = []
+        for part, value in zip(self._parts, values):
+            start = len(messages)
+            if not (part.optional and (value is None or (isinstance(value, Sized) and len(value) == 0))):
+                messages += read_messages(value, part.learn)
+            parts.append(range(start, len(messages)))
+        if not messages:
+            raise SampleError("found no message; expected a list of at least one message", "wrong_type")
+        if self._pictures:
+            messages = with_pictures(messages, images, self._kind.root)
+        conversation = Conversation(
+            messages, read_tools(tools[0]) if tools else [], self._template_options | read_options(options)
+        )
+        if self._format.generate and not self._is_joined:  # of parts, the recipe has left the answer out
+            conversation = conversation.without_answer()
+        return _Chat(conversation.learning_last() if self._chat.learn == "last" else conversation, parts)
+
+    def _marked(self, chat: _Chat, encoded: EncodedChat) -> MarkedIds:
+        """A BOS or EOS that the template wrote is not added again, and survives a cut like an added one."""
+        kind, ids = self._kind, encoded.ids
         head, tail = kind.around_text.head, kind.around_text.tail
-        bos = head[0] if head else getattr(kind.tokenizer, "bos", None)
-        start, stop = int(ids[:1] == [bos]), len(ids)
+        start = int(ids[:1] == [head[0] if head else getattr(kind.tokenizer, "bos", None)])
         if start and kind.options.bos is not False:
             head = (ids[0],)
-        answered = np.flatnonzero(learned)
-        closed = len(answered) > 0 and answered[-1] >= len(ids) - 2  # the last turn is the assistant's
-        if tail and tail[0] in ids[-2:]:  # a line break may follow it
-            stop -= 1 if ids[-1] == tail[0] else 2
-        marks = Marks(len(head), len(tail))
-        marks.learned = np.concatenate([np.zeros(len(head), bool), learned[start:stop], np.full(len(tail), closed)])
-        if closed:
-            opening = np.flatnonzero(~learned[: answered[-1]]).max(initial=-1) + 1
-            marks.answer = range(opening - start + len(head), min(answered[-1] + 1, stop) - start + len(head))
+        stop = self._own_eos(ids, tail[0]) if tail else len(ids)
+
+        def moved(position: int) -> int:
+            return min(max(position, start), stop) - start + len(head)
+
+        def moved_range(steps: range) -> range:
+            return range(moved(steps.start), moved(steps.stop))
+
+        marks = Marks(len(head), len(tail), keep_last=encoded.prompt)
+        marks.learned = np.full(moved(stop) + len(tail), encoded.answer is not None)
+        marks.learned[: len(head)] = False
+        marks.learned[len(head) : moved(stop)] = encoded.learned[start:stop]
+        if encoded.answer is not None:
+            marks.answer = moved_range(encoded.answer)
+        if encoded.pictures:
+            marks.attachments = tuple(map(Attachment, map(moved_range, encoded.pictures), chat.conversation.photos))
+        self._mark_cuts(marks, chat, [moved_range(steps) for steps in encoded.messages], moved(stop))
         return MarkedIds([*head, *kind.transform_in_place(ids[start:stop]), *tail], marks)
+
+    def _own_eos(self, ids: list[int], eos: int) -> int:
+        """The place of the EOS that ends the ids, with only white space after it; their length if there is none."""
+        for at in range(len(ids) - 1, 0, -1):
+            if ids[at] == eos:
+                return at
+            if not self._kind.tokenizer or self._kind.tokenizer.pieces(ids[at : at + 1])[0].strip():
+                break
+        return len(ids)
+
+    def _mark_cuts(self, marks: Marks, chat: _Chat, texts: list[range], end: int) -> None:
+        """Mark what is cut first and what alternatives do not share. `texts` are the steps of each message's text."""
+        messages, cut_first = chat.conversation.messages, self._kind.field.length.cut_first
+        shared = len(messages)
+        for part, own in zip(self._parts, chat.parts) if self._is_joined else ():
+            if isinstance(part.key, Each):
+                shared = own.start
+                opening = texts[own.start - 1].stop if own.start else marks.head
+                marks.alternative = range(opening, texts[own.stop].start if own.stop < len(texts) else end)
+            spoken = [at for at in own if messages[at].role != SYSTEM]
+            if spoken and part.is_named(cut_first) and marks.cut_first is None:
+                marks.cut_first = range(texts[spoken[0]].start, texts[spoken[-1]].stop)
+        # A cut from the first question's text to a later one's keeps what comes before it, such as a system prompt
+        # that the template has folded into the first user turn, and leaves the later question under that header.
+        roles = [message.role for message in messages[: shared + 1]]
+        starts = [texts[at].start for at, role in enumerate(roles) if role == USER and roles[at - 1 : at] != [USER]]
+        if marks.alternative is not None:
+            starts = [step for step in starts if step < marks.alternative.start]
+        if cut_first in (None, TURNS):
+            marks.exchanges = np.array(starts, dtype=np.int64)
+        if cut_first == TURNS and len(starts) > 1:
+            marks.cut_first = range(starts[0], starts[-1])

@@ -1,0 +1,91 @@
+"""A chat as tokens. Which of them are the assistant's is the chat format's word; the rest is worked out here."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from dataclasses import dataclass
+
+import numpy as np
+
+from varlen.errors import SampleError
+from varlen.features.chat import Conversation, Message, read_messages, read_options, read_tools, with_pictures
+from varlen.features.tokenizers import Tokenizer
+from varlen.io.images.photos import Photo
+from varlen.recipe.schema import Field
+from varlen.testing.contract import MISSING, Contract
+
+
+@dataclass(frozen=True)
+class ChatTokens:
+    """A chat's ids without the BOS and EOS that its template wrote, and positions among them."""
+
+    head: tuple[int, ...]
+    ids: np.ndarray
+    learned: np.ndarray
+    answer: np.ndarray
+    cut_first: range
+    exchanges: list[int] | None  # where a cut of whole exchanges may end
+    prompt: int
+    pictures: list[tuple[range, Photo]]
+
+
+def read_chat(contract: Contract, field: Field, sample: object, bos: int | None, eos: int | None) -> ChatTokens:
+    """`bos` and `eos` are the ids that are special tokens where the template wrote them."""
+    chat, parts = _conversation(contract, field, sample)
+    try:
+        [encoded] = contract.chat_format(field).encode([chat])
+    except (UnicodeError, TypeError) as error:
+        raise SampleError(f"it cannot be tokenized ({error})") from None
+    ids = encoded.ids
+    start = int(ids[:1] == [bos])
+    last = _last_visible(contract.tokenizers[field.name], ids, start)
+    own = slice(start, last if ids[last : last + 1] == [eos] else len(ids))
+
+    def moved(steps: range) -> range:
+        return range(max(steps.start - start, 0), min(steps.stop, own.stop) - start)
+
+    texts = list(map(moved, encoded.messages))
+    roles = [message.role for message in chat.messages]
+    cut_first, exchanges = range(0), None
+    if field.length.cut_first == "turns":
+        exchanges = [
+            texts[at].start for at, role in enumerate(roles) if role == "user" and (not at or roles[at - 1] != role)
+        ]
+        cut_first = range(exchanges[0], exchanges[-1]) if exchanges else range(0)
+    elif spoken := [at for at in parts.get(field.length.cut_first, ()) if roles[at] != "system"]:
+        cut_first = range(texts[spoken[0]].start, texts[spoken[-1]].stop)
+    answer = np.isin(np.arange(len(ids)), encoded.answer or ())
+    pictures = list(zip(map(moved, encoded.pictures), chat.photos))
+    steps = np.array(ids[own], np.int64)
+    return ChatTokens(
+        tuple(ids[:start]), steps, encoded.learned[own], answer[own], cut_first, exchanges, encoded.prompt, pictures
+    )
+
+
+def _last_visible(tokenizer: Tokenizer | None, ids: list[int], start: int) -> int:
+    """The place of the last id that is not white space."""
+    places = range(len(ids) - 1, start, -1)
+    return next((at for at in places if tokenizer and tokenizer.pieces([ids[at]])[0].strip()), len(ids))
+
+
+def _conversation(contract: Contract, field: Field, sample: object) -> tuple[Conversation, dict[object, range]]:
+    """The sample's chat, and the messages of each part by its key."""
+    options = field.options.chat_options
+    messages: list[Message] = [] if field.parts else read_messages(contract.need(sample, field.key))
+    parts: dict[object, range] = {}
+    for part in field.parts or ():
+        value = contract.find(sample, part.key) if part.optional else contract.need(sample, part.key)
+        if not (value is MISSING or value is None or (isinstance(value, Sized) and part.optional and not len(value))):
+            own = read_messages(value, part.learn)
+            parts.setdefault(part.key, range(len(messages), len(messages) + len(own)))
+            messages += own
+    if not messages:
+        raise SampleError("it has no message")
+    if field.name in contract.pictures:
+        messages = with_pictures(messages, contract.named(sample, options.images), contract.root)
+    tools = [] if options.tools is False else read_tools(contract.named(sample, options.tools))
+    written = {name: list(value) if isinstance(value, tuple) else value for name, value in options.options.items()}
+    chat = Conversation(messages, tools, written | read_options(contract.named(sample, "chat_template_kwargs")))
+    if field.generate and not field.parts:
+        chat = chat.without_answer()
+    return (chat.learning_last() if options.learn == "last" else chat), parts
