@@ -77,6 +77,7 @@ def test_files_as_people_save_them(load, encoding, newline):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
+        ("version: 1\nseed:\xa01\nfields: {}\n".encode(), "line 2: .*no-break space"),
         (TEXT.encode("gbk"), "line 1: the encoding"),
         (TEXT + "  a: {kind: label}\n", "line 11: duplicate key 'a'"),
         (TEXT.replace("    kind: text", "\tkind: text"), "line 4: YAML takes no tab"),

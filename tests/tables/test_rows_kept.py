@@ -66,6 +66,7 @@ def test_a_properly_quoted_cell_still_spans_lines(tmp_path, text, delimiter):
         ("metadata.csv", "|", [[f"AB-00{at}", "Some text, more", "Some text, more"] for at in range(5)]),
         ("sms.tsv", "\t", [["ham", "Ok then"], ["spam", "Win a prize"], ["ham", "See you"]]),
         ("pairs.txt", "\t", [["Go.", "Where do you want to go?"], ["Hi.", "It is good to see you."]]),
+        ("short.tsv", "\t", [["ham", "Ok"], ["spam", "Win a prize, now"], ["ham", "See you at the gate"]]),
         ("clips.csv", ",", [["a.wav", "cat"], ["b.wav", "dog"]]),
         ("numbers.csv", ",", [[5.1, 3.5, "setosa"], [4.9, 3.0, "virginica"]]),
         ("labels.csv", ";", [["good", 1], ["bad", 0]]),

@@ -1,4 +1,4 @@
-"""One face for every form of DATA: a file, `module:attribute`, a map-style data set or a stream."""
+"""One interface for every form of DATA: a file, `module:attribute`, a map-style data set or a stream."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class FileSpec:
 class Data:
     """Samples in order, each with its place. One that cannot be read is a `BadRow`."""
 
-    def __init__(self, data: Any, recipe: Recipe | None = None, root: Any = None) -> None:
+    def __init__(self, data: object, recipe: Recipe | None = None, root: str | os.PathLike[str] | None = None) -> None:
         given = data.path if isinstance(data, FileSpec | DataFile) else data
         self.name = os.fspath(given) if isinstance(given, str | os.PathLike) else type(given).__name__
         self.dataset = _open(imported(data), recipe)
@@ -54,7 +54,7 @@ class Data:
         self.root = Path(root) if isinstance(root, str | os.PathLike) else None
         self._reader = SampleReader(self.dataset)
 
-    def samples(self, start: int = 0) -> Iterator[Any]:
+    def samples(self, start: int = 0) -> Iterator[object]:
         if self.size is None:
             return itertools.islice(self.dataset, start, None)
         if self.file is None:
@@ -62,7 +62,7 @@ class Data:
         chunks = (range(at, min(at + _CHUNK, self.size)) for at in range(start, self.size, _CHUNK))
         return itertools.chain.from_iterable(map(self.file.__getitems__, chunks))
 
-    def sample(self, index: int) -> Any:
+    def sample(self, index: int) -> object:
         try:
             return self._reader.fetch([index])[0] if self._reader.gives_tables else self.dataset[index]
         except DataError as error:
@@ -80,13 +80,13 @@ class Data:
         return f"sample {index}" if self.file is None else self.file._place(index)
 
 
-def imported(data: Any) -> Any:
+def imported(data: object) -> object:
     """The data set, if `data` is `module:attribute`. Do this first: the module may register kinds and policies."""
     named = isinstance(data, str) and re.fullmatch(r"(.+\.py|\w[\w.]*):([\w.]+)", data)
-    return _attribute(*named.groups()) if named and not os.path.exists(data) else data
+    return _attribute(*named.groups()) if named and not os.path.exists(str(data)) else data
 
 
-def _open(data: Any, recipe: Recipe | None) -> Any:
+def _open(data: object, recipe: Recipe | None) -> Any:
     if isinstance(data, DataFile):
         return data if recipe is None else data._for_recipe(recipe)
     spec = FileSpec(data) if isinstance(data, str | os.PathLike) else data
@@ -105,7 +105,7 @@ def _open(data: Any, recipe: Recipe | None) -> Any:
     return DataFile(name, recipe, columns=spec.columns, rows=spec.rows)
 
 
-def _attribute(module: str, attribute: str) -> Any:
+def _attribute(module: str, attribute: str) -> object:
     """The module's attribute, called if it is a function or a class. The module is sought as `python -m` would."""
     folder, name = os.path.split(module[:-3]) if module.endswith(".py") else ("", module)
     if (folder := os.path.abspath(folder)) not in sys.path:

@@ -6,8 +6,9 @@ import mmap
 import numbers
 import operator
 import os
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,13 +16,16 @@ from torch.utils.data import Dataset
 
 from varlen.errors import VarlenError, brief
 
-_Tokens = TypeVar("_Tokens", bound=Any)
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+_Tokens = TypeVar("_Tokens", bound="Sequence[object] | np.ndarray | torch.Tensor")
 
 
 class TokenWindows(Dataset):
     """Every full window of `block_size` tokens that starts at a multiple of `stride`.
 
-    An item is `(x, y, index)`: two int64 tensors, `y` one step ahead of `x`, and the item's own index.
+    An item is `(x, y, index)`: two int64 tensors, `y` one token ahead of `x`, and the item's own index.
 
         tokens   5 6 7 8 9      block_size 3
         item 0   x = 5 6 7      y = 6 7 8
@@ -31,7 +35,7 @@ class TokenWindows(Dataset):
     worker maps the same file again, so memory stays constant.
     """
 
-    def __init__(self, tokens: Any, block_size: int, stride: int = 1) -> None:
+    def __init__(self, tokens: ArrayLike, block_size: int, stride: int = 1) -> None:
         self.block_size = _positive("block_size", block_size)
         self.stride = _positive("stride", stride)
         self._tokens = _ids(tokens)
@@ -48,13 +52,13 @@ class TokenWindows(Dataset):
         ids = self._tokens[start : start + self.block_size + 1]
         return torch.from_numpy(ids[:-1].astype(np.int64)), torch.from_numpy(ids[1:].astype(np.int64)), index
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_tokens": _Place.of(self._tokens) or self._tokens}
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_tokens": _MappedView.of(self._tokens) or self._tokens}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        if isinstance(state["_tokens"], _Place):
-            self._tokens = state["_tokens"].open()
+        if isinstance(place := state["_tokens"], _MappedView):
+            self._tokens = place.open()
 
 
 def split_tail(tokens: _Tokens, ratio: float = 0.1) -> tuple[_Tokens, _Tokens]:
@@ -65,16 +69,16 @@ def split_tail(tokens: _Tokens, ratio: float = 0.1) -> tuple[_Tokens, _Tokens]:
     if isinstance(ratio, bool) or not isinstance(ratio, numbers.Real) or not 0 <= float(ratio) <= 1:
         raise VarlenError(f"ratio is {brief(ratio)}. Give the validation part's share, from 0 to 1")
     cut = int(len(tokens) * (1 - Fraction(str(ratio))))  # as floats, 10 * (1 - 0.9) is under 1
-    return tokens[:cut], tokens[cut:]
+    return tokens[:cut], tokens[cut:]  # type: ignore[return-value]
 
 
-def _positive(name: str, value: Any) -> int:
+def _positive(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise VarlenError(f"{name} is {brief(value)}. Give a whole number of tokens, 1 or more")
     return int(value)
 
 
-def _ids(tokens: Any) -> np.ndarray:
+def _ids(tokens: ArrayLike) -> np.ndarray:
     remedy = "Give one flat list, array or memory map of integer ids"
     if isinstance(tokens, (str, os.PathLike)):
         raise VarlenError(f"tokens is text or a path. {remedy}: tokenize text, or open ids with np.memmap")
@@ -87,7 +91,7 @@ def _ids(tokens: Any) -> np.ndarray:
     return ids
 
 
-class _Place(NamedTuple):
+class _MappedView(NamedTuple):
     """Where in a file a view of a memory map lies. NumPy would pickle its contents instead."""
 
     path: str
@@ -97,7 +101,7 @@ class _Place(NamedTuple):
     stride: int
 
     @classmethod
-    def of(cls, ids: np.ndarray) -> _Place | None:
+    def of(cls, ids: np.ndarray) -> _MappedView | None:
         """None unless the file holds these very ids, which a copy-on-write map's need not."""
         whole = ids
         while isinstance(whole.base, np.ndarray):

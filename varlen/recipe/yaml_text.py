@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -32,7 +31,7 @@ def is_literal(path: KeyPath) -> bool:
     return path[-1] in ("template", "alphabet") or path[-2] == "classes"
 
 
-def read_file(path: Path) -> Any:
+def read_file(path: Path) -> object:
     """The data in a recipe file, which is UTF-8, or UTF-16 or UTF-32 as Windows tools save it."""
     try:
         with path.open("rb") as file:
@@ -48,13 +47,18 @@ def read_file(path: Path) -> Any:
         raise RecipeError(f"{path}, line {line}: the encoding is unknown; save the file as UTF-8") from None
 
 
-def read_text(text: str, origin: str, path: KeyPath = ()) -> Any:
+def read_text(text: str, origin: str, path: KeyPath = ()) -> object:
     """The data in YAML `text`, which stands at `path` of a recipe. `origin` names it in errors."""
     try:
-        return _Builder(yaml.parse(text, Loader=yaml.SafeLoader), origin).document(path)
+        return _DataBuilder(yaml.parse(text, Loader=yaml.SafeLoader), origin).document(path)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = mark.line + 1 if mark else 1
+        for number, earlier in enumerate(text.split("\n")[:line], 1):
+            if re.match(r"[ \xa0]*(\xa0|[\w.-]+:\xa0)", earlier):
+                raise RecipeError(
+                    f"{origin}, line {number}: YAML takes no no-break space here; type a plain one"
+                ) from None
         if "'\\t'" in str(error.problem):
             raise RecipeError(f"{origin}, line {line}: YAML takes no tab here; use spaces") from None
         raise RecipeError(
@@ -72,7 +76,7 @@ def read_text(text: str, origin: str, path: KeyPath = ()) -> Any:
         raise RecipeError(f"{origin}: not valid YAML ({error}); check its backslash escapes") from None
 
 
-def _scalar(text: str) -> Any:
+def _scalar(text: str) -> object:
     """A plain scalar. Unlike YAML 1.1, 010 is ten, 1e-3 is a number, and 1:30 and dates are text."""
     if text.lower() in _BOOLEANS:
         return _BOOLEANS[text.lower()]
@@ -83,15 +87,15 @@ def _scalar(text: str) -> Any:
     return text
 
 
-class _Builder:
+class _DataBuilder:
     """Builds data from the parser's events. An alias is shared, not copied, so a bomb costs nothing here."""
 
-    def __init__(self, events: Iterator[Any], origin: str) -> None:
+    def __init__(self, events: Iterator[yaml.Event], origin: str) -> None:
         self._events = events
         self._origin = origin
-        self._anchors: dict[str, Any] = {}
+        self._anchors: dict[str, object] = {}
 
-    def document(self, path: KeyPath) -> Any:
+    def document(self, path: KeyPath) -> object:
         documents = []
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
@@ -102,22 +106,23 @@ class _Builder:
                     raise self._error(event, "a second YAML document starts here; keep one recipe in a file")
         return documents[0] if documents else None
 
-    def _error(self, event: Any, message: str) -> RecipeError:
-        return RecipeError(f"{self._origin}, line {event.start_mark.line + 1}: {message}")
+    def _error(self, event: yaml.Event, message: str) -> RecipeError:
+        return RecipeError(f"{self._origin}, line {event.start_mark.line + 1 if event.start_mark else 1}: {message}")
 
-    def _node(self, event: Any, path: KeyPath) -> Any:
+    def _node(self, event: yaml.Event, path: KeyPath) -> object:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._error(event, f"the alias *{event.anchor} has no finished anchor above it")
             return self._anchors[str(event.anchor)]
+        assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
         if event.tag is not None:
             raise self._error(event, f"the YAML tag {event.tag} is refused: a recipe is data. Remove it")
         if len(path) > limits.RECIPE_DEPTH.value:
             raise self._error(event, limits.RECIPE_DEPTH.refusal("the nesting"))
-        value: Any
+        value: object
         if isinstance(event, yaml.MappingStartEvent):
             value = self._mapping(path)
-        elif isinstance(event, yaml.SequenceStartEvent):
+        elif not isinstance(event, yaml.ScalarEvent):
             value = [self._node(item, (*path, at)) for at, item in enumerate(self._children())]
         elif event.style is None and event.value in _NULLS and path[-2:-1] != ("classes",):
             value = None
@@ -129,13 +134,13 @@ class _Builder:
             self._anchors[event.anchor] = value
         return value
 
-    def _children(self) -> Iterator[Any]:
+    def _children(self) -> Iterator[yaml.Event]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
 
-    def _mapping(self, path: KeyPath) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
+    def _mapping(self, path: KeyPath) -> dict[str, object]:
+        own: dict[str, object] = {}
+        merged: dict[str, object] = {}
         for key in self._children():
             if not isinstance(key, yaml.ScalarEvent) or key.tag is not None:
                 raise self._error(key, "a key must be plain text; quote text that holds braces or brackets")

@@ -44,7 +44,8 @@ def choose_policy(draft: RecipeDraft, field: FieldDraft, lengths: np.ndarray) ->
         why = f"Assumed: the long tail is outliers, so {over} are dropped. Cut, {field.whole}."
     elif (tailed or too_long) and field.overflow != "keep":
         length = {"source": "outlier", "policy": "crop", **kept, "max": limit}
-        why = f"Assumed: the long tail is outliers, so {over} {crop}. To drop them, remove policy and anchor."
+        why = f"Assumed: the long tail is outliers, so {over} {crop}, which loses {lost:.1%} of the {field.unit}."
+        why += " To drop them, remove policy and anchor."
     elif field.kind in ("audio", "image") and field.overflow != "drop" and at["max"] > at["min"]:
         length = {"source": "noise", **kept, "max": limit}
         why = f"Assumed: length is noise of the capture, not signal, so {over} {crop}."

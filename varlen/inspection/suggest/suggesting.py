@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
@@ -146,7 +147,7 @@ def _has_input(draft: RecipeDraft) -> bool:
 
 
 def _loaded(lines: list[str]) -> Recipe:
-    return load_recipe(read_text("\n".join(lines), "the suggested recipe"))
+    return load_recipe(cast(Options, read_text("\n".join(lines), "the suggested recipe")))
 
 
 def _heading(draft: RecipeDraft, source: Data, opening: str) -> list[str]:

@@ -127,7 +127,7 @@ def _mapped(path: Path) -> pyarrow.Buffer:
 def _ipc_reader(source: pyarrow.Buffer | memoryview | IO[bytes]) -> pyarrow.RecordBatchReader:
     """Reads Arrow's file format, and its stream format, in which `datasets` saves."""
     arrow = _arrow()
-    file: IO[bytes] = source if isinstance(source, io.IOBase) else arrow.BufferReader(arrow.py_buffer(source))
+    file = source if hasattr(source, "read") else arrow.BufferReader(arrow.py_buffer(source))
     start = file.read(len(ARROW_FILE_START))
     file.seek(0)
     if start != ARROW_FILE_START:
@@ -171,7 +171,7 @@ def _unpack_arrow(path: Path) -> Iterator[bytes]:
         yield from _as_arrow_file(reader.schema, reader)
 
 
-class _Chunks(io.RawIOBase):
+class _CollectingFile(io.RawIOBase):
     """A file that only collects what is written to it."""
 
     def __init__(self) -> None:
@@ -186,7 +186,7 @@ class _Chunks(io.RawIOBase):
 
 
 def _as_arrow_file(schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch]) -> Iterator[bytes]:
-    ipc, sink = _arrow().ipc, _Chunks()
+    ipc, sink = _arrow().ipc, _CollectingFile()
     # Only the stream format lets each batch have a dictionary of its own.
     new_writer = ipc.new_stream if "dictionary<" in str(schema.types) else ipc.new_file
     with new_writer(sink, schema) as writer:

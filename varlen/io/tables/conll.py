@@ -10,7 +10,7 @@ from varlen._util import limits
 from varlen.errors import DataError
 from varlen.io.tables.rows import Row
 from varlen.io.tables.storage import Storage
-from varlen.io.tables.text import Span, TextRows, numbered_lines
+from varlen.io.tables.text import RowSpan, TextRows, numbered_lines
 
 SUFFIXES = (".conll", ".conllu", ".conllx", ".iob", ".iob2", ".bio")
 _UNIVERSAL = ("ids", "tokens", "lemmas", "upos", "xpos", "feats", "heads", "deprels", "deps", "misc")
@@ -29,7 +29,7 @@ def _is_comment(line: str) -> bool:
     return line.startswith("#") and "\t" not in line and bool(_COMMENT(line))
 
 
-def _sentence_spans(chunks: Iterable[bytes]) -> Iterator[Span]:
+def _sentence_spans(chunks: Iterable[bytes]) -> Iterator[RowSpan]:
     def is_gap(numbered: tuple[int, int, bytes]) -> bool:
         return not numbered[2].strip() or numbered[2].startswith(b"-DOCSTART-")
 
@@ -37,7 +37,7 @@ def _sentence_spans(chunks: Iterable[bytes]) -> Iterator[Span]:
     for gap, lines in itertools.groupby(numbered_lines(chunks), is_gap):
         span, has_words = None, False
         for offset, number, line in () if gap else lines:
-            span = Span(span.start if span else offset, offset + len(line), span.line if span else number)
+            span = RowSpan(span.start if span else offset, offset + len(line), span.line if span else number)
             has_words = has_words or not _is_comment(line.decode(errors="replace").rstrip())
             if span.stop - span.start > limit:
                 raise DataError(limits.LINE_BYTES.refusal("the sentence"), span.line)

@@ -164,7 +164,7 @@ def _groups_the_next(rows: Sample, line: int) -> bool:
 
 
 def _is_header(rows: Sample, line: int) -> bool | None:
-    """True if a cell of the row stands out from its column, False if none does and one is like it, else None."""
+    """Whether the row is a header, by the cell that tells it most surely. None if no cell tells."""
     first = [cell.strip() for cell in rows[line]]
     below = [cells for other, cells in rows.items() if other > line and cells != rows[line]]
     numbers = [int(cell) for cell in first if cell.isdecimal() and len(cell) < 5]
@@ -172,12 +172,13 @@ def _is_header(rows: Sample, line: int) -> bool | None:
         counted = numbers[0] == 0 and len(numbers) >= len(first) - 1
         if counted or numbers[0] > 1800:  # pandas' default names, or years
             return True
-    votes = {
+    votes = [
         _stands_out(name, [cells[at].strip() for cells in below if at < len(cells) and cells[at].strip()])
         for at, name in enumerate(first)
         if name
-    }
-    return True if True in votes else False if False in votes else None
+    ]
+    strongest = max(votes, key=abs, default=0)
+    return strongest > 0 if strongest else None
 
 
 def _look(cell: str) -> str:
@@ -196,13 +197,13 @@ def _look(cell: str) -> str:
     return "code" if re.search(r"[0-9]{3}", cell) and len(words) == 1 else ""
 
 
-def _stands_out(name: str, cells: list[str]) -> bool | None:
+def _stands_out(name: str, cells: list[str]) -> int:
+    """How surely a cell names the column below it (above 0), or is one of its values (below 0)."""
     look, looks = _look(name), list(map(_look, cells))
-    if name in cells or (look and look in looks):
-        return False
-    if not cells:
-        return False if look in ("file", "number", "code") else None
-    if look == "" and " " not in name:
-        return True if looks.count("") <= len(looks) // 10 else None
-    # Short and long texts mix in one column, so a phrase stands out only from what is no text.
-    return True if not {"", "sentence"} & set(looks) else None
+    if cells and look not in looks and not {"", "sentence"} & set(looks):
+        return 4  # over numbers, files, codes or lists
+    if name in cells or (look not in ("", "sentence") and (look in looks or not cells)):
+        return -3
+    if look == "" and " " not in name and cells and looks.count("") <= len(looks) // 10:
+        return 2  # one word over sentences, which a short text is too
+    return -1 if look and look in looks else 0

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from varlen._util import limits
 from varlen.errors import DataError
-from varlen.io.tables.text import Span
+from varlen.io.tables.text import RowSpan
 
 DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -73,7 +73,7 @@ class JsonCursor:
         self._at += 1
         return symbol
 
-    def value(self) -> tuple[object, Span]:
+    def value(self) -> tuple[object, RowSpan]:
         self.peek()
         while True:
             fault = None
@@ -90,14 +90,14 @@ class JsonCursor:
                 break
         if fault:
             raise invalid_json(fault, self.line + self._text.count("\n", self._at, self._at + size))
-        span = Span(self._base + self._at, self._base + self._at + size, self.line)
+        span = RowSpan(self._base + self._at, self._base + self._at + size, self.line)
         self._move(self._at + size)
         return value, span
 
     def offset(self) -> int:
         return self._base + self._at
 
-    def items(self) -> Iterator[tuple[object, Span]]:
+    def items(self) -> Iterator[tuple[object, RowSpan]]:
         """The items of the list that starts here."""
         self.take("[")
         while self.peek() != "]":

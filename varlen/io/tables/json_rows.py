@@ -14,7 +14,7 @@ from varlen.errors import DataError, brief, nearest
 from varlen.io.tables.json_cursor import DECODER, JsonCursor, invalid_json
 from varlen.io.tables.rows import ReadOptions, Row, Rows, fold
 from varlen.io.tables.storage import Storage
-from varlen.io.tables.text import Span, TextRows, line_spans
+from varlen.io.tables.text import RowSpan, TextRows, line_spans
 
 _WRAPPERS = ("data", "rows", "records", "samples", "items", "examples")
 _EVERY_VALUE = "*"
@@ -71,7 +71,7 @@ class _Document:
         self.rest = self._path
         self.key: str | None = None
 
-    def spans(self, chunks: Iterable[bytes]) -> Iterator[Span]:
+    def spans(self, chunks: Iterable[bytes]) -> Iterator[RowSpan]:
         cursor, first = JsonCursor(chunks), True
         while symbol := cursor.peek():
             if symbol == "[":
@@ -84,7 +84,7 @@ class _Document:
                 yield cursor.value()[1]
             first = False
 
-    def _along(self, cursor: JsonCursor, path: tuple[str, ...]) -> Iterator[Span]:
+    def _along(self, cursor: JsonCursor, path: tuple[str, ...]) -> Iterator[RowSpan]:
         line, keys, found = cursor.line, [], False
         for key in cursor.keys():  # noqa: SIM118
             keys.append(key)
@@ -106,7 +106,7 @@ class _Document:
         if not found:
             raise _no_key(path[0], keys, line)
 
-    def _first_object(self, cursor: JsonCursor) -> Iterator[Span]:
+    def _first_object(self, cursor: JsonCursor) -> Iterator[RowSpan]:
         """The object is a row if others follow it. Alone, it is a row only if it holds nothing like a list of rows."""
         start, line = cursor.offset(), cursor.line
         lists: dict[str, array[int]] = {}  # the spans of the items of each list that may be the rows
@@ -123,7 +123,7 @@ class _Document:
                 spans.extend(span)
             if key in _WRAPPERS or (records and spans):
                 lists[key] = spans
-        whole = Span(start, cursor.offset(), line)
+        whole = RowSpan(start, cursor.offset(), line)
         wrapped = {key: spans for key, spans in lists.items() if key in _WRAPPERS}
         is_row = bool(cursor.peek()) or frozenset() < self._options.keys <= set(map(fold, keys))
         lists = {} if is_row else wrapped or lists
@@ -139,7 +139,7 @@ class _Document:
             )
         for key, spans in lists.items():
             self.key = key
-            yield from map(Span, spans[::3], spans[1::3], spans[2::3])
+            yield from map(RowSpan, spans[::3], spans[1::3], spans[2::3])
         if not lists:
             if whole.stop - whole.start > limits.LINE_BYTES.value:
                 raise DataError(limits.LINE_BYTES.refusal("the row"), line)

@@ -13,7 +13,7 @@ from varlen.io.tables.header import find_layout
 from varlen.io.tables.needs import Need
 from varlen.io.tables.rows import ReadOptions, Row, fold
 from varlen.io.tables.storage import Storage
-from varlen.io.tables.text import Span, TextRows, decode
+from varlen.io.tables.text import RowSpan, TextRows, decode
 
 _SAMPLE = 500  # rows, spread over all the files, from which the columns' types are told
 
@@ -29,7 +29,7 @@ class TableRows(TextRows):
         self._inferred: dict[str, CellReader] = {}
         super().__init__(storage, self._scan(storage))
 
-    def _scan(self, storage: Storage) -> Iterator[Span]:
+    def _scan(self, storage: Storage) -> Iterator[RowSpan]:
         dialect, header = self.dialect, None
         blank = b' \t\r\n"' + dialect.delimiter.encode()
         evidence: set[bool | None] = set()
@@ -43,7 +43,7 @@ class TableRows(TextRows):
                 header = record.rstrip() if len(self.names) > 1 else None
             # The header comes again where files were joined.
             elif (record.strip(blank) or b'"""' in record) and record.rstrip() != header:
-                yield Span(offset, offset + len(record), line)
+                yield RowSpan(offset, offset + len(record), line)
         if False in evidence and True not in evidence:
             self.dialect = dataclasses.replace(dialect, quoting=False)
 

@@ -18,7 +18,7 @@ from varlen.io.tables.storage import Scratch, StampedFile, Storage, UnpackedStor
 _UTF8 = ("utf-8", "utf-8-sig")
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     """A row's first byte, the byte after its last, and its first line."""
 
     start: int
@@ -83,11 +83,11 @@ def numbered_lines(chunks: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:
             number += 1
 
 
-def line_spans(chunks: Iterable[bytes]) -> Iterator[Span]:
+def line_spans(chunks: Iterable[bytes]) -> Iterator[RowSpan]:
     """A row for each line that is not blank."""
     for offset, number, line in numbered_lines(chunks):
         if line.strip():
-            yield Span(offset, offset + len(line), number)
+            yield RowSpan(offset, offset + len(line), number)
 
 
 class TextRows:
@@ -96,7 +96,7 @@ class TextRows:
     As it stands, each row is `{"text": ...}`; the formats with a syntax replace `parse`.
     """
 
-    def __init__(self, storage: Storage, spans: Iterable[Span]) -> None:
+    def __init__(self, storage: Storage, spans: Iterable[RowSpan]) -> None:
         self.file = storage.file
         self._storage = storage
         self._spans = array("q", itertools.chain.from_iterable(spans))

@@ -186,6 +186,9 @@ def _learn_the_text_itself(draft: RecipeDraft) -> None:
     if draft.complete or len(draft.fields) != 1 or draft.fields[0].found not in ("text", "token ids"):
         return
     field = draft.fields[0]
+    column = field.columns[0]
+    if column.key is None and column.form == "string" and draft.rows <= 100 and column.longest <= 60:
+        draft.doubts.append("the rows are a few short strings, like the names of classes. Give the file of samples")
     if draft.model.family == "seq2seq" or "optional" in field.options:
         return
     if draft.model.family == "causal" and field.found == "text":
