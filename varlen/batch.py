@@ -12,6 +12,7 @@ from torch import Tensor
 from varlen.errors import VarlenError, brief, nearest
 from varlen.layout.contents import Contents, FieldLayout, StepAxis
 from varlen.layout.marks import step_numbers
+from varlen.layout.original import in_original_axes
 
 
 class LostError(VarlenError, AttributeError):
@@ -104,11 +105,13 @@ class Batch(dict[str, Any]):
                 raise VarlenError(f"the batch has no key {key!r}, only {', '.join(self)}.{nearest(key, self)}")
         return tuple(self[key] for key in keys or self)
 
-    def unpad(self, field: str | Tensor, like: str | None = None) -> list[Tensor]:
+    def unpad(self, field: str | Tensor, like: str | None = None, *, original: bool = False) -> list[Tensor]:
         """A view for each sample, varying axis first: the inverse of padding and packing.
 
         `field` is a field, or an extra with a value for each step, such as the targets. It may also be a tensor,
         such as a model's output, whose rows and steps lie as those of the key `like` do.
+
+        With `original`, an image's values come in the axes and the size of its file, with zeros where it was cut.
         """
         if isinstance(field, str) == (like is not None):
             raise VarlenError('unpad takes a key, as in unpad("ids"), or values and a key: unpad(logits, like="ids")')
@@ -117,9 +120,15 @@ class Batch(dict[str, Any]):
         grid = self[key].movedim(axis.axis, 1) if isinstance(field, str) else self._shaped_like(field, key, axis)
         place = layout.place
         samples = [grid[row, start : start + size] for (row, start), size in zip(place.slots(), place.sizes)]
-        if not (layout.boxes and axis.has_plane and grid.ndim > 3):
+        boxes = layout.boxes if axis.has_plane and grid.ndim > 3 else None
+        if boxes:
+            samples = [sample[box.target] for sample, box in zip(samples, boxes)]
+        if not original:
             return samples
-        return [sample[box.target] for sample, box in zip(samples, layout.boxes)]
+        return [
+            in_original_axes(sample, kept, length, boxes[at] if boxes else None, key)
+            for at, (sample, (length, kept)) in enumerate(zip(samples, self.steps(key)))
+        ]
 
     def _shaped_like(self, values: object, key: str, axis: StepAxis) -> Tensor:
         """`values` as `[rows, width, ...]`. Their steps are on the same axis as those of `key`, or on axis 1."""
@@ -128,6 +137,8 @@ class Batch(dict[str, Any]):
         tensor, layout, own = torch.as_tensor(values), layout_of(self, key, "unpad"), self[key]
         rows_and_steps = (layout.place.rows, layout.place.width)
         plane = own.movedim(axis.axis, 1).shape[-2:] if layout.boxes and axis.has_plane else ()
+        if plane and (tensor.ndim, own.ndim) == (4, 5):  # the channels are gone, as after an argmax
+            axis = axis._replace(axis=max(axis.axis % 5 - 1, 1))
         # A network puts its channels where it likes: before the steps as a convolution does, or after them.
         for steps in (axis.axis, 1, -1 - len(plane)) if plane else (axis.axis, 1):
             if tensor.ndim > 1 and -tensor.ndim <= steps < tensor.ndim:

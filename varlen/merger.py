@@ -14,6 +14,8 @@ from torch import Tensor
 from varlen.batch import Batch, contents_of, layout_of
 from varlen.errors import VarlenError, brief
 from varlen.layout.marks import UNMARKED, Marks, step_numbers
+from varlen.layout.original import in_original_axes
+from varlen.layout.planes import Box
 
 
 class _Piece(NamedTuple):
@@ -23,6 +25,7 @@ class _Piece(NamedTuple):
         number, total: which of the sample's pieces it is, and how many there are.
         units: the step or word of the sample that each of `values` is for.
         words: how many words the sample has, where the units are words.
+        depth, box: for a stack, how many slices it has, and which part of its plane the values are for.
     """
 
     number: int
@@ -30,6 +33,8 @@ class _Piece(NamedTuple):
     values: Tensor
     units: np.ndarray
     words: int | None = None
+    depth: int = 0
+    box: Box | None = None
 
 
 class Merger:
@@ -79,11 +84,12 @@ class Merger:
             self._pieces[index].append(piece)
         self._seen += contents.given or max(contents.kept, default=-1) + 1
 
-    def result(self, *, all_ranks: bool = False) -> dict[int, Tensor]:
+    def result(self, *, all_ranks: bool = False, original: bool = False) -> dict[int, Tensor]:
         """Each sample's values by its index, in rising order.
 
         Args:
             all_ranks: join what every rank of `torch.distributed` has gathered. Every rank must then call this.
+            original: give an image's values in the axes and the size of its file, with zeros where it was cut.
         """
         gathered = [self._pieces]
         if all_ranks and dist.is_available() and dist.is_initialized():
@@ -97,7 +103,16 @@ class Merger:
                     f"sample {index} has {pieces[0].total} pieces, and the Merger has seen {found}. Add every batch "
                     "of the epoch; on several ranks, call result(all_ranks=True) on each"
                 )
+            if len({(piece.box.source[1].start, piece.box.source[2].start) for piece in pieces if piece.box}) > 1:
+                raise VarlenError(
+                    f"the pieces of sample {index} are different windows of its plane. Make them with train=False"
+                )
             result[index] = _mean(pieces) if self._field else _mean(pieces)[0]
+            if original:
+                slices = np.unique(np.concatenate([piece.units for piece in pieces]))
+                result[index] = in_original_axes(
+                    result[index], slices, pieces[0].depth, pieces[0].box, str(self._field)
+                )
         return result
 
     @staticmethod
@@ -115,7 +130,10 @@ class Merger:
             else:
                 marks = Marks(*layout.special[at]) if layout.special else UNMARKED
                 units, count = marks.unit_of(step_numbers(layout.cuts.get(at), length)[: len(own)], length), None
-            pieces.append(_Piece(*numbers[at], own[torch.from_numpy(units >= 0)], units[units >= 0], count))
+            box = layout.boxes[at] if layout.boxes else None
+            pieces.append(
+                _Piece(*numbers[at], own[torch.from_numpy(units >= 0)], units[units >= 0], count, length, box)
+            )
         return pieces
 
 

@@ -11,8 +11,8 @@ from varlen.errors import brief
 
 if TYPE_CHECKING:
     from varlen.inspection.check.report import Report
+    from varlen.inspection.show.samples import SampleView
     from varlen.inspection.show.showing import View
-    from varlen.inspection.show.strips import Strip
     from varlen.inspection.suggest.suggesting import Suggestion
     from varlen.loading import Lengths
 
@@ -122,8 +122,8 @@ def print_batch(terminal: Terminal, view: View) -> None:
     terminal.table(["key", "shape", "dtype", "values"], rows, "<<<<")
     for place, cause in view.left_out:
         terminal.say(f"Left out, {place}: {cause}", "yellow")
-    for name, strips in view._strips.items():
-        if strips and not view.recipe.fields[name].follows:
+    for name, samples in view._fields.items():
+        if samples and not view.recipe.fields[name].follows:
             terminal.say()
             terminal.say(f"{name}: mask (█ real, · padding)", "bold")
             masks = [
@@ -131,37 +131,44 @@ def print_batch(terminal: Terminal, view: View) -> None:
                     each.place,
                     _mask(each),
                     f"{len(each.values):,} of {each.width:,}",
-                    f"{each.cut:,} cut" * bool(each.cut),
+                    _cuts(each),
                 )
-                for each in strips
+                for each in samples
             ]
             terminal.table([""] * 4, masks, "<<><")
     terminal.say()
 
 
-def _mask(strip: Strip) -> str:
-    cells = min(strip.width, 40)
-    edges = [at * strip.width / cells for at in range(cells + 1)] if cells else []
+def _cuts(sample: SampleView) -> str:
+    cuts = [f"{sample.cut:,} cut"] if sample.cut else []
+    if sample.middle and sample.middle.box.is_cut:
+        cuts.append("plane {} × {} cut to {} × {}".format(*sample.middle.box.size, *sample.middle.box.kept))
+    return ", ".join(cuts)
+
+
+def _mask(sample: SampleView) -> str:
+    cells = min(sample.width, 40)
+    edges = [at * sample.width / cells for at in range(cells + 1)] if cells else []
     return "".join(
-        "█" if max(low, strip.start) < min(high, strip.stop) else "·" for low, high in itertools.pairwise(edges)
+        "█" if max(low, sample.start) < min(high, sample.stop) else "·" for low, high in itertools.pairwise(edges)
     )
 
 
 def print_tokens(terminal: Terminal, view: View, whole: bool) -> None:
     """A table for each sample of each field of ids. Tags stand beside the tokens that they follow."""
     fields = view.recipe.fields
-    ids = {name: strips for name, strips in view._strips.items() if strips and strips[0].tokens is not None}
-    for name, strips in ids.items():
+    ids = {name: samples for name, samples in view._fields.items() if samples and samples[0].tokens is not None}
+    for name, samples in ids.items():
         if fields[name].follows in ids:
             continue
         followers = [other for other in ids if fields[other].follows == name]
-        for at, strip in enumerate(strips):
-            terminal.say(f"{name}, {strip.place}", "bold")
+        for at, sample in enumerate(samples):
+            terminal.say(f"{name}, {sample.place}", "bold")
             tags = {other: ids[other][at] for other in followers}
             # The first tags are the targets of a field that has none of its own.
-            taught = next((other for other, each in tags.items() if each.targets and not strip.targets), None)
-            targets = tags.pop(taught).targets if taught else strip.targets
-            rows = list(_token_rows(strip, targets, list(tags.values()), whole, view.recipe.batching.pack is None))
+            taught = next((other for other, each in tags.items() if each.targets and not sample.targets), None)
+            targets = tags.pop(taught).targets if taught else sample.targets
+            rows = list(_token_rows(sample, targets, list(tags.values()), whole, view.recipe.batching.pack is None))
             styles = ["green" if row[4] == "yes" else "" if row[1] != "" else "dim" for row in rows]
             terminal.table(
                 ["position", "id", "token", "target", "learned", *tags], rows, ">><<<" + "<" * len(tags), styles
@@ -172,7 +179,7 @@ def print_tokens(terminal: Terminal, view: View, whole: bool) -> None:
 
 
 def _token_rows(
-    strip: Strip, targets: list[str | None] | None, others: list[Strip], whole: bool, padded: bool
+    sample: SampleView, targets: list[str | None] | None, others: list[SampleView], whole: bool, padded: bool
 ) -> Iterator[tuple[object, ...]]:
     def note(position: str, text: str) -> tuple[str, ...]:
         return (position, "", text, "", "", *[""] * len(others))
@@ -181,14 +188,14 @@ def _token_rows(
         span = f"{start}-{stop - 1}" if stop - start > 1 else str(start)
         return [note(span, "(padding)")] * (padded and stop > start)
 
-    size, gaps = len(strip.values), dict(strip.gaps())
+    size, gaps = len(sample.values), dict(sample.gaps())
     learned = [each is not None for each in targets or [None] * size]
     shown = [whole or size <= 4 * _RUN] * size
     for edge in (0, size, *gaps, *[at for at in range(1, size) if learned[at] != learned[at - 1]][:8]):
         shown[max(edge - _RUN // 2, 0) : edge + _RUN // 2] = [True] * (
             min(edge + _RUN // 2, size) - max(edge - _RUN // 2, 0)
         )
-    yield from padding(0, strip.start)
+    yield from padding(0, sample.start)
     for is_shown, run in itertools.groupby(range(size), shown.__getitem__):
         steps = list(run)
         if not is_shown:
@@ -199,16 +206,16 @@ def _token_rows(
             target = (targets[at] if targets else None) or "-"
             tags = [(other.tokens or [])[at] or "-" for other in others]
             yield (
-                strip.start + at,
-                int(strip.values[at]),
-                (strip.tokens or [])[at] or "-",
+                sample.start + at,
+                int(sample.values[at]),
+                (sample.tokens or [])[at] or "-",
                 target,
                 "yes" if learned[at] else "no",
                 *tags,
             )
     if size in gaps:
         yield note("", f"({gaps[size]:,} cut)")
-    yield from padding(strip.stop, strip.width)
+    yield from padding(sample.stop, sample.width)
 
 
 def print_lengths(terminal: Terminal, lengths: Lengths) -> None:

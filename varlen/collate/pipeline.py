@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import NoneType
 
 import numpy as np
@@ -24,6 +24,7 @@ from varlen.kinds.reader import ColumnMemo
 from varlen.layout.columns import Faults
 from varlen.layout.contents import Contents, FieldLayout
 from varlen.layout.plan import Pieces
+from varlen.layout.planes import Box
 from varlen.recipe.schema import Recipe
 
 
@@ -200,10 +201,11 @@ class Pipeline:
                 return True
             plan, leader = rows.plan, None
             place, keys = group.placer.place(plan.lengths), work.keys(group.name, rows)
-            cropped = 0 if group is self.splitting else len(plan.cuts)
-            if cropped and (rows.owners or work.pieces):
-                entries = {rows.owners[row] for row in plan.cuts} if rows.owners else plan.cuts
-                cropped = sum(not (work.pieces and work.pieces[entry]) for entry in entries)
+            if member.kind.draws:
+                plan = member.kind.draw(dict(zip((each.name for each in group.members), rows.columns)), plan, keys)
+                if plan.faults:
+                    raise BadSamples(plan.faults)
+            cut = () if group is self.splitting else plan.cuts
             for member, column in zip(group.members, rows.columns):
                 if not member.kind.sequence:
                     member.writer.write_labels(outputs, member.kind.in_batch(column, rows.columns[0], plan, place))
@@ -211,6 +213,7 @@ class Pipeline:
                 result = member.writer.write(outputs, column, leader, plan, place, keys, rows.owners)
                 leader = leader or result
                 layouts[member.name] = result.layout()
+                cropped = _count_cropped(cut, result.boxes, rows.owners, work.pieces) if cut or result.boxes else 0
                 counts.append(FieldCounts(cropped, sum(place.filled), place.rows * place.width, result.unknown))
         except BadSamples as bad:
             work.lose(member.name, bad.faults, rows.owners)
@@ -223,3 +226,13 @@ class Pipeline:
         if self.recipe.on_empty == "raise":
             raise SampleError(f"{message}. Raise length.max, mend the data, or say on_empty: empty")
         warnings.warn(f"varlen: {message}. The batch is empty; skip it if batch.size is 0", stacklevel=4)
+
+
+def _count_cropped(
+    cut: Collection[int], boxes: list[Box] | None, owners: list[int] | None, pieces: Sequence[int] | None
+) -> int:
+    """The samples that lost steps, as the rows `cut` did, or part of their plane. Each counts with its first piece."""
+    if boxes:
+        cut = {*cut, *(row for row, box in enumerate(boxes) if box.is_cut)}
+    entries = {owners[row] for row in cut} if owners else cut
+    return sum(not pieces[entry] for entry in entries) if pieces else len(entries)

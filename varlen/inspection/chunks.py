@@ -41,7 +41,9 @@ class Chunk:
         """One of a field's values as its kind reads it, before any cut or cast."""
         owners = self.owners(name)
         alternative = int(np.count_nonzero(owners[:at] == owners[at]))
-        return self.pipeline.fields[name].reader.read([self.samples[owners[at]]], None).values[alternative]
+        group = self.pipeline.group_of[name]  # a follower may take its axes from its leader
+        columns = group.read([self.samples[owners[at]]], None, None).columns
+        return columns[group.members.index(self.pipeline.fields[name])].values[alternative]
 
     def owners(self, name: str) -> np.ndarray:
         """For each of a field's values, the place of its sample in `samples`."""

@@ -8,11 +8,23 @@ from varlen.kinds.base import Kind, register_kind
 # Each registers itself, and messages list them in this order.
 from varlen.kinds.array import Array  # isort: skip
 from varlen.kinds.audio import Audio  # isort: skip
-from varlen.kinds.image import Image  # isort: skip
+from varlen.kinds.image import Image, LineImage  # isort: skip
 from varlen.kinds.text import Text  # isort: skip
 from varlen.kinds.sequence_label import SequenceLabel  # isort: skip
 from varlen.kinds.label import Label  # isort: skip
 from varlen.kinds.answer import Span  # isort: skip
 from varlen.kinds.meta import Meta  # isort: skip
 
-__all__ = ["Array", "Audio", "Image", "Kind", "Label", "Meta", "SequenceLabel", "Span", "Text", "register_kind"]
+__all__ = [
+    "Array",
+    "Audio",
+    "Image",
+    "Kind",
+    "Label",
+    "LineImage",
+    "Meta",
+    "SequenceLabel",
+    "Span",
+    "Text",
+    "register_kind",
+]

@@ -89,7 +89,7 @@ class Field:
     """
 
     kind: str = option("text, audio, image, array, sequence_label, label, span, meta, or a registered kind.")
-    key: Key | Each = option("Where the value is in the sample; the field's name by default.", "")
+    key: Key | Each | tuple[Key, ...] = option("Where the value is in the sample; the field's name by default.", "")
     dtype: Dtype | None = option("The output's dtype. A cast that changes a value is an error.", None)
     finite: bool = option("Make NaN and infinity an error.", False)
     optional: bool = option("An absent or None value is allowed, and FIELD_present says where.", False)

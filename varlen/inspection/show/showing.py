@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 from dataclasses import dataclass
-from typing import Any
 
 from varlen.batch import Batch
 from varlen.collate.compiling import Root, Transforms
@@ -14,7 +13,7 @@ from varlen.errors import Rejection
 from varlen.inspection.chunks import collated
 from varlen.inspection.data import Data, imported
 from varlen.inspection.show.picture import draw
-from varlen.inspection.show.strips import Strip, strips
+from varlen.inspection.show.samples import SampleView, sample_views
 from varlen.io.tables import DataError
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
@@ -33,20 +32,20 @@ class View:
     recipe: Recipe
     places: list[str]
     left_out: list[tuple[str, str]]
-    _strips: dict[str, list[Strip]]
+    _fields: dict[str, list[SampleView]]
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw tokens, frames and slices, with what is padding and what was cut, as PNG, SVG or PDF."""
-        draw(self.recipe, self.batch, self._strips, path)
+        draw(self.recipe, self.batch, self._fields, path)
 
 
 def show(
     cfg: Config,
-    data: Any,
+    data: object,
     *,
     samples: int = 4,
     start: int = 0,
-    tokenizer: Any = None,
+    tokenizer: object = None,
     root: Root | None = None,
     transforms: Transforms | None = None,
 ) -> View:
@@ -70,4 +69,4 @@ def show(
             raise DataError(cause, None, f"{source.name}, {place}")
         left_out.append((place, cause))
     places = list(map(source.place, chunk.indices))
-    return View(chunk.batch, recipe, places, left_out, strips(chunk, places))
+    return View(chunk.batch, recipe, places, left_out, sample_views(chunk, places))

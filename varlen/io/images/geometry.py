@@ -54,7 +54,7 @@ class Geometry:
         unit: the millimetres in one unit of those coordinates, if the header says.
         positions: each slice's first voxel, for a DICOM series that is tilted or unevenly spaced. NIfTI writers
             describe such a series in several ways, none of them exact.
-        turn: what was done to the axes in which `positions` was read.
+        turn: what has been done to the stack's axes since it was opened.
     """
 
     affine: np.ndarray
@@ -83,8 +83,11 @@ class Geometry:
         wanted = orientations.axcodes2ornt([codes[axis] for axis in FROM_NIFTI.axes])
         return _as_turn(orientations.ornt_transform(orientations.io_orientation(self.affine), wanted))
 
-    def turn_to(self, other: Geometry, name: str) -> Turn:
-        """The turn that puts this grid on `other`, which messages call `name`. Any other difference is an error."""
+    def turn_to(self, other: Geometry, name: str, resampled: bool = False) -> Turn:
+        """The turn that puts this grid on `other`, which messages call `name`.
+
+        Any other difference is an error, except between grids of two sizes that are to be `resampled`.
+        """
         own = self
         if self.unit and other.unit and self.unit != other.unit:
             own = replace(self, affine=np.diag([*[self.unit / other.unit] * 3, 1]) @ self.affine)
@@ -92,7 +95,8 @@ class Geometry:
             return NO_TURN
         orientations = require("nibabel.orientations", "image", "Aligning two scans")
         turn = _as_turn(orientations.io_orientation(np.linalg.solve(other.affine, own.affine)))
-        if difference := _difference(own.turned(turn), other):
+        own = own.turned(turn)
+        if not (resampled and own.size != other.size) and (difference := _difference(own, other)):
             raise SampleError(
                 f"its grid differs from that of {name} by more than flips and transposes: {difference}. "
                 "Resample it onto that grid or, if only its header is wrong, save it with the other's affine",

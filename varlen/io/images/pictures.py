@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm", ".jp2")
 # Pillow's other formats include one that runs Ghostscript.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000")
+_IN_COLOUR = {"P": "RGBA", "PA": "RGBA", "CMYK": "RGB", "YCbCr": "RGB", "HSV": "RGB"}
 ORIENTATION = 274  # the tag, in EXIF and in TIFF
 _UPRIGHT = {
     2: Turn((0, 1, 2), (False, False, True)),
@@ -40,20 +41,24 @@ def upright(stack: Stack, orientation: int) -> Stack:
     return turned(stack, _UPRIGHT.get(orientation, NO_TURN))
 
 
-def open_picture(picture: Path | Image) -> Stack:
-    """A picture file, or a picture that Pillow has opened, as an upright stack of one slice."""
-    stack = _Picture(picture)
+def open_picture(picture: Path | Image, colours: bool = False) -> Stack:
+    """A picture file, or a picture that Pillow has opened, as an upright stack of one slice.
+
+    A palette picture gives its indices, as a mask needs. With `colours`, it and CMYK give red, green and blue.
+    """
+    stack = _Picture(picture, colours)
     return upright(stack, stack.orientation)
 
 
 class _Picture(Stack):
-    """`[1, H, W]` or `[1, C, H, W]`. A palette picture gives indices, not colours."""
+    """`[1, H, W]` or `[1, C, H, W]`."""
 
-    def __init__(self, picture: Path | Image) -> None:
+    def __init__(self, picture: Path | Image, colours: bool) -> None:
         self._picture = picture
         self._origin = origin = picture if isinstance(picture, Path) else "the picture"
         with self._opened() as image:
-            mode = require("PIL.ImageMode", "image", "Reading a picture").getmode(image.mode)
+            self._mode = _IN_COLOUR.get(image.mode, image.mode) if colours else image.mode
+            mode = require("PIL.ImageMode", "image", "Reading a picture").getmode(self._mode)
             channels = [len(mode.bands)] if len(mode.bands) > 1 else []
             self.shape = (1, *channels, image.height, image.width)
             self.dtype = np.dtype(mode.typestr)
@@ -61,14 +66,14 @@ class _Picture(Stack):
             # Asked for EXIF data that its header does not have, a PNG would be decoded in search of it.
             self.orientation = image.getexif().get(ORIENTATION, 1) if "exif" in image.info else 1
             if isinstance(picture, Path):
-                _check_file(picture, image, bool(channels))
+                _check_file(picture, image, len(image.getbands()) > 1)
 
     def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
         if isinstance(self._picture, Path):
             with self._opened() as image:
                 image.verify()  # decoding alone skips a PNG's checksums
         with self._opened() as image:
-            pixels = np.asarray(image)
+            pixels = np.asarray(image if image.mode == self._mode else image.convert(self._mode))
         if pixels.dtype == bool:
             pixels = pixels.view(np.uint8) != 0  # Pillow's true is the byte 255
         stack = (np.moveaxis(pixels, 2, 0) if pixels.ndim == 3 else pixels)[None]

@@ -39,9 +39,10 @@ class Stack(Source):
 
 
 class ArrayStack(Stack):
-    """An array in memory."""
+    """An array in memory. One that a transform made of the stack `like` remembers how that one lay."""
 
-    def __init__(self, array: np.ndarray) -> None:
+    def __init__(self, array: np.ndarray, like: Stack | None = None, from_file: Turn = NO_TURN) -> None:
+        self.geometry, self.from_file = (None, from_file) if like is None else (like.geometry, like.from_file)
         self._array = array
         self.shape, self.dtype = array.shape, array.dtype
 

@@ -26,14 +26,14 @@ def turned(stack: Stack, turn: Turn) -> Stack:
     return stack if turn == NO_TURN else _Turned(stack, turn)
 
 
-def aligned(stack: Stack, geometry: Geometry | None, turn: Turn, name: str) -> Stack:
-    """The stack in the axes of another, called `name`, which has `geometry` after it was given `turn`.
+def aligned(stack: Stack, geometry: Geometry | None, name: str, resampled: bool = False) -> Stack:
+    """The stack in the axes of another, which has `geometry` and is called `name`. See `Geometry.turn_to`.
 
-    Where either has no geometry, the two are taken to have been stored alike, so this one gets the same turn.
+    Without a geometry of its own, it is taken to be stored as the other is, and gets the turn that the other got.
     """
-    if stack.geometry and geometry:
-        turn = stack.geometry.turn_to(geometry, name)
-    return turned(stack, turn)
+    if geometry is None:
+        return stack
+    return turned(stack, stack.geometry.turn_to(geometry, name, resampled) if stack.geometry else geometry.turn)
 
 
 class _Turned(StackView):
@@ -81,7 +81,7 @@ class Channels(StackView):
         self._stacks = []
         for stack, name in zip(stacks, names):
             try:
-                stack = aligned(stack, self.geometry, NO_TURN, names[placed])
+                stack = aligned(stack, self.geometry, names[placed])
             except SampleError as error:
                 raise SampleError(f"{name}: {error.cause}", error.reason) from None
             if stack.size != self.size:

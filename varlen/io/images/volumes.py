@@ -46,6 +46,15 @@ def open_volume(value: object, root: Path | None, channels_last: bool = False) -
     return _open_slices(paths, [_format(path) for path in paths], paths[0].parent, channels_last, whole=False)
 
 
+def open_single_picture(value: str | os.PathLike[str], root: Path | None, channels_last: bool) -> Stack:
+    """A file that holds one picture, as a stack of one slice. A palette gives its colours."""
+    path = resolve(value, root)
+    form = _format(path)
+    if form == "npy":
+        return _NpyStack(path, channels_last, as_slice=True)
+    return pictures.open_picture(path, colours=True) if form == "picture" else _open_file(path, form, channels_last)
+
+
 def _format(path: Path) -> str | None:
     """A file's format by its first bytes, else by its name. DICOM files often have no extension."""
     with decoding(path, "an image"), path.open("rb") as file:

@@ -10,19 +10,21 @@ from varlen.batch import layout_of
 from varlen.collate.groups import CompiledField
 from varlen.features.tokenizers.simple import Bytes
 from varlen.inspection.chunks import Chunk
+from varlen.inspection.show.slices import SliceView, middle_slice
 from varlen.inspection.visible import visible
 from varlen.kinds.classes import IGNORED_ID
 
 
 @dataclass(frozen=True)
-class Strip:
-    """One sample of one sequence field, where it lies in the batch.
+class SampleView:
+    """One sample, piece or alternative of one sequence field, and where it lies in the batch.
 
     Attributes:
         row, start, width: its row, its first column there, and the width of the batch.
         values: its real steps.
         before, kept: how many steps it had, and which of them survived.
         tokens, targets: for ids, each step as text and what is learned there, None for nothing.
+        middle: for a stack that leads, its middle slice.
     """
 
     place: str
@@ -34,6 +36,7 @@ class Strip:
     kept: np.ndarray
     tokens: list[str] | None
     targets: list[str | None] | None
+    middle: SliceView | None = None
 
     @property
     def stop(self) -> int:
@@ -44,34 +47,36 @@ class Strip:
         return self.before - len(self.kept)
 
     def gaps(self) -> list[tuple[int, int]]:
-        """Each cut: the step of the strip before which it lies, and how many steps it took."""
+        """Each cut: the kept step before which it lies, and how many steps it took."""
         sizes = np.diff(self.kept, prepend=-1, append=self.before) - 1
         return [(min(int(at), len(self.values)), int(sizes[at])) for at in np.flatnonzero(sizes)]
 
 
-def strips(chunk: Chunk, places: list[str]) -> dict[str, list[Strip]]:
+def sample_views(chunk: Chunk, places: list[str]) -> dict[str, list[SampleView]]:
+    """Each sequence field's values. `places` says where each of the batch's samples is in the data."""
     members = [member for member in chunk.pipeline.fields.values() if member.kind.sequence]
-    return {member.name: _strips(chunk, member, places) for member in members}
+    return {member.name: _field_views(chunk, member, places) for member in members}
 
 
-def _strips(chunk: Chunk, member: CompiledField, places: list[str]) -> list[Strip]:
-    batch, field = chunk.batch, member.field
-    place = layout_of(batch, member.name).place
+def _field_views(chunk: Chunk, member: CompiledField, places: list[str]) -> list[SampleView]:
+    batch, field, name = chunk.batch, member.field, member.name
+    place = layout_of(batch, name).place
     key = next((key for key, extra in field.extras.items() if extra == "targets"), None)
-    key = member.name if member.kind.holds_labels else key
-    answers = batch.unpad(key) if key else [None] * batch.size
-    result = []
-    for name, (row, start), values, (before, kept), answer in zip(
-        places, place.slots(), batch.unpad(member.name), batch.steps(member.name), answers
+    key = name if member.kind.holds_labels and member.kind.tokenized else key
+    answers = batch.unpad(key) if key else None
+    views = []
+    for at, (owner, (row, start), values, (before, kept)) in enumerate(
+        zip(chunk.owners(name), place.slots(), batch.unpad(name), batch.steps(name))
     ):
-        tokens = _pieces(member, values.long().tolist()) if member.kind.tokenized else None
-        targets = None if answer is None else [piece or None for piece in _pieces(member, answer.long().tolist())]
+        tokens = _token_texts(member, values.long().tolist()) if member.kind.tokenized else None
+        targets = [text or None for text in _token_texts(member, answers[at].long().tolist())] if answers else None
         array = (values.float() if values.is_floating_point() else values).numpy()
-        result.append(Strip(name, row, start, place.width, array, before, kept, tokens, targets))
-    return result
+        middle = middle_slice(chunk, name, at) if member.leads and member.kind.spatial_axes else None
+        views.append(SampleView(places[owner], row, start, place.width, array, before, kept, tokens, targets, middle))
+    return views
 
 
-def _pieces(member: CompiledField, ids: list[int]) -> list[str]:
+def _token_texts(member: CompiledField, ids: list[int]) -> list[str]:
     """Each id as safe text; nothing for the id that losses ignore."""
     tokenizer, classes = member.kind.tokenizer, member.field.classes or ()
     pieces = [classes[each] if 0 <= each < len(classes) else str(each) for each in ids]
