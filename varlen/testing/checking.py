@@ -16,6 +16,7 @@ from varlen.recipe.schema import Field
 from varlen.testing.contract import Contract, Root, Transforms, is_sequence
 from varlen.testing.extras import check_extra
 from varlen.testing.numbers import filled, to_array
+from varlen.testing.pictures import check_pictures
 from varlen.testing.sequences import Family
 from varlen.testing.sizes import binding, step_sizes, told
 from varlen.testing.verdicts import Verdict, judge
@@ -27,7 +28,8 @@ def check_batch(
     samples: Iterable[Any],
     batch: Mapping[str, Any],
     *,
-    tokenizer: Any = None,
+    tokenizer: object = None,
+    processor: object = None,
     root: Root = None,
     transforms: Transforms = None,
     train: bool = True,
@@ -41,9 +43,9 @@ def check_batch(
         cfg: the recipe, in any form that `build_collator` takes.
         samples: the list that the collator was given, rejected samples included.
         batch: a `Batch`, or any mapping with its keys.
-        tokenizer, root, transforms, train: as the collator got them. A transform must not be random.
+        tokenizer, processor, root, transforms, train: as the collator got them. A transform must not be random.
     """
-    contract = Contract(cfg, tokenizer, root, transforms, train)
+    contract = Contract(cfg, tokenizer, root, transforms, train, processor)
     _check_keys(contract, batch)
     verdicts = [judge(contract, sample, position) for position, sample in enumerate(samples)]
     first = None
@@ -66,6 +68,7 @@ def _check_keys(contract: Contract, batch: Any) -> None:
             if key not in batch:
                 raise AssertionError(f"field {field.name!r}, key {key!r}: the batch lacks it")
             expected.append(key)
+    expected += [key for pictures in contract.pictures.values() for key in (*pictures.keys, *pictures.token_keys)]
     for key in batch:
         if key not in expected:
             raise AssertionError(f"key {key!r}: the recipe has no such output, only {', '.join(expected)}")
@@ -123,6 +126,8 @@ def _check(contract: Contract, verdicts: list[Verdict], kept: list[Verdict], bat
     for leader in contract.leaders:
         family = Family(contract, leader, kept, witness)
         family.check()
+        if leader.name in contract.pictures:
+            check_pictures(family, batch)
         for field in family.fields:
             for key, extra in field.extras.items():
                 if key in batch and extra not in ("targets", "present"):

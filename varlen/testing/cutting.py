@@ -68,11 +68,15 @@ def plan(field: Field, reading: Reading, protected: np.ndarray, train: bool) -> 
     specials = np.setdiff1d(everything[:-1] if field.eos == "if_complete" else everything, places)
     room = length.max + shifts(field) - len(specials)
     steps = np.arange(count)
-    pinned = protected | (steps < length.keep_first) | (steps >= count - length.keep_last)
+    pinned = protected | (steps < length.keep_first) | (steps >= count - max(length.keep_last, reading.closing))
     if pinned.sum() > room:
         raise Rejection(f"{pinned.sum()} of its steps must survive, and {room} fit")
     spare = [step for step in reading.spare if not pinned[step]]
-    free = np.setdiff1d(steps[~pinned], spare[: count - room])
+    lost = spare[: count - room]
+    if lost and reading.exchanges:  # the cut goes on to the end of the exchange
+        end = next((start for start in reading.exchanges if start > lost[-1]), count)
+        lost = [step for step in spare if step < end]
+    free = np.setdiff1d(steps[~pinned], lost)
     texts = [(free, room - int(pinned.sum()))]
     if reading.seam_at is not None:
         first, second = np.split(free, [reading.seam_at])
@@ -85,7 +89,11 @@ def plan(field: Field, reading: Reading, protected: np.ndarray, train: bool) -> 
             choices.append(picked._replace(free=places[among]))
         else:
             sure.append(places[picked])
-    return Plan(np.sort(np.concatenate(sure)), choices, cut=True)
+    kept = np.sort(np.concatenate(sure))
+    for own, _ in reading.pictures:
+        if not np.isin(places[own], kept).all():
+            kept = np.setdiff1d(kept, places[own])
+    return Plan(kept, choices, cut=True)
 
 
 def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:

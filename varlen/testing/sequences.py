@@ -150,7 +150,7 @@ class Family:
             if (targets == IGNORED).all():
                 return agrees & untouched & ~learned
             return agrees & (untouched | (learned & (targets[places] == ids)))
-        taught = targets[places - shifts(self.leader)] == np.where(learned, ids, IGNORED)
+        taught = targets[places - shifts(self.leader)] == np.where(learned, track.labels()[steps], IGNORED)
         return agrees & (taught | (places == 0) | ~np.isin(steps, own_places(track.reading)))
 
     def _check_masking(self, found: np.ndarray, expected: np.ndarray) -> None:

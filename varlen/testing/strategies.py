@@ -35,7 +35,8 @@ _ATTEMPTS = 8
 def samples(
     cfg: Config,
     *,
-    tokenizer: Any = None,
+    tokenizer: object = None,
+    processor: object = None,
     root: Root = None,
     transforms: Transforms = None,
     train: bool = True,
@@ -48,13 +49,13 @@ def samples(
 
     Args:
         cfg: the recipe, in any form that `build_collator` takes.
-        tokenizer, root, transforms, train: as the collator gets them.
+        tokenizer, processor, root, transforms, train: as the collator gets them.
         values: by field, a strategy for its values, instead of the made-up ones. A kind of your own
             needs one, unless it takes plain arrays.
     """
     hypothesis = require("hypothesis", "testing", "varlen.testing.samples")
     st = require("hypothesis.strategies", "testing", "varlen.testing.samples")
-    contract = Contract(cfg, tokenizer, root, transforms, train)
+    contract = Contract(cfg, tokenizer, root, transforms, train, processor)
     for name in values or {}:
         if name not in contract.recipe.fields:
             raise VarlenError(f"values: the recipe has no field {name!r}.{nearest(name, contract.recipe.fields)}")

@@ -48,6 +48,11 @@ class Track:
     def ids(self) -> np.ndarray:
         return self.framed(self.reading.steps, *self.reading.frame[:3])
 
+    def labels(self) -> np.ndarray:
+        """What each step's target is, if it is one."""
+        labels = self.reading.labels
+        return self.ids() if labels is None else self.framed(labels, *self.reading.frame[:3])
+
     def learned(self, kept: np.ndarray) -> np.ndarray:
         """For every step, whether it can be a target, given that the steps `kept` are in the batch."""
         reading = self.reading
@@ -58,7 +63,7 @@ class Track:
         return self.framed(own, 0, 1, answered).astype(bool)
 
     def causal_targets(self, kept: np.ndarray) -> np.ndarray:
-        targets = np.where(self.learned(kept), self.ids(), IGNORED)[kept]
+        targets = np.where(self.learned(kept), self.labels(), IGNORED)[kept]
         targets[:1] = IGNORED
         return targets[1:] if shifts(self.field) else targets
 

@@ -12,6 +12,7 @@ from varlen.errors import Rejection, SampleError
 from varlen.inspection.check.epoch import Epoch
 from varlen.inspection.check.number_checks import Agreement, check_floats
 from varlen.inspection.check.report import Finding, Findings, Level, Report
+from varlen.inspection.check.supervision_checks import check_unread_columns
 from varlen.inspection.check.token_checks import check_companions, check_empty, check_tokens
 from varlen.inspection.check.worker import worker_fault
 from varlen.inspection.chunks import Unbatchable, chunks
@@ -28,7 +29,8 @@ def check(
     cfg: Config,
     data: Any,
     *,
-    tokenizer: Any = None,
+    tokenizer: object = None,
+    processor: object = None,
     root: Root | None = None,
     transforms: Transforms | None = None,
     spawn: bool = True,
@@ -40,7 +42,7 @@ def check(
     finding; only wrong use, such as a recipe that does not load, raises a `VarlenError`.
 
     Args:
-        cfg, tokenizer, root, transforms: as for `build_collator`. `root` is by default the data's.
+        cfg, tokenizer, processor, root, transforms: as for `build_collator`. `root` is by default the data's.
         data: a data file's path, `"module:attribute"`, or a data set.
         spawn: also make a batch in a spawned worker, which takes as long as importing torch.
         progress: called now and then with the samples done, and their total if it is known.
@@ -55,7 +57,7 @@ def check(
             0, 0, {}, {}, {}, [Finding("error", "bad_file", None, place or None, error.line, None, error.cause)]
         )
     quiet = load_recipe(recipe, ["warn_drop_rate=1"])  # the drop rate is a finding here
-    run = _Run(Pipeline(quiet, tokenizer, source.root, transforms), source, recipe)
+    run = _Run(Pipeline(quiet, tokenizer, source.root, transforms, processor=processor), source, recipe)
     run.stream(progress)
     return run.report(spawn)
 
@@ -82,6 +84,7 @@ class _Run:
                     for look in (check_empty, check_tokens, check_floats):
                         look(self._findings, chunk, member)
                 check_companions(self._findings, chunk)
+                check_unread_columns(self._findings, chunk)
                 for agreement in self._agreements:
                     agreement.add(chunk)
                 self._epoch.add(chunk)

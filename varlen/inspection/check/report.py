@@ -95,6 +95,11 @@ class Findings:
                 place, start = f"line {line}", line
             examples.append(Finding(level, kind, field, place, start, index, message))
 
+    def add_once(self, level: Level, kind: str, field: str | None, message: str) -> None:
+        """A finding about the recipe, which is the same for every sample."""
+        if (level, kind, field) not in self._examples:
+            self.add(level, kind, field, None, message)
+
     def listed(self) -> list[Finding]:
         findings = []
         for key in sorted(self._examples, key=lambda key: key[0]):

@@ -14,6 +14,9 @@ from varlen.inspection.check.report import Findings, Level
 from varlen.inspection.chunks import Chunk
 from varlen.io.tables.rows import fold
 from varlen.kinds.classes import IGNORED_ID
+from varlen.recipe.schema import Field
+
+_PADDING_RUN = 3  # so many EOS in a row are padding that came with the data
 
 
 def _flag(
@@ -60,6 +63,10 @@ def check_tokens(findings: Findings, chunk: Chunk, member: CompiledField) -> Non
 def _check_pad(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
     pad, field = member.kind.pad, member.field
     hits: Any = chunk.count(member.name, chunk.array(member.name) == pad)
+    is_eos = pad == getattr(member.kind.tokenizer, "eos", None) or (type(field.eos) is int and pad == field.eos)
+    if is_eos and member.leads and not member.kind.holds_labels:
+        _check_pad_as_eos(findings, chunk, member, hits)
+        return
     if field.follows:  # special tokens and later sub-tokens get the pad value by design
         hits = [count and pad in chunk.read(member.name, at) for at, count in enumerate(hits)]
     remedy = (
@@ -69,6 +76,25 @@ def _check_pad(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
         "Padding that is in the data should be stripped"
     )
     _flag(findings, chunk, member, "warning", "pad_is_real", hits, f"the pad id {pad} is also a real id here. {remedy}")
+
+
+def _check_pad_as_eos(findings: Findings, chunk: Chunk, member: CompiledField, hits: np.ndarray) -> None:
+    """Many tokenizers pad with EOS, which is no fault of any row. Several in a row are padding in the data."""
+    pad = member.kind.pad
+    if hits.any():
+        message = (
+            f"the pad id {pad} is also EOS. The batch's mask and targets are right, but never make them from the "
+            "ids (ids != pad): that would hide every EOS, and the model would not learn to stop"
+        )
+        findings.add_once("warning", "pad_is_real", member.name, message)
+    if (hits >= _PADDING_RUN).any():
+        rows = chunk.batch.unpad(member.name)
+        ends = [
+            (row[:_PADDING_RUN], row[-_PADDING_RUN:]) if count >= _PADDING_RUN else () for row, count in zip(rows, hits)
+        ]
+        is_padded = [any(bool((end == pad).all()) for end in own) for own in ends]
+        message = f"it starts or ends with a run of the id {pad}, which the batch takes as real. Strip the padding"
+        _flag(findings, chunk, member, "warning", "padded", is_padded, message)
 
 
 def _check_learned(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
@@ -98,7 +124,7 @@ def check_companions(findings: Findings, chunk: Chunk) -> None:
     fields = chunk.pipeline.recipe.fields.values()
     used = {fold(str(key)) for field in fields if field.dtype for each in field.inputs for key in each.keys}
     used |= {fold(str(field.length.protect)) for field in fields}
-    leaders = [member for member in chunk.pipeline.fields.values() if member.leads and len(member.reader.inputs) == 1]
+    leaders = [member for member in chunk.pipeline.fields.values() if member.leads and not _is_joined(member.field)]
     for member in (member for member in leaders if not member.field.alternatives):
         stems = {fold(f"{name}_") for name in (member.name, member.field.key)} | ({""} if len(leaders) == 1 else set())
         masks = {f"{stem}mask" for stem in stems} - used
@@ -115,6 +141,10 @@ def check_companions(findings: Findings, chunk: Chunk) -> None:
                 if told is not None and steps is not None and (fault := compare(told, steps)):
                     kind = "mask_mismatch" if word in masks else "length_mismatch"
                     findings.add("error", kind, member.name, index, f"{columns[word]!r} {fault}")
+
+
+def _is_joined(field: Field) -> bool:
+    return bool(field.parts or field.pair or field.chat)
 
 
 def _steps(value: Any, axis: int) -> int | None:

@@ -1,0 +1,88 @@
+"""`check`, `show` and `varlen.testing` know chats and ready targets."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import varlen
+from tests.chat.templates import ONE, TOOLS, tokenizer_for
+from tests.helpers import crop, window
+from varlen.testing import check_batch, samples
+
+pytestmark = pytest.mark.filterwarnings("ignore:varlen")
+CHAT = {"chat": True, "targets": {}}
+PARTS = [{"key": "prompt", "learn": False}, {"key": "completion"}]
+FIELDS = {
+    "turns": {**CHAT, "length": crop(120, anchor="head", cut_first="turns")},
+    "last turn": {**CHAT, "chat": {"learn": "last"}, "eos": True, "length": crop(90, anchor="tail")},
+    "generate": {**CHAT, "generate": True, "length": crop(60, cut_first="turns")},
+    "parts": {**CHAT, "parts": PARTS, "length": crop(100, anchor="head", cut_first="prompt")},
+    "mask": {"targets": {"learn": "mask", "shift": True}, "bos": True, "eos": True, "length": crop(9)},
+    "labels": {"targets": {"given": "y", "if_none": "keep"}, "eos": True, "length": window(9)},
+    "closing text": {
+        "parts": [
+            {"key": "q", "template": "Q{}\n"},
+            {"key": "hint", "optional": True},
+            {"template": "A:"},
+            {"key": "a"},
+        ],
+        "generate": True,
+        "length": crop(9, anchor="head"),
+    },
+}
+
+
+def recipe(**field):
+    return {"fields": {"x": {"kind": "text", **field}}}
+
+
+@pytest.mark.parametrize("template", ["bytes_chat", "llama3"])
+@pytest.mark.parametrize("name", FIELDS)
+def test_the_independent_checker_agrees(name, template):
+    cfg = recipe(tokenizer="bytes_chat", **FIELDS[name])
+    options = {} if template == "bytes_chat" else {"tokenizer": tokenizer_for(template)}
+    collate = varlen.build_collator(cfg, **options)
+
+    @settings(max_examples=12)
+    @given(st.lists(samples(cfg, **options), min_size=1, max_size=4))
+    def agrees(some):
+        check_batch(cfg, some, collate(some), **options)
+
+    agrees()
+
+
+def test_the_checker_notices_ignored_labels():
+    cfg, some = recipe(targets={"given": "y"}), [{"x": [1, 2, 3], "y": [-100, -100, 7]}]
+    batch = dict(varlen.build_collator(cfg)(some))
+    check_batch(cfg, some, batch)
+    with pytest.raises(AssertionError, match="'labels'"):
+        check_batch(cfg, some, {**batch, "labels": torch.tensor([[-100, -100, 3]])})
+
+
+def findings(cfg, data, **options):
+    return varlen.check(cfg, data, spawn=False, **options).findings
+
+
+def test_a_pad_id_that_is_eos_is_said_once():
+    cfg = recipe(tokenizer="distilbert/distilgpt2", eos=True, targets={})
+    [found] = findings(cfg, ["Some text"] * 1200)
+    assert (found.kind, found.index, found.more) == ("pad_is_real", None, 0) and "also EOS" in found.message
+    assert [(each.kind, each.index) for each in findings(cfg, ["a", [5, 6, *[50256] * 4]])][1:] == [("padded", 1)]
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "key"), [("labels", [-100, 6], "given"), ("completion_mask", [0, 1], "learn")]
+)
+def test_a_mask_that_the_recipe_ignores_is_found_and_the_remedy_works(column, values, key):
+    data = [{"x": [5, 6], column: [1, 1]}, {"x": [5, 6], column: values}]
+    [found] = findings(recipe(targets={}), data)
+    assert (found.level, found.index) == ("error", 1) and f"targets.{key}: {column}" in found.message
+    assert findings(recipe(targets={key: column}), data) == []
+
+
+def test_tools_and_pictures_that_do_not_reach_the_model_are_found():
+    data = [{"x": ONE, "functions": TOOLS, "images": ["a.png"]}, {"x": ONE, "functions": [], "images": None}]
+    found = findings(recipe(tokenizer="bytes_chat", **CHAT), data)
+    assert [(each.index, each.more) for each in found] == [(0, 0)] * 2
+    assert "processor" in found[0].message and "chat.tools: functions" in found[1].message
