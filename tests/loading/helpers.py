@@ -102,6 +102,7 @@ def as_ranks(world_size, work, store=None):
     with (
         mock.patch.object(channel, "default_store", lambda: store),
         mock.patch.object(channel, "_OPENED", channel.Counter()),
+        mock.patch("varlen.loading.ranks._UNANSWERED", {}),
         mock.patch.object(Ranks, "connected", property(lambda ranks: ranks.current().world_size > 1)),
         ThreadPoolExecutor(world_size) as pool,
     ):

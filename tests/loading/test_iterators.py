@@ -116,6 +116,24 @@ def test_one_ranks_failed_read_gives_each_sample_once_or_an_error_on_every_rank(
         assert len(set(seen)) == len(seen) == 40 - sum(rejected for _, rejected in ranks)
 
 
+@pytest.mark.filterwarnings("ignore:.*rank 0 waited", "ignore:batching.uneven")
+@pytest.mark.parametrize(("kind", "whole"), [("list", True), ("list", False), ("stream", True), ("sharded", False)])
+def test_a_loader_that_one_rank_used_alone_does_not_upset_the_next(kind, whole, monkeypatch):
+    def work(rank, all_reduce):
+        def loader(samples):
+            source = {"list": samples, "stream": Stream(samples), "sharded": Part(samples[rank::2])}[kind]
+            return build_loader(CFG, source, rank=rank, world_size=2, sharded=kind == "sharded")
+
+        if rank == 0:
+            with monkeypatch.context() as patched:
+                patched.setattr("varlen.loading.channel.PATIENCE", 0.05)
+                list(islice(loader(SAMPLES[:30]), None if whole else 1))
+        all_reduce()
+        return who(trained(loader(SAMPLES), all_reduce))
+
+    assert sorted(flat(as_ranks(2, work))) == list(range(40))
+
+
 @dataclass
 class Record:
     ids: list

@@ -5,6 +5,7 @@ from collections import Counter
 from itertools import islice
 
 import pytest
+import torch
 from datasets.distributed import split_dataset_by_node
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -159,7 +160,7 @@ def test_a_rank_whose_read_fails_tells_those_that_would_wait():
 
     waiting, failed = as_ranks(2, work)
     assert type(failed) is OSError and "rank 1, worker 0" in failed.__notes__[-1]
-    assert "rank 1 cannot go on with the stream: OSError: the disk is gone" in str(waiting)
+    assert "rank 1 cannot go on with the loader: OSError: the disk is gone" in str(waiting)
 
 
 def test_a_stream_that_does_not_split_itself_is_refused():
@@ -282,3 +283,19 @@ def test_without_a_process_group_it_says_that_ranks_may_end_apart():
         next(iter(sharded(CFG, Part(SAMPLES), 0, 2)))
     with pytest.raises(VarlenError, match="sharded=True is for an IterableDataset"):
         build_loader(CFG, SAMPLES, sharded=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_drop_last_says_nothing_of_a_worker_without_samples(tmp_path):
+    stream = parquet_stream(write_parquet(tmp_path, [SAMPLES[:30]]))
+    loader = sharded(recipe(batch_size=4, drop_last=True, uneven="raise"), stream, **FORKED)
+    assert ([batch.size for batch in loader], loader.dropped) == ([4] * 7, 2)
+
+
+@pytest.mark.parametrize(("form", "kind"), [(None, list), ("arrow", list), ("torch", torch.Tensor)])
+def test_a_streams_format_is_kept_for_a_meta_field(parquet, form, kind):
+    fields = {"ids": {"kind": "text"}, "given": {"kind": "meta", "key": "ids"}}
+    batch = next(
+        iter(sharded({"fields": fields, "batching": {"batch_size": 4}}, parquet_stream(parquet).with_format(form)))
+    )
+    assert type(batch["given"][0]) is kind

@@ -171,6 +171,10 @@ def test_datasets_stream_every_nth():
     assert values(internals.stream_every_nth(stream(), 3, 1)) == [1, 4, 7]
 
 
+def test_datasets_stream_format():
+    assert [internals.stream_format(each) for each in (stream(), stream().with_format("torch"))] == [None, "torch"]
+
+
 def test_datasets_stream_has_tables():
     assert internals.stream_has_tables(stream()) and not internals.stream_has_tables(stream().map(dict))
 

@@ -175,6 +175,11 @@ def stream_every_nth(stream: IterableDataset, step: int, offset: int) -> Iterabl
     return stream._step(step, offset)
 
 
+def stream_format(stream: IterableDataset) -> str | None:
+    """What `with_format` was given."""
+    return stream._formatting and stream._formatting.format_type
+
+
 def stream_has_tables(stream: IterableDataset) -> bool:
     """Whether the stream gets its rows as Arrow tables, and has not been given a state that counts single rows."""
     return bool(stream._ex_iterable.iter_arrow) and not stream._starting_state_dict

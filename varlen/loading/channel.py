@@ -43,6 +43,7 @@ class Channel:
         _OPENED[topic, rank] += 1
         topic += f"/{_OPENED[topic, rank]}"
         self._prefix = f"{topic}/{default_store().add(f'{topic}/rank{rank}', 1)}"
+        self.store.add("members", 1)
         self._compared: dict[str, list[str]] = {}
         self._missed: str | None = None  # the last comparison that some rank did not come to
         self._failures: list[str] = []  # those that this rank has raised
@@ -144,7 +145,7 @@ class Channel:
         return RankError(message)
 
     def raise_if_failed(self) -> None:
-        failure = self.store.compare_set("failure", "", "").decode()
+        failure = self.store.check(["failure"]) and self.store.get("failure").decode()
         if failure and failure not in self._failures:
             self._failures.append(failure)
             raise RankError(failure.partition(" ")[2])
@@ -154,3 +155,18 @@ class Channel:
         if self._posted_failure:
             self._posted_failure = False
             self.store.set("failure", "")
+
+    def withdraw_if_alone(self) -> bool:
+        """If no other rank has ever opened this channel, take back what was compared, and say so."""
+        if self._missed is None or self.count("members") > 1:
+            return False
+        for place, values in self._compared.items():
+            for number in range(len(values)):
+                self.store.delete_key(f"{place}/{number}/value")
+                self.store.add(f"{place}/{number}", -1)
+        self._compared.clear()
+        return True
+
+    def expect_everyone(self) -> None:
+        """Wait for the others at the next comparison, though they did not come to the last."""
+        self._missed = None

@@ -71,14 +71,14 @@ class PlannedDataset:
         self._sampler.load_state_dict(state)
 
     def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
-        plan = self._sampler._plan(start)
-        if not plan.batches:
-            yield None, plan.record(Position(start.epoch, plan.history, ended=True))
-            return
-        sent, delivered = tee(plan)
-        tasks = (self._task(items, start.epoch) for items, _ in sent)
-        for batch, (_, position) in zip(run(tasks), delivered):
-            yield batch, plan.record(position)
+        with self._sampler._plan(start) as plan:
+            if not plan.batches:
+                yield None, plan.record(Position(start.epoch, plan.history, ended=True))
+                return
+            sent, delivered = tee(plan)
+            tasks = (self._task(items, start.epoch) for items, _ in sent)
+            for batch, (_, position) in zip(run(tasks), delivered):
+                yield batch, plan.record(position)
 
     def _task(self, items: list[int], epoch: int) -> PlannedBatch:
         if (firsts := self._first_items) is None:

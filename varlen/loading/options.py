@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -20,7 +19,7 @@ _REMEDIES = {
 }
 
 
-def check_options(options: Mapping[str, Any]) -> None:
+def check_options(options: Mapping[str, object]) -> None:
     """Refuse an option that is unknown, or would contradict the recipe or the state."""
     known = inspect.signature(DataLoader.__init__).parameters.keys() - {"self", "dataset"}
     for name in options:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
-from varlen.loading.channel import Channel
+from varlen.loading.channel import Channel, RankError
 from varlen.sampling.progress import whole_number
 
 
 class Rank(NamedTuple):
     rank: int
     world_size: int
+
+
+# The ranks' loaders are paired in the order of their first passes. One that only this rank has used must not
+# count, so the next loader takes over its channel.
+_UNANSWERED: dict[tuple[str, Rank], Channel] = {}
 
 
 class Ranks:
@@ -56,14 +62,33 @@ class Ranks:
         world_size = self.current().world_size
         return world_size > 1 and _has_group() and world_size <= dist.get_world_size() and dist.get_backend() != "fake"
 
-    def channel(self, topic: str) -> Channel | None:
-        """This loader's channel for `topic`, which is opened at its first use. None unless `connected`."""
+    @contextmanager
+    def during_pass(self, topic: str) -> Iterator[Channel | None]:
+        """This loader's channel, or None unless `connected`. If the pass fails here, the other ranks are told."""
         if not self.connected:
-            return None
+            yield None
+            return
         key = topic, self.current()
+        spare = _UNANSWERED.pop(key, None)
         if key not in self._channels:
-            self._channels[key] = Channel(topic, *self.current())
-        return self._channels[key]
+            self._channels[key] = spare or Channel(topic, *self.current())
+            self._channels[key].expect_everyone()
+        channel, whole = self._channels[key], False
+        try:
+            with suppress(dist.DistError):
+                channel.retry()
+            yield channel
+            whole = True
+        except Exception as error:
+            if not isinstance(error, RankError):
+                channel.fail(f"rank {channel.rank} cannot go on with the loader: {type(error).__name__}: {error}")
+            raise
+        finally:
+            with suppress(dist.DistError):
+                if self.connected and channel.withdraw_if_alone():
+                    _UNANSWERED[key] = channel
+                    if not whole:
+                        channel.expect_everyone()
 
     def share(self, topic: str, count: int, compute: Callable[[int], bytes]) -> list[bytes]:
         """`compute(part)` for each of `count` parts, divided among the ranks that are there: see `Channel.share`.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -86,9 +87,12 @@ class BatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         _refuse_split(self._pipeline)
         with self._progress.new_pass() as this:
-            for indices, position in () if this.start.ended else self._plan(this.start):
-                self._progress.advance(this, position)
-                yield indices
+            if this.start.ended:
+                return
+            with self._plan(this.start) as plan:
+                for indices, position in plan:
+                    self._progress.advance(this, position)
+                    yield indices
 
     @property
     def epoch(self) -> int:
@@ -131,21 +135,19 @@ class BatchSampler(Sampler[list[int]]):
             data = digests.of_json([data, groups.names, digests.of_arrays([groups.numbers])])
         return Identity(digests.of_epoch(self._pipeline), data)
 
-    def _plan(self, start: Position) -> RankEpoch:
-        self._compare_with_ranks(start)
-        plan = self._planner.plan(start.epoch, *self._ranks.current(), start.history)
-        self.repeated, self.dropped = plan.repeated, plan.dropped
-        return plan
-
-    def _compare_with_ranks(self, start: Position) -> None:
-        """Each rank makes the plan for itself, so all must make it from the same recipe and lengths."""
-        if channel := self._ranks.channel(topic_of(self._pipeline, "data set")):
-            channel.retry()
-            channel.compare(
-                f"{start.epoch}/{start.history}",
-                "/".join(self._identity),
-                "the ranks would plan from different lengths or recipes, so some samples would be lost and others "
-                "repeated. Give every rank the same recipe, seed and whole data set. If a read may fail on one rank, "
-                "measure once and pass the result to all as lengths=. For a loader that one rank uses alone, pass "
-                "world_size=1",
-            )
+    @contextmanager
+    def _plan(self, start: Position) -> Iterator[RankEpoch]:
+        """This rank's plan for a pass. Each rank makes its own, so all must have the same recipe and lengths."""
+        with self._ranks.during_pass(topic_of(self._pipeline, "data set")) as channel:
+            if channel:
+                channel.compare(
+                    f"{start.epoch}/{start.history}",
+                    "/".join(self._identity),
+                    "the ranks would plan from different lengths or recipes, so some samples would be lost and "
+                    "others repeated. Give every rank the same recipe, seed and whole data set. If a read may fail "
+                    "on one rank, measure once and pass the result to all as lengths=. For a loader that one rank "
+                    "uses alone, pass world_size=1",
+                )
+            plan = self._planner.plan(start.epoch, *self._ranks.current(), start.history)
+            self.repeated, self.dropped = plan.repeated, plan.dropped
+            yield plan

@@ -25,7 +25,7 @@ class Identity(NamedTuple):
     data: str
 
 
-def write_state(position: Position, identity: Identity, version: int = 1) -> dict[str, Any]:
+def write_state(position: Position, identity: Identity, version: int = 1) -> dict[str, object]:
     taken = [{"world_size": size, "steps": steps} for size, steps in position.history]
     state = {"version": version, **identity._asdict(), "epoch": position.epoch, "ended": position.ended, "taken": taken}
     if position.buffer:
@@ -36,7 +36,7 @@ def write_state(position: Position, identity: Identity, version: int = 1) -> dic
     return state
 
 
-def read_state(state: Mapping[str, Any], identity: Identity) -> Position:
+def read_state(state: Mapping[str, object], identity: Identity) -> Position:
     """The position in `state`, if it is one in the same recipe and data."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise VarlenError(f"{brief(state)} is not a varlen state. {_REMEDY}")

@@ -15,12 +15,13 @@ from varlen.batch import Batch
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import RecipeError, VarlenError
 from varlen.loading import digests
-from varlen.loading.channel import Channel, RankError
+from varlen.loading.channel import Channel
 from varlen.loading.feeds import Run
 from varlen.loading.ranks import Rank, Ranks, topic_of
+from varlen.loading.streams import hugging_face
 from varlen.loading.streams.buffers import Buffer
 from varlen.loading.streams.cursor import StreamOwner
-from varlen.loading.workers import Job, Result, Task
+from varlen.loading.workers import Job, Result, Task, chunk_size
 from varlen.sampling.progress import Position, Progress, WorldSizeHistory, whole_number
 from varlen.sampling.rank_epoch import StepRecord
 from varlen.sampling.state import LATEST_VERSION, Identity, read_state, write_state
@@ -46,7 +47,7 @@ class PassSpec:
     version: int
 
 
-class PlannedBatch(NamedTuple):
+class BufferBatch(NamedTuple):
     """One batch of a buffer, not yet collated.
 
     Attributes:
@@ -63,7 +64,7 @@ class PlannedBatch(NamedTuple):
 
 def planned_batches(
     buffers: Iterator[Buffer], epoch: int, rank: Rank, history: WorldSizeHistory
-) -> Generator[PlannedBatch, None, None]:
+) -> Generator[BufferBatch, None, None]:
     """A rank's batches of each buffer. `history` says how many of the first buffer's were taken."""
     for buffer in buffers:
         plan = buffer.planner.plan(epoch, *rank, history)
@@ -72,9 +73,9 @@ def planned_batches(
         for items, after in plan:
             batches_left, items_left = batches_left - 1, items_left - len(items)
             position = Position(epoch, after.history, after.ended and buffer.last, buffer.mark)
-            yield PlannedBatch(buffer, items, plan.record(position), batches_left, items_left)
+            yield BufferBatch(buffer, items, plan.record(position), batches_left, items_left)
         if buffer.last and not plan.batches:
-            yield PlannedBatch(buffer, None, plan.record(Position(epoch, plan.history, True, buffer.mark)))
+            yield BufferBatch(buffer, None, plan.record(Position(epoch, plan.history, True, buffer.mark)))
         elif not (plan.batches or history):
             raise VarlenError(
                 f"a buffer of {buffer.stretch.kept_samples} samples does not make one round of batches, so "
@@ -104,6 +105,12 @@ class StreamJob(Job[Task, Result], Generic[Task, Result, Step]):
             self.close(earlier)
         self._passes[number] = steps
 
+    def _table_rows(self) -> int | None:
+        """The rows of each Arrow table, where the stream may be read as tables."""
+        if hugging_face.is_hugging_face(self.dataset) and not hugging_face.format_shows(self.dataset, self.pipeline):
+            return chunk_size(self.pipeline)
+        return None
+
     def _shuffles(self) -> bool:
         return self.pipeline.train and self.pipeline.recipe.batching.shuffle
 
@@ -130,14 +137,15 @@ class StreamSource(ABC):
     @abstractmethod
     def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]: ...
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return write_state(self.progress.now, self._identity, self._version)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         position = read_state(digests.upgrade_state(state, self._pipeline), self._identity)
         self._check(position)
         self.progress.restore(position)
-        self._version = state["version"]  # a run that began under version 1 goes on with that version's buffers
+        # A run that began under version 1 goes on with that version's buffers.
+        self._version = whole_number("version", state["version"])
 
     def _check(self, position: Position) -> None:  # noqa: B027
         """Refuse a position that this loader cannot go on from."""
@@ -148,19 +156,12 @@ class StreamSource(ABC):
 
     @contextmanager
     def _new_pass(self, start: Position) -> Iterator[tuple[PassSpec, Channel | None]]:
-        """If the pass fails on this rank, the others are told, so that none waits for it."""
         self._begun += 1
         size = self._buffer_size or min(each.kind.stream_buffer for each in self._pipeline.fields.values())
         follows_budget = self._buffer_size is None and self._version > 1
         spec = PassSpec(self._begun, start, self._ranks.current(), size, follows_budget, self._version)
-        channel = self._ranks.channel(topic_of(self._pipeline, self.kind))
-        if channel:
-            channel.retry()
         try:
-            yield spec, channel
-        except Exception as error:
-            if channel and not isinstance(error, RankError):
-                channel.fail(f"rank {spec.rank.rank} cannot go on with the stream: {type(error).__name__}: {error}")
-            raise
+            with self._ranks.during_pass(topic_of(self._pipeline, self.kind)) as channel:
+                yield spec, channel
         finally:
             self._job.close(spec.number)

@@ -124,7 +124,7 @@ class _Window:
         """From `_start` to the sample that brings the kept items to `size`, or to the stream's end."""
         while (size is None or self._kept < size) and (self._ahead or not self._cursor.exhausted):
             if not self._ahead:
-                self._read(size - self._kept if size else self._chunk_size)
+                self._read(max(size - self._kept, self._rejected_count) if size else self._chunk_size)
             chunk, buffering = self._ahead.popleft(), self._buffering
             stretch = Stretch.measure(self._pipeline, chunk, buffering.reader, buffering.readers)
             self._measured.append((chunk._replace(samples=[]), stretch))

@@ -46,7 +46,10 @@ def _copied(value: Any) -> object:
 
 
 def _with_own_attributes(value: object) -> object:
-    own = copy.copy(value)
+    try:
+        own = copy.copy(value)
+    except TypeError:  # such as a handle of an open file
+        return value
     if own is not value and hasattr(own, "__dict__"):
         vars(own).update((name, _copied(item)) for name, item in vars(value).items())
     return own

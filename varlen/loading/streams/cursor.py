@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from varlen._util import internals
 from varlen.loading.failures import add_note
@@ -33,6 +33,12 @@ class Chunk(NamedTuple):
     skip: int = 0
 
 
+class Resumable(Protocol):
+    def state_dict(self) -> object: ...
+
+    def load_state_dict(self, state: object, /) -> None: ...
+
+
 class StreamOwner:
     """A stream with a state of its own has one position, which overlapping passes hand to each other.
 
@@ -45,14 +51,14 @@ class StreamOwner:
         self.cursor: Cursor | None = None
         self.fresh: object = None
 
-    def take_over(self, cursor: Cursor, stream: Any) -> None:
+    def take_over(self, cursor: Cursor, stream: Resumable) -> None:
         if self.cursor is None:
             self.fresh = copy.deepcopy(stream.state_dict())
         else:
             stream.load_state_dict(copy.deepcopy(self.fresh))
         self.cursor = cursor
 
-    def release(self, cursor: Cursor, stream: Any, rewind: bool) -> None:
+    def release(self, cursor: Cursor, stream: Resumable, rewind: bool) -> None:
         if self.cursor is cursor:
             self.cursor = None
             if rewind:
@@ -121,7 +127,7 @@ class Cursor:
             self._owner.take_over(self, self._stream)
         self._state, self._skip, self._to_skip = state, 0 if state is None else skip, skip
         with self._reading():
-            rows = self._table_rows if self._is_hugging_face else None
+            rows = self._table_rows if self._is_hugging_face else None  # a reader with no part has an empty tuple
             self._tables = hugging_face.tables(self._stream, rows) if rows else None
             if state is not None:
                 self._stream.load_state_dict(copy.deepcopy(state))

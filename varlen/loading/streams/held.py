@@ -1,7 +1,8 @@
 """What is kept of a stream's samples between measuring them and collating them.
 
-Texts and labels are kept as the collator read them, so that a document is tokenized once, however many
-batches its pieces go to. Other fields are read again from the samples, because decoded media is large.
+Texts, labels and a field that splits are kept as the collator read them, so that a document is tokenized
+once, however many batches its pieces go to. Other fields are read again from the samples, because
+decoded media is large.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ _LONG_LIST = 256
 
 
 def is_held(group: FieldGroup) -> bool:
-    return group.leader.kind.tokenized or not group.leader.kind.sequence
+    return group.leader.kind.tokenized or not group.leader.kind.sequence or group.leader.field.length.splits
 
 
 @dataclass(frozen=True)

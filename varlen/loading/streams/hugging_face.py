@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from varlen._util import internals
+from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.loading.ranks import Rank
 
@@ -114,6 +115,12 @@ def tables(stream: IterableDataset, rows: int) -> Iterator[pa.Table] | None:
     if not (stream.features and all(map(_is_plain, stream.features.values()))):
         return None
     return internals.stream_tables(stream, rows)
+
+
+def format_shows(stream: IterableDataset, pipeline: Pipeline) -> bool:
+    """Whether the stream has a format such as `torch`, which a transform or a `meta` field would see."""
+    hands_on = pipeline.transforms or not all(field.dtype for field in pipeline.recipe.fields.values())
+    return bool(hands_on) and internals.stream_format(stream) not in (None, "arrow")
 
 
 def _is_plain(feature: object) -> bool:

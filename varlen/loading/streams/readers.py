@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
@@ -21,7 +21,6 @@ from varlen.loading.streams.buffers import Buffering
 from varlen.loading.streams.cursor import Cursor
 from varlen.loading.streams.hugging_face import Reader
 from varlen.loading.streams.sizing import BufferSizer
-from varlen.loading.workers import chunk_size
 from varlen.sampling.progress import BufferMark, ReaderPosition, ShardPosition
 
 
@@ -128,7 +127,7 @@ class ShardedJob(StreamJob[ReaderTask, ReaderBatch | None, ReaderBatch]):
                 self._owner,
                 mark,
                 whole=False,
-                table_rows=chunk_size(self.pipeline),
+                table_rows=self._table_rows(),
                 may_be_empty=reader.total > 1,
             )
 
@@ -158,7 +157,7 @@ class ShardedJob(StreamJob[ReaderTask, ReaderBatch | None, ReaderBatch]):
             add_note(error, f"varlen: in the part of the stream of rank {reader.rank}, worker {reader.worker}")
             raise
 
-    def _part(self, reader: Reader, epoch: int) -> Any:
+    def _part(self, reader: Reader, epoch: int) -> Iterable[object]:
         stream = self.dataset
         if hugging_face.is_hugging_face(stream):
             order = [self.pipeline.recipe.seed, epoch] if epoch and self._shuffles() else None

@@ -23,11 +23,10 @@ from varlen.errors import VarlenError
 from varlen.loading.feeds import Run
 from varlen.loading.ranks import Ranks
 from varlen.loading.streams import hugging_face
-from varlen.loading.streams.base import PassSpec, PlannedBatch, StreamJob, StreamSource, planned_batches
+from varlen.loading.streams.base import BufferBatch, PassSpec, StreamJob, StreamSource, planned_batches
 from varlen.loading.streams.buffers import Buffering
 from varlen.loading.streams.cursor import Cursor
 from varlen.loading.streams.sizing import BufferSizer
-from varlen.loading.workers import chunk_size
 from varlen.sampling.progress import BufferMark, Position
 from varlen.sampling.rank_epoch import StepRecord
 from varlen.sampling.state import REPLICATED
@@ -103,7 +102,7 @@ def _follows(before: BufferMark, after: BufferMark) -> bool:
     return before.check == after.check if before.start == after.start else before.start < after.start
 
 
-class _ReplicatedJob(StreamJob[_BatchTask, _BatchResult | None, tuple[int, PlannedBatch]]):
+class _ReplicatedJob(StreamJob[_BatchTask, _BatchResult | None, tuple[int, BufferBatch]]):
     """Goes through a pass's batches, and collates those for which it gets a task."""
 
     def start_worker(self, init: Callable[[int], None], worker: int) -> None:
@@ -123,7 +122,7 @@ class _ReplicatedJob(StreamJob[_BatchTask, _BatchResult | None, tuple[int, Plann
                 return _BatchResult(batch, planned.record, getattr(get_worker_info(), "num_workers", 1))
         return None  # a task that was sent ahead, past the end
 
-    def _plan(self, spec: PassSpec) -> Generator[tuple[int, PlannedBatch], None, None]:
+    def _plan(self, spec: PassSpec) -> Generator[tuple[int, BufferBatch], None, None]:
         start, world_size = spec.start, spec.rank.world_size
 
         def open_at(mark: BufferMark | None) -> Cursor:
@@ -132,7 +131,7 @@ class _ReplicatedJob(StreamJob[_BatchTask, _BatchResult | None, tuple[int, Plann
                 stream = hugging_face.whole(stream, world_size)
             if self._shuffles() and hasattr(stream, "set_epoch"):
                 stream.set_epoch(start.epoch)
-            table_rows = chunk_size(self.pipeline) if spec.version > 1 else None  # old states count single rows
+            table_rows = self._table_rows() if spec.version > 1 else None  # old states count single rows
             return Cursor(stream, self._owner, mark, whole=True, table_rows=table_rows)
 
         sizer = BufferSizer(self.pipeline.recipe.batching, spec.buffer_size, spec.follows_budget, world_size)

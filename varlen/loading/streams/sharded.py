@@ -24,6 +24,9 @@ from varlen.sampling.progress import Position, ReaderPosition, ShardPosition
 from varlen.sampling.rank_epoch import StepRecord
 from varlen.sampling.state import SHARDED
 
+# Each channel's latest agreement. What a rank has said in a pass that it gave up must not be counted again.
+_ENDS: dict[Channel, EpochEnd] = {}
+
 
 class ShardedStream(StreamSource):
     """Hands over this rank's batches, and then repeats or empty ones, until the ranks agree that the epoch is over."""
@@ -35,7 +38,6 @@ class ShardedStream(StreamSource):
     ) -> None:
         super().__init__(ShardedJob(pipeline, stream), ranks, buffer_size)
         self._readers = max(workers, 1)
-        self._end: EpochEnd | None = None
 
     def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
         with self._new_pass(start) as (spec, channel):
@@ -88,12 +90,13 @@ class ShardedStream(StreamSource):
             "the ranks have different recipes, or shuffle the stream with different seeds, so their parts of it "
             "would overlap. Give every rank the same recipe, and the same seed in the stream's shuffle()",
         )
-        if self._end is None or self._end.name != name:
+        name += f"/{self._identity.recipe}"
+        if channel not in _ENDS or _ENDS[channel].name != name:
             if self._pipeline.train and (batching.drop_last or batching.uneven != "repeat"):
-                self._end = ShortestPart(channel, name, strict=batching.uneven == "raise")
+                _ENDS[channel] = ShortestPart(channel, name, strict=batching.uneven == "raise")
             else:
-                self._end = LongestPart(channel, name)
-        return self._end
+                _ENDS[channel] = LongestPart(channel, name)
+        return _ENDS[channel]
 
     def _finish(self, part: RankPart, end: EpochEnd | None, world_size: int) -> Totals:
         self._finished += 1
