@@ -110,7 +110,7 @@ def test_a_resumed_datasets_stream_does_not_read_from_its_start(tmp_path, monkey
     monkeypatch.setattr("varlen.kinds.tokens.Tokens.samples_per_read", 7)
     stream = parquet_stream(write_parquet(tmp_path, cut(small_set(120), [20, 20, 80])))
     running, resumed = (build_loader(recipe(batch_size=4), stream, buffer_size=12, sharded=True) for _ in range(2))
-    list(islice(batches := iter(running), 14))
+    list(islice(batches := iter(running), 22))
     resumed.load_state_dict(through_json(running.state_dict()))
     (tmp_path / "0000.parquet").unlink()
     assert contents(resumed) == contents(batches)
