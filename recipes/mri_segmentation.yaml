@@ -9,7 +9,7 @@ fields:
     outputs: {pixel_mask: image_pixel_mask}
   mask:
     kind: image
-    follows: image  # the same slices and the same plane
+    follows: image  # the same axes, the same slices and the same plane
     dtype: int64
     pad: {value: -100}  # what cross_entropy ignores
 batching: {batch_size: 4, max_padding: 0.1}

@@ -71,6 +71,8 @@ def _field_views(chunk: Chunk, member: CompiledField, places: list[str]) -> list
         tokens = _token_texts(member, values.long().tolist()) if member.kind.tokenized else None
         targets = [text or None for text in _token_texts(member, answers[at].long().tolist())] if answers else None
         array = (values.float() if values.is_floating_point() else values).numpy()
+        if member.kind.spatial_axes and field.optional and not batch[f"{name}_present"][owner]:
+            array, before, kept = array[:0], 0, kept[:0]  # an absent mask, whose place is filled with padding
         middle = middle_slice(chunk, name, at) if member.leads and member.kind.spatial_axes else None
         views.append(SampleView(places[owner], row, start, place.width, array, before, kept, tokens, targets, middle))
     return views

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MASK_COLOURS = ("#ffc20a", "#1ec8e6", "#5fd35f", "#c77dff", "#ff8fc7", "#4d7cff")
 _MOST_CLASSES = 256
+_MOST_PADDING = 0.15  # on each side, as a share of the slice, so that a small slice is still drawn large
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,11 @@ def draw_slice(axes: Axes, view: SliceView, place: str, classes: list[int]) -> N
         axes.add_patch(rectangle((columns.start, rows.start), kept_width, kept_height, **outline))
         size += f", cut to {kept_height} × {kept_width}"
     axes.set_title(f"{place}, slice {view.number + 1} of {view.count}\n{size}", fontsize=8.5, color=INK)
-    axes.set_xlim(min(left, 0), max(left + view.plane[1], width))
-    axes.set_ylim(max(top + view.plane[0], height), min(top, 0))
+    axes.set_xlim(*_limits(width, left, view.plane[1]))
+    axes.set_ylim(*_limits(height, top, view.plane[0])[::-1])
     axes.set_aspect(view.aspect, anchor="N")
+
+
+def _limits(size: int, start: int, wanted: int) -> tuple[float, float]:
+    """What is shown of an axis: the slice's `size`, and some of a plane of `wanted` that begins at `start`."""
+    return max(min(start, 0), -_MOST_PADDING * size), min(max(start + wanted, size), (1 + _MOST_PADDING) * size)
