@@ -15,6 +15,7 @@ NARROW = ["int8", "uint8", "bool"]
 POLICIES = ["pad", "crop", "window", "subsample", "reject", "every_other", "scatter"]
 MFCC = {"n_mfcc": 3, "n_fft": 64, "hop_length": 16, "n_mels": 6}
 FAMILIES = ["arrays", "audio", "images", "tokens", "language", "packed", "mixed"]
+SEVERAL_ROWS = ["split", "each"]
 
 
 class Case(NamedTuple):
@@ -47,8 +48,8 @@ def reverse(array):
 class _Writer:
     """Writes one recipe. The first of any choices is the plainest, which is where Hypothesis shrinks to."""
 
-    def __init__(self, draw, pack):
-        self.draw, self.pack = draw, pack
+    def __init__(self, draw, pack, family):
+        self.draw, self.pack, self.family = draw, pack, family
         self.fields, self.tokenizers = {}, {}
 
     def pick(self, *options):
@@ -65,6 +66,8 @@ class _Writer:
     def leader(self, name, kind, language=False):
         field = self.fields[name] = {"kind": kind, "pad": {}, "length": {}, "outputs": {}}
         specials = self.text(name, field, language) if kind in ("text", "sequence_label") else self.numbers(field)
+        if self.family == "each" and name == "x":
+            self.alternatives(name, field)
         self.length(name, field, specials)
         if language:
             self.targets(name, field)
@@ -82,6 +85,8 @@ class _Writer:
         if self.fields[leader]["kind"] == "image" and self.sometimes(2):
             kind = "image"
         field = self.fields[name] = {"kind": kind, "follows": leader, "pad": {}, "outputs": {}}
+        if self.family == "each" and leader == "x":
+            field["key"] = self.each(name)
         if kind in ("text", "sequence_label"):
             self.maybe(field, 4, dtype=[*WHOLE, "float32"], out_axis=[0])
             self.maybe(field["pad"], value=[-1, 7])
@@ -92,6 +97,32 @@ class _Writer:
         self.maybe(field, 4, optional=[True])
         if self.sometimes():
             self.extras(name, field)
+
+    def each(self, name):
+        return {"each": f"{name}_list" if self.counted else [f"{name}_a", f"{name}_b"]}
+
+    def alternatives(self, name, field):
+        self.counted = self.sometimes(2)
+        if "parts" in field:
+            self.pick(*reversed(field["parts"]))["key"] = self.each(name)
+        elif "pair" in field:
+            field["pair"][self.pick(1, 0)] = self.each(name)
+        else:
+            field["key"] = self.each(name)
+
+    def spans(self, name, field):
+        """Followers that are given as spans, and the outputs that tell where a token came from."""
+        has_text = name in self.tokenizers or "tokenizer" in field
+        if field["kind"] != "text" or not has_text or "chat" in field or not isinstance(field["outputs"], dict):
+            return
+        if self.sometimes(4) and "parts" not in field and "pair" not in field:
+            field["outputs"]["word_ids"] = f"{name}.word_ids"
+        elif self.sometimes(2):
+            field["outputs"]["offsets"] = f"{name}.offsets"
+            if "parts" not in field and self.family == "split":
+                self.fields["answer"] = {"kind": "span", "follows": name, "edge": self.pick("both", "start", "end")}
+                classes = self.pick(["O", "B-X", "I-X"], ["X", "O"], ["O", "B-X", "I-X", "E-X", "S-X"])
+                self.fields["entities"] = {"kind": "sequence_label", "follows": name, "spans": True, "classes": classes}
 
     def numbers(self, field):
         kind = field["kind"]
@@ -133,12 +164,17 @@ class _Writer:
                 {"key": f"{name}_part{at}", "template": self.pick(*templates), "learn": learn}
                 for at, learn in enumerate(self.pick([False, True], [True], [False, True, False], [True, False, True]))
             ]
+            self.maybe(field["parts"][0], 6, optional=[len(field["parts"]) > 1])
         elif form != "plain":
             field[form] = form == "chat" or [f"{name}_first", f"{name}_second"]
         return 4 if form == "pair" else 2
 
     def length(self, name, field, specials):
         length, policy = field["length"], self.pick(*POLICIES)
+        if name == "x" and self.family == "split":
+            policy = "split"
+        if name == "x" and self.family == "each" and "key" not in field and policy in ("window", "scatter"):
+            policy = "crop"  # alternatives that share steps cannot draw
         room = self.draw(st.integers(1, 9)) + (self.pick(0, 12, 30) if "chat" in field or "parts" in field else 0)
         if policy != "pad" or self.sometimes(2):
             length["max"] = room + specials
@@ -153,17 +189,28 @@ class _Writer:
             length["policy"] = policy
         if policy == "crop":
             self.maybe(length, 2, anchor=["head", "tail", *["energy"] * 3 * (field["kind"] == "audio")])
-        if policy == "reject" or "pair" in field:
+        if policy == "split":
+            self.maybe(length, 2, overlap=[min(room - 1, 1), (room - 1) // 2])
+            self.maybe(length, 4, **({} if "pair" in field else {"keep_first": [(room - 1) // 2]}))
+        if policy in ("reject", "split") or "pair" in field:
             return
         self.maybe(length, 4, keep_first=[room // 2, min(room // 2, 1)], keep_last=[(room + 1) // 2, 1])
         if "parts" in field:
-            self.maybe(length, cut_first=[part["key"] for part in field["parts"]])
-        elif "chat" not in field:
+            self.maybe(
+                length, cut_first=[part["key"] for part in field["parts"] if isinstance(part["key"], str)] or [None]
+            )
+        elif "chat" not in field and "key" not in field:
             self.maybe(length, 4, protect=[f"{name}_protected"])
 
     def targets(self, name, field):
         learns = [part["learn"] for part in field.get("parts", ())]
-        if self.sometimes(8) and not self.pack and "pair" not in field and learns != [True]:
+        if (
+            self.sometimes(8)
+            and not self.pack
+            and "pair" not in field
+            and learns != [True]
+            and self.family not in SEVERAL_ROWS
+        ):
             field["generate"] = True
             field["length"].pop("cut_first", None)
         if self.sometimes(6):
@@ -190,7 +237,10 @@ class _Writer:
             return
         possible = ["mask", "lengths", "padding_mask", "positions", "segments", "attention"]
         possible += ["token_types"] * ("pair" in field) + ["pixel_mask"] * (field["kind"] == "image")
-        possible += ["cu_seqlens", "max_seqlen"] * (self.pack == "flat") + ["targets"] * bool(targets)
+        possible += ["cu_seqlens", "max_seqlen", "seq_idx"] * bool(self.pack) + ["targets"] * bool(targets)
+        possible += ["learned"] * (
+            field["kind"] == "text" and "follows" not in field and targets.get("objective") != "masked"
+        )
         possible += ["decoder_inputs"] * (field["kind"] == "sequence_label" and not self.pack and "dtype" not in field)
         chosen = self.pick([], possible, possible[2::2], possible[3::2])
         field["outputs"] = {extra: f"{name}.{extra}" for extra in chosen}
@@ -214,6 +264,7 @@ class _Writer:
             self.fields["y"] = field = {"kind": "label"}
             self.maybe(field, dtype=FLOATS + WHOLE + NARROW, optional=[True])
             self.maybe(field, 4, **self.pick({"classes": [["no", "yes"]]}, {"shape": [[2]]}))
+            self.maybe(field, 2, **({"multi": [True]} if "classes" in field else {}))
         if self.sometimes(4):
             self.fields["note"] = {"kind": "meta", "optional": self.sometimes()}
 
@@ -221,7 +272,8 @@ class _Writer:
 @st.composite
 def cases(draw, family=None):
     family = family or draw(st.sampled_from(FAMILIES))
-    writer = _Writer(draw, draw(st.sampled_from([8, "flat", 13, 40])) if family == "packed" else None)
+    packs = {"packed": [8, "flat", 13, 40], "split": [None, None, 13, "flat"], "each": [None, None, None, "flat"]}
+    writer = _Writer(draw, draw(st.sampled_from(packs.get(family, [None]))), family)
     every = ["text", "array", "audio", "image", "sequence_label", "backwards"]
     kinds = {
         "arrays": ["array", "array", "backwards"],
@@ -229,11 +281,13 @@ def cases(draw, family=None):
         "images": ["image"],
         "tokens": ["text", "sequence_label"],
         "language": ["text"],
-        "packed": ["text"] * 4 + every,
+        **dict.fromkeys(["packed", *SEVERAL_ROWS], ["text"] * 4 + every),
     }.get(family, every)
     kind = writer.pick(*kinds)
-    writer.leader("x", kind, language=kind == "text" and family in ("language", "packed"))
-    if family == "mixed":
+    writer.leader("x", kind, language=kind == "text" and family in ("language", "packed", *SEVERAL_ROWS))
+    if family in SEVERAL_ROWS:
+        writer.spans("x", writer.fields["x"])
+    if family == "mixed" or (family in SEVERAL_ROWS and not writer.pack and writer.sometimes()):
         writer.leader("z", writer.pick(*every))
     if family == "audio" and writer.sometimes(2):
         writer.transcript("x")

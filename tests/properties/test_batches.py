@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.properties.recipes import FAMILIES, cases
+from tests.properties.recipes import FAMILIES, SEVERAL_ROWS, cases
 from tests.properties.tally import MARKS, collated, examples
 
 pytestmark = MARKS
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + SEVERAL_ROWS)
 @examples(80, 1250)
 @given(data=st.data())
 def test_batches_follow_the_contract(family, data):

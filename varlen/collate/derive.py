@@ -79,11 +79,11 @@ def learned(result: FieldResult) -> np.ndarray:
     """The loss mask: where there are targets, exactly those. Otherwise the steps of the parts and turns to learn."""
     if result.targets is not None:
         return result.targets != IGNORED_ID
-    return (
-        _on_real_steps(result, np.concatenate(result.plan.learned), bool)
-        if result.plan.learned
-        else result.place.take_mask()
-    )
+    plan, place = result.plan, result.place
+    flags = _on_real_steps(result, np.concatenate(plan.learned), bool) if plan.learned else place.take_mask()
+    for (row, start), marks in zip(place.slots(), result.column.marks or ()):
+        flags[row, start : start + marks.head] = False  # opening special tokens are never learned
+    return flags
 
 
 def offsets(result: FieldResult) -> np.ndarray:

@@ -14,12 +14,12 @@ from varlen.errors import brief
 from varlen.recipe.loading import Config
 from varlen.recipe.schema import Field
 from varlen.testing.contract import Contract, Root, Transforms, is_sequence
-from varlen.testing.extras import check_extra
+from varlen.testing.extras import check_answers, check_extra
 from varlen.testing.numbers import filled, to_array
 from varlen.testing.pictures import check_pictures
 from varlen.testing.sequences import Family
 from varlen.testing.sizes import binding, step_sizes, told
-from varlen.testing.verdicts import Verdict, judge
+from varlen.testing.verdicts import Verdict, in_pieces, judge
 from varlen.testing.witness import Witness
 
 
@@ -41,7 +41,8 @@ def check_batch(
 
     Args:
         cfg: the recipe, in any form that `build_collator` takes.
-        samples: the list that the collator was given, rejected samples included.
+        samples: the list that the collator was given, rejected samples included. For a loader's
+            batch, the sample of each of `batch.indices`.
         batch: a `Batch`, or any mapping with its keys.
         tokenizer, processor, root, transforms, train: as the collator got them. A transform must not be random.
     """
@@ -112,6 +113,14 @@ def _refuse_misfits(field: Field, verdicts: list[Verdict], batch: Any) -> None:
 
 
 def _check(contract: Contract, verdicts: list[Verdict], kept: list[Verdict], batch: Any) -> None:
+    splitting = next((field for field in contract.leaders if field.length.splits), None)
+    from_loader = splitting and getattr(batch, "indices", None) is not None and len(verdicts) == batch.size
+    if splitting:
+        kept = (
+            _named_pieces(kept, splitting, batch)
+            if from_loader
+            else [piece for verdict in kept for piece in in_pieces(verdict, splitting)]
+        )
     positions = [verdict.position for verdict in kept]
     dropped = [
         f"sample {each.position} is dropped ({each.rejected or each.invalid or 'it has a bad value'})"
@@ -119,28 +128,56 @@ def _check(contract: Contract, verdicts: list[Verdict], kept: list[Verdict], bat
         if each.position not in positions
     ]
     witness = Witness(batch, positions, dropped)
-    if list(getattr(batch, "kept", positions)) != positions:
+    if not from_loader and list(getattr(batch, "kept", positions)) != positions:
         raise AssertionError(f"the batch says that it kept the samples {batch.kept}. {witness.holds()}")
     if not kept and contract.recipe.on_empty == "raise":
         raise AssertionError("no sample is left, which is an error under on_empty: raise")
     for leader in contract.leaders:
-        family = Family(contract, leader, kept, witness)
+        rows = _rows(leader, kept)
+        family = Family(contract, leader, rows, Witness(batch, [row.position for row in rows], dropped))
         family.check()
         if leader.name in contract.pictures:
             check_pictures(family, batch)
         for field in family.fields:
             for key, extra in field.extras.items():
-                if key in batch and extra not in ("targets", "present"):
+                if key in batch and extra not in ("targets", "present", "counts"):
                     check_extra(family, field, key, extra)
+        if leader.alternatives and leader.alternatives.counted:
+            counts = np.array([len(verdict.rows[leader.name]) for verdict in kept], np.int64)
+            witness.expect(leader, f"{leader.name}_counts", counts, witness.sample)
+        for field in contract.fields:
+            if field.follows == leader.name and not is_sequence(field):
+                check_answers(family, field)
     for field in contract.fields:
         values = [verdict.values.get(field.name) for verdict in kept]
         if field.dtype is None:
             _check_meta(field, values, witness)
-        elif not is_sequence(field):
+        elif not is_sequence(field) and field.follows is None:
             _check_labels(field, values, contract.pad_value(field), witness)
         if field.optional:
             present = np.array([value is not None for value in values], bool)
             witness.expect(field, f"{field.name}_present", present, witness.sample)
+
+
+def _named_pieces(kept: list[Verdict], field: Field, batch: Any) -> list[Verdict]:
+    """A loader's batch has some of a sample's pieces: for each entry, the one whose steps it says that it holds."""
+    named = []
+    for verdict, (_, steps) in zip(kept, batch.steps(field.name)):
+        found = [each for each in in_pieces(verdict, field) if np.array_equal(each.tracks[field.name].plan.sure, steps)]
+        if not found:
+            raise AssertionError(
+                f"field {field.name!r}, sample {verdict.position}: {brief(steps)} is none of its pieces"
+            )
+        named += found
+    return named
+
+
+def _rows(leader: Field, kept: list[Verdict]) -> list[Verdict]:
+    """What each of a leader's rows holds: a sample, a piece or an alternative."""
+    if leader.alternatives is None:
+        return kept
+    by_sample = [verdict.rows[leader.name] for verdict in kept]
+    return [row for rows in (by_sample if leader.alternatives.counted else zip(*by_sample)) for row in rows]
 
 
 def _check_labels(field: Field, labels: list[Any], absent: float, witness: Witness) -> None:

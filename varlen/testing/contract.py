@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +16,7 @@ from varlen.errors import SampleError
 from varlen.features.chat import ChatFormat, PictureProcessor, open_chat
 from varlen.features.processors import load_processor
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
-from varlen.recipe.keys import Key
+from varlen.recipe.keys import Each, Key
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.registry import KINDS
 from varlen.recipe.schema import Field
@@ -25,6 +26,14 @@ MISSING: Any = object()
 
 Root = str | os.PathLike[str] | None
 Transforms = Mapping[str, Callable[[Any], Any]] | None
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A sample in which `{each: ...}` stands for one of its alternatives."""
+
+    sample: object
+    number: int
 
 
 class Contract:
@@ -53,7 +62,7 @@ class Contract:
         self.keys = [key for field in self.fields for key in keys_of(field)]
 
     def followers(self, leader: Field) -> list[Field]:
-        return [field for field in self.fields if field.follows == leader.name]
+        return [field for field in self.fields if field.follows == leader.name and is_sequence(field)]
 
     def own_kind(self, field: Field) -> Any:
         """An instance of a user's kind, whose `read` and `pad` are the only word on what it means."""
@@ -91,11 +100,12 @@ class Contract:
 
     def find(self, sample: Any, key: Any) -> Any:
         """The value under `key` in a sample of any form, or `MISSING`."""
+        if isinstance(sample, Alternative):
+            if isinstance(key, Each):
+                return (self.alternatives(sample.sample, key)[sample.number :] or [MISSING])[0]
+            sample = sample.sample
         if isinstance(sample, Mapping):
-            try:
-                return sample[key]
-            except KeyError:
-                return MISSING
+            return _at_path(sample, key)
         alone = len(self.keys) == 1
         if isinstance(sample, tuple) or (isinstance(sample, list) and not alone):
             if hasattr(sample, "_fields") and not isinstance(key, int):
@@ -108,11 +118,20 @@ class Contract:
 
     def named(self, sample: object, key: Key) -> object:
         """A value that a sample may lack, and that has no place in a tuple; None where it is absent."""
+        sample = sample.sample if isinstance(sample, Alternative) else sample
         if isinstance(sample, Mapping) or isinstance(key, int):
             value = self.find(sample, key)
         else:
             value = getattr(sample, key, None)
         return None if value is MISSING or (isinstance(value, float) and np.isnan(value)) else value
+
+    def alternatives(self, sample: object, key: Each) -> list[object]:
+        if isinstance(key.each, tuple):
+            return [self.find(sample, each) for each in key.each]
+        listed = self.find(sample, key.each)
+        if isinstance(listed, str | Mapping):
+            raise SampleError(f"its {key.each!r} is no list")
+        return [] if listed is MISSING or listed is None else list(listed)
 
     def need(self, sample: Any, key: Any) -> Any:
         value = self.find(sample, key)
@@ -126,8 +145,9 @@ class Contract:
         return self.own_kind(field).read(value) if has_own_read(field) else value
 
     def lacks(self, sample: Any, field: Field) -> bool:
-        """Whether the sample has none of the field's values."""
-        values = (self.find(sample, key) for key in value_keys(field))
+        """Whether the sample has none of the values that the field needs."""
+        inputs = [each for each in field.inputs if not each.optional] or field.inputs
+        values = (self.find(sample, key) for each in inputs for key in each.keys)
         return all(value is MISSING or value is None for value in values)
 
 
@@ -149,14 +169,21 @@ def has_own_read(field: Field) -> bool:
 
 
 def value_keys(field: Field) -> list[Key]:
-    return (
-        [part.key for part in field.parts if part.key is not None] if field.parts else list(field.pair or [field.key])
-    )
+    source = field.targets and field.targets.source
+    return [key for each in field.inputs if each.positional and each.key != source for key in each.keys]
 
 
 def keys_of(field: Field) -> list[Key]:
     others = (field.targets.source if field.targets else None, field.length.protect)
     return value_keys(field) + [key for key in others if key is not None]
+
+
+def _at_path(value: Any, key: Key) -> object:
+    try:
+        return value[key if isinstance(value, Mapping) else int(key)]
+    except (LookupError, TypeError, ValueError):
+        first, dot, rest = str(key).partition(".")
+    return _at_path(inner, rest) if dot and (inner := _at_path(value, first)) is not MISSING else MISSING
 
 
 def _processor(field: Field, given: object) -> object:

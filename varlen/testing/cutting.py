@@ -58,7 +58,7 @@ def plan(field: Field, reading: Reading, protected: np.ndarray, train: bool) -> 
     everything = np.arange(count + reading.specials)
     if count < length.min:
         raise Rejection(f"its {count} steps are fewer than length.min")
-    if length.max is None or len(everything) <= length.max + shifts(field):
+    if length.max is None or length.splits or len(everything) <= length.max + shifts(field):
         return Plan(everything, [])
     if not length.cuts:
         dropped = length.chosen == "reject" and (train or length.policy == "reject")
@@ -84,7 +84,7 @@ def plan(field: Field, reading: Reading, protected: np.ndarray, train: bool) -> 
 
     sure, choices = [specials, places[pinned]], []
     for among, keep in texts:
-        picked = _pick(field, reading, among, keep, train)
+        picked = pick(field, reading, among, keep, train)
         if isinstance(picked, Choice):
             choices.append(picked._replace(free=places[among]))
         else:
@@ -107,7 +107,7 @@ def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
     return first, second
 
 
-def _pick(field: Field, reading: Reading, free: np.ndarray, keep: int, train: bool) -> np.ndarray | Choice:
+def pick(field: Field, reading: Reading, free: np.ndarray, keep: int, train: bool) -> np.ndarray | Choice:
     policy, anchor, excess = field.length.chosen, field.length.anchor, len(free) - keep
     if excess <= 0 or keep == 0:
         return free[:keep]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from varlen.errors import brief
 from varlen.recipe.schema import Field
 from varlen.testing.contract import IGNORED
+from varlen.testing.cutting import own_places
 from varlen.testing.grid import Grid
 from varlen.testing.sequences import Family
+from varlen.testing.tokens import Reading
 
 
 def check_extra(family: Family, field: Field, key: str, extra: str) -> None:
@@ -41,9 +45,47 @@ def _by_step(family: Family, field: Field, extra: str, grid: Grid) -> np.ndarray
         "segments": grid.segments,
         "token_types": lambda: _token_types(family, own=False),
         "own_token_types": lambda: _token_types(family, own=True),
+        "seq_idx": grid.sample_numbers,
+        "learned": lambda: _learned(family),
+        "offsets": lambda: _of_tokens(family, lambda reading: reading.offsets, (2,), 0),
+        "word_ids": lambda: _of_tokens(family, lambda reading: reading.words, (), -1),
         "pixel_mask": lambda: family.real_pixels(field),
     }
     return makers[extra]()
+
+
+def check_answers(family: Family, field: Field) -> None:
+    """Each row points at its answer's first and last token if it holds all of them, and else at its own start."""
+    places = np.full((len(family.verdicts), 2), IGNORED)
+    for number, (verdict, kept, (_, start, size)) in enumerate(zip(family.verdicts, family.kept, family.grid.slots)):
+        if (answer := verdict.values.get(field.name)) is not None:
+            held = np.flatnonzero(np.isin(kept[:size], answer))
+            places[number] = start + (held[[0, -1]] if 0 < len(held) == len(answer) else 0)
+    expected = places[:, {"both": slice(None), "start": 0, "end": 1}[field.edge]]
+    family.witness.expect(field, field.name, expected, family.witness.sample)
+
+
+def _learned(family: Family) -> np.ndarray:
+    if family.masked and family.targets is not None:
+        return family.targets != IGNORED
+    learned = np.zeros((family.grid.rows, family.grid.width), bool)
+    for number, (track, kept) in enumerate(zip(family.tracks, family.kept)):
+        own = track.causal_targets(kept) != IGNORED if family.leader.targets else track.learned(kept)[kept]
+        learned[family.grid.cells(number)] = own
+    return learned
+
+
+def _of_tokens(
+    family: Family, facts: Callable[[Reading], np.ndarray | None], shape: tuple[int, ...], elsewhere: int
+) -> np.ndarray:
+    """What each sample's reading says about each of its own steps, where those are in the batch."""
+    grid = np.full((family.grid.rows, family.grid.width, *shape), elsewhere, np.int64)
+    for number, (track, kept) in enumerate(zip(family.tracks, family.kept)):
+        whole = np.full((len(track.reading.steps) + track.reading.specials, *shape), elsewhere)
+        if (own := facts(track.reading)) is not None:
+            whole[own_places(track.reading)] = own
+        grid[family.grid.cells(number)] = whole[kept[: track.size]]
+    return grid
 
 
 def _token_types(family: Family, own: bool) -> np.ndarray:

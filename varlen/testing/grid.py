@@ -55,6 +55,11 @@ class Grid:
             segments[self.cells(number)] = counts[row]
         return segments
 
+    def sample_numbers(self) -> np.ndarray:
+        """Each cell's sample, from 0 in its row. Padding comes after the last that has a step."""
+        segments = self.segments()
+        return np.where(segments > 0, segments - 1, segments.max(axis=1, keepdims=True, initial=0))
+
     def attention(self, field: Field) -> np.ndarray:
         owners, places = self.owners(), np.arange(self.width)
         if field.attention.causal or self.packed:

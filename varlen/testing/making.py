@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import random
+import re
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ import numpy as np
 from varlen.errors import SampleError
 from varlen.recipe.schema import Field
 from varlen.testing.containers import CONTAINERS, stored
-from varlen.testing.contract import IGNORED, Contract, is_label, is_text, value_keys
+from varlen.testing.contract import IGNORED, Contract, is_label, is_text
 from varlen.testing.numbers import is_float, whole_range
 from varlen.testing.reading import is_slices
+from varlen.testing.tokens import uses_offsets
 
 _PROSE = "a the of and cat sat on mat I it is hello unbelievably tokenization Zürich 用户 🙂 42 3.14 , ? {} ${x} it's"
 _LARGEST_ID = 70_000  # past 16 bits
@@ -36,7 +38,8 @@ class Maker:
         if field.chat:
             return self._chat(field, length)
         if field.parts or field.pair:
-            keys = value_keys(field)
+            parts = [part for part in field.parts or () if not part.optional or self.pick(True, False)]
+            keys = field.pair or [part.key for part in parts if part.key is not None]
             shares = self._shares(length, len(keys))
             return {key: self._tokens(field, share, words=False) for key, share in zip(keys, shares)}
         if field.targets and field.targets.source is not None:
@@ -57,12 +60,23 @@ class Maker:
     def label(self, field: Field, step: tuple[int, ...]) -> Any:
         if field.dtype is None:
             return self.pick("note", 7, {"id": [1, 2]}, 0.5, ("a", None))
+        if getattr(field.options, "multi", False):
+            return self._random.sample(field.classes, self.pick(1, 0, len(field.classes)))
         label = self._array(field, step)
         if step:
             return self._contained(label)
         if field.classes and self.pick(True, False):
             return field.classes[int(label)]
         return self.pick(np.ndarray.item, lambda array: array[()], CONTAINERS["tensor"])(label)
+
+    def spans(self, field: Field, text: str) -> object:
+        """Some of the text's words: as one answer for a label, and with a class each for a sequence."""
+        words = [word.span() for word in re.finditer(r"\S+", text) if self.pick(True, False)]
+        if not field.traits.sequence:
+            answers = words[self.pick(0, len(words) // 2) :][:1]
+            return {"text": [text[slice(*each)] for each in answers], "answer_start": [start for start, _ in answers]}
+        labels = [name.removeprefix("B-") for name in field.classes or () if name[1:2] != "-" or name[0] == "B"]
+        return [[*span, self._random.choice(labels or [1, 2])] for span in words]
 
     def marks(self, count: int) -> Any:
         marks = self._numbers.random(count) < self.pick(0.1, 0, 0.4, 1)
@@ -94,7 +108,9 @@ class Maker:
         return array
 
     def _tokens(self, field: Field, length: int, words: bool) -> Any:
-        if self.contract.tokenizers[field.name] and (form := self.pick("text", "text", "ids", "words")) != "ids":
+        forms = ["words"] if "word_ids" in field.extras.values() else ["text", "text", "ids", "words"]
+        forms = ["text"] if uses_offsets(field) else forms
+        if self.contract.tokenizers[field.name] and (form := self.pick(*forms)) != "ids":
             text = self._text(field, length)
             if form == "words" and words and is_text(field):
                 return text.split()
@@ -130,7 +146,7 @@ class Maker:
         if self.pick(False, False, True):
             names = {"user": "human", "assistant": "gpt"}
             messages = [{"from": names.get(role, role), "value": text} for role, text in zip(roles, texts)]
-        *others, last = value_keys(field)
+        *others, last = (each.key for each in field.inputs if each.positional)
         made: dict[Any, Any] = {key: [] for key in others} | ({others[0]: messages[:-1]} if others else {})
         made[last] = messages[-1:] if others else messages
         if field.name in self.contract.pictures:

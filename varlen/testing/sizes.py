@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 
 def told(field: Field, value: Any) -> Shape | None:
     """The sizes of the value's step, or of a label. None if it is absent, or as bare as `[]`."""
-    if value is None or field.dtype is None:
+    if value is None or field.dtype is None or (field.follows and not field.traits.sequence):
         return None
     if not is_sequence(field):
         return value.shape
@@ -33,6 +33,8 @@ def step_sizes(field: Field, values: list[Any], found: Shape) -> Shape:
         steps = [value.shape[1:] for value in values if value is not None and len(value)]  # no slice, no plane
     if steps:
         step = tuple(map(max, zip(*steps)))
+    elif getattr(field.options, "multi", False) and field.classes:
+        step = (len(field.classes),)
     elif field.mfcc:
         step = (field.mfcc.n_mfcc * (1 + field.mfcc.deltas),)
     elif field.shape is not None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from varlen._util.extras import require
 from varlen.errors import SampleError, VarlenError, nearest
+from varlen.recipe.keys import Each
 from varlen.recipe.loading import Config
 from varlen.recipe.schema import Field
 from varlen.testing.contract import (
@@ -94,7 +95,9 @@ class _Drawer:
         for field in self.contract.fields:
             if field.follows is not None or self._lacks(draw, field, sample):
                 continue
-            if is_sequence(field):
+            if field.alternatives:
+                self._alternatives(draw, maker, field, sample, attempt)
+            elif is_sequence(field):
                 self._family(draw, maker, field, sample, attempt)
             elif field.name in self.given:
                 sample.setdefault(field.key, draw(self.given[field.name]))
@@ -110,6 +113,21 @@ class _Drawer:
             sample.update({key: None for key in value_keys(field) if key not in sample})
         return absent is not False
 
+    def _alternatives(
+        self, draw: Callable[[Any], Any], maker: Maker, leader: Field, sample: dict[Any, Any], attempt: int
+    ) -> None:
+        """Make each alternative as a sample of its own, in which `each` is a key, and gather them."""
+        each = cast(Each, leader.alternatives)
+        rows: list[dict[Any, Any]] = []
+        for _ in range(len(each.each) if isinstance(each.each, tuple) else maker.pick(2, 1, 3)):
+            self._family(draw, maker, leader, row := dict(sample), attempt)
+            rows.append(row)
+            sample.update((key, value) for key, value in row.items() if not isinstance(key, Each))
+        for key in {key for row in rows for key in row if isinstance(key, Each)}:
+            if all(key in row for row in rows):
+                values = [row[key] for row in rows]
+                sample.update(zip(key.each, values) if isinstance(key.each, tuple) else [(key.each, values)])
+
     def _family(
         self, draw: Callable[[Any], Any], maker: Maker, leader: Field, sample: dict[Any, Any], attempt: int
     ) -> None:
@@ -120,7 +138,7 @@ class _Drawer:
 
         def make(field: Field, length: int, step: tuple[int, ...]) -> dict[Any, Any]:
             if field.name in self.given:
-                value, keys = draw(self.given[field.name]), value_keys(field)
+                value, keys = draw(self.given[field.name]), [each.key for each in field.inputs if each.positional]
                 return dict(zip(keys, value if len(keys) > 1 else [value]))
             made = maker.values(field, length, (*step, *plane) if field.traits.spatial_axes > 0 else step)
             if has_own_read(field):
@@ -140,8 +158,12 @@ class _Drawer:
             units = length
         if leader.length.protect is not None:
             made[leader.length.protect] = maker.marks(units)
-        for field in self.contract.followers(leader):
-            if not self._lacks(draw, field, made):
+        for field in self.contract.fields:
+            if field.follows != leader.name or self._lacks(draw, field, made):
+                continue
+            if field.traits.has_spans(field) and field.name not in self.given:
+                made.setdefault(field.key, maker.spans(field, {**made, **sample}[field.options.text]))
+            else:
                 made = {**make(field, units, draw(self._steps[field.name])), **made}
         sample.update({key: value for key, value in made.items() if key not in sample})
 
@@ -177,7 +199,7 @@ def _step_choices(field: Field) -> list[tuple[int, ...]]:
     """The step sizes that a test may settle on. Those of a stack leave out its plane."""
     if field.shape is not None:
         return [field.shape[:-2] if field.traits.spatial_axes > 0 else field.shape]
-    if field.traits.tokenized or field.mfcc or field.classes:
+    if field.traits.tokenized or field.mfcc or field.classes or field.traits.has_spans(field):
         return [()]
     if not is_sequence(field):
         return [(), (3,)]

@@ -33,6 +33,8 @@ class Reading:
     closing: int = 0  # steps at the end that ask for the answer, and survive every cut
     pictures: Sequence[tuple[range, Photo]] = ()  # each is kept whole or not at all
     labels: np.ndarray | None = None  # the targets that came with the sample
+    alternative: range | None = None  # the steps that the sample's other rows do not share
+    offsets: np.ndarray | None = None  # each step's characters, where the recipe uses them
     energies: list[np.ndarray] | None = None
 
     @property
@@ -52,9 +54,15 @@ def read_tokens(contract: Contract, field: Field, sample: Any) -> Reading:
     elif field.parts:
         reading = _parts(field, tokenizer, [_part_value(contract, sample, part) for part in field.parts])
     elif field.pair:
-        first, second = (_plain(field, tokenizer, contract.need(sample, key)).steps for key in field.pair)
+        texts = [_plain(field, tokenizer, contract.need(sample, key)) for key in field.pair]
+        first, second = (each.steps for each in texts)
         template = tokenizer.pair if tokenizer else PairTemplate()
         reading = Reading(_joined([first, second]), template, seam_at=len(first))
+        if field.alternatives:
+            spans = (range(len(first)), range(len(first), len(reading.steps)))
+            reading = replace(reading, alternative=spans[field.pair.index(field.alternatives)])
+        if uses_offsets(field):
+            reading = replace(reading, offsets=np.concatenate([np.asarray(each.offsets) for each in texts]))
     else:
         reading = _plain(field, tokenizer, contract.value(sample, field))
     if field.follows is not None:
@@ -138,6 +146,15 @@ def _joined(stretches: list[np.ndarray]) -> np.ndarray:
     return to_array(ids) if ids else np.zeros(0, np.int64)
 
 
+def uses_offsets(field: Field) -> bool:
+    return "offsets" in field.extras.values() or getattr(field.options, "spanned", False)
+
+
+def _offsets(tokenizer: Tokenizer | None, text: str, after: str = "") -> np.ndarray:
+    encoder = _needed(tokenizer)
+    return np.array(encoder.encode_spans([text], encoder.is_continued(after))[0][1], np.int64).reshape(-1, 2)
+
+
 def _text_frame(tokenizer: Tokenizer | None) -> PairTemplate:
     return PairTemplate(head=_needed(tokenizer).head, tail=_needed(tokenizer).tail)
 
@@ -147,7 +164,10 @@ def _plain(field: Field, tokenizer: Tokenizer | None, value: Any) -> Reading:
     if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
         value = value.tolist()
     if isinstance(value, str):
-        return Reading(_encoded(tokenizer, value), _text_frame(tokenizer))
+        offsets = _offsets(tokenizer, value) if uses_offsets(field) else None
+        return Reading(_encoded(tokenizer, value), _text_frame(tokenizer), offsets=offsets)
+    if uses_offsets(field):
+        raise SampleError("it is no string, so its tokens have no characters")
     if isinstance(value, list | tuple) and value and all(isinstance(word, str) for word in value):
         pieces = [_encoded(tokenizer, _needed(tokenizer).word_prefix + word) for word in value]
         words = np.repeat(np.arange(len(value)), [len(ids) for ids in pieces])
@@ -171,15 +191,21 @@ def _part_value(contract: Contract, sample: object, part: Any) -> Any:
 def _parts(field: Field, tokenizer: Tokenizer | None, values: list[Any]) -> Reading:
     stretches, spare, closing, before = [np.zeros(0, np.int64)], range(0), 0, ""
     learned: list[bool] = []
+    offsets, alternative = [np.zeros((0, 2), np.int64)], None
     for part, value in zip(field.parts or (), values):
         if value is None:
             continue
         if part.key is None:
             ids = _encoded(tokenizer, value, before)
             closing, before = closing + len(ids), value or before
+            offsets.append(np.zeros((len(ids), 2), np.int64))
         else:
             ids, own = _part(field, tokenizer, part, value, before)
-            if part.key == field.length.cut_first and not spare:
+            if uses_offsets(field):
+                offsets.append(_part_offsets(tokenizer, part, value, before))
+            if part.key == field.alternatives:
+                alternative = range(len(learned), len(learned) + len(ids))
+            if part.is_named(field.length.cut_first) and not spare:
                 spare = range(len(learned) + own.start, len(learned) + own.stop)
             opening, end = part.template.split("{}")
             closing = len(_encoded(tokenizer, end, "a")) if end else 0
@@ -190,9 +216,18 @@ def _parts(field: Field, tokenizer: Tokenizer | None, values: list[Any]) -> Read
     answer = marks & (np.arange(len(marks)) >= len(marks) - len(stretches[-1]))
     has_text = any(isinstance(value, str) and part.key is not None for part, value in zip(field.parts, values))
     frame = _text_frame(tokenizer) if has_text else PairTemplate()
-    return Reading(
-        _joined(stretches), frame, learned=marks, answer=answer, spare=spare, closing=closing * field.generate
-    )
+    reading = Reading(_joined(stretches), frame, learned=marks, answer=answer, spare=spare)
+    return replace(reading, closing=closing * field.generate, alternative=alternative, offsets=np.concatenate(offsets))
+
+
+def _part_offsets(tokenizer: Tokenizer | None, part: Any, value: object, earlier: str) -> np.ndarray:
+    if not isinstance(value, str):
+        raise SampleError("it is no string, so its tokens have no characters")
+    before, after = part.template.split("{}")
+    offsets = _offsets(tokenizer, before + value + after, earlier) - len(before)
+    if before or after:
+        offsets[(offsets[:, 1] <= 0) | (offsets[:, 0] >= len(value))] = 0
+    return offsets.clip(0, len(value))
 
 
 def _part(field: Field, tokenizer: Tokenizer | None, part: Any, value: Any, earlier: str) -> tuple[np.ndarray, range]:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from varlen.errors import Rejection, SampleError
 from varlen.recipe.schema import Field
-from varlen.testing.contract import IGNORED, MISSING, Contract, is_sequence
+from varlen.testing.contract import IGNORED, MISSING, Alternative, Contract, is_sequence
 from varlen.testing.cutting import Plan, own_places, plan, shifts
 from varlen.testing.numbers import flaw, to_array
 from varlen.testing.reading import read_label, read_sequence
+from varlen.testing.rows import pieces, plan_like
+from varlen.testing.spans import answer_tokens, span_tags
 from varlen.testing.tokens import Reading
 
 
@@ -27,6 +29,7 @@ class Track:
     reading: Reading
     plan: Plan
     special_ids: frozenset[int]
+    learnable: np.ndarray | None = None  # in a piece: the steps that it may learn
 
     @property
     def size(self) -> int:
@@ -55,6 +58,9 @@ class Track:
 
     def learned(self, kept: np.ndarray) -> np.ndarray:
         """For every step, whether it can be a target, given that the steps `kept` are in the batch."""
+        if self.learnable is not None:
+            whole = replace(self, learnable=None).learned(np.arange(len(self.ids())))
+            return whole & np.isin(np.arange(len(whole)), self.learnable)
         reading = self.reading
         own = True if reading.learned is None else reading.learned
         if self.field.targets and self.field.targets.objective == "masked":
@@ -75,6 +81,7 @@ class Verdict:
     position: int
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     tracks: dict[str, Track] = dataclasses.field(default_factory=dict)
+    rows: dict[str, list[Verdict]] = dataclasses.field(default_factory=dict)  # by leader: each alternative
     rejected: str | None = None  # why the recipe drops it
     invalid: str | None = None  # why it is a SampleError
     doubtful: bool = False  # it has a bad value that a cut may remove unseen
@@ -96,18 +103,58 @@ def judge(contract: Contract, sample: Any, position: int) -> Verdict:
         return verdict
     for field in sorted(contract.fields, key=lambda field: field.follows is not None):
         with verdict.judging(field):
-            if not is_sequence(field):
+            if field.alternatives:
+                if field.follows is None:
+                    _alternatives(contract, field, sample, verdict)
+            elif not is_sequence(field):
                 _single(contract, field, sample, verdict)
             elif field.follows is None:
                 _lead(contract, field, sample, verdict)
             elif field.follows in verdict.tracks:
                 _follow(contract, field, sample, verdict)
     for field in contract.leaders:
-        if field.name in verdict.values:
+        if field.name in verdict.values and not field.alternatives:
             with verdict.judging(field):
                 _check_ctc(contract, field, verdict)
                 _check_row(contract, verdict.tracks[field.name])
     return verdict
+
+
+def in_pieces(verdict: Verdict, field: Field) -> list[Verdict]:
+    """The sample once for each piece of `field`."""
+    track = verdict.tracks[field.name]
+    tracks = [replace(track, plan=Plan(steps, []), learnable=new) for steps, new in pieces(field, track.reading)]
+    return [replace(verdict, tracks={**verdict.tracks, field.name: each}) for each in tracks]
+
+
+def _alternatives(contract: Contract, field: Field, sample: object, verdict: Verdict) -> None:
+    """Judge each alternative as a sample of its own, the longest first."""
+    group = [field, *contract.followers(field)]
+    counts = [len(contract.alternatives(sample, each.alternatives)) for each in group if each.alternatives]
+    if not (counts[0] or field.optional) or set(counts[1:]) - {0, counts[0]}:
+        raise SampleError(f"it and its followers have {counts} alternatives")
+    views = [Alternative(sample, number) for number in range(counts[0])]
+    absent = field.optional and contract.lacks(sample, field)
+    sizes = [0 if absent else len(read_sequence(contract, field, view).steps) for view in views]
+    verdict.rows[field.name] = rows = [Verdict(verdict.position) for _ in views]
+    longest = None
+    for at in sorted(range(len(views)), key=lambda at: -sizes[at]):
+        _lead(contract, field, views[at], rows[at], longest)
+        longest = longest or rows[at].tracks[field.name]
+        for follower in group[1:]:
+            _follow(contract, follower, views[at], rows[at])
+        if not absent:
+            with verdict.judging(field):
+                _check_row(contract, rows[at].tracks[field.name])
+        verdict.doubtful |= rows[at].doubtful
+        verdict.values.update(
+            (name, value) for name, value in rows[at].values.items() if len(value) or name not in verdict.values
+        )
+
+
+def _spanned(contract: Contract, field: Field, sample: object) -> tuple[object, str]:
+    """A field's spans, and the text that they are in."""
+    return contract.need(sample, field.key), contract.need(sample, field.options.text)
 
 
 def _single(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> None:
@@ -117,12 +164,22 @@ def _single(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> 
         value = contract.find(sample, field.key)
         verdict.values[field.name] = contract.need(sample, field.key) if value is MISSING else value
         return
-    verdict.values[field.name] = label = read_label(contract, field, sample)
+    if field.follows is not None:
+        if field.follows in verdict.values:
+            reading = verdict.tracks[field.follows].reading
+            verdict.values[field.name] = own_places(reading)[answer_tokens(*_spanned(contract, field, sample), reading)]
+        elif not contract.lacks(sample, field):
+            verdict.values[field.name] = np.zeros(0, int)
+        return
+    label = read_label(contract, field, sample)
+    if getattr(field.options, "multi", False) and field.classes:
+        label = np.isin(np.arange(len(field.classes)), label)
+    verdict.values[field.name] = label
     if why := flaw(field, label):
         raise SampleError(why)
 
 
-def _lead(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> None:
+def _lead(contract: Contract, field: Field, sample: Any, verdict: Verdict, longest: Track | None = None) -> None:
     tokenizer = contract.tokenizers[field.name]
     written = frozenset(each for each in (field.bos, field.eos) if type(each) is int)
     special_ids = tokenizer.special if tokenizer else written
@@ -136,7 +193,13 @@ def _lead(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> No
         if marks.shape != (reading.units,) or not np.isin(marks, (0, 1)).all():
             raise SampleError(f"{field.length.protect!r} is not a boolean for each of {reading.units} steps")
         protected = marks.astype(bool) if reading.words is None else marks.astype(bool)[reading.words]
+    if "word_ids" in field.extras.values() and reading.words is None and len(reading.steps):
+        raise SampleError("it is no list of words")
     steps = plan(field, reading, protected, contract.train)
+    if longest and reading.alternative is not None:
+        steps = plan_like(field, reading, longest.reading, longest.plan, contract.train)
+    if field.length.splits:
+        pieces(field, reading)
     verdict.tracks[field.name] = track = Track(field, reading, steps, special_ids)
     _admit(field, reading.steps, track, verdict)
 
@@ -145,7 +208,13 @@ def _follow(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> 
     track = verdict.tracks[str(field.follows)]
     if contract.lacks(sample, field) and (field.optional or field.follows not in verdict.values):
         return
-    steps = read_sequence(contract, field, sample).steps
+    if field.traits.has_spans(field):
+        if field.follows not in verdict.values:
+            verdict.values[field.name] = np.zeros(0, int)
+            return
+        steps = span_tags(field, *_spanned(contract, field, sample), track.reading, contract.pad_value(field))
+    else:
+        steps = read_sequence(contract, field, sample).steps
     if len(steps) != track.reading.units:
         raise SampleError(f"it has {len(steps)} values for the {track.reading.units} of {field.follows!r}")
     planes = field.traits.spatial_axes and track.field.traits.spatial_axes and len(steps)
@@ -178,7 +247,8 @@ def _check_row(contract: Contract, track: Track) -> None:
     targets, pack = track.field.targets, contract.recipe.batching.pack
     if targets and targets.if_none != "keep" and not _teaches(track):
         raise (Rejection if targets.if_none == "reject" else SampleError)("it has nothing to learn")
-    if isinstance(pack, int) and track.size > pack:
+    widest = min(track.size, track.field.length.max or track.size)
+    if isinstance(pack, int) and widest > pack:
         raise SampleError(f"its {track.size} steps are wider than a row")
 
 
