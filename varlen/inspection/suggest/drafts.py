@@ -25,6 +25,7 @@ class FieldDraft:
             `head`    it is cropped, and never split
             `keep`    everything is needed, so it is split
             `drop`    it cannot be cut, for the reason `whole`
+        cut_first: the key of the part that a crop shortens first.
         rows: the most rows that a sample gives.
     """
 
@@ -35,6 +36,7 @@ class FieldDraft:
     unit: str = "steps"
     overflow: Literal["crop", "head", "keep", "drop"] = "crop"
     whole: str = ""
+    cut_first: object = None
     rows: int = 1
     notes: list[str] = field(default_factory=list)
 
@@ -47,6 +49,12 @@ class FieldDraft:
         """Whether a model learns to predict it, or a part of it."""
         learned = self.kind in ("label", "sequence_label", "span") or self.found == "segmentation"
         return learned or "targets" in self.options
+
+    def spare_the_answer(self, prompts: list[ColumnSurvey], answer: ColumnSurvey) -> None:
+        """Where it is the prompt that makes samples long, cropping their end would leave nothing to learn."""
+        longest = max(prompts, key=lambda column: column.longest)
+        if longest.longest > 3 * answer.longest:
+            self.overflow, self.cut_first = "head", longest.key
 
     def never_cut(self, reason: str) -> None:
         self.overflow, self.whole = "drop", reason

@@ -15,46 +15,21 @@ _SAMPLE_BYTES = 128 << 20  # past it, a scan is split into slabs
 _MOST_SECONDS = 30
 _MUCH_LOST = 0.1  # of the steps
 _MANY_CUT = 0.02  # of the samples
+_ANCHORS = {"text": "head", "sequence_label": "head", "audio": "energy"}
+_KEPT = {"head": "keep their start", "energy": "keep their loudest stretch", None: "keep their centre"}
 
 
 def choose_policy(draft: RecipeDraft, field: FieldDraft, lengths: np.ndarray) -> None:
     """Write the field's `length`, and a comment on what was assumed."""
     at, ceiling = spread.quantiles(lengths), _ceiling(draft, field)
-    tailed, too_long = spread.has_long_tail(lengths), at["max"] > ceiling
-    # A model's own limit is the one to keep to. Without one, the limit falls just below the long tail.
-    limit = ceiling if too_long and draft.model.named else min(spread.limit_for(lengths), ceiling)
-    if draft.model.named and not too_long and field.unit in _BATCH_TOKENS:
-        tailed = False
-    share = float(np.mean(lengths > limit))
-    over = f"the {share:.1%} of samples over {limit:,}"
-    lost = 1 - int(np.minimum(lengths, limit).sum()) / max(int(lengths.sum()), 1)
-    anchor = {"text": {"anchor": "head"}, "sequence_label": {"anchor": "head"}, "audio": {"anchor": "energy"}}
-    kept = anchor.get(field.kind, {})
-    crop = {"head": "keep their start", "energy": "keep their loudest stretch"}.get(
-        kept.get("anchor", ""), "keep their centre"
-    )
-    splits = field.overflow == "keep" or (field.overflow == "crop" and lost > _MUCH_LOST and share > _MANY_CUT)
-    splits = splits and field.rows == 1 and not any(_length(other).get("policy") == "split" for other in draft.fields)
-    length: Options
-    if splits and (too_long or (tailed and "pair" not in field.options)):
-        length = {"policy": "split", "max": limit, "overlap": _overlap(field, limit)}
-        why = f"A cut would lose {lost:.1%} of the {field.unit}, so {over} are split into pieces, a row for each."
-    elif (tailed or too_long) and field.overflow == "drop":
-        length = {"source": "outlier", "max": limit}
-        why = f"Assumed: the long tail is outliers, so {over} are dropped. Cut, {field.whole}."
-    elif (tailed or too_long) and field.overflow != "keep":
-        length = {"source": "outlier", "policy": "crop", **kept, "max": limit}
-        why = f"Assumed: the long tail is outliers, so {over} {crop}, which loses {lost:.1%} of the {field.unit}."
-        why += " To drop them, remove policy and anchor."
-    elif field.kind in ("audio", "image") and field.overflow != "drop" and at["max"] > at["min"]:
-        length = {"source": "noise", **kept, "max": limit}
-        why = f"Assumed: length is noise of the capture, not signal, so {over} {crop}."
-    else:
-        length = {"source": "task"}
-        why = "Assumed: length is signal, part of the task, so nothing is cut."
-    field.options["length"] = length
+    too_long = at["max"] > ceiling
+    # Where the model's limit is known, nothing within it is cut. Otherwise the limit falls just below a long tail.
+    known = draft.model.named and (field.unit in _BATCH_TOKENS or "processor" in field.options)
+    limit = ceiling if too_long and known else min(spread.limit_for(lengths), ceiling)
+    over = too_long or (spread.has_long_tail(lengths) and not known and "pair" not in field.options)
+    field.options["length"], why = _policy(draft, field, lengths, limit, over)
     facts = f"{at['min']:,} to {at['max']:,} {field.unit} long, median {at['median']:,}."
-    field.notes[:0] = [f"{field.found.capitalize()}, {facts}", f"{why} {_alternative(field, kept, limit)}".strip()]
+    field.notes[:0] = [f"{field.found.capitalize()}, {facts}", f"{why} {_alternative(field, limit)}".strip()]
     if field.options.get("tokenizer") in ("bytes", "bytes_chat") and not draft.model.named:
         field.notes.append("The byte tokenizer needs no download. For your model's, run suggest with --tokenizer NAME.")
     if len(planes := field.columns[0].planes) > 1:
@@ -65,12 +40,38 @@ def choose_policy(draft: RecipeDraft, field: FieldDraft, lengths: np.ndarray) ->
         )
 
 
+def _policy(draft: RecipeDraft, field: FieldDraft, lengths: np.ndarray, limit: int, over: bool) -> tuple[Options, str]:
+    """The `length` section, and the reason for it. `over` says that some samples are too long to keep whole."""
+    share = float(np.mean(lengths > limit))
+    lost = 1 - int(np.minimum(lengths, limit).sum()) / max(int(lengths.sum()), 1)
+    those, anchor = f"the {share:.1%} of samples over {limit:,}", _ANCHORS.get(field.kind)
+    crop: Options = {"anchor": anchor, "max": limit} if anchor else {"max": limit}
+    loses_much = field.overflow == "crop" and lost > _MUCH_LOST and share > _MANY_CUT
+    may_split = field.rows == 1 and not any(_length(other).get("policy") == "split" for other in draft.fields)
+    if over and may_split and (loses_much or field.overflow == "keep"):
+        cause = f"A cut would lose {lost:.0%} of the {field.unit}" if loses_much else "Nothing may be lost"
+        split = {"policy": "split", "max": limit, "overlap": _overlap(field, limit)}
+        return split, f"{cause}, so {those} are split into pieces, with a row for each."
+    outliers = f"Assumed: the long tail is outliers, so {those}"
+    if over and field.overflow == "drop":
+        return {"source": "outlier", "max": limit}, f"{outliers} are dropped. Cut, {field.whole}."
+    if over:
+        how = _KEPT[anchor] if field.cut_first is None else f"lose the start of {field.cut_first}"
+        crop |= {} if field.cut_first is None else {"cut_first": field.cut_first}
+        why = f"{outliers} {how}: {lost:.1%} of the {field.unit} are lost. To drop them, keep only source and max."
+        return {"source": "outlier", "policy": "crop", **crop}, why
+    if field.kind in ("audio", "image") and field.overflow != "drop" and lengths.max() > lengths.min():
+        why = f"Assumed: length is noise of the capture, not signal, so {those} {_KEPT[anchor]}."
+        return {"source": "noise", **crop}, why
+    return {"source": "task"}, "Assumed: length is signal, part of the task, so nothing is cut."
+
+
 def _length(field: FieldDraft) -> Options:
     length = field.options.get("length")
     return length if isinstance(length, dict) else {}
 
 
-def _alternative(field: FieldDraft, anchor: dict[str, str], limit: int) -> str:
+def _alternative(field: FieldDraft, limit: int) -> str:
     if _length(field).get("policy") == "split":
         return "To keep each in one row, say source: task and no other key."
     if "max" in _length(field):
@@ -79,7 +80,8 @@ def _alternative(field: FieldDraft, anchor: dict[str, str], limit: int) -> str:
         return f"Do not cut it: {field.whole}. To drop long samples, say source: outlier, max: {limit}."
     if field.overflow == "keep":
         return f"For shorter rows, say policy: split, max: {limit}."
-    return f"If it is noise, say source: noise, {''.join(f'anchor: {at}, ' for at in anchor.values())}max: {limit}."
+    anchor = f"anchor: {_ANCHORS[field.kind]}, " if field.kind in _ANCHORS else ""
+    return f"If it is noise, say source: noise, {anchor}max: {limit}."
 
 
 def _ceiling(draft: RecipeDraft, field: FieldDraft) -> int:

@@ -39,7 +39,7 @@ LABEL = _with_word(
     "label|class|classe|category|categorie|target|y|diagnosis|sentiment|rating|star|(?<!language_)score|tag|ner|u?pos"
     "|topic|genre|intent|emotion"
 )
-TOPIC = _with_word("category|categorie|topic|genre|tag")  # beside another target, these only sort the samples
+TOPIC = _with_word("category|categorie|topic|genre|tag|score|rating")  # beside another target, no target
 RATING = _with_word("rating|star")
 SEGMENTATION = _with_word("mask|seg|segmentation|label|annotation|gt|truth")
 SOUND = _with_word("audio|wav|waveform|speech|mfcc|mel|fbank|spectrogram")

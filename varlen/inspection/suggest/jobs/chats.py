@@ -49,7 +49,7 @@ def _add_chat(
     options |= {**source, "chat": chat or True, "targets": _CAUSAL}
     read = [tools, pictures, *draft.find_all("chat_template_kwargs".__eq__, "record", "string")]
     field = draft.join(name, found, [*columns, *filter(None, read)], draft.model.unit, kind="text", **options)
-    field.overflow, draft.complete = "head", True
+    field.overflow, draft.complete = "head" if pictures else "crop", True
     for column in draft.find_all(names.ANY, "image", "images"):
         draft.leave_out(column, "a chat's pictures need the model's processor. Name it with --tokenizer", doubt=True)
     for column in draft.find_all(names.SYSTEM, "string"):
@@ -92,4 +92,7 @@ def _text_preferences(draft: RecipeDraft, chosen: ColumnSurvey, rejected: Column
     elif len(prompts) == 1:  # a reward model
         source = {"pair": [prompts[0].key, each]}
     options, columns = {"kind": "text", **draft.tokenizer_for(chosen), **source}, [*prompts, chosen, rejected]
-    return draft.join("answers", "preference pairs", columns, draft.unit_of(chosen), **options)
+    field = draft.join("answers", "preference pairs", columns, draft.unit_of(chosen), **options)
+    if "parts" in source:
+        field.spare_the_answer(prompts, chosen)
+    return field

@@ -52,7 +52,7 @@ def _lists(draft: RecipeDraft) -> None:
             _follower(draft, column, leader)
         elif (options := _list_label_options(draft, column)) is not None:
             draft.add(column, "several labels" if "multi" in options else "label", "label", **options)
-        elif not draft.complete:
+        elif not draft.complete and (column.varies or not column.parent):
             _leader(draft, column)
 
 

@@ -78,6 +78,8 @@ def multiple_choice(draft: RecipeDraft) -> None:
         options = {"kind": "text", **draft.tokenizer_for(question), **source}
         field = draft.join("choices", "question and choices", [question, *columns], draft.model.unit, **options)
         field.rows, field.overflow, draft.complete = count, "head", True
+        if "parts" in source:
+            field.cut_first = passage.key if passage and passage in columns else question.key
         order = "sample by sample" if isinstance(each["each"], str) else "choice by choice"
         field.notes.append(f"A row for each choice, {order}. Reshape them for a multiple-choice model.")
         numbered = answer.form == "int" and 0 in answer.names

@@ -90,7 +90,8 @@ def _text_to_text(
         options = {"kind": "text", **tokenizer, "parts": [*prompt_parts(draft, prompts), {"key": answer.key}]}
         options |= {"eos": True} if answer.form == "string" else {}
         field = draft.join(name, "prompt and completion", [*prompts, answer], unit, **options)
-        field.options["targets"], field.overflow = {"objective": "causal"}, "head"
+        field.options["targets"] = {"objective": "causal"}
+        field.spare_the_answer(prompts, answer)
         field.notes.append("Only the last part is learned. Put your model's format in the templates.")
         return
     if len(prompts) == 1:
@@ -118,7 +119,7 @@ def learned_ids(draft: RecipeDraft) -> None:
             targets = {"objective": "causal", "given" if given else "learn": source.key}
             field = draft.add(ids, "token ids", "text", "ids", **draft.tokenizer_for(ids), targets=targets)
             field.columns.append(source)
-            field.overflow, draft.complete = "head", True
+            draft.complete = True
             field.notes.append(f"{source.key} says which ids are learned.")
             draft.take([source])
 
