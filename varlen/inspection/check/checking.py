@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from varlen.collate.compiling import Root, Transforms
+from varlen.collate.compiling import Augments, Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.collator import Collator
 from varlen.errors import Rejection, SampleError
 from varlen.inspection.check.epoch import Epoch
 from varlen.inspection.check.number_checks import Agreement, check_floats
 from varlen.inspection.check.report import Finding, Findings, Level, Report
+from varlen.inspection.check.scan_checks import ScanChecks
 from varlen.inspection.check.supervision_checks import check_unread_columns
 from varlen.inspection.check.token_checks import check_companions, check_empty, check_tokens
 from varlen.inspection.check.worker import worker_fault
@@ -33,6 +34,7 @@ def check(
     processor: object = None,
     root: Root | None = None,
     transforms: Transforms | None = None,
+    augment: Augments | None = None,
     spawn: bool = True,
     progress: Progress | None = None,
 ) -> Report:
@@ -42,7 +44,7 @@ def check(
     finding; only wrong use, such as a recipe that does not load, raises a `VarlenError`.
 
     Args:
-        cfg, tokenizer, processor, root, transforms: as for `build_collator`. `root` is by default the data's.
+        cfg, tokenizer, processor, root, transforms, augment: as for `build_collator`. `root` is by default the data's.
         data: a data file's path, `"module:attribute"`, or a data set.
         spawn: also make a batch in a spawned worker, which takes as long as importing torch.
         progress: called now and then with the samples done, and their total if it is known.
@@ -57,7 +59,9 @@ def check(
             0, 0, {}, {}, {}, [Finding("error", "bad_file", None, place or None, error.line, None, error.cause)]
         )
     quiet = load_recipe(recipe, ["warn_drop_rate=1"])  # the drop rate is a finding here
-    run = _Run(Pipeline(quiet, tokenizer, source.root, transforms, processor=processor), source, recipe)
+    run = _Run(
+        Pipeline(quiet, tokenizer, source.root, transforms, processor=processor, augment=augment), source, recipe
+    )
     run.stream(progress)
     return run.report(spawn)
 
@@ -68,6 +72,7 @@ class _Run:
         self._findings = Findings(source)
         self._epoch = Epoch(pipeline)
         self._agreements = [Agreement(member) for member in pipeline.fields.values()]
+        self._scans = [ScanChecks(group) for group in pipeline.groups if group.leader.kind.spatial_axes]
         self._samples = 0
         self._reasons: Counter[str] = Counter()
         self._dropped: Counter[str] = Counter()  # those rejected that are no errors
@@ -87,6 +92,8 @@ class _Run:
                 check_unread_columns(self._findings, chunk)
                 for agreement in self._agreements:
                     agreement.add(chunk)
+                for scans in self._scans:
+                    scans.add(self._findings, chunk)
                 self._epoch.add(chunk)
                 self._good = self._good or dict(zip(chunk.indices[:_TRIED], chunk.samples))
             if progress:
@@ -125,6 +132,8 @@ class _Run:
     def report(self, spawn: bool) -> Report:
         for agreement in self._agreements:
             agreement.finish(self._findings)
+        for scans in self._scans:
+            scans.finish(self._findings)
         self._judge_losses()
         batches = self._epoch.plan(self._findings)
         fields = self._fields()  # before the worker counts its batch

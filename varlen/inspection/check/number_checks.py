@@ -33,6 +33,8 @@ def check_floats(findings: Findings, chunk: Chunk, member: CompiledField) -> Non
     drawn = member.kind.sequence and POLICIES[leader.length.chosen].random
     if drawn:  # another epoch keeps other steps
         suspects |= set(layout_of(chunk.batch, member.name).cuts)
+    if member.kind.spatial_axes and leader.plane.policy == "window":
+        suspects |= {at for at, box in enumerate(layout_of(chunk.batch, member.name).boxes or ()) if box.is_cut}
     indices = chunk.indices_of(member.name).tolist()
     for at in chunk.unsplit(member.name, suspects):
         value = chunk.read(member.name, at)

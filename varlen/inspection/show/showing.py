@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 
 from varlen.batch import Batch
-from varlen.collate.compiling import Root, Transforms
+from varlen.collate.compiling import Augments, Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import Rejection
 from varlen.inspection.chunks import collated
@@ -48,6 +48,7 @@ def show(
     tokenizer: object = None,
     root: Root | None = None,
     transforms: Transforms | None = None,
+    augment: Augments | None = None,
 ) -> View:
     """Collate `samples` samples of `data`, from the index `start`.
 
@@ -60,7 +61,7 @@ def show(
     some = list(itertools.islice(enumerate(source.samples(start), start), samples))
     if not some:
         raise DataError(f"there is no sample at the index {start}. Give more data, or start earlier", None, source.name)
-    chunk = collated(Pipeline(recipe, tokenizer, source.root, transforms), some)
+    chunk = collated(Pipeline(recipe, tokenizer, source.root, transforms, augment=augment), some)
     left_out = []
     for fault in chunk.faults:
         place = source.place(fault.index or 0)
