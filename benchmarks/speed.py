@@ -23,9 +23,9 @@ HELD_EQUAL = {
 
 
 def cases():
-    from benchmarks import collating, epochs, imaging, planning, streams
+    from benchmarks import collating, epochs, imaging, planning, storage, streams
 
-    return collating.CASES | epochs.CASES | imaging.CASES | planning.CASES | streams.CASES
+    return storage.CASES | collating.CASES | epochs.CASES | imaging.CASES | planning.CASES | streams.CASES
 
 
 def time_here(name, seconds):

@@ -7,6 +7,7 @@ indices for free, so both make the same tensors, and these are compared before a
 import itertools
 import json
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ MAPPED = f"Dataset.map, {PADDED}"
 OUTPUTS = ("input_ids", "input_ids_mask", "input_ids_lengths")
 BATCHING = {"batch_size": 32}
 LONGEST = 1024
+warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # the peer only reads it
 FOLDER = tempfile.TemporaryDirectory()
 
 

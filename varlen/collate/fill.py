@@ -16,6 +16,7 @@ from varlen.collate import bulk
 from varlen.collate.gather import SpreadValues
 from varlen.collate.memory import Allocator
 from varlen.errors import SampleError, VarlenError
+from varlen.io.ragged import Ragged
 from varlen.io.source import Source
 from varlen.kinds.base import CONTAINERS, Kind
 from varlen.kinds.lookup import common_type
@@ -80,6 +81,15 @@ class ArrayWriter:
             self._check(cast_exactly(as_array(self._shaped(value)), self._dtype))
 
     def _in_bulk(self, values: Sequence[Any], place: Placement) -> np.ndarray | None:
+        if isinstance(values, Ragged) and 1 in self._ranks and not self._field.shape:
+            flat = values.flat()
+            if not np.can_cast(flat.dtype, self._dtype):
+                flat = cast_exactly(flat, self._dtype)
+            out = self.allocator.full((place.rows, place.width), self._dtype, self._pad)
+            out[place.mask] = flat
+            if self._checks:
+                self._check(out[place.mask])
+            return out
         real = values if all(place.sizes) else list(compress(values, place.sizes))
         form = common_type(real)
         if form is None or form not in CONTAINERS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -23,7 +24,7 @@ _INT64 = np.dtype(np.int64)
 
 def _learned(plan: Plan, first: int = 0) -> np.ndarray | None:
     """For each real step of the batch, whether it may be a target; each sample's `first` steps left out."""
-    return np.concatenate([each[first:] for each in plan.learned]) if plan.learned else None
+    return np.concatenate([each[first:] for each in plan.learned] if first else plan.learned) if plan.learned else None
 
 
 class CausalTargets:
@@ -42,13 +43,16 @@ class CausalTargets:
             if (learned := _learned(plan, 1)) is not None:
                 targets[place.mask] = np.where(learned, targets[place.mask], IGNORED_ID)
             return targets
-        flat = ids[place.mask].astype(_INT64, copy=False)
+        chosen = place.mask
         if (learned := _learned(plan)) is not None:
-            flat[~learned] = IGNORED_ID
-        starts = place.offsets()[:-1]
-        flat[starts[starts < len(flat)]] = IGNORED_ID
+            chosen = np.zeros(ids.shape, bool)
+            chosen[place.mask] = learned
         targets = self._writer.allocator.full(ids.shape, _INT64, IGNORED_ID)
-        targets[place.mask] = flat
+        np.copyto(targets, ids, "unsafe", chosen)
+        if place.row_of is None and not place.left:
+            targets[:, :1] = IGNORED_ID
+        else:
+            targets.put(list(compress(place.starts(), place.sizes)), IGNORED_ID)
         return targets
 
 

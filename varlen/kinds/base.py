@@ -18,6 +18,7 @@ from varlen._util.draws import RowKeys
 from varlen._util.internals import tensor_length
 from varlen.errors import RecipeError, SampleError, VarlenError, brief
 from varlen.features.tokenizers import Tokenizer
+from varlen.io.ragged import Ragged
 from varlen.io.source import Source
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED
@@ -40,6 +41,8 @@ Transform = Callable[[Any], Any]
 
 def plain_column(values: Sequence[Any], types: set[type]) -> Column | None:
     """A column of containers of one type, as they are; None if they are not, or if one has no axis."""
+    if type(values) is Ragged:
+        return Column(values, values.lengths)
     if len(types) != 1 or not types <= CONTAINERS:
         return None
     try:

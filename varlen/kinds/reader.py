@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, repeat
@@ -14,6 +14,7 @@ import numpy as np
 from varlen._util.arrays import as_array
 from varlen.errors import SampleError, brief
 from varlen.io.arrow import Numbers, RowBatch
+from varlen.io.ragged import Ragged
 from varlen.kinds.base import Kind
 from varlen.kinds.lookup import Missing, lacks, pick
 from varlen.layout.columns import Column, Faults, try_each
@@ -38,6 +39,9 @@ class ColumnMemo(Protocol):
 
     def read_column(self, kind: Kind, values: Sequence[object], types: set[type]) -> Column:
         """What `kind.read_column(values, types)` gives."""
+
+    def read_rows(self, field: str, rows: RowBatch, read: Callable[[], Column]) -> Column:
+        """What `read()` gives for these rows. A table never changes, so what was served for a row still holds."""
 
 
 class FieldReader:
@@ -68,11 +72,14 @@ class FieldReader:
         self, samples: Sequence[Any], form: type | None, leader: Column | None = None, memo: ColumnMemo | None = None
     ) -> Column:
         """`form` is the samples' type, if they all have one. A follower may be absent wherever its `leader` is."""
-        if self._alternatives is None:
-            picked = [self.given(samples, form, at) for at in range(len(self.inputs))]
-            column = self._read_picked(samples, picked, leader, memo)
-        else:
+        if memo is not None and self._field.name not in memo.fields:
+            memo = None
+        if self._alternatives is not None:
             column = self._read_alternatives(samples, form, self._alternatives, leader, memo)
+        elif memo is not None and type(samples) is RowBatch and not self._has_read:
+            column = memo.read_rows(self._field.name, samples, partial(self._read_inputs, samples, form, leader, memo))
+        else:
+            column = self._read_inputs(samples, form, leader, memo)
         if self._field.length.protect is not None:
             self._protect(column, samples, form, self._field.length.protect)
         return self.kind.follow(column, leader) if leader else column
@@ -83,6 +90,14 @@ class FieldReader:
         if slot is None:
             return pick(samples, form, self.inputs[which].keys[key], None, False, self._numbers)
         return pick(samples, form, self.inputs[which].keys[key], slot + key, self._bare, self._numbers)
+
+    def _read_inputs(
+        self, samples: Sequence[object], form: type | None, leader: Column | None, memo: ColumnMemo | None
+    ) -> Column:
+        picked = [self.given(samples, form, at) for at in range(len(self.inputs))]
+        if len(picked) == 1 and type(picked[0]) is Ragged:  # it has no gap, and its arrays need not be built
+            return self._read_values(picked[0], {np.ndarray}, memo)
+        return self._read_picked(samples, picked, leader, memo)
 
     def _read_picked(
         self, samples: Sequence[Any], picked: list[Sequence[Any]], leader: Column | None, memo: ColumnMemo | None
@@ -100,9 +115,7 @@ class FieldReader:
 
     def _read_values(self, values: Sequence[Any], types: set[type], memo: ColumnMemo | None) -> Column:
         """The one way from values to their kind."""
-        read_column = self.kind.read_column
-        if memo is not None and self._field.name in memo.fields:
-            read_column = partial(memo.read_column, self.kind)
+        read_column = self.kind.read_column if memo is None else partial(memo.read_column, self.kind)
         if not self._has_read:
             return read_column(values, types)
         faults: Faults = {}
@@ -131,7 +144,8 @@ class FieldReader:
                 absent.append(at)
             else:
                 faults[at] = _lacks(samples[at], *required[0])
-        return self._read_values(values, set(map(type, values)), memo).spread(present, len(samples), faults, absent)
+        column = self._read_values(values, set(map(type, values)), memo)
+        return column if len(present) == len(samples) else column.spread(present, len(samples), faults, absent)
 
     def _read_alternatives(
         self, samples: Sequence[Any], form: type | None, which: int, leader: Column | None, memo: ColumnMemo | None

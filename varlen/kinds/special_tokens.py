@@ -5,7 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from varlen._util.arrays import cast_exactly
+from varlen.io.ragged import Ragged
 from varlen.io.source import Source, Steps
+from varlen.layout.columns import Column
 from varlen.layout.marks import Marks, step_numbers
 
 Ids = list[int] | np.ndarray | Source
@@ -29,6 +31,15 @@ class SpecialTokens:
         if lazily_over and len(ids) > lazily_over:
             return _Joined(self._arrays[0], ids, self._arrays[1])
         return np.concatenate((self._arrays[0], cast_exactly(ids, INT64), self._arrays[1]))
+
+    def around_all(self, ids: Ragged, lazily_over: int | None) -> Column | None:
+        """`around` for a flat column, which stays flat. None where its values must be taken one by one."""
+        if not self.head and not self.tail:
+            return Column(ids, ids.lengths)
+        if lazily_over and max(ids.lengths, default=0) > lazily_over:
+            return None
+        joined = ids.between(self.head, self.tail)
+        return None if joined is None else Column(joined, joined.lengths, [self.marks] * len(joined))
 
 
 class _Joined(Source):

@@ -13,6 +13,7 @@ from varlen._util.arrays import as_array, cast_exactly
 from varlen.errors import RecipeError, SampleError, brief
 from varlen.features.processors import load_processor
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
+from varlen.io.ragged import Ragged
 from varlen.io.source import Source
 from varlen.kinds.base import Kind, Setup, plain_column
 from varlen.kinds.offsets import encode_with_offsets, joined_offsets, offsets_of
@@ -160,6 +161,9 @@ class Tokens(Kind):
         return self.tokenizer.encode_continued(texts) if continued else self.tokenizer.encode(texts)
 
     def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
+        stays_flat = type(values) is Ragged and not (self._transform or self.tracks_offsets)
+        if stays_flat and (flat := self.around_ids.around_all(values, self.field.length.max)):
+            return flat
         column = plain_column(values, types) if self._takes_as_given else None
         if column and not (self.tokenizer and Tensor not in types and any(map(is_words, values))):
             return column

@@ -188,7 +188,7 @@ def joined(pipeline: Pipeline, parts: Sequence[Measured]) -> Lengths:
 
 def promised(lengths: Lengths, indices: list[int]) -> dict[str, list[int]]:
     """The lengths that these samples were planned with, for the collator to hold them to."""
-    return {name: lengths[name][indices].tolist() for name in lengths.fields}
+    return {name: list(map(own.data.__getitem__, indices)) for name, own in lengths._by_field.items()}
 
 
 def planner_inputs(pipeline: Pipeline, lengths: Lengths) -> Items:

@@ -102,9 +102,9 @@ class LongSamples:
 
 def _is_mapped(value: object) -> bool:
     """Whether an array is a view of a mapped file or of Arrow's memory."""
-    while isinstance(value, np.ndarray):
-        value = value.base
-    return isinstance(getattr(value, "obj", value), mmap.mmap) or type(value).__module__.startswith("pyarrow")
+    while isinstance(value, np.ndarray | memoryview):
+        value = value.base if isinstance(value, np.ndarray) else value.obj
+    return isinstance(value, mmap.mmap) or type(value).__module__.startswith("pyarrow")
 
 
 def _concatenated(parts: Sequence[GroupRows]) -> GroupRows:

@@ -1,7 +1,7 @@
 """One sample's ids and `Marks` as bytes, and the key under which they are found.
 
-A record is a layout's number, a row of 64-bit integers and the bytes of its arrays. The layout says which attributes
-of `Marks` the record has and of which types, so an attribute that is added to `Marks` needs no change here.
+A record is the ids, the bytes of the arrays in `Marks`, and a row of 64-bit integers. Its layout says which attributes
+of `Marks` it has and of which types, so an attribute that is added to `Marks` needs no change here.
 """
 
 from __future__ import annotations
@@ -13,15 +13,16 @@ import marshal
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 
 from varlen.layout.marks import Marks
 
 Record = bytes | memoryview
-_IDS = np.dtype("<i4")
+IDS = np.dtype("<i4")
 _DEFAULTS = {attribute.name: getattr(Marks(), attribute.name) for attribute in dataclasses.fields(Marks)}
 
 
@@ -62,24 +63,32 @@ def _plain(value: object) -> object:
 
 
 class Layout:
-    """The attributes of `Marks` that some records have: `[name, type]`, or for an array `[name, dtype, *shape]`."""
+    """The attributes of `Marks` that some records have, as JSON.
+
+    It is a list of `[name, type]`, or for an array `[name, dtype, *shape]`. Marks that are only numbers, as those of a
+    plain text are, take no room in a record: their layout is a mapping that holds the numbers themselves.
+    """
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        self.tag = struct.pack("<Q", zlib.crc32(text.encode()))
-        self._attributes = [(name, kind, shape) for name, kind, *shape in json.loads(text)]
+        self.text, self.tag = text, zlib.crc32(text.encode())
+        attributes = json.loads(text)
+        self._constant = Marks(**attributes) if isinstance(attributes, dict) else None
+        self._attributes = [] if self._constant else [(name, kind, shape) for name, kind, *shape in attributes]
         if unknown := {name for name, _, _ in self._attributes} - _DEFAULTS.keys():
             raise ValueError(f"it has the unknown marks {sorted(unknown)}")
-        numbers = 1 + sum(1 if kind in ("int", "bool") else 2 for _, kind, _ in self._attributes)
-        self.header = struct.Struct(f"<8x{numbers}q")
+        count = sum(1 if kind in ("int", "bool") else 2 for _, kind, _ in self._attributes)
+        self.numbers = struct.Struct(f"<{count}q")
+        # Attributes behind the last that is stored are left to their defaults.
+        last = max((list(_DEFAULTS).index(name) for name, _, _ in self._attributes), default=0)
+        self._arguments = list(_DEFAULTS.items())[: last + 1]
 
-    def decode(self, records: Sequence[Record]) -> tuple[list[np.ndarray], list[Marks]]:
-        """Each record's ids and marks. Arrays are read-only views of it."""
-        numbers = iter(zip(*map(self.header.unpack_from, records)))
-        ids = list(map(np.frombuffer, records, repeat(_IDS), next(numbers), repeat(self.header.size)))
+    def marks(self, records: Sequence[Record]) -> list[Marks]:
+        """Each record's marks. Their arrays are read-only views of it."""
+        if self._constant:
+            return [self._constant] * len(records)
+        numbers = zip(*map(self.numbers.unpack_from, records, repeat(-self.numbers.size)))
         found = {name: _values(kind, shape, records, numbers) for name, kind, shape in self._attributes}
-        columns = [found.get(name) or repeat(default, len(records)) for name, default in _DEFAULTS.items()]
-        return ids, list(map(Marks, *columns))
+        return list(map(Marks, *[found.get(name) or repeat(default) for name, default in self._arguments]))
 
 
 def _values(kind: str, shape: list[int], records: Sequence[Record], numbers: Iterator[Iterable[int]]) -> Iterable:
@@ -91,24 +100,29 @@ def _values(kind: str, shape: list[int], records: Sequence[Record], numbers: Ite
     return (array.reshape(-1, *shape) for array in arrays) if shape else arrays
 
 
-@cache
-def _layout_of(attributes: tuple[tuple[object, ...], ...]) -> Layout:
-    return Layout(json.dumps(attributes))
+class Encoded(NamedTuple):
+    layout: Layout
+    record: bytes
 
 
-def encode(ids: object, marks: Marks) -> tuple[Layout, bytes] | None:
+@lru_cache(maxsize=1024)
+def _layout_of(attributes: tuple[tuple[object, ...], ...], constant: bool) -> Layout:
+    return Layout(json.dumps(dict(attributes) if constant else attributes))  # type: ignore[arg-type]
+
+
+def encode(ids: object, marks: Marks) -> Encoded | None:
     """A sample's record and its layout. None if it has something that a record cannot hold, such as a picture."""
     try:
         items = ids.tolist() if isinstance(ids, np.ndarray) else ids
-        arrays = [struct.pack(f"<{len(items)}i", *items)]  # type: ignore[arg-type, misc]
+        record = _padded(struct.pack(f"<{len(items)}i", *items))  # type: ignore[arg-type, misc]
     except (struct.error, TypeError):
         return None
+    given = [(name, value) for name, default in _DEFAULTS.items() if (value := getattr(marks, name)) is not default]
+    if all(type(value) is int for _, value in given):
+        return Encoded(_layout_of(tuple(given), True), record)
     attributes: list[tuple[object, ...]] = []
-    numbers, offsets = [len(arrays[0]) // _IDS.itemsize], []
-    for name, default in _DEFAULTS.items():
-        value = getattr(marks, name)
-        if value is default:
-            continue
+    numbers = []
+    for name, value in given:
         if isinstance(value, int | np.integer | np.bool_):
             attributes.append((name, "bool" if isinstance(value, bool | np.bool_) else "int"))
             numbers.append(int(value))
@@ -117,14 +131,14 @@ def encode(ids: object, marks: Marks) -> tuple[Layout, bytes] | None:
             numbers += (value.start, value.stop)
         elif isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biuf":
             attributes.append((name, value.dtype.str, *value.shape[1:]))
-            arrays.append(bytes(-sum(map(len, arrays)) % 8))
-            offsets.append(len(numbers) + 1)
-            numbers += (value.size, sum(map(len, arrays)))
-            arrays.append(value.tobytes())
+            numbers += (value.size, len(record))
+            record += _padded(value.tobytes())
         else:
             return None
-    layout = _layout_of(tuple(attributes))
-    for at in offsets:
-        numbers[at] += layout.header.size
-    padding = bytes(-sum(map(len, arrays)) % 8)
-    return layout, b"".join([layout.tag, struct.pack(f"<{len(numbers)}q", *numbers), *arrays, padding])
+    layout = _layout_of(tuple(attributes), False)
+    return Encoded(layout, record + layout.numbers.pack(*numbers))
+
+
+def _padded(data: bytes) -> bytes:
+    """So that every array starts at a multiple of 8 bytes."""
+    return data + bytes(-len(data) % 8)

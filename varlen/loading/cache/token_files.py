@@ -24,12 +24,15 @@ from varlen._util.files import write_atomically
 from varlen.loading.cache.records import Layout, Record
 
 VERSION = 1
-ENTRY = np.dtype([("key", "<u8"), ("start", "<i8"), ("size", "<u4"), ("check", "<u4")])
-"""A record's key, its place, and a CRC-32 of it that starts from more bits of the value's digest."""
+ENTRY = np.dtype(
+    [("key", "<u8"), ("start", "<i8"), ("size", "<u4"), ("ids", "<u4"), ("layout", "<u4"), ("check", "<u4")]
+)
+"""A record's key, its place, its count of ids, its layout's tag, and a CRC-32 of it and of the last two."""
 
-# A record of this many bytes is mapped, so that holding on to it takes no memory. Smaller ones are read, since
-# mapped pages would count towards the process's size until the whole file did.
-_MAPPED_FROM = 1 << 14
+# Mapped pages count towards the size of a process, so only a small file is read through a map. Of a larger one, only
+# the large records are, which are held for a whole epoch if they are split.
+_MAPPED_FILE_UNDER = 32 << 20
+_MAPPED_RECORD_FROM = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,8 @@ class TokenFile:
                 if (entries["start"] < 0).any() or (entries["start"] + entries["size"] > end).any():
                     raise ValueError("its index points outside it")
                 layouts = list(map(Layout, header["layouts"]))
+                if not np.isin(entries["layout"], [layout.tag for layout in layouts]).all():
+                    raise ValueError("a layout is missing")
             except Exception as error:  # NumPy's parser has several errors of its own for a damaged header
                 raise ValueError(str(error)) from None
             if self._file is None:  # kept open, so that the index stays true if the file is replaced
@@ -138,12 +143,11 @@ class TokenFile:
         """The records at these places. `index` must have been called."""
         assert self._file is not None
         descriptor = self._file.fileno()
-        least = _MAPPED_FROM if hasattr(os, "pread") else 0
-        if self._mapped is None and max(sizes) >= least:
-            self._mapped = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
-        mapped = self._mapped or b""
+        mapped = self._mapped = self._mapped or memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+        if len(mapped) < _MAPPED_FILE_UNDER or not hasattr(os, "pread"):
+            return [mapped[start : start + size] for start, size in zip(starts, sizes)]
         return [
-            os.pread(descriptor, size, start) if size < least else mapped[start : start + size]
+            os.pread(descriptor, size, start) if size < _MAPPED_RECORD_FROM else mapped[start : start + size]
             for start, size in zip(starts, sizes)
         ]
 

@@ -7,31 +7,39 @@ changed finds nothing, and is tokenized.
 from __future__ import annotations
 
 import contextlib
-import struct
 import warnings
+import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 
+from varlen.io.arrow import ArrowTable, RowBatch
+from varlen.io.ragged import Ragged
 from varlen.kinds import Kind
 from varlen.layout.columns import Column
-from varlen.layout.marks import UNMARKED, Marks
+from varlen.layout.marks import UNMARKED
 from varlen.loading.cache import records
-from varlen.loading.cache.records import Layout, Record
+from varlen.loading.cache.records import IDS, Encoded, Layout, Record
 from varlen.loading.cache.token_files import ENTRY, Records, TokenFile
 
+# A digest's first bytes are the key. The next ones seed the record's checksum, which so tells equal keys apart.
 _DIGEST = np.dtype([("key", "<u8"), ("seed", "<u4"), ("rest", "V8")])
-_ARRAYS = frozenset({np.ndarray})
 _NO_DIGEST = bytes(_DIGEST.itemsize)
 
 
 def _digests(kind: Kind, values: Sequence[object]) -> list[bytes | None]:
+    if isinstance(values, Ragged):
+        return []
     salt = f"{kind.field.name}\0".encode()
     # Ids that are split are held for a whole epoch: as a list they would fill the memory, and from a file they do not.
     ids_over = kind.field.length.max if kind.field.length.splits else None
     return [records.digest(value, salt, ids_over) for value in values]
+
+
+def _checks(stored: Sequence[Record], digests: np.ndarray, entries: np.ndarray) -> list[int]:
+    return list(map(zlib.crc32, stored, (digests["seed"] ^ entries["ids"] ^ entries["layout"]).tolist()))
 
 
 class Recorder:
@@ -39,28 +47,40 @@ class Recorder:
 
     def __init__(self, fields: frozenset[str]) -> None:
         self.fields = fields
-        self._records: dict[bytes, bytes] = {}
-        self._layouts: set[str] = set()
+        self._encoded: dict[bytes, Encoded] = {}
+        self._lengths: dict[bytes, int] = {}
+
+    def read_rows(self, field: str, rows: RowBatch, read: Callable[[], Column]) -> Column:
+        return read()
 
     def read_column(self, kind: Kind, values: Sequence[object], types: set[type]) -> Column:
         column = kind.read_column(values, types)
-        for at, digest in enumerate(() if types <= _ARRAYS and not kind.tokenizer else _digests(kind, values)):
-            if (
-                digest
-                and at not in column.faults
-                and (encoded := records.encode(column.values[at], column.marks_at(at)))
-            ):
-                self._layouts.add(encoded[0].text)
-                self._records[digest] = encoded[1]
+        for at, digest in enumerate(_digests(kind, values)):
+            if digest and at not in column.faults and (own := records.encode(column.values[at], column.marks_at(at))):
+                self._encoded[digest], self._lengths[digest] = own, column.lengths[at]
         return column
 
     def result(self) -> Records:
-        entries, start = [], 0
-        for digest, record in self._records.items():
-            key, seed = struct.unpack_from("<QI", digest)
-            entries.append((key, start, len(record), zlib.crc32(record, seed)))
-            start += len(record)
-        return Records(b"".join(self._records.values()), np.array(entries, ENTRY), frozenset(self._layouts))
+        digests = np.frombuffer(b"".join(self._encoded), _DIGEST)
+        stored, layouts = (
+            [each.record for each in self._encoded.values()],
+            [each.layout for each in self._encoded.values()],
+        )
+        entries = np.zeros(len(stored), ENTRY)
+        if stored:
+            entries["key"], entries["size"] = digests["key"], list(map(len, stored))
+            entries["start"] = np.cumsum(entries["size"]) - entries["size"]
+            entries["ids"], entries["layout"] = list(self._lengths.values()), [layout.tag for layout in layouts]
+            entries["check"] = _checks(stored, digests, entries)
+        return Records(b"".join(stored), entries, frozenset(layout.text for layout in layouts))
+
+
+class StoredIds(Ragged):
+    """A column's ids, all of which come from records. `rows` are the records' places in the store's index."""
+
+    def __init__(self, stored: Sequence[Record], lengths: list[int], rows: np.ndarray) -> None:
+        super().__init__([record[: IDS.itemsize * count] for record, count in zip(stored, lengths)], lengths, IDS)
+        self.rows = rows
 
 
 class _Index:
@@ -68,27 +88,46 @@ class _Index:
 
     def __init__(self, files: Sequence[TokenFile]) -> None:
         self.files: list[TokenFile] = []
-        self.layouts: dict[bytes, Layout] = {}
+        self._layouts: dict[int, Layout] = {}
         tables = [np.zeros(0, ENTRY)]
         for file in files:
             with contextlib.suppress(OSError, ValueError):
                 entries, layouts = file.index()
                 self.files.append(file)
-                self.layouts.update((layout.tag, layout) for layout in layouts)
+                self._layouts.update((layout.tag, layout) for layout in layouts)
                 tables.append(entries)
         entries = np.concatenate(tables)
         order = entries["key"].argsort()
         self.entries = entries[order]
-        self.keys = np.ascontiguousarray(self.entries["key"])
-        self.numbers = np.repeat(np.arange(len(self.files), dtype=np.int32), list(map(len, tables[1:])))[order]
+        self._keys = np.ascontiguousarray(self.entries["key"])
+        self.file_numbers = np.repeat(np.arange(len(self.files), dtype=np.int32), list(map(len, tables[1:])))[order]
 
     def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of the keys are here, and their rows."""
-        if not len(self.keys):
+        if not len(self._keys):
             return np.zeros(0, int), np.zeros(0, int)
-        rows = self.keys.searchsorted(keys)
-        (found,) = (self.keys.take(rows, mode="clip") == keys).nonzero()
+        rows = self._keys.searchsorted(keys)
+        (found,) = (self._keys.take(rows, mode="clip") == keys).nonzero()
         return found, rows[found]
+
+    def records(self, rows: np.ndarray, entries: np.ndarray) -> list[Record]:
+        starts, sizes = entries["start"].tolist(), entries["size"].tolist()
+        if len(self.files) == 1:
+            return self.files[0].read(starts, sizes)
+        places = zip(self.file_numbers[rows].tolist(), starts, sizes)
+        return [self.files[number].read([start], [size])[0] for number, start, size in places]
+
+    def column(self, rows: np.ndarray, entries: np.ndarray, stored: Sequence[Record]) -> Column:
+        tags, lengths = entries["layout"].tolist(), entries["ids"].tolist()
+        if tags.count(tags[0]) == len(tags):
+            marks = self._layouts[tags[0]].marks(stored)
+        else:
+            marks = [UNMARKED] * len(tags)
+            for tag in set(tags):
+                places = [at for at, own in enumerate(tags) if own == tag]
+                for at, own in zip(places, self._layouts[tag].marks([stored[at] for at in places])):
+                    marks[at] = own
+        return Column(StoredIds(stored, lengths, rows), lengths, marks)
 
 
 class TokenStore:
@@ -97,6 +136,8 @@ class TokenStore:
     def __init__(self, files: Sequence[TokenFile], fields: frozenset[str]) -> None:
         self.files, self.fields = tuple(files), fields
         self._warned = False
+        # By table and field: for each row that was served, 1 + its record's row in the index.
+        self._served: weakref.WeakKeyDictionary[ArrowTable, dict[str, np.ndarray]] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[object, ...]:
         return TokenStore, (self.files, self.fields)
@@ -118,48 +159,39 @@ class TokenStore:
         same = np.array_equal(self._index.entries["check"][rows], fresh.entries["check"][found])
         return same and (len(found) == len(fresh.entries) or not complete)
 
+    def read_rows(self, field: str, rows: RowBatch, read: Callable[[], Column]) -> Column:
+        """The second time that a table's rows are asked for, their texts are neither fetched nor hashed."""
+        by_field = self._served.get(rows.table) or self._served.setdefault(rows.table, {})
+        if field not in by_field:
+            by_field[field] = np.zeros(len(rows.table.table), np.int64)
+        known = by_field[field][rows.rows]
+        if 0 < len(known) == np.count_nonzero(known):
+            index, known = self._index, known - 1
+            entries = index.entries.take(known)
+            return index.column(known, entries, index.records(known, entries))
+        column = read()
+        if isinstance(column.values, StoredIds):
+            by_field[field][rows.rows] = column.values.rows + 1
+        return column
+
     def read_column(self, kind: Kind, values: Sequence[object], types: set[type]) -> Column:
-        served = self._look_up(_digests(kind, values))
-        if len(served) == 1:
-            [(tag, found)] = served.items()
-            if len(found) == len(values) and len(self._index.files) == 1:  # all of them, and in order
-                ids, marks = self._index.layouts[tag].decode(list(found.values()))
-                return Column(ids, list(map(len, ids)), marks)
-        return self._merged(kind, values, served) if served else kind.read_column(values, types)
-
-    def _merged(self, kind: Kind, values: Sequence[object], served: dict[bytes, dict[int, Record]]) -> Column:
-        """A column of the records that were found, with the other values read now."""
-        missing = sorted(set(range(len(values))).difference(*served.values()))
-        rest = [values[at] for at in missing]
-        column = kind.read_column(rest, set(map(type, rest))) if rest else Column([], [])
-        column = column.spread(missing, len(values), {})
-        ids_by_place = list(column.values)
-        marks: list[Marks] = column.marks or [UNMARKED] * len(values)
-        for tag, found in served.items():
-            for at, ids, own in zip(found, *self._index.layouts[tag].decode(list(found.values()))):
-                ids_by_place[at], column.lengths[at], marks[at] = ids, len(ids), own
-        return Column(ids_by_place, column.lengths, marks, column.faults)
-
-    def _look_up(self, digests: list[bytes | None]) -> dict[bytes, dict[int, Record]]:
-        """The sound records of these digests: by the tag of their layout, and then by their place in the list."""
         index = self._index
-        wanted = np.frombuffer(b"".join([digest or _NO_DIGEST for digest in digests]), _DIGEST)
-        found, rows = index.find(wanted["key"])
-        served: dict[bytes, dict[int, Record]] = {}
-        numbers = index.numbers[rows]
-        for number in set(numbers.tolist()):
-            file, own = index.files[number], numbers == number
-            _, starts, sizes, checks = zip(*index.entries[rows[own]].tolist())
-            places = found[own]
-            for at, record, seed, check in zip(
-                places.tolist(), file.read(starts, sizes), wanted["seed"][places].tolist(), checks
-            ):
-                tag = bytes(record[:8])
-                if zlib.crc32(record, seed) == check and tag in index.layouts:
-                    served.setdefault(tag, {})[at] = record
-                else:
-                    self._report_damage(file)
-        return served
+        digests = np.frombuffer(b"".join([digest or _NO_DIGEST for digest in _digests(kind, values)]), _DIGEST)
+        found, rows = index.find(digests["key"])
+        if not len(found):
+            return kind.read_column(values, types)
+        entries = index.entries.take(rows)
+        stored = index.records(rows, entries)
+        if (checks := _checks(stored, digests.take(found), entries)) != entries["check"].tolist():
+            self._report_damage(index.files[index.file_numbers[rows[(entries["check"] != checks).argmax()]]])
+            return kind.read_column(values, types)
+        column = index.column(rows, entries, stored)
+        if len(found) == len(values):
+            return column
+        missing = np.setdiff1d(np.arange(len(values)), found)
+        rest = [values[at] for at in missing.tolist()]
+        both = Column.concatenate([column, kind.read_column(rest, set(map(type, rest)))])
+        return both.spread([*found.tolist(), *missing.tolist()], len(values), {})
 
     def _report_damage(self, file: TokenFile) -> None:
         if self._warned:

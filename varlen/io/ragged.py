@@ -1,0 +1,69 @@
+"""A flat column: sequences of numbers that lie in other buffers, of which only the lengths are known so far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from typing import overload
+
+import numpy as np
+
+Buffer = bytes | memoryview
+
+
+class Ragged(Sequence[np.ndarray]):
+    """One-dimensional arrays of one dtype. Measuring takes `lengths` and fill takes `flat`, so none is ever built.
+
+    Args:
+        buffers: each array's bytes. It is iterated once, when the first value is needed.
+        head, tail: the bytes of numbers that go before and behind each. `lengths` count them.
+    """
+
+    def __init__(
+        self, buffers: Iterable[Buffer], lengths: list[int], dtype: np.dtype, head: bytes = b"", tail: bytes = b""
+    ) -> None:
+        self.lengths, self.dtype = lengths, dtype
+        self._source, self._head, self._tail = buffers, head, tail
+
+    @property
+    def _buffers(self) -> list[Buffer]:
+        if not isinstance(self._source, list):
+            self._source = list(self._source)
+        return self._source
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @overload
+    def __getitem__(self, at: int) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[np.ndarray]: ...
+    def __getitem__(self, at: int | slice) -> np.ndarray | list[np.ndarray]:
+        if isinstance(at, slice):
+            return list(self)[at]
+        own = self._buffers[at]
+        return np.frombuffer(b"".join((self._head, own, self._tail)) if self._head or self._tail else own, self.dtype)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        if self._head or self._tail:
+            return map(self.__getitem__, range(len(self)))
+        return map(np.frombuffer, self._buffers, repeat(self.dtype))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return list, (list(self),)
+
+    def flat(self) -> np.ndarray:
+        """All the numbers, end to end."""
+        data = (self._tail + self._head).join(self._buffers)
+        if self.lengths and (self._head or self._tail):
+            data = b"".join((self._head, data, self._tail))
+        return np.frombuffer(data, self.dtype)
+
+    def between(self, head: Sequence[int], tail: Sequence[int]) -> Ragged | None:
+        """These arrays with ids before and behind each. None if the dtype cannot hold those."""
+        if self.dtype.kind not in "iu" or max((*head, *tail)) > np.iinfo(self.dtype).max or min((*head, *tail)) < 0:
+            return None
+        before, behind = (np.array(ids, self.dtype).tobytes() for ids in (head, tail))
+        more = len(head) + len(tail)
+        lengths = [length + more for length in self.lengths]
+        return Ragged(self._buffers, lengths, self.dtype, before + self._head, self._tail + behind)
