@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tests.loading.helpers import Part, Resumable, as_ranks, parquet_stream, trained, who, write_parquet
 from tests.sampling.helpers import WINDOWS, Counting, Stream, contents, flat, recipe, small_set
 from varlen import VarlenError, build_loader
+from varlen.loading.failures import WorkerFailure, add_note
 
 SAMPLES = small_set(40)
 CFG = recipe(WINDOWS, batch_size=4)
@@ -205,3 +206,19 @@ def test_a_streams_own_exception_has_a_note_of_the_place():
 def test_assigning_a_collator_warns():
     with pytest.warns(UserWarning, match="collate_fn has no effect.*build_sampler"):
         build_loader(CFG, SAMPLES).collate_fn = list
+
+
+def test_a_note_is_printed_where_python_has_no_add_note():
+    class OldError(OSError):
+        add_note = property()
+
+    add_note(error := OldError("gone"), "at sample 7")
+    assert error.__notes__ == ["at sample 7"] and str(error.__cause__) == "at sample 7"
+
+
+def test_an_exception_that_cannot_be_pickled_keeps_its_text():
+    class LocalError(Exception):
+        pass
+
+    error = WorkerFailure(LocalError("gone")).exception()
+    assert type(error) is RuntimeError and "LocalError: gone" in str(error)

@@ -221,6 +221,11 @@ def test_workers_resume_in_their_turn_in_a_later_epoch(parquet, tars, make, pers
         assert contents(resumed) == contents(batches[taken:])
 
 
+def test_spawned_workers_give_the_same_batches(parquet):
+    options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    assert contents(sharded(CFG, parquet_stream(parquet), **options)) == contents(sharded(CFG, parquet_stream(parquet)))
+
+
 def test_webdataset_with_fewer_shards_than_workers(tmp_path):
     assert sorted(who(sharded(CFG, tar_stream(write_tars(tmp_path, [SAMPLES])), **FORKED))) == list(range(120))
 

@@ -237,8 +237,12 @@ def endless(most):
 def test_the_buffer_follows_a_packed_budget_and_the_ranks(pack, world_size):
     cfg = recipe(pack=pack, batch_size=1)
     running, resumed = (build_loader(cfg, endless(1024), rank=0, world_size=world_size) for _ in range(2))
-    list(islice(batches := iter(running), 12 if world_size == 1 else 5))
-    assert running.state_dict()["buffer"]["start"] > 0
+    list(islice(batches := iter(running), taken := 12 if world_size == 1 else 5))
+    state = running.state_dict()
+    earlier_rows = (taken - state["taken"][0]["steps"]) * world_size  # of all ranks, in the earlier buffers
+    assert 0.995 * earlier_rows * pack < sum(
+        len(each["ids"]) for each in islice(endless(1024), state["buffer"]["start"])
+    )
     assert running.stats().fields["ids"].padding_rate < 0.005
     resumed.load_state_dict(through_json(running.state_dict()))
     assert [batch.indices for batch in islice(resumed, 3)] == [batch.indices for batch in islice(batches, 3)]

@@ -77,7 +77,8 @@ class Channel:
             self.store.add(key, int(is_new))
             if self._missed is None or self.everyone_at(self._missed):
                 self._missed = None if self.wait(lambda: self.everyone_at(key), PATIENCE) else key
-                if self._missed:
+                # A rank that has used this loader before is only late, as when it is saving a checkpoint.
+                if self._missed and not self.everyone_at("members"):
                     warnings.warn(
                         f"varlen: rank {self.rank} waited {PATIENCE:g} s for the other ranks to reach the same place "
                         "in this loader, and goes on. For a loader that one rank uses alone, pass world_size=1",

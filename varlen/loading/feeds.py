@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import tee
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,25 +16,25 @@ from varlen.loading.datasets import MapDataset, SampleReader
 from varlen.loading.lengths import promised
 from varlen.loading.long_samples import LongSamples
 from varlen.loading.sampler import BatchSampler
-from varlen.loading.workers import Job
+from varlen.loading.workers import Job, Result, Task
 from varlen.sampling.progress import Position, Progress
 from varlen.sampling.rank_epoch import StepRecord
 
-Run = Callable[[Iterable[Any]], Generator[Any, None, None]]
+Run = Callable[[Iterable[Task]], Generator[Result, None, None]]
 """Hands tasks to the workers, and gives their results in order."""
 
 
-class BatchSource(Protocol):
+class BatchSource(Protocol[Task, Result]):
     """What a loader's passes come from: a planned data set, a replicated stream or a sharded one."""
 
-    job: Job[Any, Any]
+    job: Job[Task, Result]
     progress: Progress
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, object]: ...
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, object]) -> None: ...
 
-    def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
+    def batches(self, start: Position, run: Run[Task, Result]) -> Iterator[tuple[Batch | None, StepRecord]]:
         """The pass from `start`. A plan that gives no batch at all still gives a record."""
 
 
@@ -59,7 +59,7 @@ class PlannedDataset:
 
     def __init__(self, pipeline: Pipeline, dataset: MapDataset, sampler: BatchSampler) -> None:
         self._lengths = lengths = sampler._lengths
-        self.job: Job[Any, Any] = _Collating(pipeline, dataset, lengths._tokens)
+        self.job: Job[PlannedBatch, Batch] = _Collating(pipeline, dataset, lengths._tokens)
         self.progress, self._sampler = sampler._progress, sampler
         # Where a field splits, the planner's items are pieces: sample after sample, from each one's first item.
         self._first_items = None if lengths._pieces is None else np.cumsum(np.append(0, lengths._pieces))
@@ -70,7 +70,7 @@ class PlannedDataset:
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         self._sampler.load_state_dict(state)
 
-    def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
+    def batches(self, start: Position, run: Run[PlannedBatch, Batch]) -> Iterator[tuple[Batch | None, StepRecord]]:
         with self._sampler._plan(start) as plan:
             if not plan.batches:
                 yield None, plan.record(Position(start.epoch, plan.history, ended=True))

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -20,17 +20,20 @@ from varlen.collate.stats import Stats
 from varlen.collator import Collator
 from varlen.errors import VarlenError
 from varlen.loading.feeds import BatchSource, PlannedDataset
-from varlen.loading.lengths import as_lengths, count_reasons
+from varlen.loading.lengths import Lengths, as_lengths, count_reasons
 from varlen.loading.measuring import as_read_by, measure_dataset, sized
 from varlen.loading.mixing import check_mixable, with_groups
 from varlen.loading.options import check_options
 from varlen.loading.ranks import Ranks
 from varlen.loading.sampler import BatchSampler
 from varlen.loading.streams import ReplicatedStream, ShardedStream
-from varlen.loading.workers import Workers
+from varlen.loading.workers import Result, Task, Workers
 from varlen.recipe.loading import Config, load_recipe
 from varlen.sampling.budget import budget_of
 from varlen.sampling.progress import Position
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 _MEASURING_OPTIONS = ("num_workers", "multiprocessing_context", "worker_init_fn")
 
@@ -39,13 +42,13 @@ def build_loader(
     cfg: Config,
     dataset: Any,
     *,
-    lengths: Any = None,
+    lengths: Lengths | ArrayLike | None = None,
     cache: str | os.PathLike[str] | None = None,
     buffer_size: int | None = None,
     sharded: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
-    tokenizer: Any = None,
+    tokenizer: object = None,
     processor: object = None,
     root: Root | None = None,
     transforms: Transforms | None = None,
@@ -83,7 +86,7 @@ def build_loader(
         if lengths is not None or cache is not None:
             raise VarlenError("a stream is measured as it is read, so it takes neither lengths nor a cache")
         if sharded:
-            source: BatchSource = ShardedStream(
+            source: BatchSource[Any, Any] = ShardedStream(
                 pipeline, dataset, ranks, buffer_size, dataloader_options.get("num_workers", 0)
             )
         else:
@@ -118,14 +121,20 @@ class Loader(DataLoader[Any], PreparedForAccelerate):
     """
 
     def __init__(
-        self, source: BatchSource, ranks: Ranks, sampler: BatchSampler | None, options: Mapping[str, Any]
+        self,
+        source: BatchSource[Task, Result],
+        ranks: Ranks,
+        sampler: BatchSampler | None,
+        options: Mapping[str, object],
     ) -> None:
-        self._source, self._ranks, self._options = source, ranks, (*options, "num_workers", "worker_init_fn")
+        self._source: BatchSource[Any, Any] = source
+        self._ranks, self._options = ranks, (*options, "num_workers", "worker_init_fn")
         self._pipeline = source.job.pipeline
         self._workers: Workers[Any, Any] | None = None
         self.repeated = self.dropped = 0
         batching: dict[str, Any] = {"batch_size": None} if sampler is None else {"batch_sampler": sampler}
-        super().__init__(source.job.dataset, collate_fn=Collator(self._pipeline), **batching, **options)
+        batching.update(options)
+        super().__init__(source.job.dataset, collate_fn=Collator(self._pipeline), **batching)
         vars(self)["sampler"] = _AlreadySharded(source.progress.set_epoch)
 
     def __len__(self) -> int:
@@ -166,7 +175,7 @@ class Loader(DataLoader[Any], PreparedForAccelerate):
             )
         super().__setattr__(name, value)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_workers": None}
 
     @property
@@ -187,7 +196,7 @@ class Loader(DataLoader[Any], PreparedForAccelerate):
         """The position after the last batch delivered: small and JSON-safe. Unless `sharded`, all ranks agree."""
         return self._source.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next pass give what was still to come, unless `sharded` with any number of workers or ranks."""
         self._source.load_state_dict(state)
 
@@ -200,11 +209,11 @@ class Loader(DataLoader[Any], PreparedForAccelerate):
         self.repeated = self.dropped = 0
 
     def _skip(self, epoch: int, steps: int) -> None:
-        """Stand so many steps into an epoch, for a trainer that keeps the count itself."""
+        """Stand so many batches into an epoch, for a trainer that keeps the count itself."""
         self._source.progress.restore(Position(epoch, ((self._ranks.current().world_size, steps),)))
 
 
-class _AlreadySharded(DistributedSampler[Any]):
+class _AlreadySharded(DistributedSampler[int]):
     """Stands where Lightning looks for a distributed sampler, so that it adds none and sets the epoch."""
 
     def __init__(self, set_epoch: Callable[[int], None]) -> None:
@@ -214,7 +223,7 @@ class _AlreadySharded(DistributedSampler[Any]):
     def set_epoch(self, epoch: int) -> None:
         self._set_epoch(epoch)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[int]:
         raise VarlenError("a varlen loader has no sampler of single samples; see its batch_sampler")
 
     def __len__(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import Sampler
 
@@ -21,14 +21,17 @@ from varlen.sampling.progress import Position, Progress
 from varlen.sampling.rank_epoch import RankEpoch
 from varlen.sampling.state import LATEST_VERSION, Identity, read_state, write_state
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
 
 def build_sampler(
     cfg: Config,
-    lengths: Any,
+    lengths: Lengths | ArrayLike,
     *,
     rank: int | None = None,
     world_size: int | None = None,
-    tokenizer: Any = None,
+    tokenizer: object = None,
     processor: object = None,
     train: bool = True,
 ) -> BatchSampler:

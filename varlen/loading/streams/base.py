@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -26,7 +26,7 @@ from varlen.sampling.progress import Position, Progress, WorldSizeHistory, whole
 from varlen.sampling.rank_epoch import StepRecord
 from varlen.sampling.state import LATEST_VERSION, Identity, read_state, write_state
 
-Step = TypeVar("Step")
+Planned = TypeVar("Planned")
 
 
 @dataclass(frozen=True)
@@ -84,12 +84,12 @@ def planned_batches(
         history = ()
 
 
-class StreamJob(Job[Task, Result], Generic[Task, Result, Step]):
+class StreamJob(Job[Task, Result], Generic[Task, Result, Planned]):
     """Keeps each pass's place in the stream from one task to the next."""
 
     def __init__(self, pipeline: Pipeline, dataset: IterableDataset[object]) -> None:
         super().__init__(pipeline, dataset)
-        self._passes: dict[int, Generator[Step, None, None]] = {}
+        self._passes: dict[int, Generator[Planned, None, None]] = {}
         self._owner = StreamOwner()
 
     def __getstate__(self) -> dict[str, object]:
@@ -99,11 +99,11 @@ class StreamJob(Job[Task, Result], Generic[Task, Result, Step]):
         if number in self._passes:
             self._passes.pop(number).close()
 
-    def _begin(self, number: int, steps: Generator[Step, None, None]) -> None:
+    def _begin(self, number: int, batches: Generator[Planned, None, None]) -> None:
         # A worker serves one pass at a time, and is not told when one is given up.
         for earlier in list(self._passes) if get_worker_info() else [number]:
             self.close(earlier)
-        self._passes[number] = steps
+        self._passes[number] = batches
 
     def _table_rows(self) -> int | None:
         """The rows of each Arrow table, where the stream may be read as tables."""
@@ -115,19 +115,19 @@ class StreamJob(Job[Task, Result], Generic[Task, Result, Step]):
         return self.pipeline.train and self.pipeline.recipe.batching.shuffle
 
 
-class StreamSource(ABC):
+class StreamSource(ABC, Generic[Task, Result]):
     """A stream as a loader's source of batches."""
 
     kind: ClassVar[str]
-    job: Job[Any, Any]
+    job: Job[Task, Result]
 
-    def __init__(self, job: StreamJob[Any, Any, Any], ranks: Ranks, buffer_size: int | None) -> None:
+    def __init__(self, job: StreamJob[Task, Result, Planned], ranks: Ranks, buffer_size: int | None) -> None:
         if job.pipeline.train and job.pipeline.recipe.batching.mix:
             raise RecipeError(
                 "batching.mix: a stream cannot be mixed, because its size is not known. Mix map-style data sets, "
                 "or leave mix out and use datasets.interleave_datasets"
             )
-        self.job = self._job = job
+        self.job, self._close_pass = job, job.close
         self.progress = Progress()
         self._pipeline, self._ranks = job.pipeline, ranks
         self._buffer_size = None if buffer_size is None else whole_number("buffer_size", buffer_size, 1)
@@ -135,7 +135,7 @@ class StreamSource(ABC):
         self._begun = self._finished = 0  # passes
 
     @abstractmethod
-    def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]: ...
+    def batches(self, start: Position, run: Run[Task, Result]) -> Iterator[tuple[Batch | None, StepRecord]]: ...
 
     def state_dict(self) -> dict[str, object]:
         return write_state(self.progress.now, self._identity, self._version)
@@ -147,7 +147,7 @@ class StreamSource(ABC):
         # A run that began under version 1 goes on with that version's buffers.
         self._version = whole_number("version", state["version"])
 
-    def _check(self, position: Position) -> None:  # noqa: B027
+    def _check(self, position: Position) -> None:
         """Refuse a position that this loader cannot go on from."""
 
     @cached_property
@@ -164,4 +164,4 @@ class StreamSource(ABC):
             with self._ranks.during_pass(topic_of(self._pipeline, self.kind)) as channel:
                 yield spec, channel
         finally:
-            self._job.close(spec.number)
+            self._close_pass(spec.number)

@@ -55,7 +55,7 @@ class ReaderBatch(NamedTuple):
 class RankReaders:
     """Takes a batch from each of a rank's readers in turn. A *lap* is one time through the rank's part."""
 
-    def __init__(self, spec: PassSpec, start: ShardPosition, run: Run) -> None:
+    def __init__(self, spec: PassSpec, start: ShardPosition, run: Run[ReaderTask, ReaderBatch | None]) -> None:
         self.position = start
         self._lap = start.lap
         self._latest: dict[int, ReaderBatch] = {}

@@ -34,7 +34,18 @@ from varlen.sampling.state import REPLICATED
 _MANY_READERS = 8
 
 
-class ReplicatedStream(StreamSource):
+class _BatchTask(NamedTuple):
+    spec: PassSpec
+    number: int
+
+
+class _BatchResult(NamedTuple):
+    batch: Batch | None
+    record: StepRecord
+    workers: int
+
+
+class ReplicatedStream(StreamSource[_BatchTask, _BatchResult | None]):
     """Gives the workers a task for each batch, until one answers that the stream has ended."""
 
     kind = REPLICATED
@@ -45,12 +56,14 @@ class ReplicatedStream(StreamSource):
         super().__init__(_ReplicatedJob(pipeline, stream), ranks, buffer_size)
         self._advised = False
 
-    def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
+    def batches(
+        self, start: Position, run: Run[_BatchTask, _BatchResult | None]
+    ) -> Iterator[tuple[Batch | None, StepRecord]]:
         with self._new_pass(start) as (spec, channel), closing(run(_tasks(spec))) as results:
             before: BufferMark | None = None
             for result in results:
-                mark = result and result.record.position.buffer
-                if mark is None or (before and not _follows(before, mark)):
+                mark = result.record.position.buffer if result else None
+                if result is None or mark is None or (before and not _follows(before, mark)):
                     raise VarlenError(
                         "the stream gave two workers different samples, so some would be lost and others "
                         "repeated. It must give the same samples wherever it is read: seed its shuffling"
@@ -80,17 +93,6 @@ class ReplicatedStream(StreamSource):
                 "each rank. With build_loader(..., sharded=True) each sample is read once",
                 stacklevel=2,
             )
-
-
-class _BatchTask(NamedTuple):
-    spec: PassSpec
-    number: int
-
-
-class _BatchResult(NamedTuple):
-    batch: Batch | None
-    record: StepRecord
-    workers: int
 
 
 def _tasks(spec: PassSpec) -> Iterator[_BatchTask]:

@@ -19,7 +19,7 @@ from varlen.loading.streams import hugging_face
 from varlen.loading.streams.base import StreamSource
 from varlen.loading.streams.ending import EpochEnd, LongestPart, ShortestPart, Totals
 from varlen.loading.streams.rank_part import RankPart
-from varlen.loading.streams.readers import RankReaders, ShardedJob
+from varlen.loading.streams.readers import RankReaders, ReaderBatch, ReaderTask, ShardedJob
 from varlen.sampling.progress import Position, ReaderPosition, ShardPosition
 from varlen.sampling.rank_epoch import StepRecord
 from varlen.sampling.state import SHARDED
@@ -28,7 +28,7 @@ from varlen.sampling.state import SHARDED
 _ENDS: dict[Channel, EpochEnd] = {}
 
 
-class ShardedStream(StreamSource):
+class ShardedStream(StreamSource[ReaderTask, ReaderBatch | None]):
     """Hands over this rank's batches, and then repeats or empty ones, until the ranks agree that the epoch is over."""
 
     kind = SHARDED
@@ -39,7 +39,9 @@ class ShardedStream(StreamSource):
         super().__init__(ShardedJob(pipeline, stream), ranks, buffer_size)
         self._readers = max(workers, 1)
 
-    def batches(self, start: Position, run: Run) -> Iterator[tuple[Batch | None, StepRecord]]:
+    def batches(
+        self, start: Position, run: Run[ReaderTask, ReaderBatch | None]
+    ) -> Iterator[tuple[Batch | None, StepRecord]]:
         with self._new_pass(start) as (spec, channel):
             self._check(start)
             self._check_stream(spec.rank, channel)
