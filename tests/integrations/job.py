@@ -11,7 +11,9 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from tests.integrations.conftest import byte_tokenizer
 from tests.integrations.helpers import Echo, arguments, recipe
+from tests.integrations.test_trl import DPOTrainer, RewardTrainer, build, losses, pair_recipe
 from tests.loading.helpers import parquet_stream, tar_stream
 from tests.sampling.helpers import Stream, numbered, small_set
 from varlen.integrations.accelerate import prepare_loader
@@ -88,6 +90,14 @@ def predictions(folder):
     return found
 
 
+def preferences(folder, kind):
+    """Pairs under a token budget, so that the ranks' batches differ in size. TRL gathers a value for each pair."""
+    rows = [{"prompt": "x" * (3 * count), "chosen": "yes", "rejected": "no"} for count in range(1, 12)]
+    args = {"ddp_backend": "gloo", "max_steps": 4, "per_device_eval_batch_size": 2}
+    trainer = build(kind, folder, byte_tokenizer(), rows, args, recipe=pair_recipe(kind, "text", max_tokens=120))
+    return {"sizes": [batch.size for batch in trainer.get_train_dataloader()], "losses": losses(trainer)}
+
+
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -148,5 +158,6 @@ if __name__ == "__main__":
     ):
         results[name] = {str(step): run(root / name, step, **options) for step in (None, *steps)}
     results["predictions"] = predictions(root / "predictions")
+    results["preferences"] = [preferences(root / "preferences", kind) for kind in (DPOTrainer, RewardTrainer)]
     (root / f"{os.environ['RANK']}.json").write_text(json.dumps({"steps": STEPS, **results}))
     torch.distributed.barrier()

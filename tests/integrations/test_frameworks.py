@@ -96,6 +96,13 @@ def test_trainer_predicts_and_evaluates_each_sample_once_with_a_packed_recipe(ra
         assert rank["predictions"]["evaluated stream"] == 33
 
 
+def test_preference_trainers_take_batches_of_different_sizes(ranks):
+    for zero, one in zip(*(rank["preferences"] for rank in ranks), strict=True):
+        assert zero["sizes"] != one["sizes"]
+        assert zero["losses"] == one["losses"]
+        assert all(map(math.isfinite, zero["losses"]))
+
+
 def test_lightning_validates_and_predicts_each_sample_once(ranks):
     runs = [rank["lightning"]["None"] for rank in ranks]
     assert samples(flat(run["evaluated"] for run in runs)) == sorted(2 * list(range(75)))

@@ -207,3 +207,31 @@ def test_a_stream_resumes_without_reading_its_earlier_passes_and_with_as_many_pr
     file.write_text(json.dumps({**json.loads(file.read_text()), "processes": 4}))
     with pytest.raises(varlen.VarlenError, match="saved by 4 processes, and 1"):
         trainer_of(cfg, stream, args={"max_steps": 31}).train(resume_from_checkpoint=True)
+
+
+SPLIT = {"length": {"policy": "split", "max": 8, "overlap": 1}}
+
+
+def test_evaluation_scores_every_piece_of_a_split_sample_in_batches_of_bounded_size(trainer_of):
+    def count(found):
+        return {"targets": (found.label_ids[:, 1:] != -100).sum()}
+
+    cfg = recipe({**SPLIT, "targets": {}}, pack=8, batch_size=2)
+    trainer = trainer_of(cfg, args={"per_device_eval_batch_size": 3}, compute_metrics=count)
+    assert trainer.evaluate(numbered([100, 2, 30]))["eval_targets"] == 99 + 1 + 29
+    assert max(map(len, trainer.model.evaluated)) == 3
+
+
+def test_predictions_for_pieces_are_refused(trainer_of):
+    with pytest.raises(varlen.RecipeError, match=r"input_ids.length.policy.*Merger"):
+        trainer_of(recipe({**SPLIT, "targets": {}}, batch_size=2)).predict(SAMPLES)
+    with pytest.raises(varlen.RecipeError, match="Merger"):
+        trainer_of(recipe(SPLIT, batch_size=2), compute_metrics=lambda found: {}).evaluate(SAMPLES)
+
+
+def test_augment_is_passed_on_for_training_alone(trainer_of):
+    cfg = {"fields": {"input_ids": {"kind": "array", "dtype": "int64"}}, "batching": {"batch_size": 1}}
+    trainer = trainer_of(cfg, [np.arange(3)], loader_options={"augment": {"input_ids": lambda ids, rng: ids + 5}})
+    trainer.train()
+    trainer.evaluate([np.arange(3)])
+    assert (trainer.model.seen[0], trainer.model.evaluated) == ([5], [[0]])

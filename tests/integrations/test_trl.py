@@ -1,6 +1,9 @@
 """TRL's trainers with a recipe, beside TRL's own pipeline on the same raw rows. `-s` prints the losses."""
 
+import json
+
 import datasets
+import numpy as np
 import peft
 import pytest
 import transformers
@@ -13,6 +16,14 @@ from varlen.integrations.transformers import RecipeMixin
 
 
 class SFTTrainer(RecipeMixin, trl.SFTTrainer):
+    pass
+
+
+class DPOTrainer(RecipeMixin, trl.DPOTrainer):
+    pass
+
+
+class RewardTrainer(RecipeMixin, trl.RewardTrainer):
     pass
 
 
@@ -106,14 +117,6 @@ def test_sft_takes_any_data_set_that_the_loader_takes(tmp_path, tokenizer, sourc
     assert found == pytest.approx(expected, abs=1e-5)
 
 
-def test_sft_resumes(tmp_path, tokenizer):
-    cfg, args = sft_recipe("chat", batch_size=2), {"max_steps": 5, "save_strategy": "steps", "save_steps": 2}
-    unbroken = losses(build(SFTTrainer, tmp_path, tokenizer, ROWS["chat"], args, recipe=cfg))
-    resumed = build(SFTTrainer, tmp_path, tokenizer, ROWS["chat"], args, recipe=cfg)
-    resumed.train(str(tmp_path / "checkpoint-2"))
-    assert resumed.evaluate()["eval_loss"] == unbroken[-1]
-
-
 @pytest.mark.parametrize(("name", "remedy"), [("packing", "batching.pack"), ("padding_free", "batching.pack: flat")])
 def test_trls_own_packing_is_refused(tmp_path, tokenizer, name, remedy):
     with pytest.raises(varlen.VarlenError, match=f"{name}=True.*{remedy}"):
@@ -129,3 +132,101 @@ def test_sft_needs_targets(tmp_path, tokenizer):
     cfg = varlen.load_recipe(sft_recipe("text"), ["fields.input_ids.targets=null"])
     with pytest.raises(varlen.RecipeError, match=r"SFTTrainer needs labels.*targets"):
         build(SFTTrainer, tmp_path, tokenizer, ROWS["text"], recipe=cfg)
+
+
+PAIRS = {
+    "text": [{"prompt": question, "chosen": answer, "rejected": "No idea."} for question, answer in QUESTIONS],
+    "chat": [
+        {"prompt": [user(q)], "chosen": [assistant(a)], "rejected": [assistant("No idea.")]} for q, a in QUESTIONS
+    ],
+}
+PREFERENCE_TRAINERS = pytest.mark.parametrize("kind", [DPOTrainer, RewardTrainer])
+
+
+def pair_recipe(kind, form, prompt="prompt", **batching):
+    field = {"kind": "text", "parts": [{"key": prompt, "learn": False}, {"key": {"each": ["chosen", "rejected"]}}]}
+    field["eos" if form == "text" else "chat"] = True
+    field["outputs"] = {"preset": "huggingface", "learned": "completion_mask"} if kind is DPOTrainer else "huggingface"
+    if kind is RewardTrainer:
+        del field["parts"][0]["learn"]
+    return {"fields": {"input_ids": field}, "batching": batching or {"batch_size": 12}}
+
+
+@pytest.fixture
+def without_newlines(tokenizer):
+    """TRL's DPO also learns the newline after a turn's stop token, which varlen does not. This template has none."""
+    tokenizer.chat_template = tokenizer.chat_template.replace("{{ '\\n' }}", "")
+    return tokenizer
+
+
+@PREFERENCE_TRAINERS
+@pytest.mark.parametrize("form", PAIRS)
+def test_preferences_have_the_losses_of_trls_own_pipeline(tmp_path, without_newlines, kind, form):
+    ours = build(kind, tmp_path, without_newlines, PAIRS[form], recipe=pair_recipe(kind, form))
+    theirs = build(kind.__bases__[1], tmp_path, without_newlines, PAIRS[form])
+    assert_same_losses(f"{kind.__name__}, {form}", ours, theirs)
+
+
+def test_a_margin_reaches_the_reward_loss(tmp_path, tokenizer):
+    rows, cfg = [{**row, "margin": at / 2} for at, row in enumerate(PAIRS["text"])], pair_recipe(RewardTrainer, "text")
+    cfg["fields"]["margin"] = {"kind": "label", "dtype": "float32"}
+    ours = build(RewardTrainer, tmp_path, tokenizer, rows, recipe=cfg)
+    assert_same_losses("RewardTrainer, margin", ours, build(trl.RewardTrainer, tmp_path, tokenizer, rows))
+
+
+@pytest.mark.parametrize("kind", [SFTTrainer, DPOTrainer, RewardTrainer])
+def test_a_resumed_run_ends_where_the_unbroken_one_does(tmp_path, tokenizer, kind):
+    rows = ROWS["chat"] if kind is SFTTrainer else PAIRS["text"]
+    cfg = sft_recipe("chat", batch_size=2) if kind is SFTTrainer else pair_recipe(kind, "text", max_tokens=200)
+    args = {"max_steps": 5, "save_strategy": "steps", "save_steps": 2}
+    unbroken = losses(build(kind, tmp_path, tokenizer, rows, args, recipe=cfg))
+    resumed = build(kind, tmp_path, tokenizer, rows, args, recipe=cfg)
+    resumed.train(str(tmp_path / "checkpoint-2"))
+    assert resumed.evaluate()["eval_loss"] == unbroken[-1]
+
+
+def test_rewards_are_predicted_pair_by_pair(tmp_path, tokenizer):
+    trainer = build(RewardTrainer, tmp_path, tokenizer, PAIRS["text"], recipe=pair_recipe(RewardTrainer, "text"))
+    alone = np.concatenate([trainer.predict([pair]).predictions for pair in PAIRS["text"]])
+    np.testing.assert_allclose(trainer.predict(PAIRS["text"]).predictions, alone, atol=1e-5)
+    assert alone.shape == (12, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cfg", "message"),
+    [
+        (DPOTrainer, sft_recipe("text"), r"each: \[chosen, rejected\]"),
+        (RewardTrainer, sft_recipe("text"), r"each: \[chosen, rejected\]"),
+        (DPOTrainer, pair_recipe(RewardTrainer, "text"), "needs completion_mask.*learned"),
+    ],
+)
+def test_a_recipe_that_does_not_fit_the_trainer_is_refused(tmp_path, tokenizer, kind, cfg, message):
+    with pytest.raises(varlen.RecipeError, match=message):
+        build(kind, tmp_path, tokenizer, PAIRS["text"], recipe=cfg)
+
+
+def test_precomputed_reference_scores_are_refused(tmp_path, tokenizer):
+    args, cfg = {"precompute_ref_log_probs": True}, pair_recipe(DPOTrainer, "text")
+    with pytest.raises(varlen.VarlenError, match="precompute_ref_log_probs"):
+        build(DPOTrainer, tmp_path, tokenizer, PAIRS["text"], args, recipe=cfg)
+
+
+@PREFERENCE_TRAINERS
+def test_real_preferences_train_from_the_file_as_trl_does_after_a_map(tmp_path, without_newlines, data, kind):
+    def turn(message):
+        return {
+            "role": {"human": "user", "gpt": "assistant"}.get(message["from"], "system"),
+            "content": message["value"],
+        }
+
+    rows = json.loads((data / "chats/preferences.json").read_text(encoding="utf-8"))
+    rows = sorted(rows, key=lambda row: len(str(row)))[:6]
+    (tmp_path / "pairs.json").write_text(json.dumps(rows))
+    mapped = [
+        {"prompt": list(map(turn, row["conversations"])), **{key: [turn(row[key])] for key in ("chosen", "rejected")}}
+        for row in rows
+    ]
+    cfg = pair_recipe(kind, "chat", prompt="conversations")
+    ours = build(kind, tmp_path, without_newlines, varlen.DataFile(tmp_path / "pairs.json"), recipe=cfg)
+    theirs = build(kind.__bases__[1], tmp_path, without_newlines, mapped, {"max_length": None})
+    assert_same_losses(f"{kind.__name__}, preferences.json", ours, theirs)
