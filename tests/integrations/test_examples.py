@@ -7,6 +7,7 @@ import sys
 import datasets
 import pytest
 
+from tests.chat.templates import source
 from tests.integrations.helpers import tiny_llama
 from tests.sampling.helpers import ROOT
 
@@ -24,6 +25,7 @@ def learns(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def model(tmp_path, tokenizer):
+    tokenizer.chat_template = source("qwen2_5")
     tokenizer.save_pretrained(tmp_path / "model")
     tiny_llama(tokenizer).save_pretrained(tmp_path / "model")
     return tmp_path / "model"
@@ -43,3 +45,8 @@ def test_pretraining_on_real_shards(learns, data, tmp_path):
     for shard in range(3):
         reviews.shard(3, shard).to_parquet(tmp_path / f"{shard}.parquet")
     assert learns("pretraining.py", "--data", tmp_path / "*.parquet")
+
+
+def test_fine_tuning_on_real_chats(learns, model, data):
+    flags = ["--data", data / "chats/tools.json", "--key", "conversations", "--max-length", 1536]
+    assert learns("chat_finetuning.py", "--model", model, *flags)

@@ -10,6 +10,9 @@ import transformers
 import trl
 
 import varlen
+from tests.chat import test_pictures as pictures
+from tests.chat.templates import source
+from tests.integrations.conftest import byte_tokenizer
 from tests.integrations.helpers import arguments, tiny_llama
 from tests.sampling.helpers import Stream
 from varlen.integrations.transformers import RecipeMixin
@@ -230,3 +233,47 @@ def test_real_preferences_train_from_the_file_as_trl_does_after_a_map(tmp_path, 
     ours = build(kind, tmp_path, without_newlines, varlen.DataFile(tmp_path / "pairs.json"), recipe=cfg)
     theirs = build(kind.__bases__[1], tmp_path, without_newlines, mapped, {"max_length": None})
     assert_same_losses(f"{kind.__name__}, preferences.json", ours, theirs)
+
+
+@pytest.mark.parametrize("batching", [{"batch_size": 3}, {"pack": 160, "batch_size": 3}])
+def test_the_trainers_processor_serves_a_chat_with_pictures(tmp_path, batching):
+    processor, model = pictures.llava()
+    batch = varlen.build_collator(pictures.recipe(), processor=processor)(pictures.SAMPLES)
+    expected = model(**batch).loss.item()
+    args = arguments(tmp_path, trl.SFTConfig, max_steps=1, bf16=False)
+    options = {"train_dataset": pictures.SAMPLES, "processing_class": processor, "recipe": pictures.recipe(batching)}
+    trainer = SFTTrainer(model, args, **options)
+    assert trainer.evaluate(pictures.SAMPLES)["eval_loss"] == pytest.approx(expected, abs=1e-5)
+    assert trainer.train().training_loss == pytest.approx(expected, abs=1e-5)
+
+
+def test_real_chats_with_tools_train_from_the_file_as_trl_does_after_a_map(tmp_path, data):
+    """The template's twin with generation markers, which TRL ships and uses here, says what TRL learns."""
+
+    def turn(message):
+        if message["from"] == "function_call":
+            call = {"type": "function", "function": json.loads(message["value"])}
+            return {"role": "assistant", "content": "", "tool_calls": [call]}
+        role = {"human": "user", "gpt": "assistant", "observation": "tool"}[message["from"]]
+        return {"role": role, "content": message["value"]}
+
+    rows = json.loads((data / "chats/tools.json").read_text(encoding="utf-8"))
+    rows = sorted((row for row in rows if "function_call" in str(row["conversations"])), key=lambda row: len(str(row)))
+    (tmp_path / "tools.json").write_text(json.dumps(rows[:6]))
+    # Without the line break after a turn, which the twin marks as learned.
+    template = source("qwen2_5_training").replace("<|im_end|>\\n", "<|im_end|>")
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = template
+    marked = [
+        tokenizer.apply_chat_template(
+            list(map(turn, row["conversations"])),
+            [{"type": "function", "function": tool} for tool in json.loads(row["tools"])],
+            return_assistant_tokens_mask=True,
+        ).data
+        for row in rows[:6]
+    ]
+    cfg = varlen.load_recipe(sft_recipe("chat"), ["fields.input_ids.key=conversations"])
+    ours = build(SFTTrainer, tmp_path, tokenizer, varlen.DataFile(tmp_path / "tools.json"), recipe=cfg)
+    assert_same_losses(
+        "SFT, tools.json", ours, build(trl.SFTTrainer, tmp_path, tokenizer, marked, {"max_length": None})
+    )

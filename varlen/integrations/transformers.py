@@ -21,7 +21,7 @@ from varlen.integrations._ranks import DataParallel
 from varlen.integrations._trainer import arguments, evaluation, trl
 from varlen.integrations._trainer.packing import check_packing, check_trainer_packs
 from varlen.integrations._trainer.streams import EndlessPasses, StreamPasses
-from varlen.integrations._trainer.tokenizers import padded_for, tokenizers_for
+from varlen.integrations._trainer.tokenizers import padded_for, served_by
 from varlen.loading import build_loader, measure
 from varlen.loading.loader import Loader
 from varlen.recipe.loading import Config, load_recipe
@@ -72,8 +72,8 @@ class RecipeMixin(TrlPreparation, _Trainer):
         if not self._trl_prepares:
             arguments.warn_of_unused(self.args, self._recipe)
         # Only now is the tokenizer settled: TRL loads one, and sets its special tokens and its chat template.
-        tokenizers = tokenizers_for(self._recipe, self._loader_options.get("tokenizer"), self.processing_class)
-        self._loader_options["tokenizer"] = tokenizers or None
+        given = self._loader_options.get("tokenizer"), self._loader_options.get("processor")
+        self._loader_options |= served_by(self.processing_class, self._recipe, *given)
         self.data_collator = build_collator(self._fitted(self._recipe), train=False, **self._options(_READING))
         self.add_callback(_LoaderCallback())
 

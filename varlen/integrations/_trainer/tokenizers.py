@@ -3,65 +3,80 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from varlen.collate.compiling import _processors_by_field as processors_by_field
 from varlen.collate.compiling import tokenizers_by_field
+from varlen.collate.pipeline import Pipeline
 from varlen.errors import RecipeError
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
 from varlen.features.tokenizers.huggingface import Transformers
 from varlen.recipe.loading import load_recipe
-from varlen.recipe.schema import Recipe
+from varlen.recipe.schema import Field, Recipe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _PROBE = "Sphinx of black quartz, judge my vow 12345."
-_REMEDY = "To use the model's, pass loader_options={'tokenizer': processing_class}, or name no tokenizer in the recipe"
+_REMEDY = "To use the model's, pass it as loader_options={'tokenizer': ...}, or name none in the recipe"
 
 
-def tokenizers_for(recipe: Recipe, given: object, processing_class: object) -> object:
-    """What to pass as `tokenizer=`: the ones `given`, and the trainer's for each field that has none.
+def served_by(processing_class: object, recipe: Recipe, tokenizer: object, processor: object) -> dict[str, object]:
+    """The options `tokenizer` and `processor`: those given, and the trainer's for each text field that has neither.
 
     Raises:
-        RecipeError: the recipe names tokenizers, and none has the vocabulary of the trainer's.
+        RecipeError: the recipe has tokenizers of its own, and none has the vocabulary of the trainer's.
     """
-    own: PreTrainedTokenizerBase = getattr(processing_class, "tokenizer", processing_class)
-    if not hasattr(own, "all_special_ids"):
-        return given
+    trainers: PreTrainedTokenizerBase = getattr(processing_class, "tokenizer", processing_class)
+    if not hasattr(trainers, "all_special_ids"):
+        return {}
     try:
-        takers = list(tokenizers_by_field(recipe, own))
+        takers = tokenizers_by_field(recipe, trainers)
     except RecipeError:  # no field takes a tokenizer
-        return given
-    by_field = dict(tokenizers_by_field(recipe, given))
-    named = {name: by_field.get(name, recipe.fields[name].tokenizer) for name in takers}
-    opened = {
-        name: open_tokenizer(each, f"fields.{name}.tokenizer") for name, each in named.items() if each is not None
-    }
+        return {}
+    tokenizers = dict(tokenizers_by_field(recipe, tokenizer))
+    processors = dict(processors_by_field(recipe, processor))
+    with_own = []
+    for name in takers:
+        field = recipe.fields[name]
+        if name in tokenizers or field.tokenizer or field.processor or hasattr(processors.get(name), "tokenizer"):
+            with_own.append(name)
+        elif field.chat and hasattr(processing_class, "image_processor"):
+            processors[name] = processing_class
+        else:
+            tokenizers[name] = trainers
+    if with_own:
+        opened = Pipeline(recipe, tokenizers, processor=processors).tokenizers
+        _compare(recipe, {name: opened[name] for name in with_own if name in opened}, trainers)
+    return {"tokenizer": tokenizers or None, "processor": processors or None}
+
+
+def _compare(recipe: Recipe, by_field: Mapping[str, Tokenizer], trainers: PreTrainedTokenizerBase) -> None:
     # An encoder-decoder model may have a vocabulary for each side, and the trainer holds only one of them.
-    matching = [name for name, each in opened.items() if _same_ids(each, own, getattr(named[name], "alphabet", None))]
-    if opened and not matching:
-        name = next(iter(opened))
+    matching = {name: each for name, each in by_field.items() if _same_ids(each, trainers, recipe.fields[name])}
+    if by_field and not matching:
+        name, other = next(iter(by_field.items()))
         raise RecipeError(
-            f"fields.{name}.tokenizer: it has another vocabulary ({opened[name].size} ids) than the trainer's "
-            f"processing_class ({own.name_or_path or type(own).__name__}, {len(own)} ids), so the model would train "
-            f"on another model's ids. {_REMEDY}"
+            f"fields.{name}.tokenizer: it has another vocabulary ({other.size} ids) than the trainer's "
+            f"processing_class ({trainers.name_or_path or type(trainers).__name__}, {len(trainers)} ids), so the "
+            f"model would train on another model's ids. {_REMEDY}"
         )
-    for name in matching:
-        template = getattr(getattr(opened[name], "original", None), "chat_template", None)
-        if recipe.fields[name].chat and own.chat_template not in (None, template):
+    for name, each in matching.items():
+        template = each.original.chat_template if isinstance(each, Transformers) else None
+        if recipe.fields[name].chat and trainers.chat_template not in (None, template):
             warnings.warn(
                 f"fields.{name}.tokenizer has another chat template than the trainer's processing_class, which is "
                 f"the one saved with the model. {_REMEDY}",
-                stacklevel=3,
+                stacklevel=4,
             )
-    return {**by_field, **{name: own for name, each in named.items() if each is None}}
 
 
-def _same_ids(recipes: Tokenizer, trainers: PreTrainedTokenizerBase, alphabet: str | None) -> bool:
+def _same_ids(recipes: Tokenizer, trainers: PreTrainedTokenizerBase, field: Field) -> bool:
     """Whether the recipe's ids mean the same to the trainer's tokenizer, which may have further tokens."""
     if isinstance(recipes, Transformers):
         return recipes.original is trainers or recipes.original.get_vocab().items() <= trainers.get_vocab().items()
-    texts = [alphabet or _PROBE]
+    texts = [getattr(field.tokenizer, "alphabet", None) or _PROBE]
     return recipes.encode(texts) == open_tokenizer(trainers, "processing_class").encode(texts)
 
 
