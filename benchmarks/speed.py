@@ -23,9 +23,10 @@ HELD_EQUAL = {
 
 
 def cases():
-    from benchmarks import collating, epochs, imaging, planning, storage, streams
+    from benchmarks import collating, epochs, imaging, planning, speech, storage, streams
 
-    return storage.CASES | collating.CASES | epochs.CASES | imaging.CASES | planning.CASES | streams.CASES
+    modules = storage, collating, epochs, imaging, planning, speech, streams
+    return {name: case for module in modules for name, case in module.CASES.items()}
 
 
 def time_here(name, seconds):

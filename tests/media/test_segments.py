@@ -10,12 +10,12 @@ import soundfile
 import varlen
 from tests.media.media import noise, sound_file
 from varlen.io.audio import base, files
-from varlen.io.audio.clips import open_clip
+from varlen.io.audio.clips import open_at_speeds
 from varlen.io.audio.segments import Segment
 
 
 def clip(value, offset=None, duration=None, speed=1.0):
-    return open_clip(value, root=None, sample_rate=16000, segment=Segment.parse(offset, duration), speed=speed)
+    return open_at_speeds(value, None, 16000, None, Segment.parse(offset, duration))(speed)
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def setups(
     train: bool,
 ) -> dict[str, Setup]:
     """What each field gets of the arguments that were given beside the recipe."""
-    tokenizers, processors = tokenizers_by_field(recipe, tokenizer), _processors_by_field(recipe, processor)
+    tokenizers, processors = tokenizers_by_field(recipe, tokenizer), processors_by_field(recipe, processor)
     transforms = _functions("transforms", transforms, list(recipe.fields))
     augment = _augments(recipe, augment, train)
     folder = None if root is None else Path(root).expanduser().absolute()
@@ -114,7 +114,7 @@ def tokenizers_by_field(recipe: Recipe, given: object) -> Mapping[str, object]:
     return dict.fromkeys(names or [each.name for each in fields], given)
 
 
-def _processors_by_field(recipe: Recipe, given: object) -> Mapping[str, object]:
+def processors_by_field(recipe: Recipe, given: object) -> Mapping[str, object]:
     """One processor for all is offered to each field whose kind has the option."""
     takers = [name for name, field in recipe.fields.items() if "processor" in options(field.traits.Options)]
     if given is None or isinstance(given, Mapping):

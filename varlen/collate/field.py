@@ -15,6 +15,8 @@ from varlen.collate import gather
 from varlen.collate.derive import EXTRAS, present
 from varlen.collate.fill import ArrayWriter, BadSamples
 from varlen.collate.memory import to_tensor
+from varlen.collate.padding import repeat_into_padding, whole_rows
+from varlen.collate.rates import FollowerRate
 from varlen.collate.result import FieldResult
 from varlen.collate.targets import CausalTargets, MaskedTargets
 from varlen.io.source import Source
@@ -30,6 +32,7 @@ class FieldWriter:
 
     Attributes:
         unknown: the id of the tokenizer's unknown token, if it has one.
+        rate: for a follower at another rate than its leader's, what maps the one's steps to the other's.
     """
 
     def __init__(self, kind: Kind, shift: bool, train: bool) -> None:
@@ -40,6 +43,7 @@ class FieldWriter:
         self._augment = kind.augment
         self._bfloat16 = field.dtype == "bfloat16"
         self._writer = ArrayWriter(kind)
+        self.rate = FollowerRate(kind) if field.follows_by_rate else None
         self._targets: CausalTargets | MaskedTargets | None = None
         if targets := kind.target_options:
             masked = targets.objective == "masked"
@@ -62,7 +66,9 @@ class FieldWriter:
     ) -> FieldResult:
         """Add a sequence field's keys to `outputs`. For a follower, `leader` is the result of the field it follows."""
         led, whole = column, True
-        if leader:
+        if self.rate:
+            plan, place, whole = self.rate.plan(plan), self.rate.placement(place), not column.absent
+        elif leader:
             led = leader.column
             whole = all(own or not steps for own, steps in zip(column.lengths, led.lengths))
         plane = boxes = augment_keys = None
@@ -74,8 +80,12 @@ class FieldWriter:
             values = self._kept(column, led, plan)
         if self._augment:
             augment_keys = [keys.for_augment(row) for row in range(len(values))]
-            values = self._augmented(self._augment, values, augment_keys)
-        out = self._writer.write(gather.shifted(values, 0) if self._shift else values, place, whole, plane)
+        if self._kind.field.fixed_width:
+            out = self._writer.write(*whole_rows(self._kind, column, plan, augment_keys))
+        else:
+            if self._augment and augment_keys:
+                values = self._augmented(self._augment, values, augment_keys)
+            out = self._writer.write(gather.shifted(values, 0) if self._shift else values, place, whole, plane)
         unknown, targets = 0, None
         if self.unknown is not None or self._targets:
             ids = out if self._kind.field.out_axis % 2 else out.T
@@ -89,6 +99,8 @@ class FieldWriter:
         result = FieldResult(
             self._kind, allocator, column, led, owners, plan, place, out, boxes, targets, unknown, augment_keys
         )
+        if self._kind.field.pad.mode == "repeat":
+            repeat_into_padding(result.grid, place)
         outputs[self._name] = self._tensor(out)
         for key, extra in self._extras:
             value = EXTRAS[extra](result)
@@ -114,6 +126,8 @@ class FieldWriter:
     def validate_values(self, column: Column, leader: Column, plan: Plan | None) -> None:
         """Raise `BadSamples` for what fill would find wrong with the kept values that are in memory."""
         faults: Faults = {}
+        if self.rate and plan:
+            leader, plan = column, self.rate.plan(plan)
         if self._kind.field.dtype:
             try_each(self._writer.validate, self._kept(column, leader, plan) if plan else column.values, faults, None)
         if faults:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, chain, repeat
 
 from varlen._util.draws import Draws, RowKeys
@@ -10,7 +12,8 @@ from varlen.collate.field import FieldWriter
 from varlen.collate.gather import check_follower
 from varlen.kinds import Kind
 from varlen.kinds.reader import ColumnMemo, FieldReader
-from varlen.layout.columns import Column
+from varlen.layout.columns import Column, Faults, try_each
+from varlen.layout.marks import UNMARKED, Drawn
 from varlen.layout.place import Placer
 from varlen.layout.plan import Plan
 from varlen.policies import LengthPlanner
@@ -43,10 +46,12 @@ class FieldGroup:
         self.placer: Placer | None = None
         if kind.sequence:
             row = pack if isinstance(pack, int) else None
+            stride = math.lcm(*(each.field.ratio.denominator for each in followers))
             self.planner = LengthPlanner(
-                field, kind.special_tokens, kind.tail_if_complete, kind.target_options, row, train
+                field, kind.special_tokens, kind.tail_if_complete, kind.target_options, row, train, stride
             )
             self.placer = Placer(field, pack)
+        self.varies = any(member.kind.varies for member in self.members)
         # With a list of keys under `each`, all the rows of one key come before those of the next.
         self.rows_by_key = bool(field.alternatives and not field.alternatives.counted)
 
@@ -56,8 +61,22 @@ class FieldGroup:
         for follower in self.followers:
             columns.append(follower.reader.read(samples, form, leader, memo))
             if follower.kind.sequence:
-                check_follower(columns[-1], leader, self.name)
+                self._match(follower, columns[-1], leader)
         return GroupRows(columns, owners=None if leader.counts is None else _owners(leader.counts))
+
+    def vary(self, rows: GroupRows, keys: RowKeys) -> None:
+        """Replace each value that varies in training with its draw. A follower gets its leader's key."""
+        for at, member in enumerate(self.members):
+            if member.kind.varies:
+                rows.columns[at] = _drawn(rows.columns[at], keys)
+            if at and member.kind.sequence:
+                self._match(member, rows.columns[at], rows.columns[0])
+
+    def _match(self, follower: CompiledField, column: Column, leader: Column) -> None:
+        if rate := follower.writer.rate:
+            rate.fit(column, leader)
+        else:
+            check_follower(column, leader, self.name)
 
 
 class GroupRows:
@@ -106,6 +125,20 @@ class GroupRows:
     def _rows(self, rows: Sequence[int], counts: list[int] | None, owners: list[int] | None) -> GroupRows:
         columns = [column.select(rows, counts) for column in self.columns]
         return GroupRows(columns, self.plan and self.plan.select(rows), owners)
+
+
+def _drawn(column: Column, keys: RowKeys) -> Column:
+    def draw(at: int) -> Drawn:
+        marks = column.marks_at(at)
+        if marks.vary is None:
+            return Drawn(column.values[at], marks)
+        value, own = marks.vary(keys, at)
+        return Drawn(value, replace(own, protected=marks.protected))
+
+    faults: Faults = {}
+    drawn = try_each(draw, range(len(column.values)), faults, Drawn([], UNMARKED))
+    values, marks = [each.value for each in drawn], [each.marks for each in drawn]
+    return Column(values, list(map(len, values)), marks, faults, column.absent, column.counts)
 
 
 def _owners(counts: list[int]) -> list[int]:

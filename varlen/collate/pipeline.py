@@ -12,7 +12,7 @@ import numpy as np
 from varlen._util.draws import Draws
 from varlen.batch import Batch
 from varlen.collate import transport  # noqa: F401 (it tells workers how to send a batch)
-from varlen.collate.compiling import Augments, Root, Transforms, compile_groups, setups, step_axes
+from varlen.collate.compiling import Augments, Root, Transforms, compile_groups, processors_by_field, setups, step_axes
 from varlen.collate.fill import BadSamples
 from varlen.collate.groups import FieldGroup
 from varlen.collate.pieces import check_measured_lengths, piece_counts, split_samples
@@ -25,6 +25,7 @@ from varlen.layout.columns import Faults
 from varlen.layout.contents import Contents, FieldLayout
 from varlen.layout.plan import Pieces
 from varlen.layout.planes import Box
+from varlen.recipe.loading import with_processors
 from varlen.recipe.schema import Recipe
 
 
@@ -49,7 +50,7 @@ class Pipeline:
         processor: object = None,
         augment: Augments | None = None,
     ) -> None:
-        self.recipe = recipe
+        self.recipe = recipe = with_processors(recipe, processors_by_field(recipe, processor))
         self.train = train
         self.setups = setups(recipe, tokenizer, root, transforms, processor, augment, train)
         self.transforms = {name: setup.transform for name, setup in self.setups.items() if setup.transform}
@@ -60,6 +61,7 @@ class Pipeline:
         self.splitting = next((group for group in self.groups if group.leader.field.length.splits), None)
         self.tokenizers = {name: each.kind.tokenizer for name, each in self.fields.items() if each.kind.tokenizer}
         self.axes = step_axes(recipe)
+        self._varies = any(group.varies for group in self.groups)
         self._rules = [(name, rule) for name, each in self.fields.items() for rule in each.kind.cross_field_rules()]
         tokenized = {name: name in self.tokenizers for name, each in members.items() if each.kind.sequence}
         self.counters = Counters(tokenized, recipe.warn_drop_rate)
@@ -96,11 +98,13 @@ class Pipeline:
         report: list[SampleError] | None = None,
     ) -> Batch:
         """The stages of `collate` that come after `read`."""
-        self.plan(work, read_energy=True)
+        self.plan(work, read_energy=not self._varies)
         if measured:
             check_measured_lengths(self.group_of, work, measured)
         if work.lost:
             self._drop_lost(work, report)
+        if self._varies:
+            self._vary(work, report)
         if self.splitting:
             split_samples(self.splitting, work, pieces)
         # Fill is the last check of plain containers, and a sample that fails there leaves every field.
@@ -162,6 +166,15 @@ class Pipeline:
             self.raise_errors(work.lost)
         work.drop_lost()
 
+    def _vary(self, work: Work, report: list[SampleError] | None) -> None:
+        """Draw the values that vary in training, and plan them again. None is longer than it was planned before."""
+        for group in self.groups:
+            if group.varies:
+                group.vary(work.groups[group.name], work.keys(group.name, work.groups[group.name]))
+        self.plan(work, read_energy=True)
+        if work.lost:
+            self._drop_lost(work, report)
+
     def _write(self, work: Work, asked: Pieces | None) -> Batch | None:
         """Place, fill and derive every field, and count the batch. None if a sample was lost on the way."""
         outputs: dict[str, object] = {}
@@ -214,7 +227,8 @@ class Pipeline:
                 leader = leader or result
                 layouts[member.name] = result.layout()
                 cropped = _count_cropped(cut, result.boxes, rows.owners, work.pieces) if cut or result.boxes else 0
-                counts.append(FieldCounts(cropped, sum(place.filled), place.rows * place.width, result.unknown))
+                own = result.place
+                counts.append(FieldCounts(cropped, sum(own.filled), own.rows * own.width, result.unknown))
         except BadSamples as bad:
             work.lose(member.name, bad.faults, rows.owners)
             return False

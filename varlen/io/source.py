@@ -25,3 +25,11 @@ class Source(ABC):
     def read(self) -> np.ndarray:
         """Read every step."""
         return self.take(slice(0, len(self)))
+
+
+class PaddedSource(Source):
+    """A source whose padding depends on its values, as that of Whisper's features does."""
+
+    @abstractmethod
+    def take_padded(self, steps: Steps) -> np.ndarray:
+        """These steps, and after them the padding up to the field's fixed width."""

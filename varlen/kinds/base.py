@@ -25,6 +25,7 @@ from varlen.layout.marks import UNMARKED
 from varlen.layout.place import Placement
 from varlen.layout.plan import Plan
 from varlen.layout.planes import Planes
+from varlen.recipe.clock import Clock
 from varlen.recipe.keys import Input, Key
 from varlen.recipe.options import FrozenMap, options
 from varlen.recipe.parsing import can_parse
@@ -93,6 +94,7 @@ class Kind:
     spatial_axes: ClassVar[int] = 0  # the last axes, a height and a width, that may differ between samples too
     tokenized: ClassVar[bool] = False  # steps are ids, and strings are tokenized
     audible: ClassVar[bool] = False  # values are sound, whose steps have a loudness
+    shaped_by_processor: ClassVar[bool] = False  # a processor decides some of its keys: see `bind_processor`
     holds_labels: ClassVar[bool] = False  # values are what a model predicts, and may be the -100 that losses ignore
     samples_per_read: ClassVar[int] = 64  # how many samples are read at a time while measuring
     stream_buffer: ClassVar[int] = 1024  # how many samples of a stream are held and planned together
@@ -104,6 +106,7 @@ class Kind:
     draws = False  # `draw` has work to do
     special_tokens = UNMARKED  # those that a string gets
     tail_if_complete = False  # a sample that is truncated loses its closing special tokens
+    varies = False  # in training, its values come with `Marks.vary`
     tokenizer: Tokenizer | None = None
     id_limit: int | None = None  # ids from here on are an error
     target_options: Targets | None = None
@@ -165,6 +168,16 @@ class Kind:
     def sample_inputs(cls, field: Field) -> tuple[Input, ...]:
         """What the field reads from a sample. With several inputs, each value that the kind gets is a tuple."""
         return (Input(field.key),)
+
+    @classmethod
+    def bind_processor(cls, field: Field, given: object, rules: Rules) -> Field:
+        """The field with the keys that its processor decides: the one `given`, or else the one that it names."""
+        return field
+
+    @classmethod
+    def clock_of(cls, field: Field) -> Clock | None:
+        """How its steps relate to time, if lengths may be written in seconds."""
+        return None
 
     @classmethod
     def settle(cls, field: Field, rules: Rules) -> Field:

@@ -19,10 +19,17 @@ class Ctc:
     input: str = option("The field of frames that the labels are aligned to.")
     subsampling: int = option("How many frames the model turns into one step.", 1, least=1)
     blank: int = option("The blank's id, which no label may have.", 0)
+    window: int | None = option("The frames that the model's first step needs; subsampling by default.", None, least=1)
+
+    def steps(self, frames: int) -> int:
+        """How many steps the model makes of so many frames."""
+        return max((frames - (self.window or self.subsampling)) // self.subsampling + 1, 0)
 
     def check(self, labels: Field, fields: Mapping[str, Field], rules: Rules) -> None:
         """Refuse a recipe in which the frames and their transcript could cease to match."""
         frames = sequence_field(fields, self.input, f"{rules.where}.ctc.input")
+        cause = f"{frames.name} follows at another rate. Name {frames.follows}, and count subsampling in its steps"
+        rules.need(frames.ratio == 1, "ctc.input", cause)
         frames = fields.get(frames.follows or "", frames)
         rules.need(frames.name != labels.name, "ctc.input", "expected the field of frames, not the labels' own")
         for field in (frames, labels):
@@ -46,9 +53,13 @@ class CtcRule:
 
     def faults(self, columns: Mapping[str, Column], plans: Mapping[str, Plan]) -> Faults:
         labels, frames = columns[self.labels], plans[self.options.input].lengths
+        inputs = columns[self.options.input]
         faults: Faults = {}
         for at, (length, marks) in enumerate(zip(labels.lengths, labels.marks or ())):
-            steps, needed = frames[at] // self.options.subsampling, length + marks.repeated_labels
+            shortest = inputs.marks_at(at).shortest
+            steps = self.options.steps(frames[at] if shortest is None else shortest)
+            # A model that makes no step at all fails, even on an empty transcript.
+            needed = max(length + marks.repeated_labels, self.options.window is not None)
             if steps < needed:
                 cause = f"CTC needs {needed} steps for its {length} labels, and the input gives {steps}"
                 faults[at] = Rejection(f"{cause}. Check the transcript, or subsample less", "ctc")

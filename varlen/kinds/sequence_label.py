@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from varlen.errors import SampleError
 from varlen.features.tokenizers import Tokenizer
@@ -27,6 +27,7 @@ class SequenceLabel(Tokens):
     @dataclass(frozen=True, kw_only=True)
     class Options(ClassOptions, Tokens.Options):
         ctc: Ctc | None = option("Reject samples whose labels CTC cannot align.", None)
+        case: Literal["lower", "upper"] | None = option("Change the case of a text before it is tokenized.", None)
         decoder_start: int | None = option("The id that opens decoder_inputs.", None)
         decoder_pad: int | None = option("The id that pads decoder_inputs; the tokenizer's, else 0.", None)
         spans: bool = option("The value is a list of labelled spans of characters in the text that it follows.", False)
@@ -44,7 +45,7 @@ class SequenceLabel(Tokens):
     @classmethod
     def settle(cls, field: Field, rules: Rules) -> Field:
         field.options.check_classes(rules)
-        rules.only_if(field.options.classes is None, ["tokenizer", "processor", "vocab_size"], "beside classes")
+        rules.only_if(field.options.classes is None, ["tokenizer", "processor", "vocab_size", "case"], "beside classes")
         cls._refuse_in_follower(field, rules, ["ctc"])
         if field.options.spans:
             rules.only_if(False, ["tokenizer"], "beside spans")
@@ -115,6 +116,8 @@ class SequenceLabel(Tokens):
         elif self._model_start is not None and types != {str}:
             values = try_each(self._without_model_start, values, faults, [])
             types = set(map(type, values))
+        if case := self.options.case:
+            values = [_in_case(value, case) for value in values]
         column = super().read_column(values, types)
         column.faults.update(faults)
         if self.options.ctc:
@@ -142,3 +145,10 @@ class SequenceLabel(Tokens):
                 "out_of_range",
             )
         return replace(column.marks_at(at), repeated_labels=int((labels[1:] == labels[:-1]).sum()))
+
+
+def _in_case(value: object, case: str) -> object:
+    """A text or a list of words in lower or upper case. Ids stay as they are."""
+    if isinstance(value, str):
+        return value.lower() if case == "lower" else value.upper()
+    return [_in_case(word, case) for word in value] if is_words(value) else value  # type: ignore[attr-defined]

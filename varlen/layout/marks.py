@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from varlen._util.draws import RowKeys
 from varlen.io.source import Steps
 
 
@@ -39,6 +40,10 @@ class Marks:
     protected: np.ndarray | None = None  # the steps that survive truncation
     energy: Callable[[], np.ndarray] | None = None  # each step's loudness, read only for a crop
     repeated_labels: int = 0  # labels that equal the one before, each of which costs CTC a frame
+    # For a value that varies in training, as a clip does with its speed: the value for one row of the keys. Until
+    # then the column holds the longest that it can be, so that lengths and rejections are the same in every epoch.
+    vary: Callable[[RowKeys, int], Drawn] | None = None
+    shortest: int | None = None  # the fewest steps that a draw can give
 
     def content(self, length: int) -> int:
         """How many of `length` steps are not special tokens."""
@@ -67,6 +72,13 @@ class Marks:
 
 
 UNMARKED = Marks()
+
+
+class Drawn(NamedTuple):
+    """One value, and its marks."""
+
+    value: Sized
+    marks: Marks
 
 
 def step_numbers(steps: Steps | None, length: int) -> np.ndarray:

@@ -118,7 +118,7 @@ class Placer:
     def __init__(self, field: Field, pack: int | str | None) -> None:
         self._pack = pack
         self._left = field.pad.side == "left"
-        self._most = field.length.max
+        self._most = field.fixed_width or field.length.max
         self._multiple = field.pad.multiple_of
         to = field.pad.to
         self._fixed = to == "max"

@@ -79,7 +79,7 @@ def build_loader(
     dataset, root = as_read_by(recipe, dataset, root)
     pipeline = Pipeline(recipe, tokenizer, root, transforms, train, processor=processor, augment=augment)
     check_options(dataloader_options)
-    budget_of(recipe.batching)  # a recipe with no batch size fails before anything is read
+    budget_of(pipeline.recipe.batching)  # a recipe with no batch size fails before anything is read
     check_mixable(pipeline, dataset)
     ranks = Ranks(rank, world_size)
     if isinstance(dataset, IterableDataset):

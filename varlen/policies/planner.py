@@ -28,6 +28,7 @@ class LengthPlanner:
         special_tokens: those that the field's strings get.
         tail_if_complete: only a sample that keeps its end keeps its closing special tokens.
         row: the width of a packed row.
+        stride: a kept stretch starts at a multiple of it, where a slower follower has one step for so many.
 
     Attributes:
         shift: 1 where inputs are shifted, and so one step shorter than the ids that they are made from.
@@ -41,6 +42,7 @@ class LengthPlanner:
         targets: Targets | None,
         row: int | None,
         train: bool,
+        stride: int = 1,
     ) -> None:
         length = field.length
         self.shift = int(bool(targets and targets.shift))
@@ -48,6 +50,7 @@ class LengthPlanner:
         self._targets = targets
         self._gives_loss_mask = targets is not None or "learned" in field.extras.values()
         self._row = row
+        self._stride = 1 if length.keep_last or length.protect is not None else stride
         self._limit = length.max + self.shift if length.max else 0
         self._tail_if_complete = tail_if_complete
         policy = policy_for(length, train)
@@ -108,6 +111,8 @@ class LengthPlanner:
         least = self._length.min
         for at, length in enumerate(column.lengths):
             content = column.marks[at].content(length) if column.marks else length
+            if column.marks and (shortest := column.marks[at].shortest) is not None:
+                content = shortest  # no rejection may depend on a draw
             if content < least and at not in column.absent:
                 plan.faults[at] = Rejection(f"has {content} steps, fewer than length.min, {least}", "too_short")
 
@@ -143,6 +148,8 @@ class LengthPlanner:
         for at, steps in cuts.items():
             if column.marks_at(at).attachments:
                 cuts[at] = steps = without_broken_attachments(steps, column.marks_at(at))
+            if self._stride > 1 and isinstance(steps, slice):
+                cuts[at] = slice(steps.start - steps.start % self._stride, steps.stop - steps.start % self._stride)
             plan.lengths[at] = count_steps(steps)
 
     def _plan_targets(self, column: Column, plan: Plan) -> None:

@@ -8,6 +8,7 @@ from itertools import pairwise
 from varlen.errors import RecipeError, nearest
 from varlen.recipe.batching import Batching, Mix
 from varlen.recipe.field_rules import sequence_field
+from varlen.recipe.rate_rules import budget_in_steps
 from varlen.recipe.rules import Rules
 from varlen.recipe.schema import Recipe
 
@@ -24,6 +25,8 @@ def settle(recipe: Recipe, written: dict[str, object]) -> Recipe:
         fields = [recipe.fields[name] for name in sequences if name not in by]
         by += tuple(field.name for field in fields if field.alternatives and not field.follows)
     rules.need(len(set(by)) == len(by), "by", "it counts one field's lengths twice")
+    recipe = budget_in_steps(recipe, by, rules)
+    batching = recipe.batching
     keys = ["max_tokens", "max_padding", "buckets", "pack", "quadratic"]
     rules.only_if(by, keys, "in a recipe with no sequence field")
     rules.only_if(batching.max_tokens or batching.pack, ["quadratic"], "without max_tokens or pack")
@@ -75,12 +78,18 @@ def _check_packed(recipe: Recipe, packed: str, sequences: list[str]) -> None:
                 f"sequence field. Say follows: {packed}, or remove one of the two"
             )
     field = recipe.fields[packed]
+    if field.alternatives and recipe.batching.pack != "flat":
+        raise RecipeError(
+            f"fields.{packed}: with each, a sample has several rows, which rows of one width could not keep "
+            "together. Say batching.pack: flat, or remove pack"
+        )
+    own_key = field.traits.unpackable_key(field)
     for key, clashes in (
-        ("generate", field.generate),
+        (own_key, own_key),
         ("pad.side", field.pad.side == "left"),
         ("pad.to", field.pad.to != "longest"),
+        ("pad.mode", field.pad.mode != "constant"),
         ("pad.multiple_of", field.pad.multiple_of > 1),
-        ("ctc", field.ctc),
     ):
         if clashes:
             raise RecipeError(

@@ -10,21 +10,26 @@ from varlen.errors import RecipeError
 from varlen.recipe.keys import Each
 from varlen.recipe.options import FrozenMap
 from varlen.recipe.parsing import refuse
+from varlen.recipe.rate_rules import check_follower_rate, length_in_steps
 from varlen.recipe.registry import POLICIES
 from varlen.recipe.rules import Rules, fits
 from varlen.recipe.schema import Field, Recipe
 
 
-def settle(recipe: Recipe, written: dict[str, Any]) -> Recipe:
-    """Check every field, and fill in its name, key, dtype and what it takes from its leader."""
+def settle(recipe: Recipe, written: dict[str, Any], processors: Mapping[str, object] | None = None) -> Recipe:
+    """Check every field, and fill in its name, key, dtype and what it takes from its leader.
+
+    `processors` are those given by field. While it is None, no processor is loaded either.
+    """
     if not recipe.fields:
         raise RecipeError("fields: is empty; name at least one, as in fields: {text: {kind: text}}")
     rules = {name: Rules(f"fields.{name}", written[name]) for name in recipe.fields}
-    fields = {name: _alone(name, field, rules[name]) for name, field in recipe.fields.items()}
+    fields = {name: _alone(name, field, rules[name], processors) for name, field in recipe.fields.items()}
     for name, field in fields.items():
         if field.follows is not None:
             field = _follow(field, fields, rules[name])
         fields[name] = field.traits.settle_among(field, fields, rules[name])
+        check_follower_rate(fields[name], fields, recipe.batching, rules[name])
     splitting = [name for name, field in fields.items() if field.length.splits]
     for name in splitting[1:]:
         message = f"one field of a recipe may split, and {splitting[0]} does. Say follows: {splitting[0]}, or crop"
@@ -40,10 +45,13 @@ def sequence_field(fields: Mapping[str, Field], name: str, where: str) -> Field:
     return fields[name]
 
 
-def _alone(name: str, field: Field, rules: Rules) -> Field:
+def _alone(name: str, field: Field, rules: Rules, processors: Mapping[str, object] | None) -> Field:
     kind = field.traits
     key = name if rules.value("key") is None else field.key
     field = replace(field, name=name, key=key, dtype=field.dtype or kind.dtype)  # type: ignore[arg-type]
+    if processors is not None:
+        field = kind.bind_processor(field, processors.get(name), rules)
+    field = length_in_steps(field, rules)
     if field.dtype and field.pad.value is not None:
         rules.need(fits(field.pad.value, field.dtype), "pad.value", f"it does not fit the dtype {field.dtype}")
     elif field.dtype and kind.sequence:
@@ -105,6 +113,7 @@ def _check_alternatives(field: Field, rules: Rules) -> None:
 
 def _check_pad(field: Field, rules: Rules) -> None:
     to, most = field.pad.to, field.length.max
+    rules.warn_if(field.pad.mode == "repeat" and rules.value("pad.value"), "pad.value", "beside pad.mode: repeat")
     if to != "longest" and field.follows is None:
         rules.need(most, "pad.to", "it needs length.max, which is missing")
         covers = to == "max" or max(to, default=0) >= (most or 0)  # type: ignore[operator]
@@ -122,7 +131,7 @@ def _follow(field: Field, fields: dict[str, Field], rules: Rules) -> Field:
             f"{rules.where}.key: it gives {_rows(field)}, and {leader.name}, which it follows, {_rows(leader)}. "
             "Write each in the same form in both"
         )
-    return replace(field, pad=replace(leader.pad, value=field.pad.value))
+    return replace(field, pad=replace(leader.pad, value=field.pad.value, mode=field.pad.mode))
 
 
 def _rows(field: Field) -> str:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
+from varlen.recipe.clock import SECONDS_PATTERN
 from varlen.recipe.options import Option, alternatives, options
 from varlen.recipe.parsing import LISTS, MAPPINGS, field_options
 from varlen.recipe.registry import KINDS, POLICIES, load_built_ins
@@ -33,6 +34,7 @@ def _object(cls: type) -> Schema:
     for key, option in (item for variant in variants for item in variant.items()):
         names = _REGISTERED.get((cls, key))
         own: list[Schema] = [{"enum": list(names)}] if names else _forms(option.hint, option)
+        own += [{"type": "string", "pattern": SECONDS_PATTERN}] * option.seconds
         own += [{"type": "null"}] * (option.default is not dataclasses.MISSING)
         known = forms.setdefault(key, [])
         known.extend(form for form in [*own, _REFERENCE] if form not in known)

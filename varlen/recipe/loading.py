@@ -11,6 +11,7 @@ from typing import Any
 
 from varlen.errors import RecipeError, brief
 from varlen.recipe import batching_rules, field_rules, outputs, yaml_text
+from varlen.recipe.clock import PENDING
 from varlen.recipe.parsing import parse
 from varlen.recipe.references import resolve
 from varlen.recipe.registry import load_built_ins
@@ -58,13 +59,25 @@ def _locate_tokenizers(data: dict[str, Any], folder: Path) -> None:
                 field["tokenizer"] = str(beside.absolute())
 
 
-def _build(data: dict[str, Any]) -> Recipe:
+def with_processors(recipe: Recipe, given: Mapping[str, object]) -> Recipe:
+    """The recipe with all that its processors decide: those `given` by field, and those that it names.
+
+    A speech model's extractor tells the sample rate, the limit and the layout. `load_recipe` loads none, and so
+    needs no network.
+    """
+    shaped = {name: field for name, field in recipe.fields.items() if field.traits.shaped_by_processor}
+    if not any(name in given or field.clock == PENDING for name, field in shaped.items()):
+        return recipe
+    return _build(recipe.to_dict(), given)
+
+
+def _build(data: dict[str, Any], processors: Mapping[str, object] | None = None) -> Recipe:
     load_built_ins()
     version = data.get("version")
     if type(version) is int and version > VERSION:
         raise RecipeError(f"version: found {brief(version)}; this varlen reads version {VERSION}. Upgrade it")
     recipe = parse(Recipe, data)
-    recipe = field_rules.settle(recipe, data["fields"])
+    recipe = field_rules.settle(recipe, data["fields"], processors)
     recipe = batching_rules.settle(recipe, data.get("batching") or {})
     recipe = outputs.settle(recipe, data["fields"])
     return dataclasses.replace(recipe, _written=json.dumps(data))

@@ -34,9 +34,14 @@ class FrozenMap(Mapping[str, _V]):
         return repr(self._items)
 
 
-def option(doc: str, default: object = dataclasses.MISSING, *, least: float = 0, most: float = 2**31 - 1) -> Any:
-    """A key that a recipe may write. `least` and `most` bound every number in its value."""
-    return dataclasses.field(default=default, metadata={"doc": doc, "least": least, "most": most})
+def option(
+    doc: str, default: object = dataclasses.MISSING, *, least: float = 0, most: float = 2**31 - 1, seconds: bool = False
+) -> Any:
+    """A key that a recipe may write. `least` and `most` bound every number in its value.
+
+    With `seconds`, a number of steps may also be written as a duration, such as `30s`.
+    """
+    return dataclasses.field(default=default, metadata={"doc": doc, "least": least, "most": most, "seconds": seconds})
 
 
 def derived(default: _V, *, compare: bool = True) -> _V:
@@ -52,6 +57,7 @@ class Option(NamedTuple):
     doc: str = ""
     least: float = -math.inf
     most: float = math.inf
+    seconds: bool = False
 
 
 def options(cls: Any) -> dict[str, Option]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from varlen.errors import RecipeError, brief, nearest
+from varlen.recipe.clock import SECONDS_PATTERN, Seconds
 from varlen.recipe.options import FrozenMap, Option, alternatives, options
 from varlen.recipe.registry import KINDS, KindClass
 from varlen.recipe.schema import Field
@@ -83,9 +85,11 @@ def _unknown(where: str, key: str, value: object, known: Collection[str]) -> Rec
 
 
 def _value(hint: object, value: Any, where: str, option: Option) -> object:
+    if option.seconds and isinstance(value, str) and (duration := re.match(SECONDS_PATTERN, value)):
+        return Seconds(float(duration[1]))
     chosen = next((each for each in alternatives(hint) if _matches(each, value)), None)
     if chosen is None:
-        raise _mismatch(hint, value, where)
+        raise _mismatch(hint, value, where, option)
     if chosen in (object, Any):
         return value
     if isinstance(value, list):
@@ -128,7 +132,7 @@ def _matches(hint: object, value: object) -> bool:
     return hint in (type(value), object, Any) or (hint is float and type(value) is int)
 
 
-def _mismatch(hint: object, value: object, where: str) -> RecipeError:
+def _mismatch(hint: object, value: object, where: str, option: Option) -> RecipeError:
     allowed: list[str] = []
     spellings: list[str] = []
     for each in alternatives(hint):
@@ -136,6 +140,7 @@ def _mismatch(hint: object, value: object, where: str) -> RecipeError:
             spellings += [str(choice).lower() for choice in get_args(each)]
         elif each is not type(None):
             allowed.append(_WORDS.get(each) or ("a list" if get_origin(each) in LISTS else "a mapping"))
+    allowed += ["for audio a duration such as 30s"] * option.seconds
     advice = nearest(value, spellings) if isinstance(value, str) else ""
     if "text" in allowed:
         advice += " If it is meant as text, quote it."

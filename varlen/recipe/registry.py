@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from varlen.errors import VarlenError
 
 if TYPE_CHECKING:
+    from varlen.recipe.clock import Clock
     from varlen.recipe.keys import Input, Key
     from varlen.recipe.rules import Rules
     from varlen.recipe.schema import Field
@@ -27,12 +28,17 @@ class KindClass(Protocol):
     spatial_axes: int
     tokenized: bool
     audible: bool
+    shaped_by_processor: bool
     holds_labels: bool
     samples_per_read: int
     stream_buffer: int
     common_keys: frozenset[str]
 
     def sample_inputs(self, field: Field) -> tuple[Input, ...]: ...
+
+    def bind_processor(self, field: Field, given: object, rules: Rules) -> Field: ...
+
+    def clock_of(self, field: Field) -> Clock | None: ...
 
     def settle(self, field: Field, rules: Rules) -> Field: ...
 

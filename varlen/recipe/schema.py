@@ -6,9 +6,11 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Literal
 
 from varlen.recipe.batching import Batching
+from varlen.recipe.clock import Clock
 from varlen.recipe.keys import Each, Input, Key
 from varlen.recipe.options import FrozenMap, derived, option, options
 from varlen.recipe.registry import KINDS, KindClass
@@ -40,14 +42,14 @@ Extra = Literal[
 class Length:
     source: Literal["noise", "task", "outlier"] = option("Why lengths differ; it picks the policy.", "task")
     policy: str | None = option("What happens to a sample over max, instead of the source's default.", None)
-    max: int | None = option("The widest output, special tokens and rounding included.", None, least=1)
-    min: int = option("Samples with fewer steps, special tokens aside, are rejected.", 0)
+    max: int | None = option("The widest output, special tokens and rounding included.", None, least=1, seconds=True)
+    min: int = option("Samples with fewer steps, special tokens aside, are rejected.", 0, seconds=True)
     anchor: Literal["center", "head", "tail", "energy"] = option("The stretch that a crop keeps.", "center")
     keep_first: int = option("Steps at the start that always survive a cut.", 0)
     keep_last: int = option("Steps at the end that always survive a cut.", 0)
     protect: Key | None = option("The sample's key of one boolean a step: true steps survive a cut.", None)
     cut_first: Key | None = option("The part that loses tokens first, from the start of its value.", None)
-    overlap: int = option("With split, the steps that a piece shares with the one before.", 0)
+    overlap: int = option("With split, the steps that a piece shares with the one before.", 0, seconds=True)
 
     @property
     def chosen(self) -> str:
@@ -73,6 +75,7 @@ class Pad:
         "The width: the batch's longest, length.max, or the smallest of a list that fits.", "longest", least=1
     )
     multiple_of: int = option("Round the width up to a multiple of this, never past length.max.", 1, least=1)
+    mode: Literal["constant", "repeat"] = option("Fill with pad.value, or with the sample's own steps.", "constant")
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,8 @@ class Field:
     length: Length = option("Why lengths differ, and what happens to long and short samples.", Length())
     pad: Pad = option("How rows are brought to one width.", Pad())
     follows: str | None = option("The field whose kept steps, side and width this one takes.", None)
+    follow_rate: float = option("A follower's steps for each of its leader's: a whole number, or one over one.", 1.0)
+    follow_tolerance: int | None = option("By how many of the slower field's steps the two may differ.", None)
     outputs: Literal["huggingface"] | Mapping[Literal[Extra, "preset"], str | Literal[False] | None] | None = option(
         "The key for each extra output, or huggingface for what transformers models take.", None
     )
@@ -109,6 +114,9 @@ class Field:
     # Each output key beside the data, and the extra that it holds. Besides those of `Extra` there are
     # "present" and "counts", and those that a kind's huggingface preset names.
     extras: Mapping[str, str] = derived(FrozenMap())
+    clock: Clock | None = derived(None)  # where steps have a duration
+    timed: bool = derived(False)  # whether a limit on its steps was written in seconds
+    fixed_width: int | None = derived(None)  # the width that its model takes, whatever length.max is
 
     def __getattr__(self, name: str) -> Any:
         """One of the kind's own keys. A key that only other kinds have gives its default."""
@@ -133,6 +141,17 @@ class Field:
     def alternatives(self) -> Each | None:
         """The `{each: ...}` among its keys."""
         return next((each.key for each in self.inputs if isinstance(each.key, Each)), None)
+
+    @property
+    def ratio(self) -> Fraction:
+        """`follow_rate`, exactly: 0.333 is a third."""
+        rate = self.follow_rate
+        return Fraction(1, round(1 / rate)) if 1e-9 < rate < 1 else Fraction(round(rate))
+
+    @property
+    def follows_by_rate(self) -> bool:
+        """Whether it is a follower whose length may differ from its leader's."""
+        return self.follow_rate != 1 or bool(self.follow_tolerance)
 
     @property
     def has_preset(self) -> bool:

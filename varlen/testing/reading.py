@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from varlen.errors import SampleError
-from varlen.features.mfcc import Mfcc
+from varlen.features.audio.spectral import build_mfcc
 from varlen.io.audio.clips import open_clip
 from varlen.io.images.volumes import open_npy, open_volume
 from varlen.io.paths import resolve
@@ -20,7 +20,7 @@ from varlen.testing.contract import Contract, is_label
 from varlen.testing.numbers import to_array
 from varlen.testing.tokens import Reading, class_ids, read_tokens
 
-_mfcc = functools.lru_cache(maxsize=16)(Mfcc)
+_mfcc = functools.lru_cache(maxsize=16)(build_mfcc)
 
 
 def read_sequence(contract: Contract, field: Field, sample: Any) -> Reading:
@@ -95,7 +95,7 @@ def _audio(contract: Contract, field: Field, value: Any) -> Reading:
     clip = open_clip(value, root=contract.root, sample_rate=field.sample_rate, input_rate=field.input_rate)
     if field.mfcc is None:
         return Reading(to_array(clip.read()))
-    frames = _mfcc(field.mfcc, field.sample_rate, f"fields.{field.name}.mfcc").frames(clip).read()
+    frames = _mfcc(field.mfcc, field.sample_rate, f"fields.{field.name}.mfcc").steps(clip).read()
     if field.length.anchor != "energy":
         return Reading(frames)
     # "Around a frame" is its hop or its window; the loudest stretch by either is right.

@@ -12,6 +12,7 @@ import torch
 from varlen._util.extras import require
 from varlen.errors import MissingExtraError, RecipeError
 from varlen.features.audio.spectrogram import Framing, MelSpectrogram
+from varlen.recipe.clock import Clock
 
 
 class MelSettings(NamedTuple):
@@ -27,6 +28,20 @@ class MelSettings(NamedTuple):
     fmax: float
     top_db: float | None
     snip_edges: bool = True
+
+    @property
+    def framing(self) -> Framing:
+        length, hop = self.win_length, self.hop_length
+        if self.backend != "kaldi":
+            return Framing.centred(self.n_fft, hop, reflect=self.backend == "torchaudio")
+        if self.snip_edges:
+            return Framing(length, hop, 0, 0)
+        lead = length // 2 - hop // 2  # a window is centred on each hop, of which there are (n + hop // 2) // hop
+        return Framing(length, hop, lead, length - lead - hop + hop // 2, "symmetric")
+
+    @property
+    def clock(self) -> Clock:
+        return self.framing.clock(self.rate)
 
 
 def build_spectrogram(settings: MelSettings, where: str) -> MelSpectrogram:
@@ -74,8 +89,7 @@ def _librosa(settings: MelSettings) -> MelSpectrogram:
     # librosa's FFT is in float64. float32 follows it down to the usual floor, but not far under it.
     deep = settings.top_db is None or settings.top_db > 80
     window = filters.get_window("hann", settings.win_length).astype(np.float64 if deep else np.float32)
-    framing = Framing.centred(settings.n_fft, settings.hop_length, reflect=False)
-    return MelSpectrogram(framing, _centred(window, settings.n_fft), bank.T, _scipy_rfft)
+    return MelSpectrogram(settings.framing, _centred(window, settings.n_fft), bank.T, _scipy_rfft)
 
 
 def _scipy_rfft(rows: np.ndarray) -> np.ndarray:
@@ -90,22 +104,18 @@ def _torchaudio(settings: MelSettings) -> MelSpectrogram:
         settings.n_fft // 2 + 1, settings.fmin, settings.fmax, settings.n_mels, settings.rate
     )
     window = _centred(_float32(torch.hann_window(settings.win_length)), settings.n_fft)
-    return MelSpectrogram(Framing.centred(settings.n_fft, settings.hop_length, reflect=True), window, _float32(bank))
+    return MelSpectrogram(settings.framing, window, _float32(bank))
 
 
 def _kaldi(settings: MelSettings) -> MelSpectrogram:
-    length, hop = settings.win_length, settings.hop_length
+    length = settings.win_length
     bank, _ = _import_torchaudio("kaldi").compliance.kaldi.get_mel_banks(
         settings.n_mels, _next_power_of_two(length), settings.rate, settings.fmin, settings.fmax, 100.0, -500.0, 1.0
     )
-    framing = Framing(length, hop, 0, 0)
-    if not settings.snip_edges:  # the windows are centred on the hops, of which there are (n + hop // 2) // hop
-        lead = length // 2 - hop // 2
-        framing = Framing(length, hop, lead, length - lead - hop + hop // 2, "symmetric")
     povey = _float32(torch.hann_window(length, periodic=False).pow(0.85))
     with_nyquist_bin = np.pad(_float32(bank).T, ((0, 1), (0, 0)))
     return MelSpectrogram(
-        framing, povey, with_nyquist_bin, least_power=float(np.finfo(np.float32).eps), preemphasis=0.97
+        settings.framing, povey, with_nyquist_bin, least_power=float(np.finfo(np.float32).eps), preemphasis=0.97
     )
 
 

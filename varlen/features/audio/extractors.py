@@ -18,7 +18,8 @@ from varlen.features.audio.base import Featurizer
 from varlen.features.audio.spectrogram import Framing, MelSpectrogram
 from varlen.io.audio.base import Clip, zero_extended
 from varlen.io.audio.waveforms import Waveform
-from varlen.io.source import Source, Steps
+from varlen.io.source import PaddedSource, Steps
+from varlen.recipe.clock import Clock
 
 if TYPE_CHECKING:
     from transformers import SequenceFeatureExtractor
@@ -34,10 +35,13 @@ class Extractor(Featurizer):
     def __init__(self, extractor: SequenceFeatureExtractor) -> None:
         self.name = type(extractor).__name__
         self.sample_rate: int = extractor.sampling_rate
-        self.input_name: str = extractor.model_input_names[0]
         self.takes_mask = bool(extractor.return_attention_mask)
         self.padding = float(extractor.padding_value)
-        self.settings = extractor.to_json_string()
+        self.original = extractor
+
+    def __repr__(self) -> str:
+        """What a clip's length depends on, and so what the digest of a recipe holds."""
+        return f"{self.name}{(*self.clock, self.step_shape, self.fixed_steps)}"
 
     def steps(self, clip: Clip) -> ExtractedSteps:
         return ExtractedSteps(self, clip)
@@ -47,12 +51,12 @@ class Extractor(Featurizer):
         """The steps of a waveform that is not empty: `count` of them, or `fixed_steps` with their padding."""
 
 
-class ExtractedSteps(Source):
+class ExtractedSteps(PaddedSource):
     """A clip as an extractor gives it."""
 
     def __init__(self, extractor: Extractor, clip: Clip) -> None:
         self._extractor, self._clip = extractor, clip
-        self.shape = (extractor.count(len(clip)), *extractor.step_shape)
+        self.shape = (extractor.clock.count(len(clip)), *extractor.step_shape)
 
     def take(self, steps: Steps) -> np.ndarray:
         count = len(range(len(self))[steps] if isinstance(steps, slice) else steps)
@@ -60,7 +64,7 @@ class ExtractedSteps(Source):
 
     def take_padded(self, steps: Steps) -> np.ndarray:
         """These steps, and after them whatever padding the extractor adds itself."""
-        hop, overhang, size = self._extractor.hop, self._extractor.overhang, len(self._clip)
+        hop, overhang, size = self._extractor.clock.hop, self._extractor.overhang, len(self._clip)
         if isinstance(steps, slice):
             start, stop, _ = steps.indices(len(self))
             end = size if stop == len(self) else min(stop * hop + overhang, size)
@@ -78,19 +82,17 @@ class _Whisper(Extractor):
     def __init__(self, extractor: SequenceFeatureExtractor) -> None:
         super().__init__(extractor)
         self.takes_mask = True  # `generate` and SpecAugment read it, though the extractor gives it only when asked
-        self.hop, self.step_shape = extractor.hop_length, (extractor.feature_size,)
+        hop, self.step_shape = extractor.hop_length, (extractor.feature_size,)
+        self.clock = Clock(self.sample_rate, hop, hop - 1)
         self.fixed_steps, self._samples = extractor.nb_max_frames, extractor.n_samples
-        framing = Framing.centred(extractor.n_fft, self.hop, reflect=True)
+        framing = Framing.centred(extractor.n_fft, hop, reflect=True)
         window = torch.hann_window(extractor.n_fft, dtype=torch.float32, device="cpu").numpy()
         self._spectrogram = MelSpectrogram(framing, window, extractor.mel_filters)
 
-    def count(self, samples: int) -> int:
-        return -(-samples // self.hop)
-
     def extract(self, samples: np.ndarray) -> np.ndarray:
-        n_fft, width = self._spectrogram.n_fft, max(self.fixed_steps, self.count(len(samples)))
-        sounding = min(self.count(len(samples) + n_fft // 2 + 1), width)
-        padded = zero_extended(samples, min(sounding * self.hop + n_fft, max(self._samples, len(samples))))
+        n_fft, width = self._spectrogram.n_fft, max(self.fixed_steps, self.clock.count(len(samples)))
+        sounding = min(self.clock.count(len(samples) + n_fft // 2 + 1), width)
+        padded = zero_extended(samples, min(sounding * self.clock.hop + n_fft, max(self._samples, len(samples))))
         levels = self._spectrogram.log_power(Waveform(padded, self.sample_rate), 0, sounding)
         levels *= np.float32(1 / (4 * math.log(10)))
         levels += 1
@@ -104,14 +106,11 @@ class _Whisper(Extractor):
 class _Wav2Vec2(Extractor):
     """The waveform itself, with zero mean and unit variance if the model was trained so."""
 
-    hop, step_shape = 1, ()
+    step_shape = ()
 
     def __init__(self, extractor: SequenceFeatureExtractor) -> None:
         super().__init__(extractor)
-        self._normalizes = extractor.do_normalize
-
-    def count(self, samples: int) -> int:
-        return samples
+        self.clock, self._normalizes = Clock(self.sample_rate), extractor.do_normalize
 
     def extract(self, samples: np.ndarray) -> np.ndarray:
         if not self._normalizes:
@@ -125,18 +124,17 @@ class _AnyExtractor(Extractor):
 
     def __init__(self, extractor: SequenceFeatureExtractor) -> None:
         super().__init__(extractor)
-        self._extractor = extractor
+        self.input_name: str = extractor.model_input_names[0]
         noise = np.random.default_rng(0).uniform(-0.5, 0.5, 40 * self.sample_rate).astype(np.float32)
         second = self.sample_rate
         short = self._call(noise[:second])
         self.step_shape = short.shape[1:]
-        self.hop = self._first_length_with(len(short) + 2, noise) - (
-            edge := self._first_length_with(len(short) + 1, noise)
-        )
-        self.overhang = max(edge - (len(short) + 1) * self.hop, 0)
-        self._extra = (len(short) + 1) * self.hop - edge
+        steps = len(short) + 1
+        edge = self._first_length_with(steps, noise)
+        hop = self._first_length_with(steps + 1, noise) - edge
+        self.clock, self.overhang = Clock(self.sample_rate, hop, steps * hop - edge), max(edge - steps * hop, 0)
         for size in (second // 3, 2 * second + 77, len(noise)):
-            if len(self._call(noise[:size])) != self.count(size):
+            if len(self._call(noise[:size])) != self.clock.count(size):
                 raise ValueError("its steps do not grow evenly with the clip")
         batch = extractor([noise[:second], noise[: 2 * second]], sampling_rate=self.sample_rate, padding=True)
         row = np.asarray(batch[self.input_name][0])
@@ -152,21 +150,18 @@ class _AnyExtractor(Extractor):
         return lengths[at]
 
     def _call(self, samples: np.ndarray) -> np.ndarray:
-        result = self._extractor([samples], sampling_rate=self.sample_rate, return_attention_mask=True)
+        result = self.original([samples], sampling_rate=self.sample_rate, return_attention_mask=True)
         if others := set(result) - {self.input_name, "attention_mask"}:
             raise ValueError(f"it also gives {', '.join(sorted(others))}")
         steps = np.asarray(result[self.input_name][0], np.float32)
         return steps[: int(np.asarray(result["attention_mask"][0]).sum())] if "attention_mask" in result else steps
 
-    def count(self, samples: int) -> int:
-        return max((samples + self._extra) // self.hop, 0) if samples else 0
-
     def extract(self, samples: np.ndarray) -> np.ndarray:
         steps = self._call(samples)
-        if len(steps) < self.count(len(samples)):
+        if len(steps) < self.clock.count(len(samples)):
             raise SampleError(
                 f"{self.name} made {len(steps)} steps of {len(samples):,} samples, where "
-                f"{self.count(len(samples))} were expected. Set length.min and length.max to what it takes",
+                f"{self.clock.count(len(samples))} were expected. Set length.min and length.max to what it takes",
                 "wrong_shape",
             )
         return steps

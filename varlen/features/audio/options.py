@@ -42,4 +42,4 @@ class MfccOptions:
     fmax: float | None = option("The upper edge of the filters, in Hz; half the rate by default.", None)
     deltas: int = option("Orders of differences appended to each frame.", 0, most=2)
     top_db: float | None = option("The floor, in dB under the clip's loudest value; null for none.", 80.0)
-    normalize: bool = option("Zero mean and unit variance over the clip, for each coefficient.", False)
+    normalize: bool | MeanAndStd = option("Zero mean and unit variance over the clip, or by given values.", False)

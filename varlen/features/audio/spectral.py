@@ -43,7 +43,7 @@ class LogMel(Featurizer):
     def __init__(self, settings: MelSettings, width: int, normalize: bool | MeanAndStd, where: str) -> None:
         self._spectrogram = build_spectrogram(settings, where)
         framing = self._spectrogram.framing
-        self.step_shape, self.hop = (width,), framing.hop
+        self.step_shape, self.clock = (width,), settings.clock
         self.first_centre = framing.length // 2 - framing.lead
         self._backend, self._top_db = settings.backend, settings.top_db
         self._by_clip = normalize is True
@@ -52,18 +52,15 @@ class LogMel(Featurizer):
             self._given = ClipStatistics(None, *_given_moments(normalize, width, f"{where}.normalize"))
         self._remembered: dict[Hashable, ClipStatistics] = {}
 
-    def count(self, samples: int) -> int:
-        return self._spectrogram.framing.count(samples)
-
     def steps(self, clip: Clip) -> Source:
-        count = self.count(len(clip))
+        count = self.clock.count(len(clip))
         size = 4 * count * max(*self.step_shape, self._spectrogram.n_mels)
         check_size(CLIP_BYTES, f"a clip of {count:,} {self.what} frames", size)
         return _Frames(self, clip, count)
 
     def frames(self, clip: Clip, start: int, stop: int) -> np.ndarray:
         """Frames `start` to `stop`, equal to those of the whole clip. As little is decoded as the options allow."""
-        count, statistics = self.count(len(clip)), self._given
+        count, statistics = self.clock.count(len(clip)), self._given
         if self._by_clip or self._top_db is not None:
             key = clip.identity() if count > _LONG and stop - start < count else None
             if key is None:
@@ -142,11 +139,10 @@ class _Frames(Source):
         return frames if isinstance(steps, slice) else frames[steps - start]
 
 
-def build_mel(options: Mel, rate: int, where: str) -> LogMel:
-    """The featurizer for a field's `mel`. `where` is that key, for messages."""
+def mel_settings(options: Mel, rate: int) -> MelSettings:
     win_length = options.win_length or options.n_fft or max(int(rate * 0.025), 2)
     default_floor = 80.0 if options.backend == "librosa" else None
-    settings = MelSettings(
+    return MelSettings(
         backend=options.backend,
         rate=rate,
         n_mels=options.n_mels,
@@ -158,17 +154,10 @@ def build_mel(options: Mel, rate: int, where: str) -> LogMel:
         top_db=default_floor if options.top_db == "backend" else options.top_db,
         snip_edges=options.snip_edges,
     )
-    return LogMel(settings, options.n_mels, options.normalize, where)
 
 
-def build_mfcc(options: MfccOptions, rate: int, where: str) -> Cepstrum:
-    """The featurizer for a field's `mfcc`."""
-    if options.n_mfcc > options.n_mels:
-        raise RecipeError(
-            f"{where}.n_mfcc: {options.n_mels} mel filters cannot give {options.n_mfcc} coefficients. "
-            "Lower n_mfcc, or raise n_mels"
-        )
-    settings = MelSettings(
+def mfcc_settings(options: MfccOptions, rate: int) -> MelSettings:
+    return MelSettings(
         backend=options.backend,
         rate=rate,
         n_mels=options.n_mels,
@@ -179,7 +168,16 @@ def build_mfcc(options: MfccOptions, rate: int, where: str) -> Cepstrum:
         fmax=rate / 2 if options.fmax is None else options.fmax,
         top_db=options.top_db,
     )
-    return Cepstrum(settings, options, where)
+
+
+def build_mel(options: Mel, rate: int, where: str) -> LogMel:
+    """The featurizer for a field's `mel`. `where` is that key, for messages."""
+    return LogMel(mel_settings(options, rate), options.n_mels, options.normalize, where)
+
+
+def build_mfcc(options: MfccOptions, rate: int, where: str) -> Cepstrum:
+    """The featurizer for a field's `mfcc`."""
+    return Cepstrum(mfcc_settings(options, rate), options, where)
 
 
 def _given_moments(given: MeanAndStd, width: int, where: str) -> tuple[np.ndarray, np.ndarray]:

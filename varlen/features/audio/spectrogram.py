@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from varlen.io.source import Source
+from varlen.recipe.clock import Clock
 
 _BLOCK = 1 << 16  # samples transformed at once, so that windows and spectra stay in the CPU's cache
 _READ = 1 << 21  # samples decoded at once
@@ -32,9 +33,8 @@ class Framing:
         """Window `i` is centred on sample `i * hop`, as in librosa's and torch's STFT."""
         return cls(n_fft, hop, n_fft // 2, n_fft // 2, "reflect" if reflect else "constant")
 
-    def count(self, samples: int) -> int:
-        """How many windows a clip has. An empty one has none."""
-        return max(1 + (self.lead + samples + self.trail - self.length) // self.hop, 0) if samples else 0
+    def clock(self, rate: int) -> Clock:
+        return Clock(rate, self.hop, self.lead + self.trail - self.length + self.hop)
 
     def samples(self, clip: Source, start: int, stop: int) -> np.ndarray:
         """A new array of the samples that windows `start` to `stop` cover, with the padding that they reach."""

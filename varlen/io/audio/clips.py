@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,13 +31,19 @@ def open_clip(
     sample_rate: int,
     input_rate: int | None = None,
     segment: Segment | None = None,
-    speed: float = 1.0,
 ) -> Clip:
-    """The clip that `value` holds or names, or a `segment` of it, at `sample_rate` and `speed`.
+    """The clip that `value` holds or names, or a `segment` of it, at `sample_rate`.
 
     Only a file's header is read here, and not even that if the segment has a duration.
     `input_rate` is the rate of a waveform that does not come with one; None means `sample_rate`.
     """
+    return open_at_speeds(value, root, sample_rate, input_rate, segment)(1.0)
+
+
+def open_at_speeds(
+    value: object, root: Path | None, sample_rate: int, input_rate: int | None, segment: Segment | None
+) -> Callable[[float], Clip]:
+    """`open_clip`, as a function from a speed to the clip at that speed."""
 
     def opened() -> Clip:
         clip = open_recording(value, root, input_rate or sample_rate)
@@ -44,11 +51,11 @@ def open_clip(
             clip = Excerpt(clip, segment)
         if clip.channels * len(clip) > CLIP_BYTES.value // 4:
             check_size(CLIP_BYTES, f"{named(clip.name)}, decoded,", 4 * len(clip) * clip.channels)
-        return resample(clip, sample_rate, speed)
+        return clip
 
-    if segment is None or segment.duration is None:
-        return opened()
-    return Unopened(opened, segment.duration / speed, sample_rate)
+    if segment is None or (duration := segment.duration) is None:
+        return partial(resample, opened(), sample_rate)
+    return lambda speed: Unopened(lambda: resample(opened(), sample_rate, speed), duration / speed, sample_rate)
 
 
 def open_recording(value: object, root: Path | None, default_rate: int) -> Clip:

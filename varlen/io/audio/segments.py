@@ -29,12 +29,12 @@ class Segment(NamedTuple):
 
     @classmethod
     def parse(cls, offset: object, duration: object) -> Segment:
-        """The segment that a sample's two values name. Either may be None, or NaN as an empty cell is."""
+        """The segment that a sample's two values name. Either may be None, or an empty cell."""
         return cls(_seconds(offset, "offset") or 0.0, _seconds(duration, "duration"))
 
 
 def _seconds(value: object, what: str) -> float | None:
-    if value is None:
+    if value is None or (isinstance(value, str) and not value.strip()):
         return None
     number = value.item() if hasattr(value, "item") and getattr(value, "ndim", None) == 0 else value
     try:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cached_property
+
 import numpy as np
 import torch
 
@@ -28,6 +31,21 @@ class Waveform(Clip):
     def decode(self, start: int, stop: int) -> np.ndarray:
         samples = self._samples[start:stop]
         return to_mono(samples if samples.dtype == np.float32 else _as_float32(samples))
+
+
+class Changed(Clip):
+    """A clip after a function that needs all of it and keeps its length. It runs once, when samples are first taken."""
+
+    def __init__(self, clip: Clip, change: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._clip, self._change = clip, change
+        self.name, self.rate, self.shape = clip.name, clip.rate, clip.shape
+
+    @cached_property
+    def _samples(self) -> np.ndarray:
+        return np.asarray(self._change(self._clip.read()), np.float32) if len(self) else self._clip.read()
+
+    def decode(self, start: int, stop: int) -> np.ndarray:
+        return self._samples[start:stop]
 
 
 def _numbers(value: object) -> np.ndarray:

@@ -1,0 +1,150 @@
+"""The keys of an audio field, and what they mean together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from varlen.errors import RecipeError
+from varlen.features.audio.extractors import Extractor, build_extractor
+from varlen.features.audio.options import Mel, MfccOptions
+from varlen.features.audio.spectral import mel_settings, mfcc_settings
+from varlen.features.processors import load_processor
+from varlen.kinds.base import Kind
+from varlen.recipe.clock import PENDING, Clock
+from varlen.recipe.keys import Key
+from varlen.recipe.options import derived, option
+from varlen.recipe.rules import Rules
+from varlen.recipe.schema import Field
+
+# The keys that say where a clip is, which a follower of the same clip takes from its leader.
+_CLIP_KEYS = ("file", "offset", "duration")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioOptions(Kind.Options):
+    sample_rate: int = option("The rate to which clips are resampled.", 16000, least=1, most=10**7)
+    input_rate: int | None = option("A bare waveform's rate; sample_rate by default.", None, least=1)
+    file: str | None = option("Literal text around the value, which goes where {} stands, to make a path.", None)
+    offset: Key | None = option("The sample's key of its segment's start, in seconds.", None)
+    duration: Key | None = option("The sample's key of its segment's length, in seconds.", None)
+    speed: tuple[float, ...] | None = option("Speeds, of which training draws one.", None, least=0.25, most=4)
+    mfcc: MfccOptions | None = option("Turn clips into MFCC frames.", None)
+    mel: Mel | None = option("Turn clips into log-mel frames.", None)
+    processor: str | None = option("The Hugging Face name or folder of a model whose extractor is used.", None)
+
+    extractor: Extractor | None = derived(None)  # of the processor, once a collator is built
+
+    @property
+    def features(self) -> str | None:
+        """The key that turns clips into features, if there is one."""
+        given = {"mfcc": self.mfcc, "mel": self.mel, "processor": self.processor or self.extractor}
+        return next((key for key, value in given.items() if value), None)
+
+    @property
+    def segmented(self) -> bool:
+        return self.offset is not None or self.duration is not None
+
+
+def clock_of(field: Field) -> Clock | None:
+    options: AudioOptions = field.options
+    if options.mfcc:
+        return mfcc_settings(options.mfcc, options.sample_rate).clock
+    if options.mel:
+        return mel_settings(options.mel, options.sample_rate).clock
+    if options.features or (field.has_preset and not field.shape):  # which may get its processor beside the recipe
+        return options.extractor.clock if options.extractor else PENDING
+    return None if field.shape else Clock(options.sample_rate)
+
+
+def settle(field: Field, rules: Rules) -> Field:
+    options: AudioOptions = field.options
+    if features := options.features:
+        others = [key for key in ("mfcc", "mel", "processor") if key != features]
+        rules.only_if(False, others, f"beside {features}, since a field has one kind of features")
+        rules.only_if(False, ["shape"], f"beside {features}, which tells the size of a frame")
+        rules.warn_if(field.axis, "axis", f"beside {features}, which is made from waveforms")
+    if mfcc := options.mfcc:
+        rules.need(mfcc.n_mfcc <= mfcc.n_mels, "mfcc.n_mfcc", "it cannot be more than mfcc.n_mels")
+    rules.need(options.processor != "", "processor", "expected a Hugging Face name or a folder")
+    rules.need(options.file is None or options.file.count("{}") == 1, "file", "expected {} once, as in wavs/{}.wav")
+    rules.need(options.speed != (), "speed", "expected at least one speed, as in [0.9, 1.0, 1.1]")
+    rules.only_if(field.follows is None, ["speed"], f"in a follower, which takes the speed of {field.follows}")
+    cause = "the number of pieces would change from epoch to epoch. Use policy: window, or leave speed out"
+    rules.need(not (options.speed and field.length.splits), "speed", cause)
+    cause = "length.protect marks steps, which would move. Leave one of the two out"
+    rules.need(not options.speed or field.length.protect is None, "speed", cause)
+    return field
+
+
+def bind_processor(field: Field, given: object, rules: Rules) -> Field:
+    """The field with its extractor, and with the rate, limit and layout that the extractor's model needs."""
+    options: AudioOptions = field.options
+    where = f"{rules.where}.processor"
+    if options.processor:
+        given = given or load_processor(options.processor, where, "AutoFeatureExtractor")
+    elif given is None or options.features or field.follows or field.shape or not _is_for_audio(given):
+        cause = "that is for text, and for audio with features. Name the model as processor, or pass processor="
+        rules.need(clock_of(field) != PENDING, "outputs", cause)
+        return field
+    extractor = build_extractor(given, where)
+    rate, fixed = extractor.clock.rate, extractor.fixed_steps
+    cause = f"{extractor.name} takes {rate} Hz. Leave it out, and give a bare waveform's rate as input_rate"
+    rules.need(rules.value("sample_rate") in (None, rate), "sample_rate", cause)
+    field = replace(field, options=replace(options, extractor=extractor, sample_rate=rate))
+    if fixed and field.length.max is None:
+        field = replace(field, length=replace(field.length, max=fixed))
+    if not field.has_preset:
+        return field
+    if extractor.features_first and rules.value("out_axis") is None:
+        field = replace(field, out_axis=-1)
+    if fixed:
+        cause = f"{extractor.name} fixes the width, which a follower takes from its leader. Let this field lead"
+        rules.need(field.follows is None, "follows", cause)
+        keys = ["pad.value", "pad.multiple_of", *(["pad.to"] if field.pad.to != "max" else [])]
+        keys += ["pad.side"] * (field.pad.side != "right") + ["pad.mode"] * (field.pad.mode != "constant")
+        rules.only_if(False, keys, f"with outputs: huggingface, where {extractor.name} pads to {fixed} steps itself")
+        return replace(field, pad=replace(field.pad, to="max"), fixed_width=fixed)
+    if field.pad.value is None and extractor.padding:
+        field = replace(field, pad=replace(field.pad, value=extractor.padding))
+    return field
+
+
+def _is_for_audio(processor: object) -> bool:
+    return hasattr(getattr(processor, "feature_extractor", processor), "sampling_rate")
+
+
+def check_limit(field: Field, rules: Rules) -> None:
+    extractor = field.options.extractor
+    if extractor and (fixed := extractor.fixed_steps):
+        seconds = float(fixed / extractor.clock.per_second)
+        cause = f"{extractor.name} would cut off all past {fixed} steps, or {seconds:g}s. Lower it"
+        rules.need((field.length.max or 0) <= fixed, "length.max", cause)
+
+
+def follow_clip(field: Field, leader: Field, rules: Rules) -> Field:
+    """A follower of another audio field takes its speed. Where both are clips, their clocks tell `follow_rate`."""
+    own: AudioOptions = field.options
+    led: AudioOptions = leader.options
+    same_clip = field.key == leader.key and bool(own.features or led.features)
+    inherited = {key: getattr(led, key) for key in _CLIP_KEYS if same_clip and getattr(own, key) is None}
+    if same_clip and not own.features and rules.value("sample_rate") is None:
+        inherited["sample_rate"] = led.sample_rate
+    if same_clip and own.input_rate is None and not (own.mfcc and led.mfcc):  # those have always had a rate each
+        inherited["input_rate"] = led.input_rate or led.sample_rate
+    field = replace(field, options=replace(own, speed=led.speed, **inherited))
+    clock, led_clock = clock_of(field), leader.clock
+    field = replace(field, clock=clock)
+    both_clips = same_clip or (own.features and led.features)
+    if not (both_clips and clock and led_clock) or PENDING in (clock, led_clock) or rules.value("follow_rate"):
+        return field
+    rate = clock.per_second / led_clock.per_second
+    if 1 not in rate.as_integer_ratio():
+        raise RecipeError(
+            f"{rules.where}.follows: it has {float(clock.per_second):g} steps a second, and {leader.name} has "
+            f"{float(led_clock.per_second):g}. Choose hop_length and sample_rate so that one is a multiple of the other"
+        )
+    if field.follow_tolerance is None and clock != led_clock:
+        # Windows that must lie within the clip leave its last hops without a step.
+        uncovered = max(-(clock.extra // clock.hop), -(led_clock.extra // led_clock.hop), 0)
+        field = replace(field, follow_tolerance=2 + uncovered)
+    return replace(field, follow_rate=float(rate))
