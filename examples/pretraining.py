@@ -11,6 +11,7 @@ import random
 import tempfile
 
 import datasets
+import torch
 import transformers
 
 from varlen.integrations.transformers import Trainer
@@ -53,9 +54,10 @@ def main():
         *training, held_out = sorted(glob.glob(options.data or write_generated_shards(folder)))
         transformers.set_seed(0)
         sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+        settings = {"learning_rate": 3e-3, "save_steps": 100, "use_cpu": not torch.cuda.is_available()}
         trainer = Trainer(
             transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)),
-            transformers.TrainingArguments(options.output, max_steps=options.steps, learning_rate=3e-3, report_to=[]),
+            transformers.TrainingArguments(options.output, max_steps=options.steps, **settings),
             train_dataset=datasets.IterableDataset.from_parquet(training),
             eval_dataset=list(datasets.IterableDataset.from_parquet(held_out).take(50)),
             recipe=RECIPE,

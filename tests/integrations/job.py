@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.integrations.conftest import byte_tokenizer
-from tests.integrations.helpers import Echo, arguments, recipe
+from tests.integrations.helpers import Echo, arguments, recipe, tiny_llama
 from tests.integrations.test_trl import DPOTrainer, RewardTrainer, build, losses, pair_recipe
 from tests.loading.helpers import parquet_stream, tar_stream
 from tests.sampling.helpers import Stream, numbered, small_set
@@ -90,6 +90,17 @@ def predictions(folder):
     return found
 
 
+def evaluation_losses(folder):
+    """The Trainer's loss, and the model's own on all samples at once, where the last round is short or half empty."""
+    model, found = tiny_llama(range(64)), []
+    args = arguments(folder, ddp_backend="gloo", per_device_eval_batch_size=4)
+    trainer = Trainer(model, args, recipe=recipe({"targets": {}}, batch_size=4))
+    for count in (9, 13):
+        ids = torch.randint(64, (count, 6), generator=torch.Generator().manual_seed(0))
+        found.append([trainer.evaluate([{"ids": row} for row in ids])["eval_loss"], model(ids, labels=ids).loss.item()])
+    return found
+
+
 def preferences(folder, kind):
     """Pairs under a token budget, so that the ranks' batches differ in size. TRL gathers a value for each pair."""
     rows = [{"prompt": "x" * (3 * count), "chosen": "yes", "rejected": "no"} for count in range(1, 12)]
@@ -158,6 +169,7 @@ if __name__ == "__main__":
     ):
         results[name] = {str(step): run(root / name, step, **options) for step in (None, *steps)}
     results["predictions"] = predictions(root / "predictions")
+    results["evaluation losses"] = evaluation_losses(root / "losses")
     results["preferences"] = [preferences(root / "preferences", kind) for kind in (DPOTrainer, RewardTrainer)]
     (root / f"{os.environ['RANK']}.json").write_text(json.dumps({"steps": STEPS, **results}))
     torch.distributed.barrier()

@@ -96,6 +96,11 @@ def test_trainer_predicts_and_evaluates_each_sample_once_with_a_packed_recipe(ra
         assert rank["predictions"]["evaluated stream"] == 33
 
 
+def test_trainers_evaluation_loss_does_not_depend_on_the_last_round(ranks):
+    for found, expected in ranks[0]["evaluation losses"]:
+        assert found == pytest.approx(expected, abs=1e-5)
+
+
 def test_preference_trainers_take_batches_of_different_sizes(ranks):
     for zero, one in zip(*(rank["preferences"] for rank in ranks), strict=True):
         assert zero["sizes"] != one["sizes"]

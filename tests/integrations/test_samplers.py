@@ -4,6 +4,7 @@ from itertools import islice
 from types import SimpleNamespace
 
 import pytest
+from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.data_loader import prepare_data_loader, skip_first_batches
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -68,8 +69,16 @@ def test_prepare_loader_shards_by_the_data_parallel_rank_unless_the_loader_has_i
     """Accelerate splits no model on CPUs, so its view of the last of eight processes is put in by hand."""
     sizes = SimpleNamespace(tp_size=2, cp_size=2)
     view = SimpleNamespace(process_index=7, num_processes=8, parallelism_config=sizes, state=None)
+    view.dataloader_config = DataLoaderConfiguration()
     view.register_for_checkpointing = lambda loader: None
     for given, expected in (({}, {"rank": 1, "world_size": 2}), ({"world_size": 1}, {})):
         loader = build_loader(CFG, SAMPLES, **given)
         prepare_loader(view, loader)
         assert who(loader) == who(build_loader(CFG, SAMPLES, **expected))
+
+
+def test_prepare_loader_says_that_the_recipe_has_the_seed():
+    with pytest.warns(UserWarning, match="data_seed.*seed: 5"):
+        prepare_loader(
+            Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(data_seed=5)), build_loader(CFG, SAMPLES)
+        )

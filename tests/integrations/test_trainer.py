@@ -11,7 +11,7 @@ import varlen
 from tests.integrations.conftest import byte_tokenizer
 from tests.integrations.helpers import Echo, arguments, recipe, tiny_llama
 from tests.sampling.helpers import WINDOWS, Stream, flat, numbered, small_set
-from varlen.integrations.transformers import Trainer
+from varlen.integrations.transformers import RecipeMixin, Trainer
 
 SAMPLES = small_set(21)
 ANSWERS = {"parts": [{"key": "prompt", "learn": False}, {"key": "answer"}], "targets": {}, "tokenizer": "bytes"}
@@ -235,3 +235,48 @@ def test_augment_is_passed_on_for_training_alone(trainer_of):
     trainer.train()
     trainer.evaluate([np.arange(3)])
     assert (trainer.model.seen[0], trainer.model.evaluated) == ([5], [[0]])
+
+
+@pytest.mark.skipif(not hasattr(transformers.Trainer, "get_resumed_dataloader"), reason="resumes by skipping batches")
+def test_split_samples_resume_and_another_batch_size_is_reported(trainer_of, tmp_path, recwarn):
+    cfg, args = recipe(SPLIT, batch_size=4), {"num_train_epochs": 2, "gradient_accumulation_steps": 2}
+    unbroken = trainer_of(cfg, args={**args, "save_strategy": "steps", "save_steps": 3})
+    unbroken.train()
+    resumed = trainer_of(cfg, args=args)
+    resumed.train(str(tmp_path / "checkpoint-3"))
+    assert resumed.model.seen == unbroken.model.seen[6:]
+    assert not [each for each in recwarn if "skip or repeat" in str(each.message)]
+    with pytest.warns(UserWarning, match="batch 6 of .*skip or repeat"):
+        trainer_of(recipe(SPLIT, batch_size=2), args=args).train(str(tmp_path / "checkpoint-3"))
+
+
+def test_metrics_batch_by_batch_and_for_several_data_sets(trainer_of):
+    rows = []
+
+    def count(found, compute_result):
+        rows.append(len(found.predictions))
+        return {"rows": sum(rows)} if compute_result else None
+
+    cfg, args = recipe({"targets": {}}, max_tokens=64), {"batch_eval_metrics": True}
+    trainer = trainer_of(cfg, args=args, eval_dataset={"a": numbered([3] * 11)}, compute_metrics=count)
+    assert (trainer.evaluate()["eval_a_rows"], rows) == (11, [8, 3])
+
+
+def test_a_seq2seq_trainer_generates_for_each_sample(tmp_path):
+    class Seq2SeqTrainer(RecipeMixin, transformers.Seq2SeqTrainer):
+        pass
+
+    config = transformers.T5Config(vocab_size=256, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    cfg = recipe({"tokenizer": "bytes"}, max_tokens=64)
+    cfg["fields"]["labels"] = {"kind": "sequence_label", "tokenizer": "bytes", "outputs": "huggingface"}
+    args = arguments(tmp_path, transformers.Seq2SeqTrainingArguments, predict_with_generate=True)
+    trainer = Seq2SeqTrainer(transformers.T5ForConditionalGeneration(config), args, recipe=cfg)
+    output = trainer.predict([{"ids": "a" * count, "labels": chr(65 + count)} for count in range(1, 12)], max_length=4)
+    assert (len(output.predictions), bytes(output.label_ids[:, 0].tolist())) == (11, b"BCDEFGHIJKL")
+
+
+def test_a_packed_recipe_with_seq_idx_predicts_unpacked(trainer_of):
+    cfg = recipe(
+        {"targets": {}, "outputs": {"preset": "huggingface", "seq_idx": "seq_idx"}}, pack="flat", max_tokens=64
+    )
+    assert len(trainer_of(cfg).predict(SAMPLES).predictions) == len(SAMPLES)

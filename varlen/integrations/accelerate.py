@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,9 @@ def prepare_loader(accelerator: Accelerator, loader: Loader) -> PreparedLoader:
             f"prepare_loader got a {type(loader).__name__}; expected what build_loader gives. "
             "Pass any other DataLoader to accelerator.prepare"
         )
+    seed = accelerator.dataloader_config.data_seed
+    if seed is not None and seed != loader.collate_fn.recipe.seed:  # type: ignore[attr-defined]
+        warnings.warn(f"data_seed has no effect on a varlen loader. Set seed: {seed} in the recipe", stacklevel=2)
     parallel = DataParallel.of(accelerator)
     loader._ranks.set_defaults(parallel.rank, parallel.world_size)
     if loader.sharded:

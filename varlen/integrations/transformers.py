@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,7 +57,7 @@ class RecipeMixin(TrlPreparation, _Trainer):
     """
 
     def __init__(
-        self, *args: Any, recipe: Config, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
+        self, *args: object, recipe: Config, loader_options: Mapping[str, Any] | None = None, **kwargs: object
     ) -> None:
         if kwargs.pop("data_collator", None) is not None:
             raise VarlenError("this Trainer takes no data_collator: the recipe makes the batches")
@@ -94,7 +95,7 @@ class RecipeMixin(TrlPreparation, _Trainer):
         # TRL gathers a value for each pair, and the ranks' batches differ in size.
         self.accelerator.gather = evaluation.gather_rows
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: object, **kwargs: object) -> TrainOutput:
         """As the Trainer's. A stream goes on from the position that its checkpoint holds."""
         folder = resume_from_checkpoint
         if folder is True:
@@ -120,8 +121,18 @@ class RecipeMixin(TrlPreparation, _Trainer):
         """Go on from a checkpoint, `num_batches` into its epoch."""
         if isinstance(dataloader, StreamPasses):
             dataloader.resume(self._checkpoint, num_batches // self.args.gradient_accumulation_steps)
-        else:
-            dataloader._skip(int(self.state.epoch), num_batches)
+        elif isinstance(dataloader, Loader):
+            epoch, share = divmod(self.state.epoch, 1)
+            if round(share * len(dataloader)) != num_batches:
+                warnings.warn(
+                    f"the checkpoint was saved {share:.0%} through an epoch, but its training steps lead to batch "
+                    f"{num_batches} of {len(dataloader)}, so this epoch will skip or repeat samples. Resume with the "
+                    "same data, recipe, number of processes and gradient_accumulation_steps",
+                    stacklevel=2,
+                )
+            dataloader._skip(int(epoch), num_batches)
+        else:  # the Trainer has wrapped the loader, as it does for sequence parallelism
+            return super().get_resumed_dataloader(dataloader, num_batches)
         return dataloader
 
     def get_eval_dataloader(self, eval_dataset: object = None) -> evaluation.EvaluationBatches:
@@ -151,13 +162,21 @@ class RecipeMixin(TrlPreparation, _Trainer):
             )
         return self._evaluation_batches(recipe, dataset, lengths=lengths)
 
-    def evaluation_loop(self, dataloader: object, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+    def evaluation_loop(self, dataloader: object, *args: object, **kwargs: object) -> EvalLoopOutput:
         """As the Trainer's, which cannot gather batches of several sizes by itself."""
-        if isinstance(dataloader, evaluation.EvaluationBatches):
-            self.gather_function = dataloader.gather
-        return super().evaluation_loop(dataloader, *args, **kwargs)
+        if not isinstance(dataloader, evaluation.EvaluationBatches):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        self.gather_function = dataloader.gather
+        # Each batch's loss is weighted by its samples, so it must not also be scaled by its share of the round's
+        # tokens. A model that is split over processes needs that scaling, to count its tokens once.
+        averages = self.args.average_tokens_across_devices
+        self.args.average_tokens_across_devices = averages and self._data_parallel().group_size > 1
+        try:
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self.args.average_tokens_across_devices = averages
 
-    def prediction_step(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor | None, ...]:
+    def prediction_step(self, *args: object, **kwargs: object) -> tuple[torch.Tensor | None, ...]:
         """As the Trainer's."""
         loss, predictions, labels = super().prediction_step(*args, **kwargs)
         batches = self.callback_handler.eval_dataloader

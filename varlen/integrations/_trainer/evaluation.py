@@ -36,8 +36,14 @@ def for_evaluation(recipe: Recipe, batch_size: int, with_predictions: bool) -> R
     quiet = ["warn_drop_rate=null"]  # `EvaluationBatches` reports every sample that is left out
     rows = rows_per_sample(recipe)
     if rows is not None:
+        unpacked = ["batching=null", f"batching.batch_size={batch_size * rows}"]
+        unpacked += [
+            f"fields.{name}.outputs.seq_idx=null"
+            for name, field in recipe.fields.items()
+            if "seq_idx" in field.extras.values()
+        ]
         try:
-            return load_recipe(recipe, [*quiet, "batching=null", f"batching.batch_size={batch_size * rows}"])
+            return load_recipe(recipe, quiet + unpacked)
         except RecipeError as error:
             if with_predictions:
                 raise RecipeError(f"predictions need a row for each sample, but without packing: {error}") from None
