@@ -68,3 +68,9 @@ def test_one_data_set_of_a_mix_is_planned_alone():
     recipe = {"fields": {"ids": {"kind": "text"}}, "batching": {"batch_size": 30, "mix": {"shares": {"a": 1, "b": 2}}}}
     batches = check(recipe, ROWS, spawn=False).batches
     assert batches["count"] == 10 and "without batching.mix" in batches["assumed"]
+
+
+def test_clips_at_drawn_speeds_are_planned_for_the_slowest():
+    field = {"kind": "audio", "sample_rate": 8000, "speed": [0.5, 1.0, 2.0]}
+    recipe, clips = {"fields": {"x": field}, "batching": {"max_tokens": 4000}}, [np.zeros(500, np.float32)] * 40
+    assert check(recipe, clips, spawn=False).batches["count"] == len(build_loader(recipe, clips)) == 10

@@ -150,3 +150,8 @@ def test_fields_with_alternatives_count_unless_by_says_otherwise():
     fields = {"query": {"kind": "text"}, "title": {"kind": "text"}, "others": {"kind": "text", "key": {"each": "all"}}}
     assert varlen.load_recipe({"fields": fields}).batching.by == ("query", "others")
     assert varlen.load_recipe({"fields": fields, "batching": {"by": "title"}}).batching.by == ("title",)
+
+
+def test_the_order_of_evaluation_may_change_between_checkpoints():
+    state = varlen.build_sampler(recipe(batch_size=2), [1, 2, 3]).state_dict()
+    assert varlen.build_sampler(recipe(batch_size=2, evaluate="by_length"), [1, 2, 3]).state_dict() == state

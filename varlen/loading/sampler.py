@@ -43,7 +43,7 @@ def build_sampler(
             before the policy and special tokens.
         rank, world_size: by default those of `torch.distributed`.
         tokenizer, processor: as for `build_collator`; they tell which special tokens are added, and the widths.
-        train: false gives the samples in data set order, each exactly once.
+        train: false gives each sample exactly once, in the order that `batching.evaluate` says.
     """
     pipeline = Pipeline(load_recipe(cfg), tokenizer=tokenizer, processor=processor, train=train)
     _refuse_split(pipeline)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from varlen._util import limits
-from varlen.collate.measuring import Measured
+from varlen.collate.measuring import Measured, measure_samples
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import REASONS, VarlenError
 from varlen.inspection.check.report import Findings
@@ -92,6 +92,10 @@ class Epoch:
 
     def _measure(self, chunk: Chunk) -> Measured:
         """What measuring would give for the chunk's samples, taken from their batch so that none is read twice."""
+        if any(member.kind.varies for member in self._pipeline.fields.values()):
+            # The batch has the lengths of one draw, and a plan allows for the longest of any.
+            samples = dict(zip(chunk.indices, chunk.samples))
+            return measure_samples(self._pipeline, list(samples.values()), list(samples))
         _, sample_of, pieces = np.unique(chunk.indices, return_inverse=True, return_counts=True)
         splitting = self._pipeline.splitting
         measured = Measured({}, {}, np.zeros(len(pieces), np.uint8), {}, {})
@@ -100,12 +104,12 @@ class Epoch:
             if splitting and name != splitting.name:  # each piece repeats the field, and the first stands for all
                 first = np.isin(owners, np.cumsum(pieces) - pieces)
                 owners, steps = owners[first], steps[first]
-            samples = sample_of[owners]
-            measured.lengths[name] = np.bincount(samples, steps, len(pieces)).astype(np.int64)
+            numbers = sample_of[owners]
+            measured.lengths[name] = np.bincount(numbers, steps, len(pieces)).astype(np.int64)
             if self._fields[name].alternatives:
-                measured.rows[name] = np.bincount(samples, minlength=len(pieces))
+                measured.rows[name] = np.bincount(numbers, minlength=len(pieces))
                 measured.longest[name] = np.zeros(len(pieces), np.int64)
-                np.maximum.at(measured.longest[name], samples, steps)
+                np.maximum.at(measured.longest[name], numbers, steps)
         return measured._replace(pieces=pieces, piece_lengths=chunk.sizes(splitting.name)) if splitting else measured
 
     def _describe(self, chunk: Chunk, key: str, leader: str, extra: str | None) -> _OutputSize:

@@ -63,7 +63,8 @@ def of_epoch(pipeline: Pipeline) -> str:
     recipe = pipeline.recipe
     tokenizers = {name: behavior_of(tokenizer) for name, tokenizer in pipeline.tokenizers.items()}
     widths = {name: chosen_keys(field.pad, ("side", "value")) for name, field in recipe.fields.items()}
-    return of_json([of_fields(recipe), tokenizers, widths, chosen_keys(recipe.batching), recipe.seed, pipeline.train])
+    batching = chosen_keys(recipe.batching, ["evaluate" if pipeline.train else "mix"])
+    return of_json([of_fields(recipe), tokenizers, widths, batching, recipe.seed, pipeline.train])
 
 
 def upgrade_state(state: Mapping[str, object], pipeline: Pipeline) -> Mapping[str, object]:
