@@ -5,16 +5,17 @@ from itertools import islice
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.loading.helpers import Part, cut, parquet_stream, write_parquet
+from tests.released.samples import datasets
 from tests.sampling.helpers import Stream, contents, flat, numbered, recipe, small_set, through_json
 from varlen import build_collator, build_loader
 from varlen.features.tokenizers.simple import Bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no process group", "ignore:batching.uneven")
+SHIPPED = datasets()
 
 
 def split(most, **batching):
@@ -74,7 +75,7 @@ def test_split_documents_from_a_sharded_stream_fill_their_rows(tmp_path, data):
 
 
 def same(first, second):
-    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+    return first.keys() == second.keys() and all(np.array_equal(first[key], second[key]) for key in first)
 
 
 @pytest.mark.parametrize("source", ["rows", "tables"])
@@ -114,3 +115,15 @@ def test_a_resumed_datasets_stream_does_not_read_from_its_start(tmp_path, monkey
     resumed.load_state_dict(through_json(running.state_dict()))
     (tmp_path / "0000.parquet").unlink()
     assert contents(resumed) == contents(batches)
+
+
+@pytest.mark.filterwarnings("ignore:varlen has rejected")
+@pytest.mark.parametrize("name", SHIPPED)
+def test_what_a_buffer_keeps_gives_the_batches_of_a_fresh_reading(name):
+    samples = [SHIPPED[name][index] for index in range(len(SHIPPED[name]))]
+    loader = build_loader(name, Stream(samples), buffer_size=len(samples) // 2)
+    batches = list(loader)
+    assert len(flat(batch.indices for batch in batches)) + loader.stats().rejected == len(samples)
+    for batch in batches:
+        fresh = loader._pipeline.collate([samples[index] for index in batch.indices], indices=batch.indices)
+        assert same(batch, fresh)
