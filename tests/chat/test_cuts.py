@@ -38,6 +38,18 @@ def test_a_prompt_and_a_completion_are_joined_before_the_template():
     assert found.turns == ["ANSWER1<|eot_id|>", "No.<|eot_id|>"]
 
 
+def test_plain_texts_become_messages_of_their_parts_role():
+    parts = [
+        {"template": "SYSTEM1", "role": "system"},
+        {"key": "instruction", "role": "user"},
+        {"key": "input", "role": "user", "template": "\n\n{}", "optional": True},
+        {"key": "output", "role": "assistant"},
+    ]
+    samples = [{"instruction": "Add {}.", "input": text, "output": "ANSWER1"} for text in ("1, 2", "")]
+    expected = [read("llama3", [SYSTEM, user(text), ONE[1]]) for text in ("Add {}.\n\n1, 2", "Add {}.")]
+    assert rows_read("llama3", collator("llama3", parts=parts)(samples)) == expected
+
+
 def test_generation_leaves_the_completion_out():
     found = read("llama3", PAIR, parts=ALTERNATIVES, generate=True)
     assert found.text == rendered("llama3", PAIR["prompt"], add_generation_prompt=True)

@@ -1,5 +1,7 @@
 """`check`, `show` and `varlen.testing` know chats and ready targets."""
 
+import json
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 import varlen
 from tests.chat.templates import ONE, TOOLS, tokenizer_for
 from tests.helpers import crop, window
+from varlen.cli import main
 from varlen.testing import check_batch, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore:varlen")
@@ -18,6 +21,12 @@ FIELDS = {
     "last turn": {**CHAT, "chat": {"learn": "last"}, "eos": True, "length": crop(90, anchor="tail")},
     "generate": {**CHAT, "generate": True, "length": crop(60, cut_first="turns")},
     "parts": {**CHAT, "parts": PARTS, "length": crop(100, anchor="head", cut_first="prompt")},
+    "alternatives": {
+        **CHAT,
+        "parts": [PARTS[0], {"key": {"each": ["chosen", "rejected"]}}],
+        "length": crop(110, anchor="head", cut_first="turns"),
+    },
+    "roles": {**CHAT, "parts": [{"key": "q", "role": "user"}, {"key": "a", "role": "assistant"}], "length": crop(70)},
     "mask": {"targets": {"learn": "mask", "shift": True}, "bos": True, "eos": True, "length": crop(9)},
     "labels": {"targets": {"given": "y", "if_none": "keep"}, "eos": True, "length": window(9)},
     "closing text": {
@@ -86,3 +95,15 @@ def test_tools_and_pictures_that_do_not_reach_the_model_are_found():
     found = findings(recipe(tokenizer="bytes_chat", **CHAT), data)
     assert [(each.index, each.more) for each in found] == [(0, 0)] * 2
     assert "processor" in found[0].message and "chat.tools: functions" in found[1].message
+
+
+def test_show_prints_a_chat_as_the_model_reads_it(tmp_path, capsys):
+    chat = [*ONE, {"role": "user", "content": "Größe?\x1b[2J"}, {"role": "assistant", "content": "Two\nlines"}]
+    (tmp_path / "data.jsonl").write_text(json.dumps({"messages": chat}), encoding="utf-8")
+    assert main(["show", "chat", str(tmp_path / "data.jsonl")]) == 0
+    printed = capsys.readouterr().out
+    assert "<|im_start|>user\nUSER1<|im_end|>\n<|im_start|>assistant\n⟦ANSWER1<|im_end|>⟧\n" in printed
+    assert "Größe?\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦Two\nlines<|im_end|>⟧" in printed
+    overrides = ["fields.input_ids.key=messages", "fields.input_ids.length.max=50"]
+    assert main(["show", "chat_tools", str(tmp_path / "data.jsonl"), *overrides]) == 0
+    assert "user: [31 tokens cut]Größe?\\x1b[2J<eos>assistant: ⟦Two\nlines<eos>⟧" in capsys.readouterr().out

@@ -69,7 +69,11 @@ def llava():
 @pytest.fixture(scope="module")
 def families():
     torch.manual_seed(0)
-    return {build.__name__: build() for build in (smolvlm, qwen2_vl, llava)}
+    built = {build.__name__: build() for build in (smolvlm, qwen2_vl, llava)}
+    for _, model in built.values():  # weights large enough for every picture to matter to the loss
+        for weight in (each for each in model.parameters() if each.ndim > 1):
+            torch.nn.init.normal_(weight, std=0.3)
+    return built
 
 
 each_family = pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl", "llava"])
@@ -134,6 +138,8 @@ def test_each_sample_gets_the_ids_and_the_loss_that_it_gets_alone(families, fami
         theirs = [model.eval()(**each).loss.item() for each in expected]
     print(family, layout, losses(model, batch), theirs)
     assert losses(model, batch) == pytest.approx(theirs, abs=1e-5)
+    other = varlen.build_collator(recipe(**layout), processor=processor)([*SAMPLES[:2], sample(picture(51, 50))])
+    assert losses(model, other)[2] != pytest.approx(theirs[2], abs=1e-3)
     check_batch(recipe(**layout), SAMPLES, batch, processor=processor)
 
 

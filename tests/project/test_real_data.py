@@ -63,10 +63,11 @@ SETS = {
     "clinic": clinic,
     "pen_strokes": strokes,
 }
+TESTED_ELSEWHERE = {"alpaca", "chat_tools", "chat_preferences", "chat_pictures"}  # in tests/chat/test_shipped.py
 
 
 @pytest.mark.filterwarnings("ignore:varlen has rejected")
-@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("name", [name for name in shipped_names() if name not in TESTED_ELSEWHERE])
 def test_a_shipped_recipe(data, name):
     source = SETS[name]
     samples, root = (source(data), None) if callable(source) else (rows(data / source), (data / source).parent)

@@ -167,6 +167,11 @@ class _Writer:
             self.maybe(field["parts"][0], 6, optional=[len(field["parts"]) > 1])
         elif form != "plain":
             field[form] = form == "chat" or [f"{name}_first", f"{name}_second"]
+        if form == "chat" and self.sometimes(3):
+            field["parts"] = [
+                {"key": f"{name}_prompt", "learn": self.sometimes(3)},
+                {"key": f"{name}_completion", "learn": True},
+            ]
         return 4 if form == "pair" else 2
 
     def length(self, name, field, specials):
@@ -195,7 +200,9 @@ class _Writer:
         if policy in ("reject", "split") or "pair" in field:
             return
         self.maybe(length, 4, keep_first=[room // 2, min(room // 2, 1)], keep_last=[(room + 1) // 2, 1])
-        if "parts" in field:
+        if "chat" in field and self.sometimes(2):
+            length["cut_first"] = "turns"
+        elif "parts" in field:
             self.maybe(
                 length, cut_first=[part["key"] for part in field["parts"] if isinstance(part["key"], str)] or [None]
             )

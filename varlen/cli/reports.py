@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from varlen.cli.chats import LEGEND, print_chat
 from varlen.cli.terminal import Terminal
 from varlen.errors import brief
 
@@ -164,6 +165,11 @@ def print_tokens(terminal: Terminal, view: View, whole: bool) -> None:
         followers = [other for other in ids if fields[other].follows == name]
         for at, sample in enumerate(samples):
             terminal.say(f"{name}, {sample.place}", "bold")
+            if sample.chat is not None:
+                print_chat(terminal, sample.chat, whole)
+                terminal.say()
+                if not (whole or followers):
+                    continue
             tags = {other: ids[other][at] for other in followers}
             # The first tags are the targets of a field that has none of its own.
             taught = next((other for other, each in tags.items() if each.targets and not sample.targets), None)
@@ -174,6 +180,8 @@ def print_tokens(terminal: Terminal, view: View, whole: bool) -> None:
                 ["position", "id", "token", "target", "learned", *tags], rows, ">><<<" + "<" * len(tags), styles
             )
             terminal.say()
+    if any(sample.chat for samples in ids.values() for sample in samples):
+        terminal.say(LEGEND)
     if any(each.targets and each.targets.objective == "causal" and not each.targets.shift for each in fields.values()):
         terminal.say("Targets are not shifted: the model predicts each from the tokens before it.")
 

@@ -42,6 +42,13 @@ class Terminal:
     def say(self, text: object = "", style: str = "") -> None:
         self._print(self._text(text, style), soft_wrap=True)
 
+    def passage(self, pieces: Iterable[tuple[str, str]]) -> None:
+        """Running text from pieces of a text and a style each. Its line breaks are kept."""
+        passage = _rich("text").Text()
+        for text, style in pieces:
+            passage.append("\n".join(map(visible, text.split("\n"))), style)
+        self._print(passage, soft_wrap=True)
+
     def table(
         self, header: Iterable[str], rows: Iterable[Iterable[object]], align: str, styles: Iterable[str] = ()
     ) -> None:

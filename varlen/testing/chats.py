@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from varlen.errors import SampleError
-from varlen.features.chat import Conversation, Message, read_messages, read_options, read_tools, with_pictures
+from varlen.features.chat import Conversation, Message, add_text, read_messages, read_options, read_tools, with_pictures
 from varlen.features.tokenizers import Tokenizer
 from varlen.io.images.photos import Photo
 from varlen.recipe.schema import Field
@@ -25,6 +25,7 @@ class ChatTokens:
     answer: np.ndarray
     cut_first: range
     exchanges: list[int] | None  # where a cut of whole exchanges may end
+    alternative: range | None
     prompt: int
     pictures: list[tuple[range, Photo]]
 
@@ -46,19 +47,29 @@ def read_chat(contract: Contract, field: Field, sample: object, bos: int | None,
 
     texts = list(map(moved, encoded.messages))
     roles = [message.role for message in chat.messages]
+    steps = np.array(ids[own], np.int64)
+    alternative, shared = None, len(steps)
+    if field.alternatives and (differing := parts.get(field.alternatives)) is not None:
+        shared = texts[differing.start - 1].stop if differing.start else 0
+        alternative = range(shared, texts[differing.stop].start if differing.stop < len(texts) else len(steps))
     cut_first, exchanges = range(0), None
     if field.length.cut_first == "turns":
-        exchanges = [
-            texts[at].start for at, role in enumerate(roles) if role == "user" and (not at or roles[at - 1] != role)
-        ]
+        questions = [at for at, role in enumerate(roles) if role == "user" and (not at or roles[at - 1] != role)]
+        exchanges = [texts[at].start for at in questions if alternative is None or texts[at].start < shared]
         cut_first = range(exchanges[0], exchanges[-1]) if exchanges else range(0)
-    elif spoken := [at for at in parts.get(field.length.cut_first, ()) if roles[at] != "system"]:
-        cut_first = range(texts[spoken[0]].start, texts[spoken[-1]].stop)
-    answer = np.isin(np.arange(len(ids)), encoded.answer or ())
-    pictures = list(zip(map(moved, encoded.pictures), chat.photos))
-    steps = np.array(ids[own], np.int64)
+    elif named := [parts[part.key] for part in field.parts or () if part.is_named(field.length.cut_first)]:
+        spoken = [texts[at] for at in named[0] if roles[at] != "system"] or [range(0)]
+        cut_first = range(spoken[0].start, spoken[-1].stop)
     return ChatTokens(
-        tuple(ids[:start]), steps, encoded.learned[own], answer[own], cut_first, exchanges, encoded.prompt, pictures
+        head=tuple(ids[:start]),
+        ids=steps,
+        learned=encoded.learned[own],
+        answer=np.isin(np.arange(len(ids)), encoded.answer or ())[own],
+        cut_first=cut_first,
+        exchanges=exchanges,
+        alternative=alternative,
+        prompt=encoded.prompt,
+        pictures=list(zip(map(moved, encoded.pictures), chat.photos)),
     )
 
 
@@ -74,11 +85,19 @@ def _conversation(contract: Contract, field: Field, sample: object) -> tuple[Con
     messages: list[Message] = [] if field.parts else read_messages(contract.need(sample, field.key))
     parts: dict[object, range] = {}
     for part in field.parts or ():
-        value = contract.find(sample, part.key) if part.optional else contract.need(sample, part.key)
-        if not (value is MISSING or value is None or (isinstance(value, Sized) and part.optional and not len(value))):
-            own = read_messages(value, part.learn)
-            parts.setdefault(part.key, range(len(messages), len(messages) + len(own)))
-            messages += own
+        start, value = len(messages), part.template
+        if part.key is not None:
+            value = contract.find(sample, part.key) if part.optional else contract.need(sample, part.key)
+        if value is MISSING or value is None or (part.optional and isinstance(value, Sized) and not len(value)):
+            pass
+        elif part.role and isinstance(value, str):
+            add_text(
+                messages, part.role, value if part.key is None else value.join(part.template.split("{}")), part.learn
+            )
+            start = len(messages) - 1
+        else:
+            messages += read_messages(value, part.learn)
+        parts.setdefault(part.key, range(start, len(messages)))
     if not messages:
         raise SampleError("it has no message")
     if field.name in contract.pictures:

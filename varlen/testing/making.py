@@ -149,6 +149,8 @@ class Maker:
         *others, last = (each.key for each in field.inputs if each.positional)
         made: dict[Any, Any] = {key: [] for key in others} | ({others[0]: messages[:-1]} if others else {})
         made[last] = messages[-1:] if others else messages
+        for part in (part for part in field.parts or () if part.role and part.key is not None):
+            made[part.key] = self._text(field, length // len(made))
         if field.name in self.contract.pictures:
             sizes = self._numbers.integers(16, 80, (self.pick(1, 0, 2), 2))
             pictures = [self._numbers.integers(256, size=(*size, 3), dtype=np.uint8) for size in sizes]

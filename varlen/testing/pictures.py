@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import cast
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ def check_pictures(family: Family, batch: Mapping[str, object]) -> None:
     field, contract = family.leader, family.contract
     pictures = contract.pictures[field.name]
     in_picture = np.zeros((family.grid.rows, family.grid.width), bool)
-    images = []
+    images: list[list[object]] = []
     for number, (track, kept) in enumerate(zip(family.tracks, family.kept)):
         images.append([])
         for steps, photo in track.reading.pictures:
@@ -29,7 +30,7 @@ def check_pictures(family: Family, batch: Mapping[str, object]) -> None:
     if any(images):
         texts = [pictures.token * len(own) for own in images]
         options = {"add_special_tokens": False, "padding": len(texts) > 1, "return_tensors": "pt"}
-        expected = dict(contract.processors[field.name](text=texts, images=images, **options))
+        expected = dict(cast(Callable, contract.processors[field.name])(text=texts, images=images, **options))
     for key in (key for key in {*pictures.keys, *expected} if key not in _TEXT_KEYS):
         found, wanted = batch.get(key), expected.get(key)
         if wanted is not None and key.endswith("token_type_ids"):
@@ -38,5 +39,5 @@ def check_pictures(family: Family, batch: Mapping[str, object]) -> None:
         if not (found is wanted or (isinstance(found, torch.Tensor) and wanted is not None and found.equal(wanted))):
             raise AssertionError(
                 f"field {field.name!r}, key {key!r}: it is not what the processor makes of the "
-                f"{sum(map(len, images))} pictures whose tokens are in the batch"
+                f"{sum(len(own) for own in images)} pictures whose tokens are in the batch"
             )

@@ -265,6 +265,7 @@ def _chat(contract: Contract, field: Field, sample: object) -> Reading:
         answer=chat.answer,
         spare=chat.cut_first,
         exchanges=chat.exchanges,
+        alternative=chat.alternative,
         closing=chat.prompt,
         pictures=chat.pictures,
     )

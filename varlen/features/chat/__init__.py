@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from varlen.errors import RecipeError
 from varlen.features.chat.formats import BytesFormat, ChatFormat, EncodedChat
-from varlen.features.chat.messages import Conversation, Message, read_messages, read_options, read_tools
+from varlen.features.chat.messages import Conversation, Message, add_text, read_messages, read_options, read_tools
 from varlen.features.chat.pictures import with_pictures
 from varlen.features.chat.template_format import TemplateFormat
 from varlen.features.chat.vision import PictureProcessor
@@ -18,6 +18,7 @@ __all__ = [
     "EncodedChat",
     "Message",
     "PictureProcessor",
+    "add_text",
     "open_chat",
     "read_messages",
     "read_options",

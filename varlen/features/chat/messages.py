@@ -47,6 +47,7 @@ class Message:
     learn: bool = True
     other: Json = field(default_factory=dict)  # keys that go to the template as they are, such as "name"
     photos: Sequence[Photo] = ()  # one for each image part, where there is a processor
+    is_plain_text: bool = False  # the sample held only its text, and the recipe gave the role
 
     @property
     def parts(self) -> list[Json]:
@@ -103,7 +104,8 @@ def read_messages(value: object, learn: bool = True) -> list[Message]:
     """A list of messages, or a single one, in OpenAI's or ShareGPT's form. The value is not changed."""
     stored = _as_list(value)
     if stored is None:
-        raise SampleError(f"found {brief(value)}; expected a list of messages", "wrong_type")
+        remedy = ". For plain texts, use parts and give each a role" * isinstance(value, str)
+        raise SampleError(f"found {brief(value)}; expected a list of messages{remedy}", "wrong_type")
     messages: list[Message] = []
     for at, each in enumerate(stored):
         try:
@@ -111,6 +113,13 @@ def read_messages(value: object, learn: bool = True) -> list[Message]:
         except SampleError as error:
             raise SampleError(f"message {at} {error.cause}", "wrong_type") from None
     return messages
+
+
+def add_text(messages: list[Message], role: str, text: str, learn: bool) -> None:
+    """Append a plain text as a message. Texts of one role that follow one another become one message."""
+    if messages and messages[-1].role == role and messages[-1].is_plain_text and messages[-1].learn == learn:
+        text = str(messages.pop().content) + text
+    messages.append(Message(role, text, learn=learn, is_plain_text=True))
 
 
 def read_tools(value: object) -> list[Json]:

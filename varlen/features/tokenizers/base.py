@@ -47,6 +47,10 @@ class Tokenizer(ABC):
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each id as readable text."""
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """The ids as running text, special tokens included."""
+        return "".join(self.pieces(ids))
+
     def encode_words(self, sentences: list[list[str]]) -> list[tuple[Ids, list[int]]]:
         """Each sentence's ids, and for each id the number of its word."""
         encoded = iter(self.encode([self.word_prefix + word for words in sentences for word in words]))

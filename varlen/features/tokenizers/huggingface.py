@@ -194,6 +194,9 @@ class Transformers(Tokenizer):
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return self.encoder.pieces(ids)
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.original.decode(list(ids), clean_up_tokenization_spaces=False)
+
     def is_continued(self, before: str) -> bool:
         return self.encoder.is_continued(before)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -49,6 +50,12 @@ class Bytes(_OfBytes):
     def pieces(self, ids: Sequence[int]) -> list[str]:
         names = {self.pad: "<pad>", self.mask: "<mask>", self.bos: "<bos>", self.eos: "<eos>"}
         return [names.get(each) or (chr(each) if 0 < each < 128 else f"<{each:02X}>") for each in ids]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        parts = [(special, list(run)) for special, run in groupby(ids, self.special.__contains__)]
+        return "".join(
+            "".join(self.pieces(run)) if special else bytes(run).decode(errors="replace") for special, run in parts
+        )
 
 
 class BytesChat(Bytes):

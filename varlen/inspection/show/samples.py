@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from varlen.batch import layout_of
 from varlen.collate.groups import CompiledField
+from varlen.features.tokenizers import Tokenizer
 from varlen.features.tokenizers.simple import Bytes
 from varlen.inspection.chunks import Chunk
+from varlen.inspection.show.chats import Stretch, chat_stretches
 from varlen.inspection.show.slices import SliceView, middle_slice
 from varlen.inspection.visible import visible
 from varlen.kinds.classes import IGNORED_ID
@@ -25,6 +28,7 @@ class SampleView:
         before, kept: how many steps it had, and which of them survived.
         tokens, targets: for ids, each step as text and what is learned there, None for nothing.
         middle: for a stack that leads, its middle slice.
+        chat: for a chat, its text in stretches that are learned or not.
     """
 
     place: str
@@ -37,6 +41,7 @@ class SampleView:
     tokens: list[str] | None
     targets: list[str | None] | None
     middle: SliceView | None = None
+    chat: list[Stretch] | None = None
 
     @property
     def stop(self) -> int:
@@ -75,7 +80,20 @@ def _field_views(chunk: Chunk, member: CompiledField, places: list[str]) -> list
             array, before, kept = array[:0], 0, kept[:0]  # an absent mask, whose place is filled with padding
         middle = middle_slice(chunk, name, at) if member.leads and member.kind.spatial_axes else None
         views.append(SampleView(places[owner], row, start, place.width, array, before, kept, tokens, targets, middle))
-    return views
+    return _with_chats(chunk, member, views) if field.chat else views
+
+
+def _with_chats(chunk: Chunk, member: CompiledField, views: list[SampleView]) -> list[SampleView]:
+    field, tokenizer = member.field, cast(Tokenizer, member.kind.tokenizer)
+    key = next((key for key, extra in field.extras.items() if extra == "learned"), None)
+    masks = chunk.batch.unpad(key) if key else None
+    chats = []
+    for at, view in enumerate(views):
+        learned = [target is not None for target in view.targets or ()] or (masks[at].tolist() if masks else [])
+        # A shifted target stands under the token before it.
+        learned = [False] * bool(field.targets and field.targets.shift) + learned + [False] * len(view.values)
+        chats.append(replace(view, chat=chat_stretches(tokenizer, view.values.tolist(), learned, dict(view.gaps()))))
+    return chats
 
 
 def _token_texts(member: CompiledField, ids: list[int]) -> list[str]:

@@ -46,6 +46,7 @@ def show(
     samples: int = 4,
     start: int = 0,
     tokenizer: object = None,
+    processor: object = None,
     root: Root | None = None,
     transforms: Transforms | None = None,
     augment: Augments | None = None,

@@ -58,11 +58,13 @@ def _need(field: Field, source: Input, followed: bool) -> Need:
         return Need("numbers", whole_numbers=True) if traits.tokenized and not chat else _ANYTHING
     if not traits.sequence:
         return Need("scalar", classes=frozenset(getattr(field.options, "classes", None) or ()))
+    if chat and any(part.role and part.key == source.key for part in field.options.parts or ()):
+        return _ANYTHING  # messages, or one plain text
     if chat or (isinstance(source.key, Each) and source.key.counted):
         return Need("structure")
     if traits.audible or traits.spatial_axes:
         return Need("path")
-    if traits.tokenized and getattr(field.options, "tokenizer", None) is not None:
+    if traits.tokenized and (field.options.tokenizer or field.options.processor):
         by_word = followed or field.follows or field.length.protect is not None
         return Need("words" if by_word else "text", field.optional or source.optional)
     # A kind of the user's with a `read` of its own may take any value.

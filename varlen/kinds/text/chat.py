@@ -13,6 +13,7 @@ from varlen.features.chat import (
     Conversation,
     EncodedChat,
     Message,
+    add_text,
     read_messages,
     read_options,
     read_tools,
@@ -40,7 +41,7 @@ class _Chat(NamedTuple):
 
 
 class ChatReader:
-    """Reads tuples of a value for each part and for each of `chat_inputs`. With `pictures`, it has a processor."""
+    """Reads tuples with a value for each part's key and each of `chat_inputs`. `pictures`: there is a processor."""
 
     def __init__(self, kind: Tokens, chat_format: ChatFormat, pictures: bool) -> None:
         options: TextOptions = kind.field.options
@@ -50,7 +51,7 @@ class ChatReader:
         self._template_options = {
             name: list(value) if isinstance(value, tuple) else value for name, value in self._chat.options.items()
         }
-        self._parts = options.parts or (Part(kind.field.key),)
+        self._parts = options.parts or (Part(kind.field.name),)  # a whole chat is one part
         self._is_joined = options.parts is not None
         self._pictures = pictures
 
@@ -61,14 +62,22 @@ class ChatReader:
         return column_of(lambda at: self._marked(chats[at], encoded[at]), len(values), faults)
 
     def _read_chat(self, values: tuple[object, ...]) -> _Chat:
-        options, images, *tools = values[len(self._parts) :]
+        given = iter(values)
         messages: list[Message] = []
         parts = []
-        for part, value in zip(self._parts, values):
-            start = len(messages)
-            if not (part.optional and (value is None or (isinstance(value, Sized) and len(value) == 0))):
+        for part in self._parts:
+            start, value = len(messages), part.template if part.key is None else next(given)
+            if part.optional and (value is None or (isinstance(value, Sized) and len(value) == 0)):
+                pass
+            elif part.role and isinstance(value, str):
+                add_text(
+                    messages, part.role, value if part.key is None else part.template.replace("{}", value), part.learn
+                )
+                start = len(messages) - 1
+            else:
                 messages += read_messages(value, part.learn)
             parts.append(range(start, len(messages)))
+        options, images, *tools = given
         if not messages:
             raise SampleError("found no message; expected a list of at least one message", "wrong_type")
         if self._pictures:

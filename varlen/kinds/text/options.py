@@ -26,6 +26,7 @@ class Part:
     template: str = option("Literal text around the value, which goes where {} stands.", "{}")
     learn: bool = option("Whether the part's tokens are targets.", True)
     optional: bool = option("Where the value is absent, None or empty, leave out the part and its template.", False)
+    role: Literal["system", "user", "assistant"] | None = option("In a chat: whose message a plain text is.", None)
 
     def is_named(self, key: Key | None) -> bool:
         """Whether `key` is the part's key, or one of its alternatives."""
@@ -90,6 +91,7 @@ def _check_parts(parts: tuple[Part, ...], field: Field, rules: Rules) -> None:
     keys = [str(part.key) for part in parts if part.key is not None]
     rules.need(keys, "parts", "expected at least one part with a key")
     for at, part in enumerate(parts):
+        rules.only_if(field.options.chat, [f"parts.{at}.role"], "without chat")
         if part.key is None:
             rules.need("{}" not in part.template, f"parts.{at}.key", "is missing; add it, or a template without {}")
             rules.only_if(False, [f"parts.{at}.optional"], "in literal text")
@@ -102,8 +104,8 @@ def _check_parts(parts: tuple[Part, ...], field: Field, rules: Rules) -> None:
 
 def _check_chat(options: TextOptions, field: Field, rules: Rules) -> None:
     for at, part in enumerate(options.parts or ()):
-        message = "the parts of a chat are messages, and the chat template writes the text around them. Remove it"
-        rules.need(part.template == "{}", f"parts.{at}.template", message)
+        message = "the chat template writes the text around messages. Remove it, or give a part of plain text a role"
+        rules.need(part.template == "{}" or part.role, f"parts.{at}.template", message)
     if options.parts is None and field.length.cut_first not in (None, TURNS):
         raise refuse(f"{rules.where}.length.cut_first", field.length.cut_first, [TURNS])
     for name in options.chat_options.options:

@@ -1,0 +1,18 @@
+# Preference pairs as chats, for DPO or a reward model: all chosen rows, and then all rejected ones.
+# Samples: {"conversations": [{"from": "human", "value": "..."}],
+#           "chosen": {"from": "gpt", "value": "..."}, "rejected": {"from": "gpt", "value": "..."}}
+# For TRL's form, whose first key is prompt, say fields.input_ids.parts.0.key=prompt.
+version: 1
+fields:
+  input_ids:
+    kind: text
+    tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct  # or pass your model's as tokenizer=
+    chat: true
+    parts:
+      - {key: conversations, learn: false}
+      - {key: {each: [chosen, rejected]}}
+    # Both rows of a pair lose the same old exchanges, and then the tails of their answers.
+    length: {source: outlier, policy: crop, anchor: head, max: 2048, cut_first: turns}
+    targets: {objective: causal}
+    outputs: huggingface
+batching: {max_tokens: 8192}

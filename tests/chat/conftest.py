@@ -1,0 +1,1 @@
+from tests.language.conftest import gpt2  # noqa: F401
