@@ -62,7 +62,7 @@ def show(
     some = list(itertools.islice(enumerate(source.samples(start), start), samples))
     if not some:
         raise DataError(f"there is no sample at the index {start}. Give more data, or start earlier", None, source.name)
-    chunk = collated(Pipeline(recipe, tokenizer, source.root, transforms, augment=augment), some)
+    chunk = collated(Pipeline(recipe, tokenizer, source.root, transforms, processor=processor, augment=augment), some)
     left_out = []
     for fault in chunk.faults:
         place = source.place(fault.index or 0)
