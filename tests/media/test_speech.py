@@ -142,3 +142,25 @@ def test_repeated_padding_leaves_masks_and_lengths_true(side, expected):
     assert (batch["x_lengths"].tolist(), batch["x_mask"].sum().item()) == ([3, 0], 3)
     frames = collator("audio", length={"max": 7}, pad=pad, out_axis=-1)([np.outer([1, 2, 3], [1, 10])])["x"]
     assert frames[0].tolist() == np.outer([1, 10], expected[0]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("row", "field", "expected"),
+    [
+        ({"offset": 1.0, "duration": 2.0}, {}, [("error", "ignored_offset")]),
+        ({"offset": 0, "duration": 2.0}, {}, [("error", "ignored_offset")]),
+        ({"start": 1.0, "end": 3.0}, {}, [("error", "ignored_offset")]),
+        ({"offset": 1.0, "duration": 2.0}, {"offset": "ofset", "duration": "duration"}, [("error", "ignored_offset")]),
+        ({"duration": 2.0}, {}, [("warning", "duration_mismatch")]),
+        ({"duration": 2.0}, SEGMENT, [("warning", "duration_mismatch")]),
+        ({"offset": 3.0, "duration": 2.0}, SEGMENT, [("error", "out_of_range")]),
+        ({"offset": 1.0, "duration": 2.0}, SEGMENT, []),
+        ({"offset": 0, "duration": 2.0}, SEGMENT, []),
+        ({"offset": 1.0, "duration": 4.01}, {}, []),  # a file that was cut out of a longer one
+        ({"offset": 0, "start": "Monday"}, {}, []),
+    ],
+)
+def test_check_compares_a_manifests_times_with_the_clip(tmp_path, row, field, expected):
+    path = sound_file(tmp_path / "long.wav", noise(64000))
+    findings = varlen.check(recipe({"batch_size": 2}, **field), [{"x": str(path), **row}], spawn=False).findings
+    assert [(each.level, each.kind) for each in findings] == expected

@@ -93,7 +93,7 @@ class MelSpectrogram:
         self.framing, self.n_mels, self.least_power = framing, bank.shape[1], least_power
         self.n_fft = framing.length if len(bank) == framing.length // 2 + 1 else 2 * (len(bank) - 1)
         self._rfft, self._preemphasis = rfft, preemphasis
-        self._window, bank = np.pad(window, (0, self.n_fft - len(window))), bank.astype(window.dtype)
+        self._window, bank = window, bank.astype(window.dtype)
         self._bands = [_band(bank, slice(at, at + _BAND)) for at in range(0, self.n_mels, _BAND)]
         self.empty_filters = int((~(bank.max(axis=0) > 0)).sum())
 
@@ -122,13 +122,14 @@ class MelSpectrogram:
 
     def _emphasized(self, windows: np.ndarray) -> np.ndarray:
         """Kaldi's steps in Kaldi's order: in float32, any other order moves the quietest bins by 0.003."""
-        rows = np.empty((len(windows), self.n_fft), np.float32)
-        length = windows.shape[1]
-        rows[:, :length], rows[:, length:] = windows, 0
-        rows -= torch.from_numpy(windows).mean(1, keepdim=True).numpy()
-        flat = rows.ravel()
-        flat[1:] -= np.float32(self._preemphasis) * flat[:-1]  # wrong only where the window's weight is 0
-        rows *= self._window
+        tensor, length = torch.from_numpy(windows), windows.shape[1]
+        means = tensor.sum(1, keepdim=True)
+        means.numpy()[...] /= length
+        centred = tensor - means
+        flat = centred.numpy().ravel()
+        flat[1:] -= np.float32(self._preemphasis) * flat[:-1]  # wrong only at a window's start, whose weight is 0
+        rows = np.zeros((len(windows), self.n_fft), np.float32)
+        torch.mul(centred, torch.from_numpy(self._window), out=torch.from_numpy(rows[:, :length]))
         return rows
 
 

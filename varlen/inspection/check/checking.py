@@ -13,6 +13,7 @@ from varlen.inspection.check.epoch import Epoch
 from varlen.inspection.check.number_checks import Agreement, check_floats
 from varlen.inspection.check.report import Finding, Findings, Level, Report
 from varlen.inspection.check.scan_checks import ScanChecks
+from varlen.inspection.check.segment_checks import check_segments
 from varlen.inspection.check.supervision_checks import check_unread_columns
 from varlen.inspection.check.token_checks import check_companions, check_empty, check_tokens
 from varlen.inspection.check.worker import worker_fault
@@ -86,7 +87,7 @@ class _Run:
                 self._reject(fault)
             if chunk.indices:
                 for member in self._pipeline.fields.values():
-                    for look in (check_empty, check_tokens, check_floats):
+                    for look in (check_empty, check_tokens, check_floats, check_segments):
                         look(self._findings, chunk, member)
                 check_companions(self._findings, chunk)
                 check_unread_columns(self._findings, chunk)

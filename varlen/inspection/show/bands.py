@@ -32,6 +32,7 @@ def draw_bands(axes: Axes, field: Field, views: list[SampleView], shape: tuple[i
     width, rows = max(views[0].width, 1), views[-1].row + 1
     policy = f"follows {field.follows}" if field.follows else f"{field.length.source}: {field.length.chosen}"
     kind = f"MFCC frames (the first {field.mfcc.n_mfcc} values)" if field.mfcc else field.kind
+    kind = "log-mel frames" if field.mel else kind
     if not has_glyphs("".join({token for view in views for token in view.tokens or ()})):
         policy += "   (ids stand for characters that no installed font has)"
     axes.set_title(visible(f"{field.name}   {list(shape)}   {kind}, {policy}"), loc="left", fontweight="bold")
@@ -55,7 +56,12 @@ def draw_bands(axes: Axes, field: Field, views: list[SampleView], shape: tuple[i
         elif view.values.ndim >= 3 and view.values.size:
             _thumbnails(axes, view, width)
         elif view.values.size:
-            _frames(axes, view, field.mfcc.n_mfcc if field.mfcc else None)
+            _frames(
+                axes,
+                view,
+                field.mfcc.n_mfcc if field.mfcc else None,
+                one_scale=field.traits.audible and bool(field.mel or field.processor),
+            )
         band_box(
             axes, view.start, view.stop, view.row, fill=False, edgecolor=INK, linewidth=0.5, zorder=3, clip_on=False
         )
@@ -68,11 +74,15 @@ def draw_bands(axes: Axes, field: Field, views: list[SampleView], shape: tuple[i
     axes.spines[["left", "top", "right"]].set_visible(False)
 
 
-def _frames(axes: Axes, view: SampleView, features: int | None) -> None:
-    """The first `features` as a heat map, each scaled so that none drowns the rest; a lone one as a curve."""
+def _frames(axes: Axes, view: SampleView, features: int | None, one_scale: bool) -> None:
+    """The first `features` as a heat map, and a lone one as a curve.
+
+    Each is scaled so that none drowns the rest, unless they are of `one_scale`, as a spectrogram's are.
+    """
     values = np.nan_to_num(view.values.astype(np.float64), posinf=0, neginf=0)
     if values.ndim == 2 and values.shape[1] > 1:
-        scaled = ((values - values.mean(axis=0)) / (values.std(axis=0) + 1e-9)).T[:features]
+        axis = None if one_scale else 0
+        scaled = ((values - values.mean(axis=axis)) / (values.std(axis=axis) + 1e-9)).T[:features]
         style = {"cmap": "viridis", "vmin": -2.5, "vmax": 2.5, "interpolation": "nearest"}
         band_image(axes, scaled[::-1], view.start, view.stop, view.row, **style)
         return

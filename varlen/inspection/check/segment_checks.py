@@ -1,0 +1,79 @@
+"""A manifest's offsets and durations, against what the recipe makes of its recordings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from varlen.collate.groups import CompiledField
+from varlen.errors import SampleError
+from varlen.inspection.check.report import Findings, Level
+from varlen.inspection.chunks import Chunk
+from varlen.io.audio.clips import open_recording
+from varlen.io.audio.segments import Segment
+from varlen.kinds.lookup import find
+
+_OFFSETS = ("offset", "start", "start_time", "begin_time")
+_ENDS = ("end", "stop", "end_time")
+_ROUNDING = 0.1  # seconds by which a manifest's duration may be off
+
+
+def check_segments(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+    """Find rows that name a stretch of a recording that is read whole, and durations that are not the clip's."""
+    field = member.field
+    if not member.kind.audible or field.follows or field.alternatives:
+        return
+    read = {each.field.offset for each in chunk.pipeline.fields.values() if each.kind.audible}
+    for index, (row, value) in dict(zip(chunk.indices, zip(chunk.samples, chunk.given(member.name)))).items():
+        if not isinstance(row, Mapping) or not any(key in row for key in (*_OFFSETS, "duration", field.duration)):
+            continue
+        is_segment = field.offset is not None and _first_time({0: find(row, field.offset, None, False)}, (0,))
+        if is_segment or (total := _seconds(member, value)) is None:
+            continue  # the recipe reads a segment, and the collator has checked it
+        offset_key, offset = _first_time(row, _OFFSETS) or (None, 0.0)
+        duration_key, duration = _first_time(row, (field.duration, "duration")) or (None, None)
+        if duration is None and offset_key and (end := _first_time(row, _ENDS)):
+            duration = end[1] - offset
+        if duration is not None and abs(duration - total) <= _ROUNDING:
+            continue  # the file is the segment already
+        if offset_key and offset_key not in read and offset < total and (offset or field.duration is None):
+            if offset or duration is not None:
+                level: Level = "error" if offset_key == "offset" or duration is not None else "warning"
+                remedy = f"Set offset: {offset_key}" + " and duration: duration" * (duration_key == "duration")
+                message = (
+                    f"its {offset_key!r} says that it starts at {offset:g} s of a recording of {total:g} s, and the "
+                    f"recipe reads {'from the start' if field.duration else 'all of the recording'}. {remedy}"
+                )
+                findings.add(level, "ignored_offset", member.name, index, message)
+        elif duration_key and not offset_key:
+            outcome = "Only that much is read" if field.duration else "All of it is read"
+            remedy = "" if field.duration else ", or set duration: duration to read only that much"
+            message = (
+                f"its {duration_key!r} is {duration:g} s, and the clip lasts {total:g} s. {outcome}, so its labels "
+                f"may not match. Mend the manifest{remedy * (duration is not None and duration < total)}"
+            )
+            findings.add("warning", "duration_mismatch", member.name, index, message)
+
+
+def _first_time(row: Mapping[object, object], keys: tuple[object, ...]) -> tuple[object, float] | None:
+    """The first of `keys` that holds a number of seconds, and that number."""
+    for key in keys:
+        try:
+            if key is not None and key in row and (seconds := Segment.parse(None, row[key]).duration) is not None:
+                return key, seconds
+        except SampleError:
+            continue
+    return None
+
+
+def _seconds(member: CompiledField, value: object) -> float | None:
+    """How long the whole recording lasts. None for a value that is none, such as frames."""
+    field = member.field
+    if field.file:
+        value = field.file.replace("{}", str(value))
+    if getattr(value, "ndim", 1) > 1 and not field.options.features:
+        return None
+    try:
+        recording = open_recording(value, member.kind.root, field.input_rate or field.sample_rate)
+    except SampleError:
+        return None
+    return len(recording) / recording.rate
