@@ -9,6 +9,7 @@ import pytest
 
 import varlen
 from tests.helpers import rows
+from tests.pieces import jobs
 from varlen.recipe.shipped import shipped_names
 from varlen.testing import check_batch
 
@@ -62,6 +63,14 @@ SETS = {
     "chat": chats,
     "clinic": clinic,
     "pen_strokes": strokes,
+    "pretraining": "reviews/data.jsonl",
+    "perplexity": lambda data: [shakespeare(data)[at : at + 20_000] for at in range(0, 200_000, 20_000)],
+    "question_answering": "qa/data.jsonl",
+    "long_tagging": lambda data: jobs.long_texts(data, "long_tagging"),
+    "long_classification": "reviews/data.jsonl",
+    "preferences": jobs.preference_pairs,
+    "retrieval": jobs.questions_with_passages,
+    "multiple_choice": jobs.questions_with_choices,
 }
 TESTED_ELSEWHERE = {"alpaca", "chat_tools", "chat_preferences", "chat_pictures"}  # in tests/chat/test_shipped.py
 
@@ -72,13 +81,15 @@ def test_a_shipped_recipe(data, name):
     source = SETS[name]
     samples, root = (source(data), None) if callable(source) else (rows(data / source), (data / source).parent)
     loader, seen = varlen.build_loader(name, samples, root=root, num_workers=2), []
+    splits = any(field.length.splits for field in varlen.load_recipe(name).fields.values())
     for step, batch in enumerate(loader):
         seen += batch.indices
         if step % 4 == 0:
-            check_batch(name, [samples[index] for index in batch.indices], dict(batch), root=root)
+            check_batch(name, [samples[index] for index in batch.indices], batch if splits else dict(batch), root=root)
     stats = loader.stats()
     print(f"\n{name}: {stats}")
-    assert len(set(seen)) == len(seen) == stats.samples - stats.rejected
+    assert (len(set(seen)), len(seen)) == (stats.samples - stats.rejected, stats.pieces)
+    assert splits or stats.pieces == len(set(seen))
     assert stats.samples == len(samples)
     assert stats.drop_rate < 0.06
 

@@ -179,7 +179,7 @@ class Transformers(Tokenizer):
         self.eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self.special = encoder.special | frozenset(tokenizer.all_special_ids)
         self.size = len(tokenizer)
-        self.has_offsets = encoder.has_offsets
+        self.has_offsets, self.word_prefix = encoder.has_offsets, encoder.word_prefix
         self.has_token_types = "token_type_ids" in tokenizer.model_input_names
 
     def encode(self, texts: list[str]) -> list[Ids]:
