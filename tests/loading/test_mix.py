@@ -176,3 +176,30 @@ def test_lengths_must_belong_to_the_mix():
 def test_recipes_that_cannot_be_mixed(batching, said):
     with pytest.raises(varlen.RecipeError, match=said):
         varlen.load_recipe(recipe(**batching))
+
+
+def test_split_documents_are_mixed_by_their_tokens_and_packed_full():
+    cfg = mixed(field={"length": {"policy": "split", "max": 16}}, pack=16, batch_size=8)
+    loader, resumed = (varlen.build_loader(cfg, SOURCES) for _ in range(2))
+    batches = iter(loader)
+    first = list(islice(batches, 7))
+    resumed.load_state_dict(through_json(loader.state_dict()))
+    rest = list(batches)
+    assert contents(resumed) == contents(rest)
+    counts = tokens(first + rest)
+    assert counts[1] / counts.total() == pytest.approx(0.7, rel=0.01)
+    assert counts.total() > 0.99 * sum(batch["ids"].numel() for batch in first + rest)
+
+
+def test_the_shipped_recipe_mixes_real_texts(data):
+    reviews = varlen.DataFile(data / "reviews/data.jsonl")
+    speeches = [{"text": text} for text in (data / "shakespeare/input.txt").read_text().split("\n\n")[:3000]]
+    loader = varlen.build_loader("mixed_corpora", {"web": reviews, "code": speeches})
+    for _ in range(2):
+        counts, steps = Counter(), 0
+        for batch in loader:
+            steps += batch["input_ids"].numel()
+            for index, row in zip(batch.indices, batch.unpad("input_ids"), strict=True):
+                counts[index < len(reviews)] += len(row)
+        assert counts[True] / counts.total() == pytest.approx(0.7, rel=0.01)
+        assert counts.total() >= 0.995 * steps

@@ -73,6 +73,7 @@ SETS = {
     "multiple_choice": jobs.questions_with_choices,
 }
 TESTED_ELSEWHERE = {"alpaca", "chat_tools", "chat_preferences", "chat_pictures"}  # in tests/chat/test_shipped.py
+TESTED_ELSEWHERE |= {"mixed_corpora"}  # in tests/loading/test_mix.py
 
 
 @pytest.mark.filterwarnings("ignore:varlen has rejected")

@@ -188,3 +188,10 @@ def test_it_imports_nothing_of_the_collator():
             for name in [node.module] if isinstance(node, ast.ImportFrom) else names:
                 package, _, rest = name.partition(".")
                 assert package != "varlen" or rest.partition(".")[0] in allowed, f"{path.name} imports {name}"
+
+
+def test_words_get_their_space_from_a_transformers_tokenizer_too():
+    recipe = {"fields": {"x": {"kind": "text", "tokenizer": "openai-community/gpt2"}}}
+    batch = varlen.build_collator(recipe)([["the", "sat"]])
+    assert batch["x"].tolist() == [[262, 3332]]  # " the", " sat"
+    check_batch(recipe, [["the", "sat"]], batch)
