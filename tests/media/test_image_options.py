@@ -156,6 +156,7 @@ def test_every_foreground_voxel_is_drawn_also_at_an_edge_and_an_empty_mask_gets_
         ({"foreground": {"of": "y"}, "length": window(3, keep_first=1)}, {}, "x.length.keep_first"),
         ({}, {"orient": "RAS"}, "y.orient"),
         ({}, {"plane": {"multiple_of": 2}}, "y.plane"),
+        ({"kind": "array", "key": ["a", "b"]}, {}, "x.key.*each"),
     ],
 )
 def test_options_that_cannot_work(leader, follower, words):

@@ -13,7 +13,8 @@ from PIL import Image
 import varlen
 from tests.media.media import collated, collator, cut, dicom, refused, save, voxels
 from varlen.errors import MissingExtraError
-from varlen.io.images.volumes import open_npy, open_volume
+from varlen.io.images.volumes import open_volume
+from varlen.io.npy import open_npy
 
 STACK = voxels(5, 6, 7, dtype="uint16")
 niftis = pytest.mark.parametrize("name", ["scan.nii", "scan.nii.gz"])

@@ -66,6 +66,8 @@ def _alone(name: str, field: Field, rules: Rules, processors: Mapping[str, objec
         rules.need(-axes <= axis < axes, key, f"allowed for a {field.kind} field: {-axes} to {axes - 1}")
     _check_length(field, rules)
     _check_pad(field, rules)
+    listed = any(isinstance(each.key, tuple) for each in kind.sample_inputs(field))
+    rules.need(not listed, "key", f"a {field.kind} field takes one key. For a row for each, write {{each: [...]}}")
     field = kind.settle(field, rules)
     _check_alternatives(field, rules)
     return field

@@ -13,7 +13,7 @@ from torch import Tensor
 from varlen.errors import brief
 from varlen.recipe.loading import Config
 from varlen.recipe.schema import Field
-from varlen.testing.contract import Contract, Root, Transforms, is_sequence
+from varlen.testing.contract import Augments, Contract, Root, Transforms, is_sequence
 from varlen.testing.extras import check_answers, check_extra
 from varlen.testing.numbers import filled, to_array
 from varlen.testing.pictures import check_pictures
@@ -33,6 +33,7 @@ def check_batch(
     root: Root = None,
     transforms: Transforms = None,
     train: bool = True,
+    augment: Augments = None,
 ) -> None:
     """Raise `AssertionError` unless `batch` is what the recipe makes of `samples`.
 
@@ -45,8 +46,9 @@ def check_batch(
             batch, the sample of each of `batch.indices`.
         batch: a `Batch`, or any mapping with its keys.
         tokenizer, processor, root, transforms, train: as the collator got them. A transform must not be random.
+        augment: the same. Its draws are replayed from the batch's record, so `batch` must be the collator's `Batch`.
     """
-    contract = Contract(cfg, tokenizer, root, transforms, train, processor)
+    contract = Contract(cfg, tokenizer, root, transforms, train, processor, augment)
     _check_keys(contract, batch)
     verdicts = [judge(contract, sample, position) for position, sample in enumerate(samples)]
     first = None

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from varlen._util.augment import Augment
 from varlen.errors import SampleError
 from varlen.features.chat import ChatFormat, PictureProcessor, open_chat
 from varlen.features.processors import load_processor
@@ -26,6 +27,7 @@ MISSING: Any = object()
 
 Root = str | os.PathLike[str] | None
 Transforms = Mapping[str, Callable[[Any], Any]] | None
+Augments = Mapping[str, Augment] | None
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,14 @@ class Contract:
     """The arguments of `build_collator`, loaded."""
 
     def __init__(
-        self, cfg: Config, tokenizer: object, root: Root, transforms: Transforms, train: bool, processor: object = None
+        self,
+        cfg: Config,
+        tokenizer: object,
+        root: Root,
+        transforms: Transforms,
+        train: bool,
+        processor: object = None,
+        augment: Augments = None,
     ) -> None:
         self.recipe = load_recipe(cfg)
         self.fields = list(self.recipe.fields.values())
@@ -48,6 +57,7 @@ class Contract:
         self.root = None if root is None else Path(root).expanduser()
         self.transforms = transforms or {}
         self.train = train
+        self.augment = (augment or {}) if train else {}
         self.processors = {field.name: _processor(field, processor) for field in self.fields}
         self.tokenizers = {
             field.name: _tokenizer(field, tokenizer, self.processors[field.name]) for field in self.fields
@@ -161,6 +171,11 @@ def is_text(field: Field) -> bool:
 
 def is_label(field: Field) -> bool:
     return not field.traits.sequence and field.dtype is not None
+
+
+def is_line(field: Field) -> bool:
+    """Whether the field's values are single pictures, whose columns are the steps."""
+    return hasattr(field.options, "height") and hasattr(field.options, "intensity")
 
 
 def has_own_read(field: Field) -> bool:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from varlen.errors import SampleError, brief
 from varlen.recipe.schema import Field
-from varlen.testing.contract import is_text
+from varlen.testing.contract import is_line, is_text
 
+_PIXEL_TOLERANCE = 1e-5
 _MFCC_TOLERANCE = 2e-3  # matrix products round otherwise with another number of threads
 
 
@@ -69,6 +70,8 @@ def flaw(field: Field, array: np.ndarray) -> str | None:
         return f"{field.dtype} would change one of its values"
     count = len(field.classes) if field.classes else field.vocab_size
     ids = array if is_text(field) else array[array != -100]
+    if field.traits.spatial_axes:
+        ids = ids[ids != field.pad.value]
     if count and ids.size and not (ids.min().item() >= 0 and ids.max().item() < count):
         return f"it has an id outside 0 to {count - 1}"
     return None
@@ -90,6 +93,14 @@ def same(found: np.ndarray, expected: np.ndarray, field: Field) -> np.ndarray:
     equal = equal | (np.isnan(found) & np.isnan(nearest))
     if field.dtype != "float64":
         equal |= found == rounded(rounded(expected, "float32"), field.dtype)
+    if field.intensity is not None or is_line(field):  # computed in float32
+        step = max(torch.finfo(getattr(torch, str(field.dtype))).eps, _PIXEL_TOLERANCE)
+        equal |= np.isclose(
+            found,
+            expected,
+            rtol=step,
+            atol=_PIXEL_TOLERANCE * np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max(initial=1),
+        )
     if field.mfcc:
         step = torch.finfo(getattr(torch, str(field.dtype))).eps
         equal |= np.isclose(found, expected, rtol=step, atol=_MFCC_TOLERANCE)

@@ -12,12 +12,13 @@ import numpy as np
 from varlen.errors import SampleError
 from varlen.features.audio.spectral import build_mfcc
 from varlen.io.audio.clips import open_clip
-from varlen.io.images.volumes import open_npy, open_volume
+from varlen.io.npy import open_npy
 from varlen.io.paths import resolve
 from varlen.io.source import Source
 from varlen.recipe.schema import Field
-from varlen.testing.contract import Contract, is_label
+from varlen.testing.contract import Contract, is_label, is_line
 from varlen.testing.numbers import to_array
+from varlen.testing.stacks import finish_stack, read_line, read_stack
 from varlen.testing.tokens import Reading, class_ids, read_tokens
 
 _mfcc = functools.lru_cache(maxsize=16)(build_mfcc)
@@ -29,10 +30,14 @@ def read_sequence(contract: Contract, field: Field, sample: Any) -> Reading:
         reading = read_tokens(contract, field, sample)
     elif field.traits.audible:
         reading = _audio(contract, field, contract.value(sample, field))
+    elif field.traits.spatial_axes or is_line(field):
+        reading = Reading((read_line if is_line(field) else read_stack)(contract, field, sample))
     else:
         reading = Reading(_steps(_opened(contract, field, contract.value(sample, field)), field))
     if field.name in contract.transforms:
         reading = replace(reading, steps=_transformed(contract, field, reading.steps))
+    if field.traits.spatial_axes:
+        reading = replace(reading, steps=finish_stack(field, reading.steps))
     steps = reading.steps
     ranks = field.traits.ranks
     if steps.ndim == 0 or (ranks and steps.ndim not in ranks and steps.shape != (0,)):
@@ -66,9 +71,6 @@ def _is_path(value: Any) -> bool:
 
 
 def _opened(contract: Contract, field: Field, value: Any) -> Any:
-    listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
-    if field.traits.spatial_axes > 0 and (_is_path(value) or (listed and len(value) and _is_path(value[0]))):
-        return open_volume(value, contract.root)
     return open_npy(resolve(value, contract.root)) if _is_path(value) else value
 
 
@@ -77,7 +79,7 @@ def _steps(value: Any, field: Field) -> np.ndarray:
     if isinstance(value, Source):
         return to_array(value.read())
     array = to_array(value)
-    if array.shape == (0,) or is_slices(value, field):
+    if array.shape == (0,):
         return array
     if not -array.ndim <= field.axis < array.ndim:
         raise SampleError(f"its shape, {array.shape}, has no axis {field.axis}")

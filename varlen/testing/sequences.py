@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from itertools import product
+
 import numpy as np
 
 from varlen.recipe.schema import Field
+from varlen.testing.augmenting import Draw, allows, recorded_draws, replayed
 from varlen.testing.contract import IGNORED, Contract
 from varlen.testing.cutting import own_places, shifts
 from varlen.testing.explaining import explanations
 from varlen.testing.grid import lay_out
-from varlen.testing.numbers import filled, flaw, same
-from varlen.testing.sizes import in_plane, plane_boxes, step_sizes
+from varlen.testing.numbers import filled, flaw, is_float, same
+from varlen.testing.sizes import Shape, in_plane, plane_boxes, step_sizes
 from varlen.testing.verdicts import Verdict
 from varlen.testing.witness import Witness
 
@@ -32,7 +36,13 @@ class Family:
         if self.target_key:
             self.targets = witness.array(leader, self.target_key, "int64", leader.out_axis)
             witness.need_shape(leader, self.target_key, self.targets, (self.grid.rows, self.grid.width))
-        self.kept = [self._explain(number) for number in range(len(verdicts))]
+        self.corners: dict[int, Shape | None] = {}  # of each plane that has a window
+        self._augmented: dict[tuple[str, int], np.ndarray] = {}  # by field and sample: its kept steps, padded
+        if augmented := [field for field in self.fields if field.name in contract.augment]:
+            draws = recorded_draws(witness.batch, leader, augmented)
+            self.kept = [self._replay(number, augmented, draw) for number, draw in enumerate(draws)]
+        else:
+            self.kept = [self._explain_window(number) for number in range(len(verdicts))]
 
     def place(self, index: tuple[int, ...]) -> str:
         """Names the sample in the cell `[row, step, ...]`."""
@@ -97,12 +107,16 @@ class Family:
     def _values(self, field: Field, number: int, steps: np.ndarray) -> np.ndarray:
         """What the field holds at `steps` of a sample, in the batch's sizes."""
         track, own = self.tracks[number], self.verdicts[number].values.get(field.name)
+        if (field.name, number) in self._augmented:
+            return self._augmented[field.name, number][: len(steps)]
         if field is self.leader and track.reading.specials:
             return track.ids()[steps]
         values = filled((len(steps), *self.found[field.name].shape[2:]), self.contract.pad_value(field), field)
         if own is not None:
             sources = self._sources(field, number, steps)
-            values[sources >= 0] = in_plane(field, own[sources[sources >= 0]], values[sources >= 0])
+            values[sources >= 0] = in_plane(
+                field, own[sources[sources >= 0]], values[sources >= 0], self.corners.get(number)
+            )
         return values
 
     def _refuse_flaws(self, field: Field, number: int) -> None:
@@ -111,9 +125,55 @@ class Family:
             sources = self._sources(field, number, self.kept[number][: self.tracks[number].size])
             taken = own[sources[sources >= 0]]
             if field.crop_or_pad:
-                taken = taken[plane_boxes(field, own.shape[-2:], field.crop_or_pad)[0]]
+                taken = taken[plane_boxes(field, own.shape[-2:], field.crop_or_pad, self.corners.get(number))[0]]
             if why := flaw(field, taken):
                 self.witness.fail(field, field.name, f"it is kept, but {why}", self.witness.sample((number,)))
+
+    def _replay(self, number: int, fields: list[Field], draw: Draw) -> np.ndarray:
+        """Work out a sample's augmented `fields` from the draw that the batch records. Gives the kept steps."""
+        track, values = self.tracks[number], self.verdicts[number].values
+        corners = self._corners(number)
+        if not allows(track.plan, draw.steps) or (corners != [None] and draw.corner not in corners):
+            self.witness.fail(self.leader, self.leader.name, "its cut is not allowed", self.witness.sample((number,)))
+        self.corners[number] = draw.corner if corners != [None] else None
+        for field in fields:
+            own = values.get(field.name)
+            if own is None or not len(draw.steps) or not (len(own) or field is self.leader):
+                continue
+            padded = np.array(self._values(field, number, draw.steps), np.float64 if is_float(field.dtype) else None)
+            real = plane_boxes(field, own.shape[-2:], padded.shape[-2:])[1] if field.traits.spatial_axes else (...,)
+            padded[real] = replayed(self.contract.augment[field.name], field, padded[real], draw.key)
+            self._augmented[field.name, number] = padded
+            if field is self.leader and field.traits.tokenized:
+                ids = track.ids().copy()
+                ids[draw.steps] = padded
+                self.tracks[number] = replace(track, augmented=ids)
+        return draw.steps
+
+    def _corners(self, number: int) -> list[Shape | None]:
+        """Where a sample's window of the plane may start; `[None]` if it has none."""
+        stack = self.verdicts[number].values.get(self.leader.name, ())
+        if self.leader.plane.policy != "window" or not self.contract.train or not len(stack):
+            return [None]
+        spares = (max(have - want, 0) for have, want in zip(stack.shape[-2:], self.leader.crop_or_pad))
+        return list(product(*(range(spare + 1) for spare in spares)))
+
+    def _explain_window(self, number: int) -> np.ndarray:
+        """`_explain`, for a corner of the plane that explains the batch too, if there is one."""
+        corners = self._corners(number)
+        if len(corners) > 1:  # a first look, at one pixel of the first slice, leaves few
+            stack, found = self.verdicts[number].values[self.leader.name], self.found[self.leader.name]
+            target = plane_boxes(self.leader, stack.shape[-2:], found.shape[-2:])[1]
+            pixel = found[self.grid.cells(number)][target].flat[0]
+            planes = stack.reshape(len(stack), -1, *stack.shape[-2:])[:, 0]
+            likely = same(np.full(planes.shape, pixel), planes, self.leader).any(axis=0)
+            corners = [corner for corner in corners if likely[corner]] or corners[:1]
+        for corner in corners:
+            self.corners[number] = corner
+            kept = self._explain(number)
+            if len(corners) == 1 or self._agrees(number, np.arange(len(kept)), kept).all():
+                break
+        return kept
 
     def _explain(self, number: int) -> np.ndarray:
         """The kept steps that explain the most of what the batch holds for a sample."""

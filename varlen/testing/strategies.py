@@ -12,15 +12,18 @@ from varlen.recipe.keys import Each
 from varlen.recipe.loading import Config
 from varlen.recipe.schema import Field
 from varlen.testing.contract import (
+    Augments,
     Contract,
     Root,
     Transforms,
     has_own_read,
+    is_line,
     is_sequence,
     value_keys,
 )
 from varlen.testing.cutting import shifts
 from varlen.testing.making import Maker
+from varlen.testing.making_images import line_values, stack_values
 from varlen.testing.numbers import is_float
 from varlen.testing.reading import read_sequence
 from varlen.testing.verdicts import judge
@@ -41,6 +44,7 @@ def samples(
     root: Root = None,
     transforms: Transforms = None,
     train: bool = True,
+    augment: Augments = None,
     values: Mapping[str, SearchStrategy[Any]] | None = None,
 ) -> SearchStrategy[Any]:
     """A Hypothesis strategy of one sample that the recipe's collator takes without an error.
@@ -50,13 +54,13 @@ def samples(
 
     Args:
         cfg: the recipe, in any form that `build_collator` takes.
-        tokenizer, processor, root, transforms, train: as the collator gets them.
+        tokenizer, processor, root, transforms, train, augment: as the collator gets them.
         values: by field, a strategy for its values, instead of the made-up ones. A kind of your own
             needs one, unless it takes plain arrays.
     """
     hypothesis = require("hypothesis", "testing", "varlen.testing.samples")
     st = require("hypothesis.strategies", "testing", "varlen.testing.samples")
-    contract = Contract(cfg, tokenizer, root, transforms, train, processor)
+    contract = Contract(cfg, tokenizer, root, transforms, train, processor, augment)
     for name in values or {}:
         if name not in contract.recipe.fields:
             raise VarlenError(f"values: the recipe has no field {name!r}.{nearest(name, contract.recipe.fields)}")
@@ -140,8 +144,11 @@ class _Drawer:
             if field.name in self.given:
                 value, keys = draw(self.given[field.name]), [each.key for each in field.inputs if each.positional]
                 return dict(zip(keys, value if len(keys) > 1 else [value]))
-            made = maker.values(field, length, (*step, *plane) if field.traits.spatial_axes > 0 else step)
-            if has_own_read(field):
+            if field.traits.spatial_axes:
+                made = stack_values(maker, field, length, (*step, *plane))
+            else:
+                made = line_values(maker, field, length) if is_line(field) else maker.values(field, length, step)
+            if has_own_read(field) and field.key in made:
                 _try_own_kind(self.contract, field, made[field.key])
             return made
 
@@ -197,9 +204,16 @@ def _try_own_kind(contract: Contract, field: Field, value: Any) -> None:
 
 def _step_choices(field: Field) -> list[tuple[int, ...]]:
     """The step sizes that a test may settle on. Those of a stack leave out its plane."""
+    if field.traits.spatial_axes and (field.channels or isinstance(field.key, tuple)):
+        return [(field.channels or len(field.key),), *([()] if field.channels == 1 and not field.axis else [])]  # type: ignore[arg-type]
     if field.shape is not None:
         return [field.shape[:-2] if field.traits.spatial_axes > 0 else field.shape]
-    if field.traits.tokenized or field.mfcc or field.classes or field.traits.has_spans(field):
+    if (
+        field.traits.tokenized
+        or field.mfcc
+        or (field.classes and not field.traits.spatial_axes)
+        or field.traits.has_spans(field)
+    ):
         return [()]
     if not is_sequence(field):
         return [(), (3,)]
@@ -216,4 +230,7 @@ def _side_choices(field: Field, axis: int) -> list[int]:
     if field.crop_or_pad:
         size = field.crop_or_pad[axis]
         return [2, 3, size, size + 1, size + 2, max(size - 1, 1)]
-    return [field.shape[axis - 2]] if field.traits.spatial_axes > 0 and field.shape else [2, 1, 3, 4]
+    if field.traits.spatial_axes > 0 and field.shape:
+        return [field.shape[axis - 2]]
+    rounding = field.plane.multiple_of
+    return [2, 1, 3, 4, *((rounding, rounding + 1) if rounding > 3 else ())]

@@ -30,6 +30,7 @@ class Track:
     plan: Plan
     special_ids: frozenset[int]
     learnable: np.ndarray | None = None  # in a piece: the steps that it may learn
+    augmented: np.ndarray | None = None  # the ids, special tokens included, once the kept ones are augmented
 
     @property
     def size(self) -> int:
@@ -49,7 +50,7 @@ class Track:
         return whole
 
     def ids(self) -> np.ndarray:
-        return self.framed(self.reading.steps, *self.reading.frame[:3])
+        return self.framed(self.reading.steps, *self.reading.frame[:3]) if self.augmented is None else self.augmented
 
     def labels(self) -> np.ndarray:
         """What each step's target is, if it is one."""

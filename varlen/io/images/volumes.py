@@ -16,8 +16,6 @@ from varlen.io.npy import open_npy
 from varlen.io.paths import resolve
 from varlen.io.source import Steps
 
-__all__ = ["open_npy", "open_volume"]
-
 _SUFFIXES = {
     "nifti": nifti.SUFFIXES,
     "dicom": dicom.SUFFIXES,

@@ -139,12 +139,11 @@ class Image(Kind):
         if self._transform is not None:
             result = self._transformed(value)
             value = ArrayStack(result, like=value) if isinstance(value, Stack) and value.geometry else result
-        if not len(value):
-            return value
-        self._check_shape(value.shape)
-        if self._classes:
+        if len(value):
+            self._check_shape(value.shape)
+        if self._classes and len(value):
             value = ClassIds(self._as_stack(value), self._classes, self.field.pad.value)
-        if options.channels and len(value.shape) == 3:
+        if options.channels == 1 and len(value.shape) == 3:
             return Channels([value], [""]) if isinstance(value, Stack) else value[:, None]
         return value
 
