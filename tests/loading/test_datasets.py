@@ -15,6 +15,7 @@ from torch.utils.data import Subset
 import varlen
 from tests.sampling.helpers import Counting, contents, numbered, recipe
 from varlen.io.arrow import RowBatch
+from varlen.io.ragged import Ragged
 
 ROWS = [
     {"ids": list(range(index, index + 1 + index % 9)), "pair": {"en": "x" * (index % 5 + 1)}, "y": index % 3, "z": 0.5}
@@ -171,3 +172,22 @@ def test_a_data_set_that_fills_one_dict_again_gives_each_sample():
 
     samples, cfg = numbered(range(1, 20)), recipe(batch_size=4)
     assert contents(varlen.build_loader(cfg, Refilling(samples))) == contents(varlen.build_loader(cfg, samples))
+
+
+@pytest.mark.parametrize(
+    "field", [{}, {"eos": 300}, {"bos": 1, "eos": 2, "pad": {"side": "left"}}, {"pad": {"value": -1}}]
+)
+@pytest.mark.parametrize("batching", [{"batch_size": 300}, {"pack": 16, "batch_size": 9}])
+def test_many_rows_of_ids_stay_flat_across_chunks(field, batching, monkeypatch):
+    if "pack" in batching:
+        field = {key: value for key, value in field.items() if "side" not in str(value)}
+    rows = [{"ids": [index % 200] * (index % 7)} for index in range(1000)]
+    whole = pa.Table.from_pylist(rows, pa.schema({"ids": pa.list_(pa.uint8())}))
+    table = pa.concat_tables([whole.slice(0, 3), whole.slice(3, 0), whole.slice(3, 600), whole.slice(603)])
+    cfg = recipe(field | {"targets": {}}, **batching) | {"warn_drop_rate": None}
+    assert epoch(table, cfg, train=False) == epoch(rows, cfg, train=False)
+    assert epoch(table.slice(5, 700), cfg) == epoch(rows[5:705], cfg)
+    if field.get("eos") != 300:  # which uint8 cannot hold
+        monkeypatch.setattr(Ragged, "__getitem__", lambda *_: pytest.fail("an array was built"))
+        monkeypatch.setattr(Ragged, "__iter__", lambda *_: pytest.fail("arrays were built"))
+        assert epoch(table, cfg) == epoch(rows, cfg)

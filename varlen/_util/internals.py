@@ -103,7 +103,7 @@ def dataset_fingerprint(dataset: object) -> str:
 
 def dataset_order(dataset: datasets.Dataset) -> np.ndarray | None:
     """The row of `dataset.data` for each index, if the data set is shuffled or filtered."""
-    return None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().view("int64")
 
 
 def decoded_columns(dataset: datasets.Dataset) -> frozenset[str]:

@@ -82,14 +82,7 @@ class ArrayWriter:
 
     def _in_bulk(self, values: Sequence[Any], place: Placement) -> np.ndarray | None:
         if isinstance(values, Ragged) and 1 in self._ranks and not self._field.shape:
-            flat = values.flat()
-            if not np.can_cast(flat.dtype, self._dtype):
-                flat = cast_exactly(flat, self._dtype)
-            out = self.allocator.full((place.rows, place.width), self._dtype, self._pad)
-            out[place.mask] = flat
-            if self._checks:
-                self._check(out[place.mask])
-            return out
+            return self._from_flat(values, place)
         real = values if all(place.sizes) else list(compress(values, place.sizes))
         form = common_type(real)
         if form is None or form not in CONTAINERS:
@@ -110,6 +103,18 @@ class ArrayWriter:
             return None
         if self._checks:
             self._check(out if step else out[place.mask])
+        return out
+
+    def _from_flat(self, values: Ragged, place: Placement) -> np.ndarray:
+        shape = (place.rows, place.width)
+        if (grid := values.padded(place.gaps(), place.left, self._pad)) is not None:
+            out, _ = self.allocator.empty(shape, self._dtype)
+            copy_exactly(out, grid.reshape(shape))
+        else:
+            out = self.allocator.full(shape, self._dtype, self._pad)
+            out[place.mask] = cast_exactly(values.flat(), self._dtype)
+        if self._checks:
+            self._check(out[place.mask])
         return out
 
     def _singly(self, values: Sequence[Any], place: Placement, plane: BatchPlane | None) -> np.ndarray:

@@ -3,12 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import repeat
 from typing import overload
 
 import numpy as np
 
 Buffer = bytes | memoryview
+
+
+class _Padding(dict[int, bytes]):
+    """The bytes of runs of one number, by their length. Only short runs are remembered."""
+
+    def __init__(self, one: bytes) -> None:
+        self._one = one
+
+    def __missing__(self, count: int) -> bytes:
+        return self.setdefault(count, self._one * count) if count < 256 else self._one * count
+
+
+@lru_cache(maxsize=16, typed=True)
+def _padding(dtype: np.dtype, pad: float) -> _Padding | None:
+    with np.errstate(all="ignore"):
+        one = np.array(pad).astype(dtype)
+    return _Padding(one.tobytes()) if one.item() == pad else None
 
 
 class Ragged(Sequence[np.ndarray]):
@@ -58,6 +76,15 @@ class Ragged(Sequence[np.ndarray]):
         if self.lengths and (self._head or self._tail):
             data = b"".join((self._head, data, self._tail))
         return np.frombuffer(data, self.dtype)
+
+    def padded(self, gaps: Iterable[int], left: bool, pad: float) -> np.ndarray | None:
+        """All the numbers, with so many of `pad` before or behind each array. None if the dtype cannot hold it."""
+        if (padding := _padding(self.dtype, pad)) is None or self._head or self._tail:
+            return None
+        pieces: list[Buffer] = [b""] * (2 * len(self.lengths))
+        pieces[left::2] = self._buffers
+        pieces[not left :: 2] = map(padding.__getitem__, gaps)
+        return np.frombuffer(b"".join(pieces), self.dtype)
 
     def between(self, head: Sequence[int], tail: Sequence[int]) -> Ragged | None:
         """These arrays with ids before and behind each. None if the dtype cannot hold those."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from varlen.batch import Batch
 from varlen.collate.pipeline import Pipeline
+from varlen.io.arrow import RowBatch
 from varlen.kinds.reader import ColumnMemo
 from varlen.layout.plan import Pieces
 from varlen.loading.datasets import MapDataset, SampleReader
@@ -82,14 +83,14 @@ class PlannedDataset:
 
     def _task(self, items: list[int], epoch: int) -> PlannedBatch:
         if (firsts := self._first_items) is None:
-            return PlannedBatch(items, epoch, promised(self._lengths, items))
+            return PlannedBatch(items, epoch, promised(self._lengths, np.fromiter(items, np.int64, len(items))))
         samples = firsts.searchsorted(items, "right") - 1
         position_of: dict[int, int] = {}
         positions = [position_of.setdefault(index, len(position_of)) for index in samples.tolist()]
         indices = np.array(list(position_of), dtype=np.int64)
         pieces = Pieces(positions, (np.array(items, dtype=np.int64) - firsts[samples]).tolist())
         counts = (firsts[indices + 1] - firsts[indices]).tolist()
-        return PlannedBatch(list(position_of), epoch, promised(self._lengths, list(position_of)), pieces, counts)
+        return PlannedBatch(list(position_of), epoch, promised(self._lengths, indices), pieces, counts)
 
 
 class _Collating(Job[PlannedBatch, Batch]):
@@ -97,6 +98,8 @@ class _Collating(Job[PlannedBatch, Batch]):
         super().__init__(pipeline, dataset)
         self._reader, self._memo = SampleReader(dataset), memo
         self._long_samples = LongSamples(pipeline, self._reader, memo)
+        if isinstance(no_rows := self._reader.fetch([]), RowBatch):
+            pipeline.read(no_rows, [], 0)  # opens the columns here, so that forked workers need not in every epoch
 
     def run(self, task: PlannedBatch) -> Batch:
         indices, epoch, measured, pieces, piece_counts = task

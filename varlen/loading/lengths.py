@@ -186,9 +186,9 @@ def joined(pipeline: Pipeline, parts: Sequence[Measured]) -> Lengths:
     return Lengths._concatenate([lengths_of(part, made_for) for part in parts])
 
 
-def promised(lengths: Lengths, indices: list[int]) -> dict[str, list[int]]:
+def promised(lengths: Lengths, indices: np.ndarray) -> dict[str, list[int]]:
     """The lengths that these samples were planned with, for the collator to hold them to."""
-    return {name: list(map(own.data.__getitem__, indices)) for name, own in lengths._by_field.items()}
+    return {name: own[indices].tolist() for name, own in lengths._by_field.items()}
 
 
 def planner_inputs(pipeline: Pipeline, lengths: Lengths) -> Items:

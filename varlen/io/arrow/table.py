@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from operator import getitem, sub
-from typing import TYPE_CHECKING, Protocol, overload
+from operator import getitem
+from typing import TYPE_CHECKING, Protocol, cast, overload
 
 import numpy as np
 
@@ -39,50 +39,38 @@ class _Chunks(dict[int, _Chunk]):
     def __init__(self, column: pa.ChunkedArray, opener: Callable[[pa.Array], _Chunk]) -> None:
         self._arrays = [chunk for chunk in column.chunks if len(chunk)]
         self._firsts = np.cumsum([0, *map(len, self._arrays)])
-        self._ends, self._opener = self._firsts[1:], opener
+        self.ends, self._opener = self._firsts[1:], opener
 
     def __missing__(self, number: int) -> _Chunk:
         self[number] = chunk = self._opener(self._arrays[number])
         return chunk
 
-    def locate(self, rows: np.ndarray) -> tuple[list[int], list[int]]:
-        """Each row's chunk, and its row in that chunk."""
-        if len(self._arrays) == 1:
-            return [0] * len(rows), rows.tolist()
-        numbers = self._ends.searchsorted(rows, "right")
-        return numbers.tolist(), (rows - self._firsts[numbers]).tolist()
-
     def take(self, rows: np.ndarray) -> list[object]:
-        return [self[number][row] for number, row in zip(*self.locate(rows))]
+        numbers = self.ends.searchsorted(rows, "right")
+        return [self[number][row] for number, row in zip(numbers.tolist(), (rows - self._firsts[numbers]).tolist())]
 
 
 class _FlatLists:
-    """Takes rows of a column of lists of numbers as a `Ragged`, in loops that all run in C."""
+    """Takes rows of a column of lists of numbers as a `Ragged`. It holds a copy of the offsets, and no more."""
 
     def __init__(self, chunks: _Chunks, dtype: np.dtype) -> None:
         self._chunks, self._dtype = chunks, dtype
-        # Of the chunks that are open and have no null, by number: where rows start, where they stop, and the numbers.
-        self._starts: dict[int, memoryview] = {}
-        self._stops: dict[int, memoryview] = {}
-        self._steps: dict[int, memoryview] = {}
+        opened = cast(list[ListChunk], [chunks[number] for number in range(len(chunks.ends))])
+        self._steps = [memoryview(b"") if chunk.steps is None else chunk.steps.data for chunk in opened]
+        self._has_nulls = np.array([chunk.steps is None for chunk in opened], dtype=bool)
+        self._any_nulls = bool(self._has_nulls.any())
+        # Each chunk has one more offset than rows, so a row's is at its number plus that of its chunk.
+        self._starts = np.concatenate([*(chunk.offsets for chunk in opened), np.zeros(1, np.int32)])
+        self._stops = self._starts[1:]
 
-    def take(self, rows: np.ndarray) -> Sequence[object]:
-        numbers, own = self._chunks.locate(rows)
-        try:
-            starts = list(map(getitem, map(self._starts.__getitem__, numbers), own))
-        except KeyError:
-            return self.take(rows) if all(map(self._open, set(numbers))) else self._chunks.take(rows)
-        stops = list(map(getitem, map(self._stops.__getitem__, numbers), own))
-        buffers = map(getitem, map(self._steps.__getitem__, numbers), map(slice, starts, stops))
-        return Ragged(buffers, list(map(sub, stops, starts)), self._dtype)
-
-    def _open(self, number: int) -> bool:
-        chunk = self._chunks[number]
-        if not isinstance(chunk, ListChunk) or chunk.steps is None:
-            return False
-        self._steps[number], self._stops[number] = chunk.steps.data, chunk.offsets[1:]
-        self._starts[number] = chunk.offsets
-        return True
+    def __call__(self, rows: np.ndarray) -> Sequence[object]:
+        numbers = self._chunks.ends.searchsorted(rows, "right")
+        if self._any_nulls and self._has_nulls[numbers].any():
+            return self._chunks.take(rows)
+        at = rows + numbers
+        starts, stops = self._starts[at], self._stops[at]
+        buffers = map(getitem, map(self._steps.__getitem__, numbers.data), map(slice, starts.data, stops.data))
+        return Ragged(buffers, (stops - starts).tolist(), self._dtype)
 
 
 class ArrowTable:
@@ -97,10 +85,11 @@ class ArrowTable:
         self._readers: dict[tuple[str, Numbers], _Take | None] = {}
 
     def fetch(self, indices: Sequence[int]) -> RowBatch:
-        rows = (
-            np.arange(indices.start, indices.stop, indices.step) if type(indices) is range else np.array(indices, int)
-        )
-        return RowBatch(self, indices, rows if self._order is None else self._order[rows].astype(int))
+        if type(indices) is range:
+            rows = np.arange(indices.start, indices.stop, indices.step)
+        else:
+            rows = np.fromiter(indices, np.int64, len(indices))
+        return RowBatch(self, indices, rows if self._order is None else self._order[rows])
 
     def name_of(self, key: str) -> str | None:
         """The column that answers to `key`."""
@@ -109,6 +98,11 @@ class ArrowTable:
     def is_plain(self, name: str, numbers: Numbers) -> bool:
         """Whether the data set gives this column's values as they are stored."""
         return True
+
+    def holds_numbers(self, key: object) -> bool:
+        """Whether `key` is a column of lists of numbers that is read as it is stored."""
+        read = self.reader(key, Numbers.STORED) if isinstance(key, str) else None
+        return isinstance(read, _FlatLists)
 
     def widest_float(self, name: str) -> type[np.floating]:
         """The dtype of the floats in this column, once the data set has given them."""
@@ -145,8 +139,8 @@ class ArrowTable:
         if dtype is None or not depth or numbers is Numbers.PYTHON:
             return _Chunks(column, python_chunk).take
         chunks = _Chunks(column, partial(ListChunk, bits=dtype.kind == "b"))
-        if numbers is Numbers.STORED and depth == 1:
-            return _FlatLists(chunks, dtype).take
+        if numbers is Numbers.STORED and depth == 1 and dtype.kind != "b":
+            return _FlatLists(chunks, dtype)
         take = chunks.take
         wide = np.dtype(self.widest_float(name) if dtype.kind == "f" else np.int64)
         as_stored = {Numbers.STORED: "iufb", Numbers.WIDE_INTEGERS: "fb", Numbers.WIDENED: "b"}[numbers]

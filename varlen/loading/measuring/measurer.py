@@ -21,6 +21,7 @@ from varlen.collate.measuring import measure_samples
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import NotWrittenWarning
 from varlen.features.tokenizers import Tokenizer
+from varlen.io.arrow import RowBatch
 from varlen.loading import digests
 from varlen.loading.cache.token_files import Records, TokenFile, TokenWriter
 from varlen.loading.cache.tokens import Recorder, TokenStore
@@ -32,6 +33,7 @@ from varlen.loading.workers import Job, Workers
 
 _BAR_FROM = 65  # the samples from which a terminal shows progress
 _PARTS_FOR_A_RANK = 4  # so that a rank that is fast can take work from one that is slow
+_ROWS_OF_IDS = 8192
 _MOST_PARTS = 128  # each has a token file that every rank keeps open
 _MOST_IN_A_PART = 400_000  # samples, whose lengths must fit in one message between ranks
 
@@ -132,8 +134,19 @@ class Measurer:
         return Outcome(lengths, files, bool(own), any(part.failed for part in parts))
 
     def _chunks(self, indices: Sequence[int]) -> list[Sequence[int]]:
-        size = min(member.kind.samples_per_read for member in self.pipeline.fields.values())
+        size = self._chunk_size
         return [indices[start : start + size] for start in range(0, len(indices) or 1, size)]
+
+    @cached_property
+    def _chunk_size(self) -> int:
+        """Of ids in a table only the offsets are read, so there a chunk takes little memory however large it is."""
+        kinds = [member.kind for member in self.pipeline.fields.values()]
+        only_ids = all(kind.tokenized or not kind.sequence for kind in kinds) and not self.pipeline.transforms
+        if only_ids and self.size and isinstance(rows := self._job.reader.fetch(range(0)), RowBatch):
+            keys = [key for kind in kinds if kind.sequence for each in kind.field.inputs for key in each.keys]
+            if all(rows.table.holds_numbers(key) for key in keys):
+                return _ROWS_OF_IDS
+        return min(kind.samples_per_read for kind in kinds)
 
     def _count_parts(self) -> int:
         if not self._ranks.connected:
