@@ -179,3 +179,17 @@ def test_a_version_1_cache_is_found_in_a_folder(tmp_path):
     shutil.copy(FOLDER / "logs.cache.npz", tmp_path / name)
     varlen.measure("logs", DATASETS["logs"], cache=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_processor_counts_by_its_settings_and_not_by_its_folder(tmp_path):
+    from transformers import WhisperFeatureExtractor
+
+    def cfg(name, **settings):
+        WhisperFeatureExtractor(**settings).save_pretrained(tmp_path / name)
+        return {"fields": {"x": {"kind": "audio", "processor": str(tmp_path / name)}}, "batching": {"batch_size": 2}}
+
+    clips = [np.zeros(3200, np.float32)]
+    lengths = varlen.measure(cfg("first"), clips)
+    assert len(varlen.build_loader(cfg("moved"), clips, lengths=lengths)) == 1
+    with pytest.raises(varlen.VarlenError, match="another processor for 'x'"):
+        varlen.build_loader(cfg("other", n_fft=512), clips, lengths=lengths)

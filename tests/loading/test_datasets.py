@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 import varlen
 from tests.sampling.helpers import Counting, contents, numbered, recipe
@@ -50,6 +50,7 @@ VIEWS = {
     "side by side": lambda data: datasets.concatenate_datasets(
         [data.select_columns(["ids", "y"]), data.select_columns(["pair", "z"]).shuffle(seed=4)], axis=1
     ),
+    "torch's concatenation": lambda data: ConcatDataset([data.shuffle(seed=6), data.select([]), data.select([3])]),
     "subset": lambda data: Subset(data.shuffle(seed=5), torch.arange(50, 10, -1).tolist()),
 }
 
@@ -191,3 +192,23 @@ def test_many_rows_of_ids_stay_flat_across_chunks(field, batching, monkeypatch):
         monkeypatch.setattr(Ragged, "__getitem__", lambda *_: pytest.fail("an array was built"))
         monkeypatch.setattr(Ragged, "__iter__", lambda *_: pytest.fail("arrays were built"))
         assert epoch(table, cfg) == epoch(rows, cfg)
+
+
+def test_a_mix_of_tables_is_read_by_column_though_their_columns_differ(tmp_path, stored, monkeypatch):
+    other = [{"IDs": row["ids"], "absent": [1], "y": 1, "z": 2.0, "pair.en": "b"} for row in ROWS[:20]]
+    pq.write_table(pa.Table.from_pylist(other), tmp_path / "other.parquet")
+    file = varlen.DataFile(tmp_path / "other.parquet")
+    cfg = {"fields": FIELDS, "batching": {"batch_size": 8, "mix": {"shares": {"a": 0.5, "b": 0.5}}}}
+    expected = epoch({"a": ROWS, "b": list(file)}, cfg)
+    monkeypatch.setattr(RowBatch, "__iter__", lambda _: pytest.fail("rows were built"))
+    loader = varlen.build_loader(cfg, {"a": stored, "b": file}, root=tmp_path)
+    assert epoch({"a": stored, "b": file}, cfg, root=tmp_path) == expected
+    pq.write_table(pa.Table.from_pylist(other[1:]), tmp_path / "other.parquet")
+    with pytest.raises(varlen.VarlenError, match="has changed"):
+        list(loader)
+
+
+def test_subsets_of_one_size_have_caches_of_their_own(tmp_path, stored):
+    for second in (1, 5):
+        subset = Subset(stored, [0, second, *range(10, 60)])
+        assert varlen.measure(CFG, subset, cache=tmp_path)["ids"][1] == second + 1

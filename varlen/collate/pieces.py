@@ -63,8 +63,8 @@ def check_measured_lengths(
         faults = {
             at: SampleError(
                 f"has {length} steps, and was measured at {promised[position]}, so the plan no longer fits it. If the "
-                "data has changed, measure again. A transform must give a sample the same length every time: "
-                "for a random cut use policy: window, and for random changes augment=",
+                "data has changed, delete any cache and measure again. A transform must give a sample the same length "
+                "every time: for a random cut use policy: window, and for random changes augment=",
                 "too_long",
             )
             for at, (length, position) in enumerate(zip(lengths, work.kept))

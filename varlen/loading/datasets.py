@@ -6,20 +6,22 @@ import copy
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from varlen._util import internals
 from varlen.errors import VarlenError, brief
 from varlen.io.arrow import ArrowTable, Numbers, RowBatch
 from varlen.io.arrow.chunks import number_type
+from varlen.io.arrow.joined import JoinedTables
 from varlen.io.arrow.table import Sample
 from varlen.io.in_memory import arrow_table, is_instance, is_table, pandas_rows
 from varlen.io.tables import DataFile
 from varlen.io.tables.rows import Row
+from varlen.loading import digests
 from varlen.loading.failures import add_note
 
 if TYPE_CHECKING:
@@ -34,6 +36,12 @@ class MapDataset(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> object: ...
+
+
+class Concatenation:
+    """The base of a data set that is nothing but its `parts` end to end, which can then be read by column."""
+
+    parts: Sequence[MapDataset]
 
 
 def size_of(dataset: object) -> int:
@@ -59,12 +67,22 @@ class SampleReader:
     def __init__(self, dataset: MapDataset) -> None:
         self.dataset = dataset
         self._refills = False
-        self._seen: str | None = None
+        self._seen: object = None  # what `_table` was made from
         self._table: ArrowTable | None = None
         self._inner = SampleReader(dataset.dataset) if type(dataset) is Subset else None  # type: ignore[arg-type]
+        parts = dataset.datasets if type(dataset) is ConcatDataset else ()
+        self._parts = list(map(SampleReader, dataset.parts if isinstance(dataset, Concatenation) else parts))  # type: ignore[arg-type]
 
     def __reduce__(self) -> tuple[object, ...]:
         return SampleReader, (self.dataset,)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the contents of a `datasets.Dataset` or a `DataFile`, also through torch's wrappers."""
+        if self._inner:
+            indices = np.asarray(self.dataset.indices)  # type: ignore[attr-defined]
+            return digests.of_json([self._inner.fingerprint, digests.of_arrays([indices])])
+        return "+".join(part.fingerprint for part in self._parts) or internals.dataset_fingerprint(self.dataset)
 
     @property
     def in_memory(self) -> bool:
@@ -90,10 +108,9 @@ class SampleReader:
             return [dataset[index] for index in indices]
         if self._inner:
             return self._inner.fetch([int(dataset.indices[index]) for index in indices])  # type: ignore[attr-defined]
-        if self._seen != (fingerprint := internals.dataset_fingerprint(dataset)):  # at first, and after `set_transform`
-            self._table, self._seen = _as_table(dataset), fingerprint
-        if self._table is not None:
-            return self._table.fetch(indices)
+        if (table := self._current_table()) is not None:
+            table.check_unchanged(indices)
+            return table.fetch(indices)
         if is_instance(dataset, "pandas", "DataFrame", "Series"):
             return pandas_rows(dataset, indices)
         samples = _fetch_rows(dataset, indices, copies=self._refills)
@@ -101,6 +118,17 @@ class SampleReader:
             self._refills = True
             return self.fetch(indices)
         return samples
+
+    def _current_table(self) -> ArrowTable | None:
+        if self._parts:
+            tables = [part._current_table() for part in self._parts]
+            if self._seen != tables:
+                sizes = [len(part.dataset) for part in self._parts]
+                joined = None if None in tables else JoinedTables(cast(list[ArrowTable], tables), sizes)
+                self._table, self._seen = joined, tables
+        elif self._seen != (fingerprint := internals.dataset_fingerprint(self.dataset)):  # as after `set_transform`
+            self._table, self._seen = _as_table(self.dataset), fingerprint
+        return self._table
 
 
 def _fetch_rows(dataset: MapDataset, indices: Sequence[int], copies: bool = False) -> list[object]:
@@ -151,9 +179,8 @@ class _FileTable(ArrowTable):
         self._file = file
         self._names = Row(zip(self.names, self.names))
 
-    def fetch(self, indices: Sequence[int]) -> RowBatch:
+    def check_unchanged(self, indices: Sequence[int]) -> None:
         self._file._check_unchanged(indices)
-        return super().fetch(indices)
 
     def name_of(self, key: str) -> str | None:
         return self._names.get(key)

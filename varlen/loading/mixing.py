@@ -21,7 +21,7 @@ from varlen.io.paths import resolve
 from varlen.io.tables.rows import Row
 from varlen.kinds.lookup import find
 from varlen.loading import digests
-from varlen.loading.datasets import MapDataset, SampleReader, size_of
+from varlen.loading.datasets import Concatenation, MapDataset, SampleReader, size_of
 from varlen.loading.lengths import Groups, Lengths
 from varlen.loading.workers import Job, Workers, chunk_size
 from varlen.recipe.batching import Mix
@@ -35,7 +35,7 @@ class DatasetAndRoot(NamedTuple):
     root: Root | None
 
 
-class NamedDatasets:
+class NamedDatasets(Concatenation):
     """Data sets end to end, in the order of the dict. This is the order that `batch.indices` counts in.
 
     Attributes:
@@ -57,7 +57,8 @@ class NamedDatasets:
             name: _Rooted(dataset, Path(root), keys) if root and keys else dataset
             for name, (dataset, root) in sources.items()
         }
-        self._readers = list(map(SampleReader, self.datasets.values()))
+        self.parts = list(self.datasets.values())
+        self._readers = list(map(SampleReader, self.parts))
         self._starts = list(accumulate(map(size_of, self.datasets.values()), initial=0))
 
     def __len__(self) -> int:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Sample = dict[str, object]
-_Take = Callable[[np.ndarray], Sequence[object]]
+Take = Callable[[np.ndarray], Sequence[object]]
 
 
 class Numbers(enum.IntEnum):
@@ -81,8 +81,12 @@ class ArrowTable:
 
     def __init__(self, table: pa.Table, order: np.ndarray | None = None) -> None:
         self.table, self._order = table, order
+        self.size = len(table)
         self.names: list[str] = table.column_names
-        self._readers: dict[tuple[str, Numbers], _Take | None] = {}
+        self._readers: dict[tuple[str, Numbers], Take | None] = {}
+
+    def check_unchanged(self, indices: Sequence[int]) -> None:
+        """Raise an error if these rows come from a file that has been written since."""
 
     def fetch(self, indices: Sequence[int]) -> RowBatch:
         if type(indices) is range:
@@ -113,13 +117,13 @@ class ArrowTable:
         columns = {name: rows.column(name, Numbers.PYTHON) or () for name in names}
         return [{name: values[at] for name, values in columns.items()} for at in range(len(rows))]
 
-    def reader(self, key: str, numbers: Numbers) -> _Take | None:
+    def reader(self, key: str, numbers: Numbers) -> Take | None:
         """What takes rows from the column or the struct's member at `key`. None if it takes whole samples to tell."""
         if (key, numbers) not in self._readers:
             self._readers[key, numbers] = self._find(key, numbers)
         return self._readers[key, numbers]
 
-    def _find(self, key: str, numbers: Numbers) -> _Take | None:
+    def _find(self, key: str, numbers: Numbers) -> Take | None:
         name, members = self.name_of(key), []
         if name is None:
             first, *members = key.split(".")
@@ -134,7 +138,7 @@ class ArrowTable:
             column = column.flatten()[at]
         return self._open(name, column, numbers)
 
-    def _open(self, name: str, column: pa.ChunkedArray, numbers: Numbers) -> _Take:
+    def _open(self, name: str, column: pa.ChunkedArray, numbers: Numbers) -> Take:
         dtype, depth = number_type(column.type) or (None, 0)
         if dtype is None or not depth or numbers is Numbers.PYTHON:
             return _Chunks(column, python_chunk).take

@@ -163,7 +163,7 @@ class TokenStore:
         """The second time that a table's rows are asked for, their texts are neither fetched nor hashed."""
         by_field = self._served.get(rows.table) or self._served.setdefault(rows.table, {})
         if field not in by_field:
-            by_field[field] = np.zeros(len(rows.table.table), np.int64)
+            by_field[field] = np.zeros(rows.table.size, np.int64)
         known = by_field[field][rows.rows]
         if 0 < len(known) == np.count_nonzero(known):
             index, known = self._index, known - 1

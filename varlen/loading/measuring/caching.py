@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from varlen._util import internals
 from varlen.errors import REASONS
 from varlen.loading import digests
 from varlen.loading.cache import lengths_file
@@ -27,7 +28,7 @@ _BY_LENGTH = [REASONS.index(reason) for reason in ("too_long", "too_short", "too
 def measure_with_cache(measurer: Measurer, cache: str | os.PathLike[str]) -> Lengths:
     pipeline, size = measurer.pipeline, measurer.size
     keys = {
-        1: f"{digests.version1.of_lengths(pipeline)}-{measurer.fingerprint}",
+        1: f"{digests.version1.of_lengths(pipeline)}-{internals.dataset_fingerprint(measurer.dataset)}",
         CACHE_VERSION: f"{digests.of_lengths(pipeline)}-{measurer.fingerprint}",
     }
     path = found = Path(cache).expanduser()

@@ -85,9 +85,10 @@ class Measurer:
         self, pipeline: Pipeline, dataset: MapDataset, ranks: Ranks, name: str, options: Mapping[str, object]
     ) -> None:
         self.pipeline, self.name = pipeline, name
-        self.size, self.fingerprint = size_of(dataset), internals.dataset_fingerprint(dataset)
+        self.size, self.dataset = size_of(dataset), dataset
         self.token_fields = _token_fields(pipeline)
         self._job = _Measuring(pipeline, dataset, self.token_fields)
+        self.fingerprint = self._job.reader.fingerprint
         self._ranks, self._options = ranks, options
 
     @cached_property
