@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 
 import numpy as np
 import torch
@@ -39,10 +40,11 @@ def planning():
     return Case(ours, {name: peer}, [None], {name: 2}, same=each_sample_once)
 
 
-def packing():
-    """From id lists to batches of 8 packed rows of 1,024, with labels and positions.
+def packing(width=1024, split=False):
+    """From id lists to batches of 8 packed rows, with labels and positions. With `split`, long samples are kept.
 
-    TRL starts from an Arrow table. `pack_dataset` alone leaves its rows there, and makes no tensor.
+    TRL starts from an Arrow table, and with `split` so does varlen.
+    `pack_dataset` alone leaves its rows there, and makes no tensor.
     """
     import datasets
     from trl import pack_dataset
@@ -50,23 +52,28 @@ def packing():
 
     datasets.disable_progress_bars()
     rng = np.random.default_rng(0)
-    samples = [rng.integers(1, 50257, length).tolist() for length in instruction_lengths()]
+    lengths = np.load(real_data("lengths/instruct_gpt2.npy")) if split else instruction_lengths()
+    samples = [rng.integers(1, 50257, length).tolist() for length in lengths]
     table = datasets.Dataset.from_dict({"input_ids": samples})
     fields = {"input_ids": {"kind": "text", "targets": {"objective": "causal"}, "outputs": "huggingface"}}
-    recipe = {"fields": fields, "batching": {"pack": 1024, "batch_size": 8}}
+    fields["input_ids"] |= {"length": {"policy": "split", "max": width}} if split else {}
+    recipe = {"fields": fields, "batching": {"pack": width, "batch_size": 8}}
+    pack = partial(pack_dataset, table, width, strategy="bfd_split" if split else "bfd")
     tokens = sum(map(len, samples))
 
     def collated(_):
         collate = DataCollatorForLanguageModeling(pad_token_id=0)
-        return list(torch.utils.data.DataLoader(pack_dataset(table, 1024), 8, shuffle=True, collate_fn=collate))
+        return list(torch.utils.data.DataLoader(pack(), 8, shuffle=True, collate_fn=collate))
 
     def same_tokens(*epochs):
         rows = [[row for batch in epoch for row in batch["input_ids"]] for epoch in epochs]
         assert all(sum(int(np.asarray(row).sum()) for row in each) == sum(map(sum, samples)) for each in rows)
-        print("  rows are {:.2%} full, and TRL's {:.2%}".format(*(tokens / 1024 / len(each) for each in rows)))
+        print("  rows are {:.2%} full, and TRL's {:.2%}".format(*(tokens / width / len(each) for each in rows)))
 
-    peers = {"TRL and its collator": collated, "pack_dataset alone": lambda _: pack_dataset(table, 1024).iter(8)}
-    return Case(lambda _: list(varlen.build_loader(recipe, samples)), peers, [None], same=same_tokens)
+    peers = {"TRL and its collator": collated, "pack_dataset alone": lambda _: pack().iter(8)}
+    return Case(
+        lambda _: list(varlen.build_loader(recipe, table if split else samples)), peers, [None], same=same_tokens
+    )
 
 
 def training():
@@ -108,5 +115,6 @@ def training():
 CASES = {
     "planning a million samples": planning,
     "packing 15,000 instructions": packing,
+    "splitting and packing at 256": partial(packing, 256, split=True),
     "an epoch of a small GPT": training,
 }

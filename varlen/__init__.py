@@ -1,6 +1,7 @@
 """Batches of variable-length samples for PyTorch, from a short recipe.
 
-The names here, in `varlen.testing` and in `varlen.integrations` are public. Every other module is private.
+The names here and in `varlen.kinds`, `varlen.testing` and `varlen.integrations` are public.
+Every other module is private.
 """
 
 import importlib
@@ -9,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from varlen.attention import block_mask
     from varlen.batch import Batch
+    from varlen.collate.stats import FieldStats, Stats
     from varlen.collator import Collator, build_collator
     from varlen.errors import RecipeError, SampleError, VarlenError
     from varlen.inspection.check.checking import check
-    from varlen.inspection.show.showing import show
+    from varlen.inspection.check.report import Finding, Report
+    from varlen.inspection.show.showing import View, show
     from varlen.inspection.suggest.suggesting import Suggestion, suggest
     from varlen.io.corpus import TokenWindows, split_tail
     from varlen.io.download import load_text
@@ -29,10 +32,12 @@ if TYPE_CHECKING:
 _LATER = {
     "attention": ("block_mask",),
     "batch": ("Batch",),
+    "collate.stats": ("FieldStats", "Stats"),
     "collator": ("Collator", "build_collator"),
     "errors": ("RecipeError", "SampleError", "VarlenError"),
     "inspection.check.checking": ("check",),
-    "inspection.show.showing": ("show",),
+    "inspection.check.report": ("Finding", "Report"),
+    "inspection.show.showing": ("View", "show"),
     "inspection.suggest.suggesting": ("Suggestion", "suggest"),
     "io.corpus": ("TokenWindows", "split_tail"),
     "io.download": ("load_text",),
@@ -46,23 +51,28 @@ _LATER = {
     "recipe.schema": ("Recipe",),
 }
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "BatchSampler",
     "Collator",
     "Cut",
     "DataFile",
+    "FieldStats",
+    "Finding",
     "Kind",
     "Lengths",
     "Loader",
     "Merger",
     "Recipe",
     "RecipeError",
+    "Report",
     "SampleError",
+    "Stats",
     "Suggestion",
     "TokenWindows",
     "VarlenError",
+    "View",
     "block_mask",
     "build_collator",
     "build_loader",
@@ -81,7 +91,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("integrations", "testing"):
+    if name in ("integrations", "kinds", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     for module, names in _LATER.items():
         if name in names:
@@ -91,4 +101,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "integrations", "testing"]
+    return [*__all__, "__version__", "integrations", "kinds", "testing"]

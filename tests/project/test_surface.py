@@ -7,6 +7,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -22,16 +23,9 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 RECORD = FIXTURES / "surface.txt"
 MODULES = ["varlen", "varlen.testing"]
 MODULES += [f"varlen.integrations.{name}" for name in ("accelerate", "lightning", "transformers")]
-RETURNED = {
-    "varlen.loading.lengths": ["Lengths"],
-    "varlen.loading.loader": ["Loader"],
-    "varlen.loading.sampler": ["BatchSampler"],
-    "varlen.inspection.check.report": ["Finding", "Report"],
-    "varlen.inspection.show.showing": ["View"],
-    "varlen.inspection.suggest.suggesting": ["Suggestion"],
-    "varlen.collate.stats": ["FieldStats", "Stats"],
-}
-MADE_BY_VARLEN = {"Collator", "Cut", "Recipe", "SampleError", *(name for names in RETURNED.values() for name in names)}
+RETURNED = ["BatchSampler", "FieldStats", "Finding", "Lengths", "Loader", "Report", "Stats", "Suggestion", "View"]
+MADE_BY_VARLEN = {"Collator", "Cut", "Recipe", "SampleError", *RETURNED}
+KIND_MEMBERS = ["read", "Options", "dtype", "pad", "ranks", "spatial_axes", "samples_per_read", "stream_buffer"]
 
 
 def arguments(name, function):
@@ -47,7 +41,7 @@ def members(name, thing):
         yield from arguments(name, thing)
         return
     if thing is varlen.Kind:
-        yield from (f"{name}.{each}" for each in ("read", "dtype", "pad") if hasattr(thing, each))
+        yield from (f"{name}.{each}" for each in KIND_MEMBERS if hasattr(thing, each))
         return
     if "__init__" in vars(thing) and thing.__name__ not in MADE_BY_VARLEN:
         yield from arguments(name, thing.__init__)
@@ -62,10 +56,11 @@ def members(name, thing):
 def surface():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
-            yield from members(f"{module.__name__}.{name}", getattr(module, name))
-    for module, names in RETURNED.items():
-        for name in names:
-            yield from members(f"returned {name}", getattr(importlib.import_module(module), name))
+            if name in RETURNED:
+                yield f"varlen.{name}"
+            title = f"returned {name}" if name in RETURNED else f"{module.__name__}.{name}"
+            yield from members(title, getattr(module, name))
+    yield from (f"varlen.kinds.{name}" for name in varlen.kinds.__all__)
     yield from (f"key {key}" for key, _ in dotted_keys(schema.Recipe))
     yield from (f"output {name}" for name in schema.Extra.__args__)
     yield from (f"reason {name}" for name in REASONS[1:])
@@ -94,6 +89,11 @@ def test_a_version_1_recipe_gives_the_same_batch():
     [batch] = varlen.build_loader(FIXTURES / "v1/recipe.yaml", [first, {**first, "diagnosis": 0.5}, second])
     found = {key: value if isinstance(value, list) else value.tolist() for key, value in batch.items()}
     assert found == json.loads((FIXTURES / "v1/recipe_batch.json").read_text())
+
+
+def test_a_recipe_that_was_pickled_by_0_1_0_opens():
+    recipe = pickle.loads((FIXTURES / "v1/recipe.pickle").read_bytes())
+    assert recipe == varlen.load_recipe(FIXTURES / "v1/recipe.yaml")
 
 
 if __name__ == "__main__":

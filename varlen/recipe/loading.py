@@ -33,19 +33,19 @@ def load_recipe(cfg: Config, overrides: Iterable[str] = ()) -> Recipe:
     """
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     if isinstance(cfg, Recipe):
-        return _build(resolve(cfg.to_dict(), overrides, resolved=True)) if overrides else cfg
+        return load_resolved(resolve(cfg.to_dict(), overrides, resolved=True)) if overrides else cfg
     if isinstance(cfg, Mapping):
-        return _build(resolve(cfg, overrides, resolved=False))
+        return load_resolved(resolve(cfg, overrides, resolved=False))
     if not isinstance(cfg, str | os.PathLike):
         raise RecipeError(
             f"found {brief(cfg)}; a recipe is a YAML path, a shipped name, a dict, a DictConfig or a Recipe"
         )
     path = Path(os.path.expanduser(cfg))
     if not os.path.exists(path) or os.path.isdir(path):
-        return _build(resolve(yaml_text.read_text(shipped_text(str(cfg)), str(cfg)), overrides, resolved=False))
+        return load_resolved(resolve(yaml_text.read_text(shipped_text(str(cfg)), str(cfg)), overrides, resolved=False))
     data = resolve(yaml_text.read_file(path), overrides, resolved=False)
     _locate_tokenizers(data, path.parent)
-    return _build(data)
+    return load_resolved(data)
 
 
 def _locate_tokenizers(data: dict[str, Any], folder: Path) -> None:
@@ -68,10 +68,10 @@ def with_processors(recipe: Recipe, given: Mapping[str, object]) -> Recipe:
     shaped = {name: field for name, field in recipe.fields.items() if field.traits.shaped_by_processor}
     if not any(name in given or field.clock == PENDING for name, field in shaped.items()):
         return recipe
-    return _build(recipe.to_dict(), given)
+    return load_resolved(recipe.to_dict(), given)
 
 
-def _build(data: dict[str, Any], processors: Mapping[str, object] | None = None) -> Recipe:
+def load_resolved(data: dict[str, Any], processors: Mapping[str, object] | None = None) -> Recipe:
     load_built_ins()
     version = data.get("version")
     if type(version) is int and version > VERSION:

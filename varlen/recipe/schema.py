@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import types
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -178,3 +179,18 @@ class Recipe:
     def to_dict(self) -> dict[str, Any]:
         """The recipe as it was written, with overrides applied and references resolved."""
         return json.loads(self._written)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A recipe that 0.1.0 pickled has its fields in another form, and is loaded again from what was written."""
+        if any("options" not in vars(field) for field in state["fields"].values()):
+            from varlen.recipe.loading import load_resolved
+
+            state = vars(load_resolved(json.loads(state["_written"])))
+        vars(self).update(state)
+
+
+def __getattr__(name: str) -> type:
+    """Stands in for the classes that a recipe pickled by 0.1.0 looks for here."""
+    if name in ("Ctc", "Mfcc", "Part", "Targets", "Tokenizer"):
+        return types.SimpleNamespace
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
