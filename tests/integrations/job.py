@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.integrations.conftest import byte_tokenizer
 from tests.integrations.helpers import Echo, arguments, recipe, tiny_llama
+from tests.integrations.test_lightning import Module
 from tests.integrations.test_trl import DPOTrainer, RewardTrainer, build, losses, pair_recipe
 from tests.loading.helpers import parquet_stream, tar_stream
 from tests.sampling.helpers import Stream, numbered, small_set
@@ -107,25 +108,6 @@ def preferences(folder, kind):
     args = {"ddp_backend": "gloo", "max_steps": 4, "per_device_eval_batch_size": 2}
     trainer = build(kind, folder, byte_tokenizer(), rows, args, recipe=pair_recipe(kind, "text", max_tokens=120))
     return {"sizes": [batch.size for batch in trainer.get_train_dataloader()], "losses": losses(trainer)}
-
-
-class Module(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.model = Echo()
-
-    def training_step(self, batch):
-        return self.model(**batch)["loss"]
-
-    def validation_step(self, batch):
-        if len(batch["input_ids"]):
-            self.model(**batch)
-
-    def predict_step(self, batch):
-        return (batch["input_ids"][:, 0] // 1000).tolist()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
 def with_lightning(folder, step=None, bare=False, source="list"):

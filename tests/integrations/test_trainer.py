@@ -49,6 +49,13 @@ def test_the_tokenizer_of_a_processor_serves_too(trainer_of, tokenizer):
     assert trainer.data_collator([{"ids": "hello"}])["input_ids"].tolist() == [tokenizer.encode("hello")]
 
 
+def test_the_trainers_feature_extractor_serves_a_clip(trainer_of):
+    cfg = {"fields": {"input_values": {"kind": "audio", "outputs": "huggingface"}}, "batching": {"batch_size": 1}}
+    extractor, clip = transformers.Wav2Vec2FeatureExtractor(), np.linspace(0, 0.5, 800, dtype=np.float32)
+    (batch,) = trainer_of(cfg, [clip], processing_class=extractor).get_train_dataloader()
+    np.testing.assert_allclose(batch["input_values"], extractor(clip, sampling_rate=16000).input_values, atol=1e-5)
+
+
 def test_a_recipe_without_text_needs_no_tokenizer(trainer_of, tokenizer):
     cfg = {"fields": {"x": {"kind": "array"}}, "batching": {"batch_size": 2}}
     assert order(trainer_of(cfg, [np.ones(3)], processing_class=tokenizer)) == [[0]]

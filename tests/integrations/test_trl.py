@@ -170,6 +170,15 @@ def test_preferences_have_the_losses_of_trls_own_pipeline(tmp_path, without_newl
     assert_same_losses(f"{kind.__name__}, {form}", ours, theirs)
 
 
+@PREFERENCE_TRAINERS
+@pytest.mark.parametrize(("form", "shipped"), [("text", "preferences"), ("chat", "chat_preferences")])
+def test_the_shipped_recipes_serve_both_trainers(tmp_path, tokenizer, kind, form, shipped):
+    cfg = varlen.load_recipe(shipped, ["fields.input_ids.tokenizer=null", "fields.input_ids.parts.0.key=prompt"])
+    found = losses(build(kind, tmp_path, tokenizer, PAIRS[form], recipe=cfg))
+    expected = losses(build(kind, tmp_path, tokenizer, PAIRS[form], recipe=pair_recipe(kind, form)))
+    assert found == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_margin_reaches_the_reward_loss(tmp_path, tokenizer):
     rows, cfg = [{**row, "margin": at / 2} for at, row in enumerate(PAIRS["text"])], pair_recipe(RewardTrainer, "text")
     cfg["fields"]["margin"] = {"kind": "label", "dtype": "float32"}
@@ -200,7 +209,7 @@ def test_rewards_are_predicted_pair_by_pair(tmp_path, tokenizer):
     [
         (DPOTrainer, sft_recipe("text"), r"each: \[chosen, rejected\]"),
         (RewardTrainer, sft_recipe("text"), r"each: \[chosen, rejected\]"),
-        (DPOTrainer, pair_recipe(RewardTrainer, "text"), "needs completion_mask.*learned"),
+        (DPOTrainer, pair_recipe(DPOTrainer, "text", pack="flat", max_tokens=999), "do not pack"),
     ],
 )
 def test_a_recipe_that_does_not_fit_the_trainer_is_refused(tmp_path, tokenizer, kind, cfg, message):

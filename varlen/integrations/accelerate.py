@@ -35,7 +35,7 @@ def prepare_loader(accelerator: Accelerator, loader: Loader) -> PreparedLoader:
             "Pass any other DataLoader to accelerator.prepare"
         )
     seed = accelerator.dataloader_config.data_seed
-    if seed is not None and seed != loader.collate_fn.recipe.seed:  # type: ignore[attr-defined]
+    if seed is not None and seed != loader.collate_fn.recipe.seed:  # type: ignore[union-attr]
         warnings.warn(f"data_seed has no effect on a varlen loader. Set seed: {seed} in the recipe", stacklevel=2)
     parallel = DataParallel.of(accelerator)
     loader._ranks.set_defaults(parallel.rank, parallel.world_size)

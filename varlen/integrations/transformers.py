@@ -24,6 +24,7 @@ from varlen.integrations._trainer.packing import check_packing, check_trainer_pa
 from varlen.integrations._trainer.streams import EndlessPasses, StreamPasses
 from varlen.integrations._trainer.tokenizers import padded_for, served_by
 from varlen.loading import build_loader, measure
+from varlen.loading.datasets import MapDataset
 from varlen.loading.loader import Loader
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
@@ -81,7 +82,7 @@ class RecipeMixin(TrlPreparation, _Trainer):
     def _init_trl(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         for each in (*args, kwargs.get("args")):
             arguments.refuse_unsupported(each)
-        trl.check_recipe(name, self._recipe)
+        self._recipe = trl.fitted_to(name, self._recipe)
         dataset = kwargs.get("train_dataset")
         self._trl_prepares = bool(kwargs.get("formatting_func")) or trl.reads_trls_ids(self._recipe, dataset)
         if self._trl_prepares:  # TRL then appends the EOS
@@ -148,7 +149,7 @@ class RecipeMixin(TrlPreparation, _Trainer):
         recipe = evaluation.for_evaluation(self._recipe, self.args.eval_batch_size, with_predictions)
         return self._evaluation_batches(recipe, dataset)
 
-    def get_test_dataloader(self, test_dataset: object) -> evaluation.EvaluationBatches:
+    def get_test_dataloader(self, test_dataset: MapDataset | IterableDataset[object]) -> evaluation.EvaluationBatches:
         """The batches of `predict`, which hold every sample."""
         evaluation.refuse_split(self._recipe, targets_suffice=False)
         recipe = evaluation.for_evaluation(for_prediction(self._recipe), self.args.eval_batch_size, True)

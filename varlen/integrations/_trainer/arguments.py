@@ -61,7 +61,7 @@ def following(args: TrainingArguments, recipe: Recipe) -> Recipe:
     if args.data_seed is not None and "seed" not in written:
         overrides.append(f"seed={args.data_seed}")
     # Beside max_tokens, drop_last would drop every batch of long samples.
-    by_count = recipe.batching.batch_size is not None and recipe.batching.max_tokens is None
+    by_count = recipe.batching.batch_size and not (recipe.batching.max_tokens or recipe.batching.max_seconds)
     if args.dataloader_drop_last and by_count and "drop_last" not in written["batching"]:
         overrides.append("batching.drop_last=true")
     return load_recipe(recipe, overrides)

@@ -22,20 +22,22 @@ _REMEDY = "To use the model's, pass it as loader_options={'tokenizer': ...}, or 
 
 
 def served_by(processing_class: object, recipe: Recipe, tokenizer: object, processor: object) -> dict[str, object]:
-    """The options `tokenizer` and `processor`: those given, and the trainer's for each text field that has neither.
+    """The options `tokenizer` and `processor`: those given, and the trainer's for each field that has neither.
 
     Raises:
         RecipeError: the recipe has tokenizers of its own, and none has the vocabulary of the trainer's.
     """
-    trainers: PreTrainedTokenizerBase = getattr(processing_class, "tokenizer", processing_class)
-    if not hasattr(trainers, "all_special_ids"):
-        return {}
-    try:
-        takers = tokenizers_by_field(recipe, trainers)
-    except RecipeError:  # no field takes a tokenizer
-        return {}
     tokenizers = dict(tokenizers_by_field(recipe, tokenizer))
     processors = dict(processors_by_field(recipe, processor))
+    if hasattr(getattr(processing_class, "feature_extractor", processing_class), "sampling_rate"):
+        for name, field in recipe.fields.items():
+            if field.traits.shaped_by_processor and field.has_preset and not (field.options.features or field.shape):
+                processors.setdefault(name, processing_class)
+    trainers: PreTrainedTokenizerBase = getattr(processing_class, "tokenizer", processing_class)
+    try:
+        takers = tokenizers_by_field(recipe, trainers) if hasattr(trainers, "all_special_ids") else {}
+    except RecipeError:  # no field takes a tokenizer
+        takers = {}
     with_own = []
     for name in takers:
         field = recipe.fields[name]

@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 from varlen._util.extras import require
 from varlen.errors import RecipeError
 from varlen.integrations._trainer.evaluation import rows_per_sample
+from varlen.recipe.loading import load_recipe
 from varlen.recipe.schema import Recipe
 
 
@@ -35,28 +36,27 @@ def as_trl_takes(dataset: object) -> object:
     return datasets.Dataset.from_dict({"row": [0]}).with_transform(lambda _: columns or {"row": [0]})
 
 
-def check_recipe(trainer: str, recipe: Recipe) -> None:
-    """Refuse a recipe whose batches the trainer would misread, or fail on far from the cause."""
+def fitted_to(trainer: str, recipe: Recipe) -> Recipe:
+    """The recipe with the keys that this trainer of TRL's takes, or an error if it would misread the batches."""
+    if trainer not in ("SFTTrainer", "DPOTrainer", "RewardTrainer"):
+        return recipe
     field = recipe.fields.get("input_ids")
-    keys = {*recipe.fields, *(key for each in recipe.fields.values() for key in each.extras)}
-    needed = {
-        "SFTTrainer": {"labels": "give it targets"},
-        "DPOTrainer": {"completion_mask": "give it outputs: {preset: huggingface, learned: completion_mask}"},
-        "RewardTrainer": {},
-    }.get(trainer)
-    if needed is None:
-        return
     if field is None:
         raise RecipeError(f"fields: {trainer} reads a text field named input_ids; found {', '.join(recipe.fields)}")
-    if trainer != "SFTTrainer":
-        if rows_per_sample(recipe) != 2 or recipe.batching.pack is not None:
-            raise RecipeError(
-                f"fields.input_ids: {trainer} takes the first half of a batch's rows as chosen and the second as "
-                "rejected. Give the field the key {each: [chosen, rejected]}, and do not pack"
-            )
-        if "labels" in keys:
-            raise RecipeError(f"fields.input_ids.targets: {trainer} takes no labels. Remove it")
-        needed["attention_mask"] = "give it outputs: huggingface"
-    for key, remedy in needed.items():
-        if key not in keys:
-            raise RecipeError(f"fields.input_ids: {trainer} needs {key} in each batch, so {remedy}")
+    if trainer == "SFTTrainer":
+        if "labels" not in {*recipe.fields, *(key for each in recipe.fields.values() for key in each.extras)}:
+            raise RecipeError("fields.input_ids: SFTTrainer needs labels in each batch, so give it targets")
+        return recipe
+    if rows_per_sample(recipe) != 2 or recipe.batching.pack is not None:
+        raise RecipeError(
+            f"fields.input_ids: {trainer} takes the first half of a batch's rows as chosen and the second as "
+            "rejected. Give the field the key {each: [chosen, rejected]}, and do not pack"
+        )
+    if "attention_mask" not in field.extras:
+        raise RecipeError(f"fields.input_ids: {trainer} needs attention_mask, so give it outputs: huggingface")
+    overrides = ["={preset: huggingface}"] if field.outputs == "huggingface" else []
+    if field.targets:
+        overrides.append(".targets=false")  # neither trainer takes labels
+    if trainer == "DPOTrainer":
+        overrides.append(".learned=completion_mask")
+    return load_recipe(recipe, [f"fields.input_ids.outputs{each}" for each in overrides])
