@@ -23,7 +23,7 @@ from varlen.recipe.shipped import shipped_names
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-BUILT_IN = ("text", "audio", "image", "array", "sequence_label", "label", "span", "meta")
+BUILT_IN = ("text", "audio", "image", "line_image", "array", "sequence_label", "label", "span", "meta")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 

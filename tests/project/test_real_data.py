@@ -74,6 +74,7 @@ SETS = {
 }
 TESTED_ELSEWHERE = {"alpaca", "chat_tools", "chat_preferences", "chat_pictures"}  # in tests/chat/test_shipped.py
 TESTED_ELSEWHERE |= {"mixed_corpora"}  # in tests/loading/test_mix.py
+TESTED_ELSEWHERE |= {"scan_patches", "scan_slabs", "mri_channels", "text_lines"}  # in tests/media
 
 
 @pytest.mark.filterwarnings("ignore:varlen has rejected")

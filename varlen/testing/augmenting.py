@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from varlen._util.augment import Augment
-from varlen.batch import Batch, layout_of
 from varlen.errors import VarlenError
 from varlen.recipe.schema import Field
 from varlen.testing.cutting import Plan
@@ -25,14 +24,16 @@ class Draw(NamedTuple):
 
 
 def recorded_draws(batch: Mapping[str, object], leader: Field, augmented: list[Field]) -> list[Draw]:
-    if not isinstance(batch, Batch):
+    if (contents := getattr(batch, "_contents", None)) is None:
         raise VarlenError("with augment, check_batch needs the collator's own Batch, which records the draws")
-    keys = [layout_of(batch, field.name, "check_batch with augment").augment_keys for field in augmented]
+    keys = [contents.fields[field.name].augment_keys for field in augmented]
     if keys[0] is None or any(each != keys[0] for each in keys):
         raise AssertionError(f"field {leader.name!r}: it and its followers were not augmented with equal generators")
-    boxes = layout_of(batch, leader.name).boxes if leader.plane.policy == "window" else None
+    layout = contents.fields[leader.name]
+    kept = [np.arange(length)[layout.cuts.get(at, slice(None))] for at, length in enumerate(layout.lengths)]
+    boxes = layout.boxes if leader.plane.policy == "window" else None
     corners = [(box.source[1].start, box.source[2].start) for box in boxes] if boxes else [None] * len(keys[0])
-    return [Draw(steps, *rest) for (_, steps), *rest in zip(batch.steps(leader.name), keys[0], corners)]
+    return list(map(Draw, kept, keys[0], corners))
 
 
 def allows(plan: Plan, steps: np.ndarray) -> bool:
