@@ -71,7 +71,7 @@ def suggest(
 ) -> Suggestion:
     """Find what `data` is for, and write a recipe that runs on it as it is.
 
-    It reads the data twice, and of media files only the headers.
+    It reads the data twice, and of media files the headers. Only a few segmentations are read whole.
 
     Args:
         data: the path of a data file, a folder or a glob; `"module:attribute"`; or a data set. Of a stream,

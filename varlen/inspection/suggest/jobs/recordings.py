@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import statistics
 
 import numpy as np
@@ -14,6 +16,8 @@ from varlen.inspection.suggest.survey import ColumnSurvey, mostly
 _FASTEST_SPEECH = 40  # characters a second; people reach about 25
 _ROUNDING = 0.05  # seconds by which a manifest's times may be off
 _MOST_CLASSES = 64
+_VOLUMES_READ = 2  # of a column, to see whether it is a segmentation
+_MFCC = {"n_mfcc": 13, "deltas": 2}
 
 
 def speech(draft: RecipeDraft) -> None:
@@ -51,9 +55,6 @@ def _add_audio(draft: RecipeDraft, clip: ColumnSurvey) -> tuple[FieldDraft, dict
             "Clips become MFCC frames, 100 a second. Say mel: {} instead for log-mel, or neither for waveforms."
         )
     return audio, seconds
-
-
-_MFCC = {"n_mfcc": 13, "deltas": 2}
 
 
 def _segment(
@@ -152,7 +153,10 @@ def scans(draft: RecipeDraft) -> None:
         if leader is None:
             draft.add(mask, "scans", "image", "slices")
         else:
-            draft.add(mask, "segmentation", "image", follows=leader.name, dtype="int64", pad={"value": -100})
+            field = draft.add(mask, "segmentation", "image", follows=leader.name, dtype="int64", pad={"value": -100})
+            if _first_values(mask) == [0, 255]:
+                field.options["classes"] = [0, 255]
+                field.notes.append("The stored values 0 and 255 become the classes 0 and 1.")
             draft.complete = True
 
 
@@ -160,10 +164,15 @@ def _same_grid(one: ColumnSurvey, other: ColumnSurvey) -> bool:
     return one is other or (one.has_lengths_of(other) and one.planes <= other.planes)
 
 
+def _first_values(column: ColumnSurvey) -> list[float]:
+    """The distinct values of the column's first volumes; nothing if they are many, or cannot be read."""
+    values: set[float] = set()
+    for example in itertools.islice(column.examples.values(), _VOLUMES_READ):
+        with contextlib.suppress(SampleError):
+            values.update(np.unique(column.media.read(example))[: _MOST_CLASSES + 1].tolist())
+    return sorted(values) if len(values) <= _MOST_CLASSES else []
+
+
 def _holds_classes(column: ColumnSurvey) -> bool:
-    """Whether the first volume has only a few whole numbers."""
-    try:
-        values = np.unique(column.media.read(next(iter(column.examples.values()))))
-    except (SampleError, StopIteration):
-        return False
-    return 1 < len(values) <= _MOST_CLASSES and bool((values == values.round()).all()) and values[0] == 0
+    values = _first_values(column)
+    return len(values) > 1 and values[0] == 0 and all(value % 1 == 0 for value in values)
