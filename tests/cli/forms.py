@@ -82,6 +82,16 @@ def message_lists(folder):
 
 
 @form
+def system_column(folder):
+    return lines(folder, lambda at: {"system": ["", "Be brief."][at % 2], "messages": [user()], "response": text()})
+
+
+@form
+def preference_text_prompt(folder):
+    return lines(folder, lambda at: {"prompt": text(), "chosen": assistant(), "rejected": assistant()})
+
+
+@form
 def alpaca(folder):
     rows = [{"instruction": text(), **({"input": text()} if at % 3 else {}), "output": text()} for at in range(COUNT)]
     return document(folder, [row | {"text": " ".join(row.values())} for row in rows])

@@ -47,7 +47,8 @@ def _policy(draft: RecipeDraft, field: FieldDraft, lengths: np.ndarray, limit: i
     those, anchor = f"the {share:.1%} of samples over {limit:,}", _ANCHORS.get(field.kind)
     crop: Options = {"anchor": anchor, "max": limit} if anchor else {"max": limit}
     loses_much = field.overflow == "crop" and lost > _MUCH_LOST and share > _MANY_CUT
-    may_split = field.rows == 1 and not any(_length(other).get("policy") == "split" for other in draft.fields)
+    others = [each for each in draft.fields if each is not field]
+    may_split = field.rows == 1 and not any(_length(each).get("policy") == "split" for each in others)
     if over and may_split and (loses_much or field.overflow == "keep"):
         cause = f"A cut would lose {lost:.0%} of the {field.unit}" if loses_much else "Nothing may be lost"
         split = {"policy": "split", "max": limit, "overlap": _overlap(field, limit)}

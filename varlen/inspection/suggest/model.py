@@ -25,6 +25,7 @@ class Model:
         given: a tokenizer object that has no name to write, and so must be passed beside the recipe.
         named: whether the user gave a tokenizer. The batch then has the keys that transformers models take.
         most_tokens: the longest text to suggest.
+        case: the one case of the letters in its vocabulary, as in many CTC models.
     """
 
     tokenizer: str = "bytes"
@@ -32,6 +33,7 @@ class Model:
     named: bool = False
     family: Literal["causal", "encoder", "seq2seq"] = "causal"
     most_tokens: int = _USUAL_BYTES
+    case: Literal["lower", "upper"] | None = None
 
     @property
     def unit(self) -> str:
@@ -64,4 +66,6 @@ def model_of(tokenizer: object) -> Model:
         family = "encoder" if opened.mask is not None and opened.decoder_start() is None else "seq2seq"
     stated = getattr(getattr(opened, "original", None), "model_max_length", _NO_LIMIT)
     given = None if isinstance(tokenizer, str) else tokenizer
-    return Model(name or "bytes", given, True, family, min(int(stated), _USUAL_TOKENS))
+    lower, upper = (opened.unk not in ids for ids in opened.encode(["a", "A"]))
+    case: Literal["lower", "upper"] | None = None if lower == upper else "lower" if lower else "upper"
+    return Model(name or "bytes", given, True, family, min(int(stated), _USUAL_TOKENS), case)

@@ -28,16 +28,14 @@ def settle_names(draft: RecipeDraft) -> None:
 def _name_for_transformers(draft: RecipeDraft) -> None:
     """`model(**batch)` takes one input, one `labels` and nothing else."""
     texts = [field for field in draft.fields if field.kind == "text"]
-    for field in texts[1:]:
+    sounds = [field for field in draft.fields if field.kind == "audio" and "processor" in field.options]
+    inputs = [(field, str(draft.model.audio_input)) for field in sounds[:1]] or [
+        (each, "input_ids") for each in texts[:1]
+    ]
+    for field in texts[0 if sounds else 1 :]:
         stem = field.name.removesuffix("_input_ids")
         _rename(draft, field, f"{stem}_input_ids")
         field.options["outputs"] = {"mask": f"{stem}_attention_mask", "lengths": None}
-    inputs = [(field, "input_ids") for field in texts[:1]]
-    inputs += [
-        (field, str(draft.model.audio_input))
-        for field in draft.fields
-        if field.kind == "audio" and "processor" in field.options
-    ][:1]
     for field, name in inputs:
         _rename(draft, field, name)
         field.options["outputs"] = "huggingface"

@@ -21,7 +21,7 @@ from varlen.recipe.schema import Recipe
 _CHUNK = 64
 _TRIED = 512  # samples, spread over the data, that go through the finished recipe
 _MANY_REJECTED = 0.2
-_BY_THE_RECIPE = ("none", "no_targets", "ctc", "too_long")  # reasons that are no fault of the data
+_BY_THE_RECIPE = ("none", "no_targets", "ctc")  # reasons that are no fault of the data
 
 
 class Measurement(NamedTuple):
@@ -54,10 +54,9 @@ def measure_draft(source: Data, recipe: Recipe, model: Model, progress: Progress
     unreadable, first = 0, ""
     for start, chunk in read_chunks(source, progress, 1):
         measured = measure_samples(pipeline, chunk, range(start, start + len(chunk)))
-        too_long = measured.reasons == REASONS.index("too_long")  # for a model's feature extractor
         for name, lengths in (measured.lengths | measured.longest).items():
             given = (measured.reasons == 0) & ((lengths > 0) | (not recipe.fields[name].optional))
-            parts.setdefault(name, []).append(np.where(too_long, measured.raw[name], lengths)[given | too_long])
+            parts.setdefault(name, []).append(lengths[given])
         for at in np.flatnonzero(measured.reasons).tolist():
             if REASONS[measured.reasons[at]] not in _BY_THE_RECIPE:
                 unreadable += 1

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from varlen.inspection.suggest import names
-from varlen.inspection.suggest.drafts import TEXT_FORMS, FieldDraft, Options, RecipeDraft
+from varlen.inspection.suggest.drafts import FieldDraft, Options, RecipeDraft
 from varlen.inspection.suggest.jobs.texts import prompt_columns, prompt_parts
 from varlen.inspection.suggest.survey import ColumnSurvey, mostly
 from varlen.inspection.suggest.values import first_role
@@ -17,19 +19,41 @@ def _opens_chat(column: ColumnSurvey) -> bool:
     return mostly([first_role(value) in _OPENING_ROLES for value in column.examples.values() if value])
 
 
+def _asks(column: ColumnSurvey) -> bool:
+    """Whether its conversations end with the user's message, and so wait for an answer."""
+    chats = [value for value in column.examples.values() if isinstance(value, list | tuple) and value]
+    return _opens_chat(column) and mostly([first_role(chat[-1]) in _OPENING_ROLES for chat in chats])
+
+
+def _part(column: ColumnSurvey, role: str) -> Options:
+    """A part of a chat. A plain text is one message, and needs a role."""
+    return {"key": column.key, **({"role": role} if column.form == "string" else {})}
+
+
+def _prompt_parts(draft: RecipeDraft) -> tuple[list[ColumnSurvey], list[Options]]:
+    """The prompt for answers that stand in other columns: messages, or else plain texts."""
+    prompts = list(filter(_opens_chat, draft.find_all(names.ANY, "chat", "message")))[:1]
+    prompts = prompts or [each for each in prompt_columns(draft, "string") if not names.SYSTEM(each.word)]
+    optional = {each: {"optional": True} if draft.absent(each) and len(prompts) > 1 else {} for each in prompts}
+    return prompts, [{**_part(each, "user"), "learn": False, **optional[each]} for each in prompts]
+
+
 def conversation(draft: RecipeDraft) -> None:
-    """One list of messages, or a prompt and a completion that are both messages."""
+    """One list of messages, or a prompt and a completion of which at least one is messages."""
     found = draft.find_all(names.ANY, "chat", "message")
-    openings = sorted(filter(_opens_chat, found), key=lambda column: -column.characters)
-    answers = [column for column in found if column not in openings]
     if not found:
         return
-    if openings and answers and not openings[0].repeats(answers[0]):
-        parts = [{"key": openings[0].key, "learn": False}, {"key": answers[0].key}]
-        field = _add_chat(draft, "chat", "prompt and completion", [openings[0], answers[0]], {}, parts=parts)
+    openings = sorted(filter(_opens_chat, found), key=lambda column: -column.characters)
+    answers = [each for each in found if each not in openings and not any(map(each.repeats, openings[:1]))]
+    if openings and _asks(openings[0]):
+        answers += draft.find_all(names.ANSWER, "string")
+    prompts, parts = _prompt_parts(draft)
+    if answers and prompts:
+        parts.append(_part(answers[0], "assistant"))
+        field = _add_chat(draft, "chat", "prompt and completion", [*prompts, answers[0]], {}, parts=parts)
         field.notes.append("The prompt's messages and the completion's are joined, and the completion is learned.")
     else:
-        column = (openings or answers)[0]
+        column = (openings or found)[0]
         field = _add_chat(draft, draft.name_of(column), "chat", [column], {}, key=column.key)
         field.notes.append("Every assistant turn is learned. For the last alone, say chat: {learn: last}.")
     for other in draft.find_all(names.ANY, "chat", "message"):
@@ -46,15 +70,16 @@ def _add_chat(
     pictures = draft.find(names.ANY, "image", "images") if draft.model.named else None
     if pictures:
         chat, options = {**chat, "images": pictures.key}, {"processor": draft.model.tokenizer}
+    system = draft.find(names.SYSTEM, "string")
+    if system and not any(map(system.repeats, columns)):
+        parts = cast(list[Options], source.get("parts") or [{"key": source["key"]}])
+        source, columns = {"parts": [{**_part(system, "system"), "optional": True}, *parts]}, [*columns, system]
     options |= {**source, "chat": chat or True, "targets": _CAUSAL}
     read = [tools, pictures, *draft.find_all("chat_template_kwargs".__eq__, "record", "string")]
     field = draft.join(name, found, [*columns, *filter(None, read)], draft.model.unit, kind="text", **options)
     field.overflow, draft.complete = "head" if pictures else "crop", True
     for column in draft.find_all(names.ANY, "image", "images"):
         draft.leave_out(column, "a chat's pictures need the model's processor. Name it with --tokenizer", doubt=True)
-    for column in draft.find_all(names.SYSTEM, "string"):
-        if not any(map(column.repeats, columns)):
-            draft.leave_out(column, "a system prompt must be the chat's first message. Move it there", doubt=True)
     return field
 
 
@@ -68,16 +93,17 @@ def preferences(draft: RecipeDraft) -> None:
         return
     draft.take([chosen, rejected])
     each: Options = {"each": [chosen.key, rejected.key]}
-    if chosen.form in TEXT_FORMS:
+    asked = any(map(_asks, draft.find_all(names.ANY, "chat")))
+    if chosen.form == "ints" or (chosen.form == "string" and not asked):
         field = _text_preferences(draft, chosen, rejected, each)
     elif _opens_chat(chosen):
         field = _add_chat(draft, "answers", "preference pairs", [chosen, rejected], {"learn": "last"}, key=each)
     else:
-        prompt = next(filter(_opens_chat, draft.find_all(names.ANY, "chat", "message")), None)
-        if prompt is None:
-            draft.doubts.append(f"{chosen.key!r} holds answers as messages, and no column holds the prompt as messages")
-        parts = [*([{"key": prompt.key, "learn": False}] if prompt else []), {"key": each}]
-        columns = [*filter(None, [prompt]), chosen, rejected]
+        prompts, parts = _prompt_parts(draft)
+        if not prompts:
+            draft.doubts.append(f"{chosen.key!r} holds answers, and no column was recognised as their prompt")
+        parts.append(_part(chosen, "assistant") | {"key": each})
+        columns = [*prompts, chosen, rejected]
         field = _add_chat(draft, "answers", "preference pairs", columns, {}, parts=parts)
     field.rows, field.overflow, draft.complete = 2, "head", True
     field.notes.append("A batch has all chosen rows, then all rejected ones: chunk(2) separates them.")

@@ -25,7 +25,7 @@ def speech(draft: RecipeDraft) -> None:
     for clip in [*draft.find_all(names.ANY, "audio", "clips"), *features]:
         audio, seconds = _add_audio(draft, clip)
         candidates = [each for each in draft.free if _may_transcribe(draft, each, seconds)]
-        candidates.sort(key=lambda each: (not names.TRANSCRIPT(each.word), not names.NORMALIZED(each.word)))
+        candidates.sort(key=lambda each: (not names.NORMALIZED(each.word), not names.TRANSCRIPT(each.word)))
         if candidates and clip.form != "clips":
             _add_transcript(draft, candidates[0], audio)
             for other in candidates[1:]:
@@ -43,6 +43,9 @@ def _add_audio(draft: RecipeDraft, clip: ColumnSurvey) -> tuple[FieldDraft, dict
         seconds |= {row: value for row, value in duration.examples.items() if isinstance(value, int | float)}
     if clip.form != "frames":
         options |= {"processor": draft.model.tokenizer} if draft.model.audio_input else {"mfcc": _MFCC}
+    if draft.model.audio_input == "input_features" and clip.form in ("audio", "floats"):
+        # Until it has its policy: Whisper's extractor refuses a longer clip, which must be measured whole.
+        options["length"] = {"policy": "split", "max": "30s"}
     audio = draft.add(clip, "audio", "audio", "steps" if "processor" in options else "frames", **options)
     audio.columns += filter(None, (offset, duration))
     draft.take(audio.columns)
@@ -116,6 +119,8 @@ def _add_transcript(draft: RecipeDraft, text: ColumnSurvey, audio: FieldDraft) -
     elif draft.model.audio_input == "input_values":
         options |= {"ctc": {"input": audio.name, "subsampling": 320, "window": 400}}
         note = "ctc has wav2vec2's stride and window."
+    if draft.model.case and text.form != "ints":
+        options |= {"case": draft.model.case}
     field = draft.add(text, "transcript", "sequence_label", unit, **options)
     field.notes += filter(None, [note])
     for each in field, audio:

@@ -1,0 +1,200 @@
+"""For each form of file, `suggest` gives a recipe that reads the data's point, and that a model takes as it is."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from tests.cli import forms
+from varlen import DataFile, VarlenError, build_loader, check, suggest
+
+CAUSAL, ENCODER, SEQ2SEQ = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-uncased", "google-t5/t5-small"
+BOTH = {"each": ["chosen", "rejected"]}
+SQUAD = {
+    "question_passage": {"pair": ["question", "context"]},
+    "start_positions": {"key": "answers", "edge": "start"},
+    "end_positions": {"key": "answers", "edge": "end"},
+}
+
+# For each form: the options that must be in the recipe without a tokenizer, by field.
+EXPECTED = {
+    "sharegpt": {"conversations": {"chat": True}},
+    "openai_tools": {"messages": {"chat": {"tools": "tools"}}},
+    "message_lists": {"chat": {"chat": True, "parts": [{"key": "prompt", "learn": False}, {"key": "completion"}]}},
+    "system_column": {
+        "chat": {
+            "parts": [
+                {"key": "system", "role": "system", "optional": True},
+                {"key": "messages", "learn": False},
+                {"key": "response", "role": "assistant"},
+            ]
+        }
+    },
+    "preference_text_prompt": {
+        "answers": {"parts": [{"key": "prompt", "role": "user", "learn": False}, {"key": BOTH}]}
+    },
+    "alpaca": {
+        "instruction_output": {
+            "parts": [
+                {"key": "instruction", "template": "{}\n", "learn": False},
+                {"key": "input", "template": "{}\n", "learn": False, "optional": True},
+                {"key": "output"},
+            ]
+        }
+    },
+    "preference_texts": {"answers": {"parts": [{"key": "prompt", "template": "{}\n", "learn": False}, {"key": BOTH}]}},
+    "preference_chats": {"answers": {"key": BOTH, "chat": {"learn": "last"}}},
+    "preference_answers": {"answers": {"chat": True, "parts": [{"key": "prompt", "learn": False}, {"key": BOTH}]}},
+    "negatives": {"query": {}, "positive": {}, "negatives": {"key": {"each": "negatives"}}},
+    "completion_mask": {"input_ids": {"targets": {"objective": "causal", "learn": "completion_mask"}}},
+    "ready_labels": {"input_ids": {"targets": {"objective": "causal", "given": "labels"}}},
+    "translation": {"en": {"key": "translation.en"}, "ro": {"kind": "sequence_label", "key": "translation.ro"}},
+    "summaries": {"article": {"kind": "text"}, "highlights": {"kind": "sequence_label"}},
+    "class_lists": {"text": {}, "genres": {"multi": True, "classes": ["art", "drama", "news", "war"]}},
+    "sentence_pairs": {"premise": {}, "hypothesis": {}, "label": {"kind": "label"}},
+    "multiple_choice": {"choices": {"kind": "text"}, "answer": {"kind": "label"}},
+    "documents": {"text": {"targets": {"objective": "causal"}}},
+    "squad_flat": SQUAD,
+    "squad_nested": SQUAD,
+    "entity_spans": {"text": {}, "entities": {"follows": "text"}},
+    "conll": {"tokens": {}, "tags": {"follows": "tokens", "classes": ["B-LOC", "O"]}},
+    "nemo": {"audio_filepath": {"offset": "offset", "duration": "duration"}, "text": {"kind": "sequence_label"}},
+    "lhotse_cuts": {
+        "audio": {"key": "recording.sources.0.source", "offset": "start", "duration": "duration"},
+        "text": {"key": "supervisions.0.text", "ctc": {"input": "audio"}},
+    },
+    "common_voice": {"path": {"kind": "audio", "file": "clips/{}"}, "sentence": {"ctc": {"input": "path"}}},
+    "ljspeech": {"id": {"kind": "audio", "file": "wavs/{}.wav"}, "normalized": {"kind": "sequence_label"}},
+    "report_and_clip": {"recording": {"kind": "audio"}, "text": {"kind": "text"}, "diagnosis": {"kind": "label"}},
+    "decathlon": {"image": {"kind": "image"}, "label": {"follows": "image", "dtype": "int64"}},
+    "several_scans": {"image": {"key": ["t1", "t2"]}, "tumour": {"follows": "image"}},
+}
+
+
+def opened(name, folder):
+    path = forms.FORMS[name](folder)
+    return DataFile(path, columns=["id", "text", "normalized"]) if name == "ljspeech" else path
+
+
+@pytest.mark.parametrize("name", forms.FORMS)
+def test_each_form_gets_a_recipe_that_reads_its_point(tmp_path, name):
+    data = opened(name, tmp_path)
+    suggestion = suggest(data)
+    fields = {key: field for key, field in suggestion.recipe.to_dict()["fields"].items() if field["kind"] != "meta"}
+    assert set(fields) == set(EXPECTED[name])
+    for key, options in EXPECTED[name].items():
+        assert {option: fields[key].get(option) for option in options} == options
+    report = check(suggestion.recipe, data, spawn=False)
+    assert (suggestion.doubts, suggestion.warning, report.ok, report.rejected) == ((), "", True, 0), report.findings
+
+
+def tiny(kind, tokenizer, **options):
+    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = {
+        CAUSAL: lambda: transformers.LlamaConfig(vocab_size=49152, **small, **options),
+        ENCODER: lambda: transformers.BertConfig(**small, **options),
+        SEQ2SEQ: lambda: transformers.T5Config(d_model=8, d_ff=8, num_layers=1, num_heads=1, decoder_start_token_id=0),
+    }[tokenizer]()
+    return getattr(transformers, f"AutoModelFor{kind}").from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokenizer", "kind", "options"),
+    [
+        ("sharegpt", CAUSAL, "CausalLM", {}),
+        ("alpaca", CAUSAL, "CausalLM", {}),
+        ("preference_chats", CAUSAL, "CausalLM", {}),
+        ("completion_mask", CAUSAL, "CausalLM", {}),
+        ("translation", CAUSAL, "CausalLM", {}),
+        ("alpaca", SEQ2SEQ, "Seq2SeqLM", {}),
+        ("translation", SEQ2SEQ, "Seq2SeqLM", {}),
+        ("documents", ENCODER, "MaskedLM", {}),
+        ("class_lists", ENCODER, "SequenceClassification", {"num_labels": 4}),
+        ("sentence_pairs", ENCODER, "SequenceClassification", {"num_labels": 3}),
+        ("conll", ENCODER, "TokenClassification", {}),
+        ("squad_nested", ENCODER, "QuestionAnswering", {}),
+    ],
+)
+def test_with_a_tokenizer_the_model_takes_the_batch_as_it_is(tmp_path, name, tokenizer, kind, options):
+    path = opened(name, tmp_path)
+    suggestion = suggest(path, tokenizer=tokenizer)
+    assert not suggestion.doubts and suggestion.fields["input_ids"].unit in ("tokens", "ids")
+    recipe = suggestion.recipe.to_dict()
+    recipe["batching"]["batch_size"] = 2
+    batch = next(iter(build_loader(recipe, DataFile(path, recipe))))
+    assert all(isinstance(value, torch.Tensor) for value in batch.values())
+    with torch.no_grad():
+        assert tiny(kind, tokenizer, **options)(**batch).loss.isfinite()
+
+
+@pytest.mark.parametrize(
+    ("model", "key"), [("openai/whisper-tiny", "input_features"), ("facebook/wav2vec2-base-960h", "input_values")]
+)
+def test_a_speech_models_name_gives_its_own_features(tmp_path, model, key):
+    path = opened("nemo", tmp_path)
+    batch = next(iter(build_loader(suggest(path, tokenizer=model).recipe, DataFile(path))))
+    assert {key, "labels"} <= set(batch) <= {key, "labels", "attention_mask"}
+    tokenizer, labels = transformers.AutoTokenizer.from_pretrained(model), batch["labels"][0]
+    said = tokenizer.decode(labels[labels >= 0], skip_special_tokens=True, group_tokens=False)
+    assert said.lower() == DataFile(path)[batch.indices[0]]["text"]
+
+
+def test_what_a_cut_would_lose_much_of_is_split_at_the_models_limit(tmp_path):
+    def length(row, tokenizer=ENCODER):
+        return suggest([row(at) for at in range(40)], tokenizer=tokenizer).recipe.fields["input_ids"].length
+
+    many = length(lambda at: {"text": "word " * (2000 if at % 4 else 20), "label": at % 2})
+    few = length(lambda at: {"text": "word " * (400 if at else 600), "label": at % 2})
+    assert [(each.chosen, each.max) for each in (many, few)] == [("split", 512), ("crop", 512)]
+    assert length(lambda at: {"text": "word " * 20, "label": at % 2}).max is None
+    assert length(lambda at: {"text": "word " * 1100}, "openai-community/gpt2").max == 1024
+
+
+def test_the_batch_size_suits_the_samples_bytes():
+    def batch_size(side):
+        scan = torch.zeros(1).expand(32, side, side)
+        return suggest([{"image": scan, "label": at % 2} for at in range(4)]).recipe.batching.batch_size
+
+    assert [batch_size(side) for side in (64, 512, 1024)] == [32, 8, 2]
+
+
+def test_columns_that_are_left_out_are_named_with_the_reason(varlen, tmp_path):
+    result = varlen("suggest", opened("alpaca", tmp_path), "-o", "r.yaml")
+    assert (result.code, "Left out, text: its text is in" in result.out) == (0, True)
+    assert "Left out, text" in (tmp_path / "r.yaml").read_text()
+    assert "own mask" in suggest(opened("completion_mask", tmp_path)).left_out["attention_mask"]
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        (lambda at: {"question": forms.text(), "ctxs": [{"body": forms.text(40, 50)}] * 3}, "ctxs"),
+        (lambda at: {"left": forms.text(), "right": forms.text()}, "'left' and 'right'"),
+        (lambda at: {"video": f"{at}.mp4", "caption": forms.text()}, "video"),
+        (lambda at: {"id": at, "shapes": [{"box": [1, 2, 3, 4]}]}, "not understood"),
+        (lambda at: {"messages": [forms.user()]}, "rejects 100%"),
+        (lambda at: {"input_ids": [5 + at, 6, 0, 0], "attention_mask": [1, 1, 0, 0]}, "padded already"),
+    ],
+)
+def test_a_file_that_is_not_understood_exits_with_1(varlen, tmp_path, row, said):
+    result = varlen("suggest", forms.lines(tmp_path, row))
+    assert (result.code, said in result.err) == (1, True), result
+
+
+def test_a_table_without_a_header_asks_for_its_columns(varlen, tmp_path):
+    path = forms.FORMS["ljspeech"](tmp_path)
+    with pytest.raises(VarlenError, match="--columns"):
+        suggest(path)
+    assert varlen("suggest", path, "--columns", "a,b,c", "-o", "r.yaml").code == 0
+    report = json.loads(varlen("check", "r.yaml", path, "--columns", "a,b,c", "--json", "--no-spawn").out)
+    assert (report["ok"], report["samples"], report["fields"]["a"]["kind"]) == (True, forms.COUNT, "audio")
+
+
+def test_a_clip_that_whisper_cannot_take_is_dropped_with_a_transcript_and_split_without(tmp_path):
+    clips = [forms.clip(tmp_path, f"{seconds}.wav", seconds) for seconds in (40, 2)]
+    for other, policy in ({"text": "a cat runs"}, "reject"), ({"label": 1}, "split"):
+        rows = [{"audio": clips[at > 0], **other} for at in range(8)]
+        suggestion = suggest(rows, tokenizer="openai/whisper-tiny", root=tmp_path)
+        profile = suggestion.fields["input_features"]
+        assert (profile.policy, profile.quantiles["max"], suggestion.doubts) == (policy, 4000, ())
