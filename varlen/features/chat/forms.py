@@ -165,6 +165,14 @@ class MessageWriter:
         text = self._probe_call(form)
         if ARGUMENT not in text or "{'key'" in text or '\\"key\\"' in text:  # dropped, as code, or encoded twice
             return False
+        with_content = form._replace(has_content=True)
+        closing = text.partition(ARGUMENT)[2]
+        if (
+            not form.has_content
+            and self._writes_call(with_content)
+            and not self._probe_call(with_content).endswith(closing)
+        ):
+            return False  # the template closes a turn only where it has content
         # A template with a notation of its own for arguments may let a string through without that notation.
         mapping = form._replace(as_text=False)
         return not form.as_text or not self._writes_call(mapping) or self._probe_call(mapping) == text

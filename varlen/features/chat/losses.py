@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import warnings
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from varlen.errors import SampleError, brief
 from varlen.features.chat.forms import MessageWriter
 from varlen.features.chat.markers import Located, Source
-from varlen.features.chat.messages import ASSISTANT, Message, as_json
+from varlen.features.chat.messages import ASSISTANT, Message
 from varlen.features.chat.template import TAG
 
 _TAGS = re.compile(TAG)
@@ -92,8 +93,7 @@ def _find_start(located: Located, text: str, floor: int) -> bool:
     sections = _TAGS.split(own)
     for number, section in reversed(list(enumerate(sections))):
         for line in filter(None, map(str.strip, reversed(section.splitlines()))):
-            found = text.rfind(line, floor, located.start)
-            found = found if found >= 0 else text.rfind(as_json(line)[1:-1], floor, located.start)
+            found = max(text.rfind(spelling, floor, located.start) for spelling in _spellings(line))
             if found >= 0:
                 located.start = found
             elif number < len(sections) - 1:
@@ -104,3 +104,8 @@ def _find_start(located: Located, text: str, floor: int) -> bool:
                     "(assistant). Mend the message, or use another template"
                 )
     return True
+
+
+def _spellings(line: str) -> set[str]:
+    """A line as it is, and as JSON writes it."""
+    return {line, *(json.dumps(line, ensure_ascii=is_ascii)[1:-1] for is_ascii in (False, True))}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Sequence
-from itertools import chain, takewhile
+from itertools import takewhile
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from varlen.features.tokenizers.base import Ids
 from varlen.features.tokenizers.huggingface import Backend, Transformers
 
 _MOST_TEMPLATES = 64  # sets of options whose probes are remembered
+_START, _END = itemgetter(0), itemgetter(1)
 
 
 class _Probed(NamedTuple):
@@ -115,16 +117,8 @@ class TemplateFormat(ChatFormat):
             # Unlike a tokenizer, a processor adds the special tokens of a plain text unless the template wrote BOS.
             head, tail = self._tokenizer.head, self._tokenizer.tail
             ids, spans = [*head, *ids, *tail], [(0, 0)] * len(head) + spans + [(len(text), len(text))] * len(tail)
-        offsets = np.fromiter(chain.from_iterable(spans), np.int64, 2 * len(spans))
         stretches = [*texts, *pictures, *(range(turn.start, turn.end) for turn in turns)]
-        firsts = offsets[1::2].searchsorted([each.start for each in stretches], side="right").tolist()
-        stops = offsets[::2].searchsorted([each.stop for each in stretches]).tolist()
-        tokens = []
-        for stretch, first, stop in zip(stretches, firsts, stops):
-            # A header's token that has swallowed the white space after it is still the header's.
-            if first < stop and text[spans[first][0] : stretch.start].strip():
-                first += not text[stretch.start : spans[first][1]].strip()
-            tokens.append(range(min(first, stop), stop))
+        tokens = [_tokens_of(stretch, text, spans) for stretch in stretches]
         chat = EncodedChat(ids, np.zeros(len(ids), dtype=bool), tokens[: len(texts)])
         for turn, own in zip(turns, tokens[len(texts) + len(pictures) :]):
             chat.learned[own.start : own.stop] = True
@@ -140,6 +134,20 @@ class TemplateFormat(ChatFormat):
         if self.generate:
             chat.prompt = len(ids) - max(own.stop for own in chat.messages)
         return chat
+
+
+def _tokens_of(stretch: range, text: str, spans: list[tuple[int, int]]) -> range:
+    """The tokens that hold the characters `stretch`.
+
+    A token at either end that holds only white space of the stretch, and other text beside it, belongs to that text.
+    """
+    first = bisect.bisect_right(spans, stretch.start, key=_END)
+    stop = bisect.bisect_left(spans, stretch.stop, key=_START)
+    if first < stop and text[spans[first][0] : stretch.start].strip():
+        first += not text[stretch.start : spans[first][1]].strip()
+    if first < stop and text[stretch.stop : spans[stop - 1][1]].strip():
+        stop -= not text[spans[stop - 1][0] : stretch.stop].strip()
+    return range(min(first, stop), stop)
 
 
 def _message_spans(located: list[Located], count: int) -> list[range]:
