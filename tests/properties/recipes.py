@@ -93,7 +93,8 @@ class _Writer:
             self.maybe(field, 4, **({"classes": [["B", "I", "O"]]} if kind != "text" else {"vocab_size": [9]}))
         else:
             self.numbers(field)
-            field.pop("crop_or_pad", None)
+            for key in ("crop_or_pad", "plane", "orient"):
+                field.pop(key, None)
         self.maybe(field, 4, optional=[True])
         if self.sometimes():
             self.extras(name, field)
@@ -140,6 +141,13 @@ class _Writer:
         self.maybe(field["pad"], value=pads)
         if kind == "image":
             self.maybe(field, crop_or_pad=[[2, 3], [4, 1], [3, 3]])
+            self.maybe(field, plane=[{"policy": "window"} if "crop_or_pad" in field else {"multiple_of": 4}])
+            if "shape" not in field:
+                self.maybe(field, 5, channels=[1, 2], channels_last=[True], orient=["RAS", "ILP"])
+            if dtype in FLOATS:
+                self.maybe(field, 4, intensity=[[-5, 20], "standardize"])
+            else:
+                self.maybe(field, 4, classes=[["a", "b"]])
         return 0
 
     def text(self, name, field, language):

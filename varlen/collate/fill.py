@@ -122,7 +122,7 @@ class ArrayWriter:
         arrays = try_each(self._shaped, values, faults, np.zeros(0))
         step = self._common_step(arrays, faults) if any(map(len, arrays)) else self._step_of_empties(values)
         if plane:  # arrays without a slice may still tell a size
-            step = (*step[:-2], *(plane.size if any(plane.size) else step[-2:]))
+            step = (*step[:-2], *(plane.size or step[-2:]))
         if faults:
             raise BadSamples(faults)
         out, grid, zeroed = self._allocate((place.rows, place.width, *step), known=any(map(len, arrays)))

@@ -41,9 +41,9 @@ class Box(NamedTuple):
 
 
 class BatchPlane(NamedTuple):
-    """The height and width of a batch, and each stack's box."""
+    """The height and width of a batch, and each stack's box. The size is None where no stack has a slice to tell it."""
 
-    size: tuple[int, ...]
+    size: tuple[int, ...] | None
     boxes: list[Box]
 
 
@@ -66,7 +66,7 @@ class Planes(NamedTuple):
         largest = (max(sides) for sides in zip((0, 0), *sizes))
         plane = self.fixed or tuple(math.ceil(side / self.multiple_of) * self.multiple_of for side in largest)
         boxes = [self._box(stack, size, plane, corners.get(at)) for at, (stack, size) in enumerate(zip(stacks, sizes))]
-        return BatchPlane(plane, boxes)
+        return BatchPlane(plane if any(plane) else None, boxes)
 
     def _box(self, stack: object, size: tuple[int, ...], plane: tuple[int, ...], corner: tuple[int, ...] | None) -> Box:
         source, target = [], []

@@ -120,13 +120,18 @@ class Standardized(StackView):
     def __init__(self, stack: Stack, dtype: np.dtype) -> None:
         super().__init__(stack)
         self._dtype = dtype
+        self._moments: tuple[np.ndarray, np.ndarray] | None = None  # kept for the stack's other slabs
 
     def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
-        whole = self._stack.read()
-        over = (0, whole.ndim - 2, whole.ndim - 1)
-        mean = whole.mean(over, np.float64, keepdims=True)
-        deviation = whole.std(over, np.float64, keepdims=True)
-        return ((whole[..., rows, columns][steps] - mean) / np.where(deviation, deviation, 1)).astype(self._dtype)
+        if self._moments is None:
+            whole = self._stack.read()
+            over = (0, whole.ndim - 2, whole.ndim - 1)
+            self._moments = whole.mean(over, np.float64, keepdims=True), whole.std(over, np.float64, keepdims=True)
+            stored = whole[..., rows, columns][steps]
+        else:
+            stored = self._stack.crop(steps, rows, columns)
+        mean, deviation = self._moments
+        return ((stored - mean) / np.where(deviation, deviation, 1)).astype(self._dtype)
 
 
 def rescaled(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
