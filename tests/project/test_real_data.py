@@ -46,6 +46,12 @@ def shakespeare(data):
 SETS = {
     "spoken_digits": "digits/manifest.jsonl",
     "speech_ctc": "speech/manifest.jsonl",
+    **dict.fromkeys(["whisper", "whisper_generate", "wav2vec2_ctc", "vocoder"], "speech/manifest.jsonl"),
+    "long_recordings": "speech/manifest.jsonl",
+    "nemo_fbank": lambda data: [
+        {"audio_filepath": data / "speech" / row["audio"], "offset": 0.25, "duration": 1.5, "text": row["text"][:20]}
+        for row in rows(data / "speech/manifest.jsonl")
+    ],
     "ct_series": "volumes/manifest.jsonl",
     "mri_segmentation": lambda data: [
         {key: data / "volumes" / row[key] for key in ("image", "mask")}
@@ -73,6 +79,7 @@ SETS = {
     "multiple_choice": jobs.questions_with_choices,
 }
 TESTED_ELSEWHERE = {"alpaca", "chat_tools", "chat_preferences", "chat_pictures"}  # in tests/chat/test_shipped.py
+TESTED_ELSEWHERE |= {"lhotse_fbank"}  # in tests/media/test_speech_recipes.py
 TESTED_ELSEWHERE |= {"mixed_corpora"}  # in tests/loading/test_mix.py
 TESTED_ELSEWHERE |= {"scan_patches", "scan_slabs", "mri_channels", "text_lines"}  # in tests/media
 

@@ -78,7 +78,7 @@ class FieldWriter:
             values = self._kept(kept, led if leader else kept, plan)
         else:
             values = self._kept(column, led, plan)
-        if self._augment:
+        if self._augment or self._kind.varies:
             augment_keys = [keys.for_augment(row) for row in range(len(values))]
         if self._kind.field.fixed_width:
             out = self._writer.write(*whole_rows(self._kind, column, plan, augment_keys))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from varlen.testing.numbers import filled, to_array
 from varlen.testing.pictures import check_pictures
 from varlen.testing.sequences import Family
 from varlen.testing.sizes import binding, step_sizes, told
-from varlen.testing.verdicts import Verdict, in_pieces, judge
+from varlen.testing.variants import judge_at_every_speed, variants
+from varlen.testing.verdicts import Verdict, in_pieces
 from varlen.testing.witness import Witness
 
 
@@ -50,9 +51,12 @@ def check_batch(
     """
     contract = Contract(cfg, tokenizer, root, transforms, train, processor, augment)
     _check_keys(contract, batch)
-    verdicts = [judge(contract, sample, position) for position, sample in enumerate(samples)]
+    samples = list(samples)
+    verdicts = [judge_at_every_speed(contract, sample, position) for position, sample in enumerate(samples)]
     first = None
-    for kept in _possible(contract, verdicts, batch):
+    for kept in (
+        each for sound in _possible(contract, verdicts, batch) for each in variants(contract, samples, sound, batch)
+    ):
         try:
             return _check(contract, verdicts, kept, batch)
         except AssertionError as error:
@@ -137,13 +141,14 @@ def _check(contract: Contract, verdicts: list[Verdict], kept: list[Verdict], bat
     for leader in contract.leaders:
         rows = _rows(leader, kept)
         family = Family(contract, leader, rows, Witness(batch, [row.position for row in rows], dropped))
-        family.check()
+        for each in chain([family], family.at_other_rates()):
+            each.check()
+            for field in each.fields:
+                for key, extra in field.extras.items():
+                    if key in batch and extra not in ("targets", "present", "counts"):
+                        check_extra(each, field, key, extra)
         if leader.name in contract.pictures:
             check_pictures(family, batch)
-        for field in family.fields:
-            for key, extra in field.extras.items():
-                if key in batch and extra not in ("targets", "present", "counts"):
-                    check_extra(family, field, key, extra)
         if leader.alternatives and leader.alternatives.counted:
             counts = np.array([len(verdict.rows[leader.name]) for verdict in kept], np.int64)
             witness.expect(leader, f"{leader.name}_counts", counts, witness.sample)

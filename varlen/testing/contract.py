@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -18,7 +19,7 @@ from varlen.features.chat import ChatFormat, PictureProcessor, open_chat
 from varlen.features.processors import load_processor
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
 from varlen.recipe.keys import Each, Key
-from varlen.recipe.loading import Config, load_recipe
+from varlen.recipe.loading import Config, load_recipe, with_processors
 from varlen.recipe.registry import KINDS
 from varlen.recipe.schema import Field
 
@@ -38,6 +39,13 @@ class Alternative:
     number: int
 
 
+class Variant(NamedTuple):
+    """How a field group's clips were played: their speed, and the seed with which their waveforms were augmented."""
+
+    speed: float
+    key: int | None
+
+
 class Contract:
     """The arguments of `build_collator`, loaded."""
 
@@ -51,7 +59,14 @@ class Contract:
         processor: object = None,
         augment: Augments = None,
     ) -> None:
-        self.recipe = load_recipe(cfg)
+        recipe = load_recipe(cfg)
+        given = (
+            processor
+            if isinstance(processor, Mapping)
+            else dict.fromkeys(recipe.fields if processor else (), processor)
+        )
+        self.recipe = with_processors(recipe, given)
+        self.variants: Mapping[str, Variant] = {}  # by leader
         self.fields = list(self.recipe.fields.values())
         self.leaders = [field for field in self.fields if is_sequence(field) and field.follows is None]
         self.root = None if root is None else Path(root).expanduser()
@@ -70,6 +85,11 @@ class Contract:
         self._chat_formats: dict[str, ChatFormat] = {}
         self._kinds: dict[str, Any] = {}
         self.keys = [key for field in self.fields for key in keys_of(field)]
+
+    def with_variants(self, variants: Mapping[str, Variant]) -> Contract:
+        played = copy.copy(self)
+        played.variants = variants
+        return played
 
     def followers(self, leader: Field) -> list[Field]:
         return [field for field in self.fields if field.follows == leader.name and is_sequence(field)]
@@ -176,6 +196,11 @@ def is_label(field: Field) -> bool:
 def is_line(field: Field) -> bool:
     """Whether the field's values are single pictures, whose columns are the steps."""
     return hasattr(field.options, "height") and hasattr(field.options, "intensity")
+
+
+def has_features(field: Field) -> bool:
+    """Whether the field turns clips into frames, or gives them to a model's extractor."""
+    return bool(field.traits.audible and getattr(field.options, "features", None))
 
 
 def has_own_read(field: Field) -> bool:

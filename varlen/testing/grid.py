@@ -94,7 +94,7 @@ def lay_out(field: Field, sizes: list[int], pack: int | str | None) -> Grid:
 def _width(field: Field, longest: int) -> int:
     to, most = field.pad.to, field.length.max
     if to == "max":
-        return most or 0
+        return field.fixed_width or most or 0
     width = longest if isinstance(to, str) else min(each for each in to if each >= longest)
     width += -width % field.pad.multiple_of
     return width if most is None else min(width, most)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from varlen.errors import SampleError
+from varlen.errors import SampleError, VarlenError
 from varlen.recipe.schema import Field
 from varlen.testing.containers import CONTAINERS, stored
 from varlen.testing.contract import IGNORED, Contract, is_label, is_text
-from varlen.testing.numbers import is_float, whole_range
+from varlen.testing.numbers import is_float, to_array, whole_range
 from varlen.testing.reading import is_slices
 from varlen.testing.tokens import uses_offsets
 
@@ -51,8 +51,8 @@ class Maker:
             }
         if field.traits.tokenized:
             return {field.key: self._tokens(field, length, words=field.follows is None)}
-        if field.traits.audible and (field.mfcc or not step):
-            return {field.key: self._clip(field, length)}
+        if field.traits.audible and not step:
+            return self._segment(field, length)
         steps = self._array(field, (length, *step))
         value = self._contained(np.moveaxis(steps, 0, field.axis).copy())
         return {field.key: list(steps) if len(value) and is_slices(value, field) else value}
@@ -157,14 +157,25 @@ class Maker:
             made[field.options.chat_options.images] = pictures
         return made
 
+    def _segment(self, field: Field, length: int) -> dict[Any, Any]:
+        """A clip, and for a field that reads segments, sometimes the times of its second half."""
+        if field.file:
+            raise VarlenError(f"field {field.name!r} reads files by name. Give values={{{field.name!r}: STRATEGY}}")
+        clip = self._clip(field, length)
+        if field.offset is None or field.follows or not isinstance(clip, tuple):
+            return {field.key: clip}
+        waveform, rate = to_array(clip[0]), clip[1]
+        times = dict.fromkeys((key for key in (field.offset, field.duration) if key is not None), len(waveform) / rate)
+        return {field.key: (np.concatenate([waveform[::-1], waveform]), rate), **times}
+
     def _clip(self, field: Field, length: int) -> Any:
         count = length
-        if field.mfcc and length:
-            hop = field.mfcc.hop_length
-            count = max(1, (length - 1) * hop + field.mfcc.n_fft % 2 + self.pick(hop // 2, 0, hop - 1))
-        # Resampling needs the audio extra, which only a recipe with mfcc or an input_rate surely has.
+        if field.clock and length:
+            _, hop, extra = field.clock
+            count = max(1, length * hop - extra + self.pick(hop // 2, 0, hop - 1))
+        # Resampling needs the audio extra, which only a recipe with frames or an input_rate surely has.
         rates = [field.sample_rate, field.input_rate or field.sample_rate]
-        rates += [field.sample_rate * 2] if field.mfcc else []
+        rates += [field.sample_rate * 2] if field.mfcc or field.mel else []
         rate = field.sample_rate if field.follows else self.pick(*rates)
         count = count * rate // field.sample_rate
         swell = np.interp(np.arange(count), np.linspace(0, count, 5), self._numbers.random(5))

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from varlen.errors import SampleError, brief
 from varlen.recipe.schema import Field
-from varlen.testing.contract import is_line, is_text
+from varlen.testing.contract import has_features, is_line, is_text
 
 _PIXEL_TOLERANCE = 1e-5
-_MFCC_TOLERANCE = 2e-3  # matrix products round otherwise with another number of threads
+_FEATURE_TOLERANCE = 2e-3  # a stretch of a clip rounds otherwise than the whole does
 
 
 def to_array(value: Any) -> np.ndarray:
@@ -101,7 +101,9 @@ def same(found: np.ndarray, expected: np.ndarray, field: Field) -> np.ndarray:
             rtol=step,
             atol=_PIXEL_TOLERANCE * np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max(initial=1),
         )
-    if field.mfcc:
+    if field.clock and (field.length.cuts or field.follows):  # a stretch is resampled from its surroundings alone
+        equal |= np.isclose(found, expected, rtol=torch.finfo(getattr(torch, str(field.dtype))).eps, atol=1e-4)
+    if has_features(field):
         step = torch.finfo(getattr(torch, str(field.dtype))).eps
-        equal |= np.isclose(found, expected, rtol=step, atol=_MFCC_TOLERANCE)
+        equal |= np.isclose(found, expected, rtol=step, atol=_FEATURE_TOLERANCE)
     return equal

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from dataclasses import replace
 from typing import Any
@@ -10,18 +9,15 @@ from typing import Any
 import numpy as np
 
 from varlen.errors import SampleError
-from varlen.features.audio.spectral import build_mfcc
-from varlen.io.audio.clips import open_clip
 from varlen.io.npy import open_npy
 from varlen.io.paths import resolve
 from varlen.io.source import Source
 from varlen.recipe.schema import Field
-from varlen.testing.contract import Contract, is_label, is_line
+from varlen.testing.clips import as_frames, read_clip
+from varlen.testing.contract import Contract, has_features, is_label, is_line
 from varlen.testing.numbers import to_array
 from varlen.testing.stacks import finish_stack, read_line, read_stack
 from varlen.testing.tokens import Reading, class_ids, read_tokens
-
-_mfcc = functools.lru_cache(maxsize=16)(build_mfcc)
 
 
 def read_sequence(contract: Contract, field: Field, sample: Any) -> Reading:
@@ -29,13 +25,14 @@ def read_sequence(contract: Contract, field: Field, sample: Any) -> Reading:
     if field.traits.tokenized:
         reading = read_tokens(contract, field, sample)
     elif field.traits.audible:
-        reading = _audio(contract, field, contract.value(sample, field))
+        frames = as_frames(field, value := contract.value(sample, field))
+        reading = read_clip(contract, field, sample, value) if frames is None else Reading(_steps(frames, field))
     elif field.traits.spatial_axes or is_line(field):
         reading = Reading((read_line if is_line(field) else read_stack)(contract, field, sample))
     else:
         reading = Reading(_steps(_opened(contract, field, contract.value(sample, field)), field))
     if field.name in contract.transforms:
-        reading = replace(reading, steps=_transformed(contract, field, reading.steps))
+        reading = replace(reading, steps=_transformed(contract, field, reading.steps), waveform=None)
     if field.traits.spatial_axes:
         reading = replace(reading, steps=finish_stack(field, reading.steps))
     steps = reading.steps
@@ -44,7 +41,7 @@ def read_sequence(contract: Contract, field: Field, sample: Any) -> Reading:
         raise SampleError(f"its shape, {steps.shape}, is not one of {field.kind}")
     if any(marks is not None and len(marks) != len(steps) for marks in (reading.learned, reading.words)):
         raise SampleError("the transform changed its length, so its words or parts no longer fit")
-    if field.length.anchor == "energy" and not field.mfcc:
+    if field.length.anchor == "energy" and not has_features(field):
         with np.errstate(over="ignore"):
             energy = np.square(steps.astype(np.float64)).sum(axis=tuple(range(1, steps.ndim)))
         reading = replace(reading, energies=[energy])
@@ -84,27 +81,3 @@ def _steps(value: Any, field: Field) -> np.ndarray:
     if not -array.ndim <= field.axis < array.ndim:
         raise SampleError(f"its shape, {array.shape}, has no axis {field.axis}")
     return np.moveaxis(array, field.axis, 0)
-
-
-def _audio(contract: Contract, field: Field, value: Any) -> Reading:
-    if field.mfcc is None:
-        try:
-            plain = to_array(value)
-        except SampleError:
-            plain = None  # a file, or a waveform with its rate
-        if plain is not None and (plain.ndim != 1 or not plain.size):
-            return Reading(_steps(plain, field))
-    clip = open_clip(value, root=contract.root, sample_rate=field.sample_rate, input_rate=field.input_rate)
-    if field.mfcc is None:
-        return Reading(to_array(clip.read()))
-    frames = _mfcc(field.mfcc, field.sample_rate, f"fields.{field.name}.mfcc").steps(clip).read()
-    if field.length.anchor != "energy":
-        return Reading(frames)
-    # "Around a frame" is its hop or its window; the loudest stretch by either is right.
-    total = np.concatenate([[0], np.cumsum(np.square(clip.read().astype(np.float64)))])
-    centres = np.arange(len(frames)) * field.mfcc.hop_length
-    energies = []
-    for size in (field.mfcc.hop_length, field.mfcc.n_fft):
-        starts = centres - size // 2
-        energies.append(total.take(starts + size, mode="clip") - total.take(starts, mode="clip"))
-    return Reading(frames, energies=energies)

@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
+from varlen.batch import Batch
+from varlen.errors import VarlenError
 from varlen.recipe.schema import Field
 from varlen.testing.augmenting import Draw, allows, recorded_draws, replayed
+from varlen.testing.clips import extracted
 from varlen.testing.contract import IGNORED, Contract
-from varlen.testing.cutting import own_places, shifts
+from varlen.testing.cutting import Plan, own_places, shifts
 from varlen.testing.explaining import explanations
-from varlen.testing.grid import lay_out
+from varlen.testing.grid import Grid, lay_out
 from varlen.testing.numbers import filled, flaw, is_float, same
+from varlen.testing.rates import grid_under, steps_under
 from varlen.testing.sizes import Shape, in_plane, plane_boxes, step_sizes
-from varlen.testing.verdicts import Verdict
+from varlen.testing.tokens import Reading
+from varlen.testing.verdicts import Track, Verdict
 from varlen.testing.witness import Witness
 
 
 class Family:
     """A leader and its followers in one batch. Samples go by their number among those that are kept."""
 
-    def __init__(self, contract: Contract, leader: Field, verdicts: list[Verdict], witness: Witness) -> None:
+    def __init__(
+        self, contract: Contract, leader: Field, verdicts: list[Verdict], witness: Witness, grid: Grid | None = None
+    ) -> None:
         self.contract, self.leader, self.verdicts, self.witness = contract, leader, verdicts, witness
-        self.fields = [leader, *contract.followers(leader)]
+        self.fields = [leader, *(field for field in contract.followers(leader) if not field.follows_by_rate)]
         self.tracks = [verdict.tracks[leader.name] for verdict in verdicts]
-        self.grid = lay_out(leader, [track.size for track in self.tracks], contract.recipe.batching.pack)
+        self.grid = grid or lay_out(leader, [track.size for track in self.tracks], contract.recipe.batching.pack)
         self.masked = bool(leader.targets and leader.targets.objective == "masked")
         self.found: dict[str, np.ndarray] = {}
         for field in self.fields:
@@ -38,11 +47,53 @@ class Family:
             witness.need_shape(leader, self.target_key, self.targets, (self.grid.rows, self.grid.width))
         self.corners: dict[int, Shape | None] = {}  # of each plane that has a window
         self._augmented: dict[tuple[str, int], np.ndarray] = {}  # by field and sample: its kept steps, padded
+        self._extracted: dict[tuple[str, int], np.ndarray] = {}  # the same, with an extractor's own padding
+        recorded = self._recorded_steps()
+        for number, kept in enumerate(recorded or ()):
+            self._extract(number, kept)
         if augmented := [field for field in self.fields if field.name in contract.augment]:
             draws = recorded_draws(witness.batch, leader, augmented)
             self.kept = [self._replay(number, augmented, draw) for number, draw in enumerate(draws)]
+        elif recorded is not None:
+            self.kept = recorded
         else:
             self.kept = [self._explain_window(number) for number in range(len(verdicts))]
+
+    def at_other_rates(self) -> Iterator[Family]:
+        """Each follower that has a rate of its own, as a family by itself."""
+        for field in self.contract.followers(self.leader):
+            if field.follows_by_rate:
+                verdicts = []
+                for verdict, kept, track in zip(self.verdicts, self.kept, self.tracks):
+                    size = math.ceil(len(track.reading.steps) * field.ratio)
+                    own = Track(field, Reading(np.zeros(size)), Plan(steps_under(field, kept), []), frozenset())
+                    verdicts.append(replace(verdict, tracks={field.name: own}))
+                yield Family(self.contract, field, verdicts, self.witness, grid_under(field, self.grid))
+
+    def _recorded_steps(self) -> list[np.ndarray] | None:
+        """The kept steps as the batch records them, where no search through the values could find them."""
+        extracts = any(getattr(field.options, "extractor", None) for field in self.fields)
+        if not extracts and len(self.fields) > len(self.contract.followers(self.leader)):
+            return None
+        if not any(track.plan.choices for track in self.tracks):
+            return [track.plan.sure for track in self.tracks] if extracts else None
+        if not isinstance(batch := self.witness.batch, Batch):
+            if extracts:
+                raise VarlenError("with a processor and a drawn cut, check_batch needs the collator's own Batch")
+            return None
+        recorded = [steps for _, steps in batch.steps(self.leader.name)]
+        for number, (track, steps) in enumerate(zip(self.tracks, recorded)):
+            if not allows(track.plan, steps):
+                self.witness.fail(
+                    self.leader, self.leader.name, "its cut is not allowed", self.witness.sample((number,))
+                )
+        return recorded
+
+    def _extract(self, number: int, kept: np.ndarray) -> None:
+        for field in self.fields:
+            waveform = self.verdicts[number].waveforms.get(field.name)
+            if waveform is not None and field.options.extractor:
+                self._extracted[field.name, number] = extracted(field, waveform, kept)
 
     def place(self, index: tuple[int, ...]) -> str:
         """Names the sample in the cell `[row, step, ...]`."""
@@ -61,10 +112,15 @@ class Family:
             found = self.found[field.name]
             expected = filled(found.shape, self.contract.pad_value(field), field)
             for number, (track, kept) in enumerate(zip(self.tracks, self.kept)):
+                if field.fixed_width and (field.name, number) in self._extracted:
+                    expected[number] = self._extracted[field.name, number]
                 expected[self.grid.cells(number)] = self._values(field, number, kept[: track.size])
                 self._refuse_flaws(field, number)
             if self.masked and field is self.leader:
                 self._check_masking(found, expected)
+            for row, start, size in self.grid.slots if field.pad.mode == "repeat" else ():
+                if size:
+                    expected[row] = expected[row, start + (np.arange(self.grid.width) - start) % size]
             why = ""
             if field.follows:
                 why = f". A follower takes the steps of {field.follows!r}"
@@ -109,6 +165,8 @@ class Family:
         track, own = self.tracks[number], self.verdicts[number].values.get(field.name)
         if (field.name, number) in self._augmented:
             return self._augmented[field.name, number][: len(steps)]
+        if (field.name, number) in self._extracted:
+            return self._extracted[field.name, number][: len(steps)]
         if field is self.leader and track.reading.specials:
             return track.ids()[steps]
         values = filled((len(steps), *self.found[field.name].shape[2:]), self.contract.pad_value(field), field)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from varlen.recipe.schema import Field
-from varlen.testing.contract import is_line, is_sequence
+from varlen.testing.clips import step_shape
+from varlen.testing.contract import has_features, is_line, is_sequence
 
 Shape = tuple[int, ...]
 
@@ -35,8 +36,8 @@ def step_sizes(field: Field, values: list[Any], found: Shape) -> Shape:
         step = tuple(map(max, zip(*steps)))
     elif getattr(field.options, "multi", False) and field.classes:
         step = (len(field.classes),)
-    elif field.mfcc:
-        step = (field.mfcc.n_mfcc * (1 + field.mfcc.deltas),)
+    elif has_features(field):
+        step = step_shape(field)
     elif field.shape is not None:
         step = field.shape
     elif is_line(field):

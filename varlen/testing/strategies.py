@@ -11,6 +11,7 @@ from varlen.errors import SampleError, VarlenError, nearest
 from varlen.recipe.keys import Each
 from varlen.recipe.loading import Config
 from varlen.recipe.schema import Field
+from varlen.testing.clips import takes_frames
 from varlen.testing.contract import (
     Augments,
     Contract,
@@ -26,7 +27,7 @@ from varlen.testing.making import Maker
 from varlen.testing.making_images import line_values, stack_values
 from varlen.testing.numbers import is_float
 from varlen.testing.reading import read_sequence
-from varlen.testing.verdicts import judge
+from varlen.testing.variants import judge_at_every_speed
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -70,7 +71,7 @@ def samples(
     def sample(draw: Callable[[Any], Any]) -> Any:
         for attempt in range(_ATTEMPTS):
             made = drawer.sample(draw, attempt)
-            verdict = judge(contract, made, 0)
+            verdict = judge_at_every_speed(contract, made, 0)
             if not (verdict.invalid or verdict.doubtful or (verdict.rejected and contract.recipe.on_empty == "raise")):
                 return made
         return hypothesis.reject()
@@ -171,7 +172,7 @@ class _Drawer:
             if field.traits.has_spans(field) and field.name not in self.given:
                 made.setdefault(field.key, maker.spans(field, {**made, **sample}[field.options.text]))
             else:
-                made = {**make(field, units, draw(self._steps[field.name])), **made}
+                made = {**make(field, math.ceil(units * field.ratio), draw(self._steps[field.name])), **made}
         sample.update({key: value for key, value in made.items() if key not in sample})
 
     def _length_choices(self, field: Field) -> list[int]:
@@ -186,7 +187,9 @@ class _Drawer:
         edges = {limit + off for limit in (*limits, length.min) for off in (-1, 0, 1)}
         if length.max and length.chosen != "pad":
             edges |= {length.max + 2, length.max + 5, length.max * 2 + 1}
-        most = _MOST_NUMBERS // (field.mfcc.hop_length if field.mfcc else math.prod(field.shape or ()) or 1)
+        if field.clock and (field.timed or field.processor):
+            edges |= {field.clock.steps_in(seconds) for seconds in (0.2, 1)}
+        most = _MOST_NUMBERS // (field.clock.hop if field.clock else math.prod(field.shape or ()) or 1)
         if length.max and length.chosen == "pad":
             most = min(most, length.max + shifts(field))
         return [each for each in (*range(_SHORT), *sorted(edges)) if 0 <= each <= most]
@@ -210,7 +213,7 @@ def _step_choices(field: Field) -> list[tuple[int, ...]]:
         return [field.shape[:-2] if field.traits.spatial_axes > 0 else field.shape]
     if (
         field.traits.tokenized
-        or field.mfcc
+        or (field.traits.audible and not takes_frames(field))
         or (field.classes and not field.traits.spatial_axes)
         or field.traits.has_spans(field)
     ):

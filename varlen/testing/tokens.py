@@ -36,6 +36,7 @@ class Reading:
     alternative: range | None = None  # the steps that the sample's other rows do not share
     offsets: np.ndarray | None = None  # each step's characters, where the recipe uses them
     energies: list[np.ndarray] | None = None
+    waveform: np.ndarray | None = None  # under features that no transform has changed
 
     @property
     def units(self) -> int:
@@ -64,7 +65,7 @@ def read_tokens(contract: Contract, field: Field, sample: Any) -> Reading:
         if uses_offsets(field):
             reading = replace(reading, offsets=np.concatenate([np.asarray(each.offsets) for each in texts]))
     else:
-        reading = _plain(field, tokenizer, contract.value(sample, field))
+        reading = _plain(field, tokenizer, _in_case(contract.value(sample, field), field.case))
     if field.follows is not None:
         return replace(reading, frame=PairTemplate())
     if field.traits.holds_labels and field.has_preset and not field.ctc and tokenizer:
@@ -75,6 +76,12 @@ def read_tokens(contract: Contract, field: Field, sample: Any) -> Reading:
     if field.targets and field.targets.source is not None:
         return _supervised(reading, to_array(contract.need(sample, field.targets.source)), field.targets.given is None)
     return reading
+
+
+def _in_case(value: object, case: str | None) -> object:
+    if case and isinstance(value, list | tuple | np.ndarray) and len(value) and isinstance(value[0], str):
+        return [getattr(word, case)() for word in value]
+    return getattr(value, case)() if case and isinstance(value, str) else value
 
 
 def _without_model_start(field: Field, tokenizer: Tokenizer, reading: Reading) -> Reading:

@@ -15,6 +15,7 @@ from varlen.recipe.schema import Field
 from varlen.testing.contract import IGNORED, MISSING, Alternative, Contract, is_sequence
 from varlen.testing.cutting import Plan, own_places, plan, shifts
 from varlen.testing.numbers import flaw, to_array
+from varlen.testing.rates import fitted, snapped
 from varlen.testing.reading import read_label, read_sequence
 from varlen.testing.rows import pieces, plan_like
 from varlen.testing.spans import answer_tokens, span_tags
@@ -83,6 +84,7 @@ class Verdict:
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     tracks: dict[str, Track] = dataclasses.field(default_factory=dict)
     rows: dict[str, list[Verdict]] = dataclasses.field(default_factory=dict)  # by leader: each alternative
+    waveforms: dict[str, np.ndarray | None] = dataclasses.field(default_factory=dict)  # under a field's features
     rejected: str | None = None  # why the recipe drops it
     invalid: str | None = None  # why it is a SampleError
     doubtful: bool = False  # it has a bad value that a cut may remove unseen
@@ -199,9 +201,11 @@ def _lead(contract: Contract, field: Field, sample: Any, verdict: Verdict, longe
     steps = plan(field, reading, protected, contract.train)
     if longest and reading.alternative is not None:
         steps = plan_like(field, reading, longest.reading, longest.plan, contract.train)
+    steps = snapped(steps, field, contract.followers(field))
     if field.length.splits:
         pieces(field, reading)
     verdict.tracks[field.name] = track = Track(field, reading, steps, special_ids)
+    verdict.waveforms[field.name] = reading.waveform
     _admit(field, reading.steps, track, verdict)
 
 
@@ -215,8 +219,11 @@ def _follow(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> 
             return
         steps = span_tags(field, *_spanned(contract, field, sample), track.reading, contract.pad_value(field))
     else:
-        steps = read_sequence(contract, field, sample).steps
-    if len(steps) != track.reading.units:
+        reading = read_sequence(contract, field, sample)
+        steps, verdict.waveforms[field.name] = reading.steps, reading.waveform
+    if field.follows_by_rate:
+        steps = fitted(field, steps, track.reading.units, contract.pad_value(field))
+    elif len(steps) != track.reading.units:
         raise SampleError(f"it has {len(steps)} values for the {track.reading.units} of {field.follows!r}")
     planes = field.traits.spatial_axes and track.field.traits.spatial_axes and len(steps)
     if planes and steps.shape[-2:] != track.reading.steps.shape[-2:]:
@@ -240,7 +247,9 @@ def _check_ctc(contract: Contract, field: Field, verdict: Verdict) -> None:
     if (labels == field.ctc.blank).any():
         raise SampleError("the blank is among its labels")
     needed = len(labels) + (labels[1:] == labels[:-1]).sum()
-    if frames and frames.size // field.ctc.subsampling < needed:
+    window = field.ctc.window or field.ctc.subsampling
+    steps = len(range(window, frames.size + 1, field.ctc.subsampling)) if frames else needed
+    if frames and (steps < needed or (field.ctc.window and not steps)):
         raise Rejection(f"CTC needs {needed} steps, and {frames.size} frames give fewer")
 
 
