@@ -1,1 +1,1 @@
-from tests.language.conftest import gpt2  # noqa: F401
+from tests.language.conftest import gpt2, roberta  # noqa: F401

@@ -77,7 +77,7 @@ def test_a_pad_id_that_is_eos_is_said_once():
     cfg = recipe(tokenizer="distilbert/distilgpt2", eos=True, targets={})
     [found] = findings(cfg, ["Some text"] * 1200)
     assert (found.kind, found.index, found.more) == ("pad_is_real", None, 0) and "also EOS" in found.message
-    assert [(each.kind, each.index) for each in findings(cfg, ["a", [5, 6, *[50256] * 4]])][1:] == [("padded", 1)]
+    assert [(each.kind, each.index) for each in findings(cfg, ["a", [*[50256] * 4, 5]])][1:] == [("padded", 1)]
 
 
 @pytest.mark.parametrize(
@@ -107,3 +107,17 @@ def test_show_prints_a_chat_as_the_model_reads_it(tmp_path, capsys):
     overrides = ["fields.input_ids.key=messages", "fields.input_ids.length.max=50"]
     assert main(["show", "chat_tools", str(tmp_path / "data.jsonl"), *overrides]) == 0
     assert "user: [31 tokens cut]Größe?\\x1b[2J<eos>assistant: ⟦Two\nlines<eos>⟧" in capsys.readouterr().out
+
+
+def test_a_special_token_that_the_text_spells_comes_once_or_is_found(roberta):
+    text, options = "<s>Yes</s>", {"tokenizer": roberta}
+    assert [each.kind for each in findings(recipe(), [text], **options)] == ["doubled_special"] * 2
+    parts = [{"key": "q", "learn": False}, {"key": "x"}]
+    for cfg, sample in [
+        (recipe(bos=False, eos=False), text),
+        (recipe(bos=True, eos=True), text),
+        (recipe(parts=parts, eos=True, targets={}), {"q": "", "x": "Yes</s>"}),
+    ]:
+        batch = varlen.build_collator(cfg, **options)([sample])
+        assert batch["x"].tolist() == [roberta("Yes")["input_ids"]]
+        check_batch(cfg, [sample], batch, **options)

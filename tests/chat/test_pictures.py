@@ -1,6 +1,7 @@
 """Pictures in chats, against the processor alone and a tiny model of its family."""
 
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -242,6 +243,13 @@ def test_a_policy_that_would_cut_anywhere_is_refused(families, policy):
     cfg = recipe(length={"source": "outlier", "policy": policy, "max": 64}, targets={"if_none": "keep"})
     with pytest.raises(varlen.RecipeError, match=r"length\.policy"):
         varlen.build_collator(cfg, processor=families["llava"][0])
+
+
+def test_a_worker_gives_the_same_batch(families):
+    collate = pickle.loads(pickle.dumps(varlen.build_collator(recipe(), processor=families["qwen2_vl"][0])))
+    [batch] = torch.utils.data.DataLoader(SAMPLES, batch_size=3, num_workers=1, collate_fn=collate, timeout=120)
+    expected = pickle.loads(pickle.dumps(collate))(SAMPLES)
+    assert list(batch) == list(expected) and all(torch.equal(batch[key], expected[key]) for key in expected)
 
 
 def test_a_picture_in_an_answer_is_not_learned(families):

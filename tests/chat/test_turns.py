@@ -118,6 +118,11 @@ def test_options_reach_the_template_and_a_samples_go_on_top():
     assert turns("qwen3", ONE, chat, chat_template_kwargs={"enable_thinking": True}) == [thinking]
 
 
+def test_an_option_that_the_template_does_not_read_warns():
+    with pytest.warns(UserWarning, match=r"chat\.options\.enable_thinkin_: .* no effect"):
+        collator("qwen3", chat={"options": {"enable_thinkin_": False}})
+
+
 def test_no_option_replaces_the_template():
     with pytest.raises(varlen.RecipeError, match=r"chat\.options\.chat_template"):
         collator("qwen3", chat={"options": {"chat_template": "x"}})

@@ -55,6 +55,7 @@ class SequenceLabel(Tokens):
 
     @classmethod
     def settle_among(cls, field: Field, fields: Mapping[str, Field], rules: Rules) -> Field:
+        field = super().settle_among(field, fields, rules)
         if field.options.ctc:
             field.options.ctc.check(field, fields, rules)
         if field.options.spans:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from varlen.kinds.offsets import encode_with_offsets, joined_offsets, offsets_of
 from varlen.kinds.special_tokens import INT64, Ids, SpecialTokens
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED, Marks
-from varlen.recipe.options import option
+from varlen.recipe.options import derived, option
 from varlen.recipe.rules import Rules, fits
 from varlen.recipe.schema import Field
 from varlen.recipe.text import TokenizerOptions
@@ -79,6 +79,7 @@ class Tokens(Kind):
             "The last token, as for bos; if_complete leaves it off a sample that was cut.", None
         )
         vocab_size: int | None = option("An id outside 0 to vocab_size - 1 is an error.", None, least=1)
+        counted: bool = derived(False)  # other values line up with its tokens, so none may be left out
 
     options: Options
     tracks_offsets = False  # marks say where in its text each token came from
@@ -102,6 +103,11 @@ class Tokens(Kind):
         self.around_text = SpecialTokens(self._special("bos", head), self._special("eos", tail))
         self.around_ids = SpecialTokens(self._special("bos", ()), self._special("eos", ()))
         self.special_tokens = self.around_text.marks
+        special = self.tokenizer.special if self.tokenizer and not self.options.counted else ()
+        self._spelled = [
+            next((each for each in added if each in special), None)
+            for added in (self.around_ids.head, self.around_ids.tail)
+        ]
         self._takes_as_given = setup.transform is None and self.around_ids.marks == UNMARKED
 
     @classmethod
@@ -114,6 +120,13 @@ class Tokens(Kind):
             rules.only_if(tokenizer.huggingface, ["tokenizer.options"], "without tokenizer.huggingface")
             repeated = alphabet and len(set(alphabet)) < len(alphabet)
             rules.need(not repeated, "tokenizer.alphabet", "expected each character once")
+        return field
+
+    @classmethod
+    def settle_among(cls, field: Field, fields: Mapping[str, Field], rules: Rules) -> Field:
+        is_followed = any(other.follows == field.name for other in fields.values())
+        if is_followed or field.length.protect is not None or (field.targets and field.targets.source is not None):
+            return replace(field, options=replace(field.options, counted=True))
         return field
 
     @classmethod
@@ -185,10 +198,17 @@ class Tokens(Kind):
             if at not in encoded:
                 return self._with_special_tokens(self.as_ids(values[at]), self.around_ids)
             if at in texts:
-                return self._with_special_tokens(encoded[at], self.around_text)
+                return self._with_special_tokens(self.without_spelled(encoded[at]), self.around_text)
             return self._words(encoded[at], len(words[at]))
 
         return column_of(read, len(values), faults)
+
+    def without_spelled(self, ids: list[int], opens: bool = True) -> list[int]:
+        """A text's ids without the BOS or EOS that it spells itself, where the recipe adds that token."""
+        bos, eos = self._spelled
+        if eos is not None and ids[-1:] == [eos]:
+            ids = ids[:-1]
+        return ids[1:] if opens and bos is not None and ids[:1] == [bos] else ids
 
     def as_ids(self, value: object) -> list[int] | np.ndarray:
         """A value that is ids already, as a list or a one-dimensional array."""

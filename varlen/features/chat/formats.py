@@ -29,6 +29,10 @@ class ChatFormat(ABC):
     def __init__(self, generate: bool) -> None:
         self.generate = generate
 
+    def reads(self, option: str) -> bool:
+        """Whether the format may look at the option of this name."""
+        return False
+
     @abstractmethod
     def encode(self, chats: list[Conversation]) -> list[EncodedChat]:
         """All chats in one call of the tokenizer. Raises `SampleError` if one of them cannot be rendered."""

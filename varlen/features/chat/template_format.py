@@ -57,10 +57,14 @@ class TemplateFormat(ChatFormat):
         self._backend = tokenizer.encoder
         self._processor = processor
         template = processor.chat_template if processor else None
+        self._source = str(template or tokenizer.original.chat_template)
         self._apply = functools.partial(tokenizer.original.apply_chat_template, chat_template=template)
         self._split = AtomSplitter(tokenizer.original.get_added_vocab())
         self._losses = LossCheck(where)
         self._probed: dict[tuple[str, bool], _Probed] = {}
+
+    def reads(self, option: str) -> bool:
+        return option in self._source
 
     def encode(self, chats: list[Conversation]) -> list[EncodedChat]:
         renderings = [self._render(chat) for chat in chats]

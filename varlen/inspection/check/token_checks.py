@@ -57,6 +57,7 @@ def check_tokens(findings: Findings, chunk: Chunk, member: CompiledField) -> Non
             f"Mend the data, or name the tokenizer that made it"
         )
         _flag(findings, chunk, member, "error", "out_of_range", chunk.count(member.name, outside), message)
+    _check_doubled(findings, chunk, member)
     _check_learned(findings, chunk, member)
 
 
@@ -95,6 +96,27 @@ def _check_pad_as_eos(findings: Findings, chunk: Chunk, member: CompiledField, h
         is_padded = [any(bool((end == pad).all()) for end in own) for own in ends]
         message = f"it starts or ends with a run of the id {pad}, which the batch takes as real. Strip the padding"
         _flag(findings, chunk, member, "warning", "padded", is_padded, message)
+
+
+def _check_doubled(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+    """A text or ids that had their BOS or EOS already, and were given another."""
+    tokenizer, added = member.kind.tokenizer, member.kind.special_tokens
+    if tokenizer is None or not member.leads:
+        return
+    ids = chunk.array(member.name)
+    for role, token, count, ends in (
+        ("bos", tokenizer.bos, added.head, slice(2)),
+        ("eos", tokenizer.eos, added.tail, slice(-2, None)),
+    ):
+        if count and token is not None and ((hits := chunk.count(member.name, ids == token)) > 1).any():
+            rows = chunk.batch.unpad(member.name)
+            is_doubled = [
+                found > 1 and len(row) > 2 and bool((row[ends] == token).all()) for row, found in zip(rows, hits)
+            ]
+            message = (
+                f"it has {role.upper()} twice, since the data has one already. Say {role}: false, or remove it there"
+            )
+            _flag(findings, chunk, member, "warning", "doubled_special", is_doubled, message)
 
 
 def _check_learned(findings: Findings, chunk: Chunk, member: CompiledField) -> None:

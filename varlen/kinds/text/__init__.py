@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -76,6 +77,7 @@ class Text(Tokens):
 
     @classmethod
     def settle_among(cls, field: Field, fields: Mapping[str, Field], rules: Rules) -> Field:
+        field = super().settle_among(field, fields, rules)
         spanned = any(other.follows == field.name and other.traits.has_spans(other) for other in fields.values())
         return replace(field, options=replace(field.options, spanned=True)) if spanned else field
 
@@ -163,6 +165,10 @@ class Text(Tokens):
             raise RecipeError(f"{self.where}.{key}: needs a tokenizer. Name one, or pass tokenizer=")
         if not options.pair:
             chat_format = open_chat(tokenizer, options.generate, f"{self.where}.chat", self._pictures)
+            for name in options.chat_options.options:
+                if not chat_format.reads(name):
+                    message = "the chat template does not read it, so it has no effect. Remove it"
+                    warnings.warn(f"{self.where}.chat.options.{name}: {message}", stacklevel=2)
             return ChatReader(self, chat_format, self._pictures is not None)
         self.special_tokens = replace(self.special_tokens, separator=range(len(tokenizer.pair.seam)))
         return PairReader(self, [Part(key) for key in options.pair], tokenizer.pair.seam)

@@ -147,6 +147,8 @@ class PartsReader:
         kind = self._kind
         special = kind.around_text if any(isinstance(values[at], str) for at in self._keyed) else kind.around_ids
         marks = Marks(len(special.head), len(special.tail))
+        if isinstance(values[-1], str) and not kind.tracks_offsets:
+            tokens[-1] = kind.without_spelled(tokens[-1], opens=False)
         ids: list[int] = []
         learned = bytearray(marks.head)
         learns = False
