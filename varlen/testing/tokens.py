@@ -68,6 +68,9 @@ def read_tokens(contract: Contract, field: Field, sample: Any) -> Reading:
         reading = _plain(field, tokenizer, _in_case(contract.value(sample, field), field.case))
     if field.follows is not None:
         return replace(reading, frame=PairTemplate())
+    if tokenizer and not (field.chat or field.pair or field.options.counted or uses_offsets(field)):
+        last = _part_value(contract, sample, field.parts[-1]) if field.parts else contract.value(sample, field)
+        reading = _without_spelled(field, tokenizer, reading) if isinstance(last, str) else reading
     if field.traits.holds_labels and field.has_preset and not field.ctc and tokenizer:
         reading = _without_model_start(field, tokenizer, reading)
     head = _special(field.bos, reading.frame.head, tokenizer and tokenizer.bos)
@@ -82,6 +85,18 @@ def _in_case(value: object, case: str | None) -> object:
     if case and isinstance(value, list | tuple | np.ndarray) and len(value) and isinstance(value[0], str):
         return [getattr(word, case)() for word in value]
     return getattr(value, case)() if case and isinstance(value, str) else value
+
+
+def _without_spelled(field: Field, tokenizer: Tokenizer, reading: Reading) -> Reading:
+    """A text that spells the BOS or EOS which the recipe adds has it once."""
+    ids, (bos, eos) = (
+        reading.steps.tolist(),
+        (_special(field.bos, (), tokenizer.bos), _special(field.eos, (), tokenizer.eos)),
+    )
+    stop = len(ids) - bool(tokenizer.special & {*eos} & {*ids[-1:]})
+    own = slice(bool(not field.parts and tokenizer.special & {*bos} & {*ids[:stop][:1]}), stop)
+    learned, answer = (None if marks is None else marks[own] for marks in (reading.learned, reading.answer))
+    return replace(reading, steps=reading.steps[own], learned=learned, answer=answer)
 
 
 def _without_model_start(field: Field, tokenizer: Tokenizer, reading: Reading) -> Reading:
