@@ -189,7 +189,8 @@ class FieldReader:
     def _all_or_none(self, samples: Sequence[object], at: int, wanted: Input, values: list[object]) -> list[object]:
         """The values of a list of keys. A sample that has only some of them is at fault."""
         gaps = [type(value) in _NOTHING or _is_nan(value) for value in values]
-        if not any(gaps) or (all(gaps) and self._field.optional):
+        may_be_absent = self._field.optional or wanted.optional or self._field.follows is not None
+        if not any(gaps) or (all(gaps) and may_be_absent):
             return values
         first = gaps.index(True)
         value = values[first] if isinstance(values[first], Missing) else None

@@ -205,7 +205,7 @@ def _part_value(contract: Contract, sample: object, part: Any) -> Any:
     if part.key is None:
         return part.template
     value = contract.find(sample, part.key) if part.optional else contract.need(sample, part.key)
-    is_empty = isinstance(value, Sized) and getattr(value, "ndim", 1) and not len(value)
+    is_empty = isinstance(value, Sized) and getattr(value, "ndim", 1) > 0 and not len(value)
     is_absent = value is MISSING or (isinstance(value, float) and np.isnan(value))
     return None if part.optional and (is_absent or is_empty) else value
 
