@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.tables.files import save, table
-from varlen import DataFile, VarlenError
+from varlen import DataFile, VarlenError, measure
 
 SENTENCES = [f"sentence number {at} of the file" for at in range(20)]
 SPEECH = [["AB-001", "Some text, more", "Some text, more"], ["AB-002", '"Yes," he said, twice', "So, on"]]
@@ -132,6 +132,8 @@ def test_rows_inside_rows_get_the_keys_around_them(tmp_path):
     assert len(DataFile(path)) == 2
     recipe = {"fields": {"x": {"kind": "text", "tokenizer": "bytes", "pair": ["question", "context"]}}}
     assert list(DataFile(path, recipe)) == QUESTIONS
+    with pytest.raises(VarlenError, match=r"rows='data\.paragraphs\.qas'"):
+        measure(recipe, DataFile(path))
     each_line = save(tmp_path, "d.jsonl", "\n".join(map(json.dumps, SQUAD["data"])))
     assert list(DataFile(each_line, rows="paragraphs.qas")) == QUESTIONS
 

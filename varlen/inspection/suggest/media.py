@@ -22,7 +22,7 @@ from varlen.io.paths import resolve
 # Only for a file that is missing or does not open: by this it is still known to be a file, and not a text.
 _MEDIA_NAME = re.compile(
     r"(?!\w+://).*\.(wav|flac|og[ga]|opus|mp[34]|m4a|aac|wma|aiff?|sph|webm|avi|mov|mkv|nii(\.gz)?|dcm|tiff?|png|jpe?g"
-    r"|bmp|webp|gif|np[yz]|mh[ad]|nrrd|h5|pt|pdf)\s*",
+    r"|bmp|webp|gif|np[yz]|mh[ad]|nrrd|h5|pt)\s*",
     re.IGNORECASE,
 ).fullmatch
 _FIRST_TRIES = 20  # values that must all fail to open before the column counts as no media

@@ -123,6 +123,9 @@ class DataFile:
 
     def _for_recipe(self, recipe: Recipe) -> DataFile:
         """The same rows, with a table's columns typed by the recipe."""
+        if isinstance(self._files[0], JsonRows):
+            with self._naming(0):
+                self._files[0].refuse_if_outer(required_columns(recipe))
         typed = copy.copy(self)
         typed._follow(recipe)
         return typed

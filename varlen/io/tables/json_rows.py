@@ -32,7 +32,15 @@ class JsonRows(TextRows):
     def inner_paths(self) -> list[str]:
         """Each value of `rows=` that leads to a list of objects inside the first row, outermost first."""
         paths = {path for path, _ in _nested_lists(self.rows([0])[0])} if len(self) else set()
-        return [".".join(filter(None, (self.key, *path))) for path in sorted(paths, key=lambda path: (len(path), path))]
+        return list(map(self._spelt, sorted(paths, key=lambda path: (len(path), path))))
+
+    def refuse_if_outer(self, keys: frozenset[str]) -> None:
+        """Raise `DataError` if these rows only hold lists of the rows that have the `keys`."""
+        if path := _path_to_keys(self, keys):
+            raise DataError(f"the recipe's keys are in lists inside the rows. Open it with rows={self._spelt(path)!r}")
+
+    def _spelt(self, path: tuple[str, ...]) -> str:
+        return ".".join(filter(None, (self.key, *path)))
 
     def parse(self, text: str, line: int) -> object:
         try:
@@ -62,14 +70,14 @@ class _Document:
 
     Attributes:
         rest: the part of the `rows=` path that leads on inside these rows.
-        key: the key of the list that was found without `rows=`.
+        key: the key of the rows' list, as given or as found.
     """
 
     def __init__(self, options: ReadOptions) -> None:
         self._options = options
         self._path = () if options.rows in (None, _WHOLE_OBJECT) else tuple(str(options.rows).split("."))
         self.rest = self._path
-        self.key: str | None = None
+        self.key = options.rows if self._path else None
 
     def spans(self, chunks: Iterable[bytes]) -> Iterator[RowSpan]:
         cursor, first = JsonCursor(chunks), True
