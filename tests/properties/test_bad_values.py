@@ -10,8 +10,8 @@ from tests.properties.recipes import cases
 from tests.properties.tally import MARKS, assert_equal, collated, examples
 from varlen.testing.containers import CONTAINERS
 from varlen.testing.contract import Contract, value_keys
+from varlen.testing.expected import expect_sample
 from varlen.testing.numbers import to_array
-from varlen.testing.verdicts import judge
 
 pytestmark = MARKS
 BAD_NUMBERS = [2.7, np.nan, np.inf, 1e6, 1e300, 300, -7, 2**31, np.uint64(2**63)]
@@ -50,14 +50,14 @@ def planted(data, case):
     assume(fields)
     field = data.draw(st.sampled_from(fields))
     key = data.draw(st.sampled_from(value_keys(field)))
-    assume(not judge(contract, samples[at], at).rejected)
+    assume(not expect_sample(contract, samples[at], at).rejected)
     values = list(spoilt(data, samples[at].get(key), field, contract.recipe.fields[field.follows or field.name]))
     first = data.draw(st.sampled_from(range(len(values))))
     for value in values[first:] + values[:first]:
         samples[at] = {**samples[at], key: value}
-        verdict = judge(contract, samples[at], at)
-        if (verdict.invalid or verdict.doubtful) and not verdict.rejected:
-            return samples, at, verdict
+        expectation = expect_sample(contract, samples[at], at)
+        if (expectation.invalid or expectation.doubtful) and not expectation.rejected:
+            return samples, at, expectation
     return reject()
 
 
@@ -65,9 +65,9 @@ def planted(data, case):
 @given(st.data())
 def test_a_bad_value_is_blamed_on_its_sample(data):
     case = data.draw(cases())
-    samples, at, verdict = planted(data, case)
+    samples, at, expectation = planted(data, case)
     strict, _ = case.build()
-    if verdict.invalid:
+    if expectation.invalid:
         with pytest.raises(varlen.SampleError, match=rf"^field '\w+', sample {at} of the batch: ") as caught:
             strict(samples)
         assert caught.value.position == at
@@ -77,7 +77,7 @@ def test_a_bad_value_is_blamed_on_its_sample(data):
     batch = collated(case, lenient, samples)
     varlen.testing.check_batch(lenient.recipe, samples, dict(batch), **case.options)
     assert lenient.stats().rejected == len(samples) - batch.size
-    if verdict.invalid:
+    if expectation.invalid:
         assert at not in batch.kept
         assert lenient.stats().reasons[caught.value.reason] >= 1
 
@@ -86,7 +86,7 @@ def test_a_bad_value_is_blamed_on_its_sample(data):
 @given(st.data())
 def test_under_reject_the_batch_is_exactly_that_of_the_others(data):
     case = data.draw(cases())._replace(train=False)
-    samples, at, verdict = planted(data, case)
-    assume(verdict.invalid)
+    samples, at, expectation = planted(data, case)
+    assume(expectation.invalid)
     collate, _ = case.build(on_error="reject")
     assert_equal(collated(case, collate, samples), collate(samples[:at] + samples[at + 1 :]))

@@ -15,7 +15,7 @@ from tests.properties.tally import MARKS, assert_equal, collated, examples
 from varlen.loading import measure
 from varlen.testing import check_batch
 from varlen.testing.contract import Contract
-from varlen.testing.verdicts import judge
+from varlen.testing.expected import expect_sample
 
 pytestmark = MARKS
 
@@ -39,9 +39,9 @@ def frozen(value):
     return value
 
 
-def verdicts(case, collate, samples):
+def expectations(case, collate, samples):
     contract = Contract(collate.recipe, root=None, **case.options)
-    return contract, [judge(contract, sample, position) for position, sample in enumerate(samples)]
+    return contract, [expect_sample(contract, sample, position) for position, sample in enumerate(samples)]
 
 
 @examples(80, 700)
@@ -65,14 +65,14 @@ def test_unpad_gives_each_sample_as_it_would_be_alone(data):
     case, collate, samples = drawn(data, train=False)
     batch = collated(case, collate, samples)
     alone = [collated(case, collate, [samples[position]]) for position in batch.kept]
-    contract, judged = verdicts(case, collate, samples)
+    contract, expected = expectations(case, collate, samples)
     for leader in contract.leaders:
-        sizes = [judged[position].tracks[leader.name].size for position in batch.kept]
+        sizes = [expected[position].tracks[leader.name].size for position in batch.kept]
         targets = [key for key, extra in leader.extras.items() if extra == "targets"]
         assert [len(steps) for steps in batch.unpad(leader.name)] == sizes
         for key in (leader.name, *targets, *(field.name for field in contract.followers(leader))):
             for steps, single, position in zip(batch.unpad(key), alone, batch.kept, strict=True):
-                own = judged[position].values.get(key, () if key not in targets else [0])
+                own = expected[position].values.get(key, () if key not in targets else [0])
                 if len(own) and len(steps):  # else nothing tells the sizes of a step
                     assert_equal({key: steps}, {key: single.unpad(key)[0]})
 
@@ -88,9 +88,9 @@ def test_statistics_add_up(data):
     assert sum(stats.reasons.values()) == stats.rejected
     assert stats.reasons["none"] == 1
     assert stats.drop_rate == pytest.approx(stats.rejected / stats.samples)
-    contract, judged = verdicts(case, collate, samples)
+    contract, expected = expectations(case, collate, samples)
     for leader in contract.leaders:
-        tracks = [judged[position].tracks[leader.name] for batch in batches for position in batch.kept]
+        tracks = [expected[position].tracks[leader.name] for batch in batches for position in batch.kept]
         cells = sum(batch[leader.name].movedim(leader.out_axis, 1).shape[:2].numel() for batch in batches)
         padding = cells - sum(track.size for track in tracks)
         assert stats.fields[leader.name].padding_rate == pytest.approx(padding / cells if cells else 0)
@@ -119,7 +119,7 @@ def test_any_form_of_sample_and_a_pickled_collator_give_the_same_batch(data):
     expected = collated(case, collate, samples)
     assert_equal(pickle.loads(pickle.dumps(collate))(samples), expected)
     fields = collate.recipe.fields.values()
-    keys = verdicts(case, collate, [])[0].keys
+    keys = expectations(case, collate, [])[0].keys
     named = namedtuple("Sample", sorted(keys))
     forms = [lambda sample: named(*map(sample.get, named._fields))]
     if len(keys) > 1 or all(samples):  # under one key, an object without that attribute is the bare value

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from varlen.cli.terminal import Terminal
-from varlen.inspection.show.chats import Stretch
+from varlen.inspection.show.chats import ChatPassage
 
 LEGEND = "What stands between ⟦ and ⟧ is learned. --all prints long texts whole, and a row for each token."
-_LONGEST = 1000  # characters of a stretch that are printed without --all
+_LONGEST = 1000  # characters of a passage that are printed without --all
 
 
-def print_chat(terminal: Terminal, stretches: Sequence[Stretch], whole: bool) -> None:
+def print_chat(terminal: Terminal, passages: Sequence[ChatPassage], whole: bool) -> None:
     pieces = []
-    for text, is_learned, cut in stretches:
+    for text, is_learned, cut in passages:
         if cut:
             pieces.append((f"[{cut:,} tokens cut]", "red"))
         if len(text) > _LONGEST and not whole:

@@ -21,7 +21,7 @@ _STEPS = 1 << 20  # a chunk is halved while one long sample would pad it to more
 
 
 @dataclass
-class Chunk:
+class CollatedChunk:
     """A batch, with the `samples` that it holds and their `indices`, and the `faults` of those it does not.
 
     A split sample is listed once for each piece. A field with `each` has a value for each alternative.
@@ -81,7 +81,7 @@ def _given(pipeline: Pipeline, name: str, samples: list[Any], part: int = 0) -> 
     return list(pipeline.fields[name].reader.given(samples, common_type(samples), part))
 
 
-def chunks(pipeline: Pipeline, data: Data) -> Iterator[Chunk]:
+def chunks(pipeline: Pipeline, data: Data) -> Iterator[CollatedChunk]:
     fields = pipeline.recipe.fields.values()
     size = min(1 if field.traits.spatial_axes else field.traits.samples_per_read // 2 for field in fields)
     if any("attention" in field.extras.values() for field in fields):
@@ -91,7 +91,7 @@ def chunks(pipeline: Pipeline, data: Data) -> Iterator[Chunk]:
         yield from _bounded(pipeline, some)
 
 
-def _bounded(pipeline: Pipeline, some: list[tuple[int, Any]]) -> Iterator[Chunk]:
+def _bounded(pipeline: Pipeline, some: list[tuple[int, Any]]) -> Iterator[CollatedChunk]:
     """The samples as one chunk, or in halves: to keep it small, or to find the one that no batch can hold."""
     chunk = None
     try:
@@ -104,7 +104,7 @@ def _bounded(pipeline: Pipeline, some: list[tuple[int, Any]]) -> Iterator[Chunk]
             cause = (
                 str(error) if isinstance(error, VarlenError) else f"it raised {error!r}. Mend the code that reads it"
             )
-            chunk = Chunk(pipeline, Batch(), [], [], [Unbatchable(cause, index=some[0][0])])
+            chunk = CollatedChunk(pipeline, Batch(), [], [], [Unbatchable(cause, index=some[0][0])])
     if chunk:
         yield chunk
     else:
@@ -129,7 +129,7 @@ def _longest(pipeline: Pipeline, some: list[tuple[int, Any]]) -> int:
     return longest
 
 
-def collated(pipeline: Pipeline, some: list[tuple[int, Any]]) -> Chunk:
+def collated(pipeline: Pipeline, some: list[tuple[int, Any]]) -> CollatedChunk:
     """A batch of numbered samples, in which nothing that is wrong with one of them is raised."""
     faults = []
     for index, sample in some:
@@ -140,4 +140,4 @@ def collated(pipeline: Pipeline, some: list[tuple[int, Any]]) -> Chunk:
     samples = [sample for _, sample in some if type(sample) is not BadRow]
     batch = pipeline.collate(samples, indices=indices, report=faults)
     faults.sort(key=lambda fault: fault.index or 0)
-    return Chunk(pipeline, batch, [samples[at] for at in batch.kept], batch.indices or [], faults)
+    return CollatedChunk(pipeline, batch, [samples[at] for at in batch.kept], batch.indices or [], faults)

@@ -10,7 +10,7 @@ import numpy as np
 from varlen._util.augment import Augment
 from varlen.errors import VarlenError
 from varlen.recipe.schema import Field
-from varlen.testing.cutting import Plan
+from varlen.testing.cutting import AllowedCut
 from varlen.testing.explaining import explanations
 from varlen.testing.numbers import to_array
 
@@ -36,7 +36,7 @@ def recorded_draws(batch: Mapping[str, object], leader: Field, augmented: list[F
     return list(map(Draw, kept, keys[0], corners))
 
 
-def allows(plan: Plan, steps: np.ndarray) -> bool:
+def allows(plan: AllowedCut, steps: np.ndarray) -> bool:
     """Whether the policy may have kept these steps."""
     if not plan.choices or len(steps) != plan.total:
         return np.array_equal(plan.sure, steps)

@@ -13,20 +13,20 @@ from torch import Tensor
 from varlen.errors import brief
 from varlen.recipe.loading import Config
 from varlen.recipe.schema import Field
+from varlen.testing.asserter import BatchAsserter
 from varlen.testing.contract import Augments, Contract, Root, Transforms, is_sequence
+from varlen.testing.expected import ExpectedSample, in_pieces
 from varlen.testing.extras import check_answers, check_extra
 from varlen.testing.numbers import filled, to_array
 from varlen.testing.pictures import check_pictures
-from varlen.testing.sequences import Family
+from varlen.testing.sequences import GroupChecker
 from varlen.testing.sizes import binding, step_sizes, told
-from varlen.testing.variants import judge_at_every_speed, variants
-from varlen.testing.verdicts import Verdict, in_pieces
-from varlen.testing.witness import Witness
+from varlen.testing.variants import expect_at_every_speed, variants
 
 
 def check_batch(
     cfg: Config,
-    samples: Iterable[Any],
+    samples: Iterable[object],
     batch: Mapping[str, Any],
     *,
     tokenizer: object = None,
@@ -52,19 +52,19 @@ def check_batch(
     contract = Contract(cfg, tokenizer, root, transforms, train, processor, augment)
     _check_keys(contract, batch)
     samples = list(samples)
-    verdicts = [judge_at_every_speed(contract, sample, position) for position, sample in enumerate(samples)]
+    expectations = [expect_at_every_speed(contract, sample, position) for position, sample in enumerate(samples)]
     first = None
     for kept in (
-        each for sound in _possible(contract, verdicts, batch) for each in variants(contract, samples, sound, batch)
+        each for sound in _possible(contract, expectations, batch) for each in variants(contract, samples, sound, batch)
     ):
         try:
-            return _check(contract, verdicts, kept, batch)
+            return _check(contract, expectations, kept, batch)
         except AssertionError as error:
             first = first or error
     raise AssertionError(str(first))
 
 
-def _check_keys(contract: Contract, batch: Any) -> None:
+def _check_keys(contract: Contract, batch: Mapping[str, object]) -> None:
     if not isinstance(batch, Mapping):
         raise AssertionError(f"found {brief(batch)}, expected a batch: a mapping of the recipe's outputs")
     expected = []
@@ -81,18 +81,20 @@ def _check_keys(contract: Contract, batch: Any) -> None:
             raise AssertionError(f"key {key!r}: the recipe has no such output, only {', '.join(expected)}")
 
 
-def _possible(contract: Contract, verdicts: list[Verdict], batch: Any) -> Iterator[list[Verdict]]:
+def _possible(
+    contract: Contract, expectations: list[ExpectedSample], batch: Mapping[str, object]
+) -> Iterator[list[ExpectedSample]]:
     """The lists of samples that the batch may hold. For valid samples there is exactly one."""
     for field in contract.fields:
-        _refuse_misfits(field, [each for each in verdicts if not (each.rejected or each.invalid)], batch)
-    sound = [each for each in verdicts if not (each.rejected or each.invalid)]
+        _refuse_misfits(field, [each for each in expectations if not (each.rejected or each.invalid)], batch)
+    sound = [each for each in expectations if not (each.rejected or each.invalid)]
     if contract.recipe.on_error == "raise":
-        for verdict in verdicts:
-            if verdict.invalid and not verdict.rejected:
-                raise AssertionError(f"sample {verdict.position} should be a SampleError: {verdict.invalid}")
+        for expectation in expectations:
+            if expectation.invalid and not expectation.rejected:
+                raise AssertionError(f"sample {expectation.position} should be a SampleError: {expectation.invalid}")
         yield sound
         return
-    doubtful = [verdict.position for verdict in sound if verdict.doubtful]
+    doubtful = [expectation.position for expectation in sound if expectation.doubtful]
     if (claimed := getattr(batch, "kept", None)) is not None:
         yield [each for each in sound if not each.doubtful or each.position in claimed]
         return
@@ -101,10 +103,10 @@ def _possible(contract: Contract, verdicts: list[Verdict], batch: Any) -> Iterat
             yield [each for each in sound if each.position not in gone]
 
 
-def _refuse_misfits(field: Field, verdicts: list[Verdict], batch: Any) -> None:
+def _refuse_misfits(field: Field, expectations: list[ExpectedSample], batch: Mapping[str, object]) -> None:
     """Of steps that differ in size, the batch may hold any one size. The other samples are invalid."""
-    steps = [(each, told(field, each.values.get(field.name))) for each in verdicts]
-    sizes = [(verdict, binding(field, step)) for verdict, step in steps if step is not None]
+    steps = [(each, told(field, each.values.get(field.name))) for each in expectations]
+    sizes = [(expectation, binding(field, step)) for expectation, step in steps if step is not None]
     allowed = [size for _, size in sizes] + ([] if field.shape is None else [binding(field, field.shape)])
     if len(set(allowed)) < 2:
         return
@@ -113,98 +115,102 @@ def _refuse_misfits(field: Field, verdicts: list[Verdict], batch: Any) -> None:
         del shape[field.out_axis]
     held = binding(field, tuple(shape[1:]))
     right = held if held in allowed else allowed[0]
-    for verdict, size in sizes:
+    for expectation, size in sizes:
         if size != right:
-            verdict.invalid = f"field {field.name!r}: it has the sizes {size} in a batch of {right}"
+            expectation.invalid = f"field {field.name!r}: it has the sizes {size} in a batch of {right}"
 
 
-def _check(contract: Contract, verdicts: list[Verdict], kept: list[Verdict], batch: Any) -> None:
+def _check(
+    contract: Contract, expectations: list[ExpectedSample], kept: list[ExpectedSample], batch: Mapping[str, object]
+) -> None:
     splitting = next((field for field in contract.leaders if field.length.splits), None)
-    from_loader = splitting and getattr(batch, "indices", None) is not None and len(verdicts) == batch.size
+    from_loader = splitting and getattr(batch, "indices", None) is not None and len(expectations) == batch.size
     if splitting:
         kept = (
             _named_pieces(kept, splitting, batch)
             if from_loader
-            else [piece for verdict in kept for piece in in_pieces(verdict, splitting)]
+            else [piece for expectation in kept for piece in in_pieces(expectation, splitting)]
         )
-    positions = [verdict.position for verdict in kept]
+    positions = [expectation.position for expectation in kept]
     dropped = [
         f"sample {each.position} is dropped ({each.rejected or each.invalid or 'it has a bad value'})"
-        for each in verdicts
+        for each in expectations
         if each.position not in positions
     ]
-    witness = Witness(batch, positions, dropped)
+    asserter = BatchAsserter(batch, positions, dropped)
     if not from_loader and list(getattr(batch, "kept", positions)) != positions:
-        raise AssertionError(f"the batch says that it kept the samples {batch.kept}. {witness.holds()}")
+        raise AssertionError(f"the batch says that it kept the samples {batch.kept}. {asserter.holds()}")
     if not kept and contract.recipe.on_empty == "raise":
         raise AssertionError("no sample is left, which is an error under on_empty: raise")
     for leader in contract.leaders:
         rows = _rows(leader, kept)
-        family = Family(contract, leader, rows, Witness(batch, [row.position for row in rows], dropped))
-        for each in chain([family], family.at_other_rates()):
+        group = GroupChecker(contract, leader, rows, BatchAsserter(batch, [row.position for row in rows], dropped))
+        for each in chain([group], group.at_other_rates()):
             each.check()
             for field in each.fields:
                 for key, extra in field.extras.items():
                     if key in batch and extra not in ("targets", "present", "counts"):
                         check_extra(each, field, key, extra)
         if leader.name in contract.pictures:
-            check_pictures(family, batch)
+            check_pictures(group, batch)
         if leader.alternatives and leader.alternatives.counted:
-            counts = np.array([len(verdict.rows[leader.name]) for verdict in kept], np.int64)
-            witness.expect(leader, f"{leader.name}_counts", counts, witness.sample)
+            counts = np.array([len(expectation.rows[leader.name]) for expectation in kept], np.int64)
+            asserter.expect(leader, f"{leader.name}_counts", counts, asserter.sample)
         for field in contract.fields:
             if field.follows == leader.name and not is_sequence(field):
-                check_answers(family, field)
+                check_answers(group, field)
     for field in contract.fields:
-        values = [verdict.values.get(field.name) for verdict in kept]
+        values = [expectation.values.get(field.name) for expectation in kept]
         if field.dtype is None:
-            _check_meta(field, values, witness)
+            _check_meta(field, values, asserter)
         elif not is_sequence(field) and field.follows is None:
-            _check_labels(field, values, contract.pad_value(field), witness)
+            _check_labels(field, values, contract.pad_value(field), asserter)
         if field.optional:
             present = np.array([value is not None for value in values], bool)
-            witness.expect(field, f"{field.name}_present", present, witness.sample)
+            asserter.expect(field, f"{field.name}_present", present, asserter.sample)
 
 
-def _named_pieces(kept: list[Verdict], field: Field, batch: Any) -> list[Verdict]:
+def _named_pieces(kept: list[ExpectedSample], field: Field, batch: Mapping[str, object]) -> list[ExpectedSample]:
     """A loader's batch has some of a sample's pieces: for each entry, the one whose steps it says that it holds."""
     named = []
-    for verdict, (_, steps) in zip(kept, batch.steps(field.name)):
-        found = [each for each in in_pieces(verdict, field) if np.array_equal(each.tracks[field.name].plan.sure, steps)]
+    for expectation, (_, steps) in zip(kept, batch.steps(field.name)):
+        found = [
+            each for each in in_pieces(expectation, field) if np.array_equal(each.tracks[field.name].plan.sure, steps)
+        ]
         if not found:
             raise AssertionError(
-                f"field {field.name!r}, sample {verdict.position}: {brief(steps)} is none of its pieces"
+                f"field {field.name!r}, sample {expectation.position}: {brief(steps)} is none of its pieces"
             )
         named += found
     return named
 
 
-def _rows(leader: Field, kept: list[Verdict]) -> list[Verdict]:
+def _rows(leader: Field, kept: list[ExpectedSample]) -> list[ExpectedSample]:
     """What each of a leader's rows holds: a sample, a piece or an alternative."""
     if leader.alternatives is None:
         return kept
-    by_sample = [verdict.rows[leader.name] for verdict in kept]
+    by_sample = [expectation.rows[leader.name] for expectation in kept]
     return [row for rows in (by_sample if leader.alternatives.counted else zip(*by_sample)) for row in rows]
 
 
-def _check_labels(field: Field, labels: list[Any], absent: float, witness: Witness) -> None:
-    found = witness.array(field, field.name, field.dtype)
+def _check_labels(field: Field, labels: list[Any], absent: float, asserter: BatchAsserter) -> None:
+    found = asserter.array(field, field.name, field.dtype)
     expected = filled((len(labels), *step_sizes(field, labels, found.shape[1:])), absent, field)
     for number, label in enumerate(labels):
         if label is not None:
             expected[number] = label
-    witness.compare(field, field.name, found, expected, witness.sample)
+    asserter.compare(field, field.name, found, expected, asserter.sample)
 
 
-def _check_meta(field: Field, values: list[Any], witness: Witness) -> None:
-    found = witness.batch[field.name]
+def _check_meta(field: Field, values: list[object], asserter: BatchAsserter) -> None:
+    found = asserter.batch[field.name]
     if not isinstance(found, list) or len(found) != len(values):
-        what = f"found {brief(found)}, expected a list of {len(values)}. {witness.holds()}"
-        witness.fail(field, field.name, what)
+        what = f"found {brief(found)}, expected a list of {len(values)}. {asserter.holds()}"
+        asserter.fail(field, field.name, what)
     for number, (item, value) in enumerate(zip(found, values)):
         if not _equal(item, value):
             what = f"found {brief(item)}, expected {brief(value)}"
-            witness.fail(field, field.name, what, witness.sample((number,)))
+            asserter.fail(field, field.name, what, asserter.sample((number,)))
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -128,7 +128,7 @@ class Contract:
             return IGNORED if str(field.dtype).startswith("int") else 0
         return self.own_kind(field).pad if has_own_read(field) else field.traits.pad
 
-    def find(self, sample: Any, key: Any) -> Any:
+    def find(self, sample: object, key: Any) -> Any:
         """The value under `key` in a sample of any form, or `MISSING`."""
         if isinstance(sample, Alternative):
             if isinstance(key, Each):
@@ -163,18 +163,18 @@ class Contract:
             raise SampleError(f"its {key.each!r} is no list")
         return [] if listed is MISSING or listed is None else list(listed)
 
-    def need(self, sample: Any, key: Any) -> Any:
+    def need(self, sample: object, key: Any) -> Any:
         value = self.find(sample, key)
         if value is MISSING or value is None:
             raise SampleError(f"it has no value for {key!r}")
         return value
 
-    def value(self, sample: Any, field: Field) -> Any:
+    def value(self, sample: object, field: Field) -> Any:
         """The field's value, in a form that the built-in kinds take."""
         value = self.need(sample, field.key)
         return self.own_kind(field).read(value) if has_own_read(field) else value
 
-    def lacks(self, sample: Any, field: Field) -> bool:
+    def lacks(self, sample: object, field: Field) -> bool:
         """Whether the sample has none of the values that the field needs."""
         inputs = [each for each in field.inputs if not each.optional] or field.inputs
         values = (self.find(sample, key) for each in inputs for key in each.keys)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +24,7 @@ class Choice(NamedTuple):
     starts: np.ndarray | None
 
 
-class Plan(NamedTuple):
+class AllowedCut(NamedTuple):
     """The steps that are surely kept, and those among which a draw or a tie decides."""
 
     sure: np.ndarray
@@ -34,7 +35,7 @@ class Plan(NamedTuple):
     def total(self) -> int:
         return len(self.sure) + sum(choice.keep for choice in self.choices)
 
-    def taking(self, starts: Any) -> np.ndarray:
+    def taking(self, starts: Iterable[int]) -> np.ndarray:
         """The kept steps, if each choice begins at its entry of `starts`."""
         runs = [free[start : start + keep] for (free, keep, _), start in zip(self.choices, starts)]
         return np.sort(np.concatenate([self.sure, *runs]))
@@ -43,8 +44,8 @@ class Plan(NamedTuple):
 def own_places(reading: Reading) -> np.ndarray:
     """Where the sample's own steps stand among its special tokens."""
     places = np.arange(len(reading.steps)) + len(reading.frame.head)
-    if reading.seam_at is not None:
-        places[reading.seam_at :] += len(reading.frame.seam)
+    if reading.separator_at is not None:
+        places[reading.separator_at :] += len(reading.frame.separator)
     return places
 
 
@@ -52,14 +53,14 @@ def shifts(field: Field) -> bool:
     return bool(field.targets and field.targets.shift)
 
 
-def plan(field: Field, reading: Reading, protected: np.ndarray, train: bool) -> Plan:
+def plan(field: Field, reading: Reading, protected: np.ndarray, train: bool) -> AllowedCut:
     """Apply the field's `length`. Raises `Rejection` where the recipe drops the sample."""
     length, count = field.length, len(reading.steps)
     everything = np.arange(count + reading.specials)
     if count < length.min:
         raise Rejection(f"its {count} steps are fewer than length.min")
     if length.max is None or length.splits or len(everything) <= length.max + shifts(field):
-        return Plan(everything, [])
+        return AllowedCut(everything, [])
     if not length.cuts:
         dropped = length.chosen == "reject" and (train or length.policy == "reject")
         raise (Rejection if dropped else SampleError)(f"its {len(everything)} steps are over length.max")
@@ -71,15 +72,15 @@ def plan(field: Field, reading: Reading, protected: np.ndarray, train: bool) -> 
     pinned = protected | (steps < length.keep_first) | (steps >= count - max(length.keep_last, reading.closing))
     if pinned.sum() > room:
         raise Rejection(f"{pinned.sum()} of its steps must survive, and {room} fit")
-    spare = [step for step in reading.spare if not pinned[step]]
-    lost = spare[: count - room]
+    cut_first = [step for step in reading.cut_first if not pinned[step]]
+    lost = cut_first[: count - room]
     if lost and reading.exchanges:  # the cut goes on to the end of the exchange
         end = next((start for start in reading.exchanges if start > lost[-1]), count)
-        lost = [step for step in spare if step < end]
+        lost = [step for step in cut_first if step < end]
     free = np.setdiff1d(steps[~pinned], lost)
     texts = [(free, room - int(pinned.sum()))]
-    if reading.seam_at is not None:
-        first, second = np.split(free, [reading.seam_at])
+    if reading.separator_at is not None:
+        first, second = np.split(free, [reading.separator_at])
         texts = list(zip((first, second), _longest_first(len(first), len(second), room)))
 
     sure, choices = [specials, places[pinned]], []
@@ -93,7 +94,7 @@ def plan(field: Field, reading: Reading, protected: np.ndarray, train: bool) -> 
     for own, _ in reading.pictures:
         if not np.isin(places[own], kept).all():
             kept = np.setdiff1d(kept, places[own])
-    return Plan(kept, choices, cut=True)
+    return AllowedCut(kept, choices, cut=True)
 
 
 def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from varlen.testing.cutting import Choice, Plan
+from varlen.testing.cutting import AllowedCut, Choice
 
 Agrees = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """For places in a sample's row and as many of its steps: could each step be what stands at its place?"""
@@ -15,7 +15,7 @@ Agrees = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _MOST_TIES = 64  # runs that agree in every step differ at most in whether EOS is learned
 
 
-def explanations(plan: Plan, agrees: Agrees) -> Iterator[np.ndarray]:
+def explanations(plan: AllowedCut, agrees: Agrees) -> Iterator[np.ndarray]:
     """The kept steps that the plan allows and the batch does not rule out; if there are none, the closest."""
     if any(choice.starts is None for choice in plan.choices):
         yield _any_steps(plan, agrees)
@@ -48,7 +48,7 @@ def _agreeing(choice: Choice, places: np.ndarray, agrees: Agrees) -> list[int]:
     return agreeing or [min(tried, key=tried.__getitem__)]
 
 
-def _any_steps(plan: Plan, agrees: Agrees) -> np.ndarray:
+def _any_steps(plan: AllowedCut, agrees: Agrees) -> np.ndarray:
     """Rising steps that include the sure ones, by dynamic programming in O(steps × kept)."""
     steps = np.sort(np.concatenate([plan.sure, *(choice.free for choice in plan.choices)]))
     sure, order = np.isin(steps, plan.sure), np.arange(len(steps))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from varlen.errors import SampleError, VarlenError
+from varlen.recipe.keys import Key
 from varlen.recipe.schema import Field
 from varlen.testing.containers import CONTAINERS, stored
 from varlen.testing.contract import IGNORED, Contract, is_label, is_text
@@ -33,7 +34,7 @@ class Maker:
     def pick(self, *options: Any) -> Any:
         return options[0] if self._plain else self._random.choice(options)
 
-    def values(self, field: Field, length: int, step: tuple[int, ...]) -> dict[Any, Any]:
+    def values(self, field: Field, length: int, step: tuple[int, ...]) -> dict[Key, object]:
         """The field's values by key. A follower's have `length` steps, and a leader's about as many."""
         if field.chat:
             return self._chat(field, length)
@@ -137,7 +138,7 @@ class Maker:
         end = bisect.bisect(range(1, len(text) + 1), length, key=lambda end: self._count(field, text[:end]))
         return text[:end]
 
-    def _chat(self, field: Field, length: int) -> dict[Any, Any]:
+    def _chat(self, field: Field, length: int) -> dict[Key, object]:
         """A chat by its keys. Of several parts, the last has the last message and the first the others."""
         roles = self.pick([], [], ["system"]) + ["user", "assistant"] * self.pick(1, 1, 2, 3)
         roles = roles[: self.pick(None, None, None, -1)]
@@ -147,7 +148,7 @@ class Maker:
             names = {"user": "human", "assistant": "gpt"}
             messages = [{"from": names.get(role, role), "value": text} for role, text in zip(roles, texts)]
         *others, last = (each.key for each in field.inputs if each.positional)
-        made: dict[Any, Any] = {key: [] for key in others} | ({others[0]: messages[:-1]} if others else {})
+        made: dict[Key, object] = {key: [] for key in others} | ({others[0]: messages[:-1]} if others else {})
         made[last] = messages[-1:] if others else messages
         for part in (part for part in field.parts or () if part.role and part.key is not None):
             made[part.key] = self._text(field, length // len(made))
@@ -157,7 +158,7 @@ class Maker:
             made[field.options.chat_options.images] = pictures
         return made
 
-    def _segment(self, field: Field, length: int) -> dict[Any, Any]:
+    def _segment(self, field: Field, length: int) -> dict[Key, object]:
         """A clip, and for a field that reads segments, sometimes the times of its second half."""
         if field.file:
             raise VarlenError(f"field {field.name!r} reads files by name. Give values={{{field.name!r}: STRATEGY}}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from varlen.errors import SampleError
 from varlen.recipe.schema import Field
-from varlen.testing.cutting import Plan
+from varlen.testing.cutting import AllowedCut
 from varlen.testing.grid import Grid
 from varlen.testing.numbers import filled
 
@@ -36,7 +36,7 @@ def grid_under(field: Field, grid: Grid) -> Grid:
     return replace(grid, width=math.ceil(grid.width * field.ratio), slots=slots)
 
 
-def snapped(plan: Plan, leader: Field, followers: list[Field]) -> Plan:
+def snapped(plan: AllowedCut, leader: Field, followers: list[Field]) -> AllowedCut:
     """Under a slower follower, a kept run starts where one of that follower's steps does."""
     stride = math.lcm(*(field.ratio.denominator for field in followers))
     if stride == 1 or not plan.cut or leader.length.keep_last or leader.length.protect is not None:

@@ -20,7 +20,7 @@ from varlen.testing.stacks import finish_stack, read_line, read_stack
 from varlen.testing.tokens import Reading, class_ids, read_tokens
 
 
-def read_sequence(contract: Contract, field: Field, sample: Any) -> Reading:
+def read_sequence(contract: Contract, field: Field, sample: object) -> Reading:
     """The field's steps and marks. A `SampleError` says why the collator must refuse the sample."""
     if field.traits.tokenized:
         reading = read_tokens(contract, field, sample)
@@ -48,7 +48,7 @@ def read_sequence(contract: Contract, field: Field, sample: Any) -> Reading:
     return reading
 
 
-def read_label(contract: Contract, field: Field, sample: Any) -> np.ndarray:
+def read_label(contract: Contract, field: Field, sample: object) -> np.ndarray:
     value = contract.value(sample, field)
     label = to_array(class_ids(value, field) if is_label(field) else _opened(contract, field, value))
     return _transformed(contract, field, label) if field.name in contract.transforms else label
@@ -58,20 +58,20 @@ def _transformed(contract: Contract, field: Field, array: np.ndarray) -> np.ndar
     return to_array(contract.transforms[field.name](array.copy()))
 
 
-def is_slices(value: Any, field: Field) -> bool:
+def is_slices(value: object, field: Field) -> bool:
     """Whether the value is a list of slices, to which `axis` does not apply."""
     return field.traits.spatial_axes > 0 and isinstance(value, list | tuple) and hasattr(value[0], "shape")
 
 
-def _is_path(value: Any) -> bool:
+def _is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _opened(contract: Contract, field: Field, value: Any) -> Any:
+def _opened(contract: Contract, field: Field, value: object) -> Any:
     return open_npy(resolve(value, contract.root)) if _is_path(value) else value
 
 
-def _steps(value: Any, field: Field) -> np.ndarray:
+def _steps(value: object, field: Field) -> np.ndarray:
     """The value with its varying axis first."""
     if isinstance(value, Source):
         return to_array(value.read())

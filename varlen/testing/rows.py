@@ -6,7 +6,7 @@ import numpy as np
 
 from varlen.errors import SampleError
 from varlen.recipe.schema import Field
-from varlen.testing.cutting import Plan, own_places, pick, shifts
+from varlen.testing.cutting import AllowedCut, own_places, pick, shifts
 from varlen.testing.tokens import Reading
 
 
@@ -17,8 +17,8 @@ def pieces(field: Field, reading: Reading) -> list[tuple[np.ndarray, np.ndarray]
     if len(everything) <= limit:
         return [(np.array(everything, int), np.array(everything, int))]
     opening = len(reading.frame.head) + field.length.keep_first
-    if reading.seam_at is not None:
-        opening += reading.seam_at + len(reading.frame.seam)
+    if reading.separator_at is not None:
+        opening += reading.separator_at + len(reading.frame.separator)
     closing = 0 if field.eos == "if_complete" else len(reading.frame.tail)
     front, text, back = np.split(np.array(everything), [opening, max(len(everything) - closing, opening)])
     room = limit - len(front) - len(back)
@@ -35,11 +35,11 @@ def pieces(field: Field, reading: Reading) -> list[tuple[np.ndarray, np.ndarray]
         seen, start = np.concatenate([front, text[start : start + room]]), start + room - overlap
 
 
-def plan_like(field: Field, reading: Reading, longest: Reading, kept: Plan, train: bool) -> Plan:
+def plan_like(field: Field, reading: Reading, longest: Reading, kept: AllowedCut, train: bool) -> AllowedCut:
     """The plan of an alternative, given the one that its sample's `longest` has `kept`."""
     everything = np.arange(len(reading.steps) + reading.specials)
     if not kept.cut:
-        return Plan(everything, [])
+        return AllowedCut(everything, [])
     own, model = (own_places(each)[each.alternative] for each in (reading, longest))
     shared, model_shared = (
         np.setdiff1d(everything, own),
@@ -48,10 +48,10 @@ def plan_like(field: Field, reading: Reading, longest: Reading, kept: Plan, trai
     stays = np.isin(model_shared, kept.sure)
     limit = (field.length.max or 0) + shifts(field)
     if len(everything) <= limit and stays[: len(stays) - (field.eos == "if_complete")].all():
-        return Plan(everything, [])
+        return AllowedCut(everything, [])
     room, chosen = min(len(own), limit - stays.sum()), np.flatnonzero(np.isin(model, kept.sure))
     if (np.diff(chosen) > 1).any():
         taken = np.asarray(pick(field, reading, own, room, train))
     else:
         taken = own[min(chosen[0] if len(chosen) else 0, len(own) - room) :][:room]
-    return Plan(np.sort(np.concatenate([shared[stays], taken])), [], cut=True)
+    return AllowedCut(np.sort(np.concatenate([shared[stays], taken])), [], cut=True)

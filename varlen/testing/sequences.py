@@ -12,29 +12,34 @@ import numpy as np
 from varlen.batch import Batch
 from varlen.errors import VarlenError
 from varlen.recipe.schema import Field
+from varlen.testing.asserter import BatchAsserter
 from varlen.testing.augmenting import Draw, allows, recorded_draws, replayed
 from varlen.testing.clips import extracted
 from varlen.testing.contract import IGNORED, Contract
-from varlen.testing.cutting import Plan, own_places, shifts
+from varlen.testing.cutting import AllowedCut, own_places, shifts
+from varlen.testing.expected import ExpectedRow, ExpectedSample
 from varlen.testing.explaining import explanations
 from varlen.testing.grid import Grid, lay_out
 from varlen.testing.numbers import filled, flaw, is_float, same
 from varlen.testing.rates import grid_under, steps_under
 from varlen.testing.sizes import Shape, in_plane, plane_boxes, step_sizes
 from varlen.testing.tokens import Reading
-from varlen.testing.verdicts import Track, Verdict
-from varlen.testing.witness import Witness
 
 
-class Family:
+class GroupChecker:
     """A leader and its followers in one batch. Samples go by their number among those that are kept."""
 
     def __init__(
-        self, contract: Contract, leader: Field, verdicts: list[Verdict], witness: Witness, grid: Grid | None = None
+        self,
+        contract: Contract,
+        leader: Field,
+        expectations: list[ExpectedSample],
+        asserter: BatchAsserter,
+        grid: Grid | None = None,
     ) -> None:
-        self.contract, self.leader, self.verdicts, self.witness = contract, leader, verdicts, witness
+        self.contract, self.leader, self.expectations, self.asserter = contract, leader, expectations, asserter
         self.fields = [leader, *(field for field in contract.followers(leader) if not field.follows_by_rate)]
-        self.tracks = [verdict.tracks[leader.name] for verdict in verdicts]
+        self.tracks = [expectation.tracks[leader.name] for expectation in expectations]
         self.grid = grid or lay_out(leader, [track.size for track in self.tracks], contract.recipe.batching.pack)
         self.masked = bool(leader.targets and leader.targets.objective == "masked")
         self.found: dict[str, np.ndarray] = {}
@@ -43,8 +48,8 @@ class Family:
         self.target_key = next((key for key, extra in leader.extras.items() if extra == "targets"), None)
         self.targets = None
         if self.target_key:
-            self.targets = witness.array(leader, self.target_key, "int64", leader.out_axis)
-            witness.need_shape(leader, self.target_key, self.targets, (self.grid.rows, self.grid.width))
+            self.targets = asserter.array(leader, self.target_key, "int64", leader.out_axis)
+            asserter.need_shape(leader, self.target_key, self.targets, (self.grid.rows, self.grid.width))
         self.corners: dict[int, Shape | None] = {}  # of each plane that has a window
         self._augmented: dict[tuple[str, int], np.ndarray] = {}  # by field and sample: its kept steps, padded
         self._extracted: dict[tuple[str, int], np.ndarray] = {}  # the same, with an extractor's own padding
@@ -52,23 +57,25 @@ class Family:
         for number, kept in enumerate(recorded or ()):
             self._extract(number, kept)
         if augmented := [field for field in self.fields if field.name in contract.augment]:
-            draws = recorded_draws(witness.batch, leader, augmented)
+            draws = recorded_draws(asserter.batch, leader, augmented)
             self.kept = [self._replay(number, augmented, draw) for number, draw in enumerate(draws)]
         elif recorded is not None:
             self.kept = recorded
         else:
-            self.kept = [self._explain_window(number) for number in range(len(verdicts))]
+            self.kept = [self._explain_window(number) for number in range(len(expectations))]
 
-    def at_other_rates(self) -> Iterator[Family]:
-        """Each follower that has a rate of its own, as a family by itself."""
+    def at_other_rates(self) -> Iterator[GroupChecker]:
+        """Each follower that has a rate of its own, as a group by itself."""
         for field in self.contract.followers(self.leader):
             if field.follows_by_rate:
-                verdicts = []
-                for verdict, kept, track in zip(self.verdicts, self.kept, self.tracks):
+                expectations = []
+                for expectation, kept, track in zip(self.expectations, self.kept, self.tracks):
                     size = math.ceil(len(track.reading.steps) * field.ratio)
-                    own = Track(field, Reading(np.zeros(size)), Plan(steps_under(field, kept), []), frozenset())
-                    verdicts.append(replace(verdict, tracks={field.name: own}))
-                yield Family(self.contract, field, verdicts, self.witness, grid_under(field, self.grid))
+                    own = ExpectedRow(
+                        field, Reading(np.zeros(size)), AllowedCut(steps_under(field, kept), []), frozenset()
+                    )
+                    expectations.append(replace(expectation, tracks={field.name: own}))
+                yield GroupChecker(self.contract, field, expectations, self.asserter, grid_under(field, self.grid))
 
     def _recorded_steps(self) -> list[np.ndarray] | None:
         """The kept steps as the batch records them, where no search through the values could find them."""
@@ -77,21 +84,21 @@ class Family:
             return None
         if not any(track.plan.choices for track in self.tracks):
             return [track.plan.sure for track in self.tracks] if extracts else None
-        if not isinstance(batch := self.witness.batch, Batch):
+        if not isinstance(batch := self.asserter.batch, Batch):
             if extracts:
                 raise VarlenError("with a processor and a drawn cut, check_batch needs the collator's own Batch")
             return None
         recorded = [steps for _, steps in batch.steps(self.leader.name)]
         for number, (track, steps) in enumerate(zip(self.tracks, recorded)):
             if not allows(track.plan, steps):
-                self.witness.fail(
-                    self.leader, self.leader.name, "its cut is not allowed", self.witness.sample((number,))
+                self.asserter.fail(
+                    self.leader, self.leader.name, "its cut is not allowed", self.asserter.sample((number,))
                 )
         return recorded
 
     def _extract(self, number: int, kept: np.ndarray) -> None:
         for field in self.fields:
-            waveform = self.verdicts[number].waveforms.get(field.name)
+            waveform = self.expectations[number].waveforms.get(field.name)
             if waveform is not None and field.options.extractor:
                 self._extracted[field.name, number] = extracted(field, waveform, kept)
 
@@ -99,12 +106,12 @@ class Family:
         """Names the sample in the cell `[row, step, ...]`."""
         owner = self.grid.owners()[index[:2]]
         if owner >= 0:
-            return self.witness.sample((owner,))
+            return self.asserter.sample((owner,))
         return f"the padding in {self.row(index)}"
 
     def row(self, index: tuple[int, ...]) -> str:
         numbers = [number for number, slot in enumerate(self.grid.slots) if slot[0] == index[0]]
-        return "the row of " + " and ".join(self.witness.sample((number,)) for number in numbers)
+        return "the row of " + " and ".join(self.asserter.sample((number,)) for number in numbers)
 
     def check(self) -> None:
         """Compare the data and the targets."""
@@ -126,27 +133,27 @@ class Family:
                 why = f". A follower takes the steps of {field.follows!r}"
             elif any(track.plan.choices for track in self.tracks):
                 why = ". No cut that the policy allows explains the field and its followers together"
-            self.witness.compare(field, field.name, found, expected, self.place, why)
+            self.asserter.compare(field, field.name, found, expected, self.place, why)
         if self.targets is not None and not self.masked:
             expected = np.full(self.targets.shape, IGNORED)
             for number, (track, kept) in enumerate(zip(self.tracks, self.kept)):
                 expected[self.grid.cells(number)] = track.causal_targets(kept)
-            self.witness.compare(self.leader, str(self.target_key), self.targets, expected, self.place)
+            self.asserter.compare(self.leader, str(self.target_key), self.targets, expected, self.place)
 
     def real_pixels(self, field: Field) -> np.ndarray:
         plane = self.found[field.name].shape[-2:]
         mask = np.zeros((self.grid.rows, self.grid.width, *plane), bool)
-        for number, verdict in enumerate(self.verdicts):
-            if len(stack := verdict.values.get(field.name, ())):
+        for number, expectation in enumerate(self.expectations):
+            if len(stack := expectation.values.get(field.name, ())):
                 mask[self.grid.cells(number)][plane_boxes(field, stack.shape[-2:], plane)[1]] = True
         return mask
 
     def _found(self, field: Field) -> np.ndarray:
-        found = self.witness.array(field, field.name, field.dtype, field.out_axis)
-        step = step_sizes(field, [each.values.get(field.name) for each in self.verdicts], found.shape[2:])
+        found = self.asserter.array(field, field.name, field.dtype, field.out_axis)
+        step = step_sizes(field, [each.values.get(field.name) for each in self.expectations], found.shape[2:])
         if field is not self.leader and field.traits.spatial_axes and self.leader.traits.spatial_axes:
             step = (*step[:-2], *self.found[self.leader.name].shape[-2:])
-        self.witness.need_shape(field, field.name, found, (self.grid.rows, self.grid.width, *step))
+        self.asserter.need_shape(field, field.name, found, (self.grid.rows, self.grid.width, *step))
         return found
 
     def _sources(self, field: Field, number: int, steps: np.ndarray) -> np.ndarray:
@@ -162,7 +169,7 @@ class Family:
 
     def _values(self, field: Field, number: int, steps: np.ndarray) -> np.ndarray:
         """What the field holds at `steps` of a sample, in the batch's sizes."""
-        track, own = self.tracks[number], self.verdicts[number].values.get(field.name)
+        track, own = self.tracks[number], self.expectations[number].values.get(field.name)
         if (field.name, number) in self._augmented:
             return self._augmented[field.name, number][: len(steps)]
         if (field.name, number) in self._extracted:
@@ -178,21 +185,21 @@ class Family:
         return values
 
     def _refuse_flaws(self, field: Field, number: int) -> None:
-        own = self.verdicts[number].values.get(field.name)
-        if self.verdicts[number].doubtful and own is not None and len(own):
+        own = self.expectations[number].values.get(field.name)
+        if self.expectations[number].doubtful and own is not None and len(own):
             sources = self._sources(field, number, self.kept[number][: self.tracks[number].size])
             taken = own[sources[sources >= 0]]
             if field.crop_or_pad:
                 taken = taken[plane_boxes(field, own.shape[-2:], field.crop_or_pad, self.corners.get(number))[0]]
             if why := flaw(field, taken):
-                self.witness.fail(field, field.name, f"it is kept, but {why}", self.witness.sample((number,)))
+                self.asserter.fail(field, field.name, f"it is kept, but {why}", self.asserter.sample((number,)))
 
     def _replay(self, number: int, fields: list[Field], draw: Draw) -> np.ndarray:
         """Work out a sample's augmented `fields` from the draw that the batch records. Gives the kept steps."""
-        track, values = self.tracks[number], self.verdicts[number].values
+        track, values = self.tracks[number], self.expectations[number].values
         corners = self._corners(number)
         if not allows(track.plan, draw.steps) or (corners != [None] and draw.corner not in corners):
-            self.witness.fail(self.leader, self.leader.name, "its cut is not allowed", self.witness.sample((number,)))
+            self.asserter.fail(self.leader, self.leader.name, "its cut is not allowed", self.asserter.sample((number,)))
         self.corners[number] = draw.corner if corners != [None] else None
         for field in fields:
             own = values.get(field.name)
@@ -210,17 +217,17 @@ class Family:
 
     def _corners(self, number: int) -> list[Shape | None]:
         """Where a sample's window of the plane may start; `[None]` if it has none."""
-        stack = self.verdicts[number].values.get(self.leader.name, ())
+        stack = self.expectations[number].values.get(self.leader.name, ())
         if self.leader.plane.policy != "window" or not self.contract.train or not len(stack):
             return [None]
-        spares = (max(have - want, 0) for have, want in zip(stack.shape[-2:], self.leader.crop_or_pad))
-        return list(product(*(range(spare + 1) for spare in spares)))
+        margins = (max(have - want, 0) for have, want in zip(stack.shape[-2:], self.leader.crop_or_pad))
+        return list(product(*(range(margin + 1) for margin in margins)))
 
     def _explain_window(self, number: int) -> np.ndarray:
         """`_explain`, for a corner of the plane that explains the batch too, if there is one."""
         corners = self._corners(number)
         if len(corners) > 1:  # a first look, at one pixel of the first slice, leaves few
-            stack, found = self.verdicts[number].values[self.leader.name], self.found[self.leader.name]
+            stack, found = self.expectations[number].values[self.leader.name], self.found[self.leader.name]
             target = plane_boxes(self.leader, stack.shape[-2:], found.shape[-2:])[1]
             pixel = found[self.grid.cells(number)][target].flat[0]
             planes = stack.reshape(len(stack), -1, *stack.shape[-2:])[:, 0]
@@ -281,10 +288,10 @@ class Family:
             key, chosen = str(self.target_key), eligible & (self.targets != IGNORED)
             why = ". A target is the token that was masked, and never a special token or padding"
             targets = np.where(chosen, expected, IGNORED)
-            self.witness.compare(self.leader, key, self.targets, targets, self.place, why)
+            self.asserter.compare(self.leader, key, self.targets, targets, self.place, why)
             for number in range(len(self.tracks)):
                 if eligible[self.grid.cells(number)].any() and not chosen[self.grid.cells(number)].any():
-                    self.witness.fail(self.leader, key, "no token is masked", self.witness.sample((number,)))
+                    self.asserter.fail(self.leader, key, "no token is masked", self.asserter.sample((number,)))
         tokenizer = self.contract.tokenizers[self.leader.name]
         size = self.leader.vocab_size or (tokenizer and tokenizer.size) or np.inf
         mask_id = self.leader.targets and self.leader.targets.mask_id

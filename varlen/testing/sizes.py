@@ -13,7 +13,7 @@ from varlen.testing.contract import has_features, is_line, is_sequence
 Shape = tuple[int, ...]
 
 
-def told(field: Field, value: Any) -> Shape | None:
+def told(field: Field, value: object) -> Shape | None:
     """The sizes of the value's step, or of a label. None if it is absent, or as bare as `[]`."""
     if value is None or field.dtype is None or (field.follows and not field.traits.sequence):
         return None

@@ -22,7 +22,7 @@ def span_tags(field: Field, value: object, text: str, reading: Reading, pad: flo
     """A tag for each of the sample's own steps."""
     classes = field.classes or ()
     tags = np.full(len(reading.steps), classes.index("O") if classes else 0)
-    tags[: reading.seam_at or 0] = pad
+    tags[: reading.separator_at or 0] = pad
     taken: set[int] = set()
     for tokens, label in _covered(value, text, reading):
         if taken & set(tokens):
@@ -41,7 +41,7 @@ def _covered(value: object, text: str, reading: Reading) -> list[tuple[np.ndarra
     for start, end, label in _spans(value):
         offsets = np.asarray(reading.offsets)
         tokens = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end))
-        tokens = tokens[tokens >= (reading.seam_at or 0)]
+        tokens = tokens[tokens >= (reading.separator_at or 0)]
         if not 0 <= start < end <= len(text) or not len(tokens):
             raise SampleError(f"its span from {start} to {end} covers no token of its text")
         found.append((np.arange(tokens[0], tokens[-1] + 1), label))

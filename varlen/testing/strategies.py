@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from varlen._util.extras import require
 from varlen.errors import SampleError, VarlenError, nearest
-from varlen.recipe.keys import Each
+from varlen.recipe.keys import Each, Key
 from varlen.recipe.loading import Config
 from varlen.recipe.schema import Field
 from varlen.testing.clips import takes_frames
@@ -27,10 +27,10 @@ from varlen.testing.making import Maker
 from varlen.testing.making_images import line_values, stack_values
 from varlen.testing.numbers import is_float
 from varlen.testing.reading import read_sequence
-from varlen.testing.variants import judge_at_every_speed
+from varlen.testing.variants import expect_at_every_speed
 
 if TYPE_CHECKING:
-    from hypothesis.strategies import SearchStrategy
+    from hypothesis.strategies import DrawFn, SearchStrategy
 
 _SHORT = 12
 _MOST_NUMBERS = 1 << 22  # in one value: boundaries that lie further out are not visited
@@ -68,11 +68,15 @@ def samples(
     drawer = _Drawer(contract, values or {}, st)
 
     @st.composite
-    def sample(draw: Callable[[Any], Any]) -> Any:
+    def sample(draw: DrawFn) -> Any:
         for attempt in range(_ATTEMPTS):
             made = drawer.sample(draw, attempt)
-            verdict = judge_at_every_speed(contract, made, 0)
-            if not (verdict.invalid or verdict.doubtful or (verdict.rejected and contract.recipe.on_empty == "raise")):
+            expectation = expect_at_every_speed(contract, made, 0)
+            if not (
+                expectation.invalid
+                or expectation.doubtful
+                or (expectation.rejected and contract.recipe.on_empty == "raise")
+            ):
                 return made
         return hypothesis.reject()
 
@@ -93,10 +97,10 @@ class _Drawer:
         }
         self._lengths = {field.name: st.sampled_from(self._length_choices(field)) for field in contract.leaders}
 
-    def sample(self, draw: Callable[[Any], Any], attempt: int) -> Any:
+    def sample(self, draw: DrawFn, attempt: int) -> Any:
         """One sample, which may yet be invalid."""
         maker = Maker(self.contract, draw(self._seeds) + attempt)
-        sample: dict[Any, Any] = {}
+        sample: dict[Key, object] = {}
         for field in self.contract.fields:
             if field.follows is not None or self._lacks(draw, field, sample):
                 continue
@@ -112,18 +116,16 @@ class _Drawer:
             return tuple(sample.get(place) for place in range(max(map(int, self.contract.keys)) + 1))
         return sample
 
-    def _lacks(self, draw: Callable[[Any], Any], field: Field, sample: dict[Any, Any]) -> bool:
+    def _lacks(self, draw: DrawFn, field: Field, sample: dict[Key, object]) -> bool:
         absent = field.optional and draw(self._absent)
         if absent is None:
             sample.update({key: None for key in value_keys(field) if key not in sample})
         return absent is not False
 
-    def _alternatives(
-        self, draw: Callable[[Any], Any], maker: Maker, leader: Field, sample: dict[Any, Any], attempt: int
-    ) -> None:
+    def _alternatives(self, draw: DrawFn, maker: Maker, leader: Field, sample: dict[Key, object], attempt: int) -> None:
         """Make each alternative as a sample of its own, in which `each` is a key, and gather them."""
         each = cast(Each, leader.alternatives)
-        rows: list[dict[Any, Any]] = []
+        rows: list[dict[Key, object]] = []
         for _ in range(len(each.each) if isinstance(each.each, tuple) else maker.pick(2, 1, 3)):
             self._family(draw, maker, leader, row := dict(sample), attempt)
             rows.append(row)
@@ -133,15 +135,13 @@ class _Drawer:
                 values = [row[key] for row in rows]
                 sample.update(zip(key.each, values) if isinstance(key.each, tuple) else [(key.each, values)])
 
-    def _family(
-        self, draw: Callable[[Any], Any], maker: Maker, leader: Field, sample: dict[Any, Any], attempt: int
-    ) -> None:
+    def _family(self, draw: DrawFn, maker: Maker, leader: Field, sample: dict[Key, object], attempt: int) -> None:
         step = draw(self._steps[leader.name])
         plane = tuple(maker.pick(*_side_choices(leader, axis)) for axis in (0, 1))
         if math.prod(plane) > 1000:  # one long side at a time keeps stacks small
             plane = maker.pick((plane[0], 2), (2, plane[1]))
 
-        def make(field: Field, length: int, step: tuple[int, ...]) -> dict[Any, Any]:
+        def make(field: Field, length: int, step: tuple[int, ...]) -> dict[Key, object]:
             if field.name in self.given:
                 value, keys = draw(self.given[field.name]), [each.key for each in field.inputs if each.positional]
                 return dict(zip(keys, value if len(keys) > 1 else [value]))
@@ -195,7 +195,7 @@ class _Drawer:
         return [each for each in (*range(_SHORT), *sorted(edges)) if 0 <= each <= most]
 
 
-def _try_own_kind(contract: Contract, field: Field, value: Any) -> None:
+def _try_own_kind(contract: Contract, field: Field, value: object) -> None:
     try:
         contract.own_kind(field).read(value)
     except Exception as error:  # a user's code, given what it may never have expected

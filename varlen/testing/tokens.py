@@ -23,12 +23,12 @@ class Reading:
 
     steps: np.ndarray
     frame: PairTemplate = PairTemplate()  # noqa: RUF009
-    seam_at: int | None = None  # the length of a pair's first text
+    separator_at: int | None = None  # the length of a pair's first text
     words: np.ndarray | None = None  # each step's word
     word_count: int = 0
     learned: np.ndarray | None = None  # None: every step is
     answer: np.ndarray | None = None  # EOS is learned if one of these is kept. None: always
-    spare: range = range(0)  # what cut_first takes
+    cut_first: range = range(0)  # what cut_first takes
     exchanges: list[int] | None = None  # the only steps at which what cut_first takes may end
     closing: int = 0  # steps at the end that ask for the answer, and survive every cut
     pictures: Sequence[tuple[range, Photo]] = ()  # each is kept whole or not at all
@@ -45,10 +45,10 @@ class Reading:
 
     @property
     def specials(self) -> int:
-        return len(self.frame.head) + len(self.frame.seam) + len(self.frame.tail)
+        return len(self.frame.head) + len(self.frame.separator) + len(self.frame.tail)
 
 
-def read_tokens(contract: Contract, field: Field, sample: Any) -> Reading:
+def read_tokens(contract: Contract, field: Field, sample: object) -> Reading:
     tokenizer = contract.tokenizers[field.name]
     if field.chat:
         reading = _chat(contract, field, sample)
@@ -58,7 +58,7 @@ def read_tokens(contract: Contract, field: Field, sample: Any) -> Reading:
         texts = [_plain(field, tokenizer, contract.need(sample, key)) for key in field.pair]
         first, second = (each.steps for each in texts)
         template = tokenizer.pair if tokenizer else PairTemplate()
-        reading = Reading(_joined([first, second]), template, seam_at=len(first))
+        reading = Reading(_joined([first, second]), template, separator_at=len(first))
         if field.alternatives:
             spans = (range(len(first)), range(len(first), len(reading.steps)))
             reading = replace(reading, alternative=spans[field.pair.index(field.alternatives)])
@@ -137,7 +137,7 @@ def class_ids(value: Any, field: Field) -> Any:
     return field.classes.index(value) if isinstance(value, str) else value
 
 
-def _special(written: bool | int | str | None, default: tuple[int, ...], own: Any) -> tuple[int, ...]:
+def _special(written: bool | int | str | None, default: tuple[int, ...], own: int | None) -> tuple[int, ...]:
     if written is None:
         return default
     if isinstance(written, bool | str):
@@ -181,7 +181,7 @@ def _text_frame(tokenizer: Tokenizer | None) -> PairTemplate:
     return PairTemplate(head=_needed(tokenizer).head, tail=_needed(tokenizer).tail)
 
 
-def _plain(field: Field, tokenizer: Tokenizer | None, value: Any) -> Reading:
+def _plain(field: Field, tokenizer: Tokenizer | None, value: object) -> Reading:
     value = class_ids(value, field)
     if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
         value = value.tolist()
@@ -211,7 +211,7 @@ def _part_value(contract: Contract, sample: object, part: Any) -> Any:
 
 
 def _parts(field: Field, tokenizer: Tokenizer | None, values: list[Any]) -> Reading:
-    stretches, spare, closing, before = [np.zeros(0, np.int64)], range(0), 0, ""
+    stretches, cut_first, closing, before = [np.zeros(0, np.int64)], range(0), 0, ""
     learned: list[bool] = []
     offsets, alternative = [np.zeros((0, 2), np.int64)], None
     for part, value in zip(field.parts or (), values):
@@ -227,8 +227,8 @@ def _parts(field: Field, tokenizer: Tokenizer | None, values: list[Any]) -> Read
                 offsets.append(_part_offsets(tokenizer, part, value, before))
             if part.key == field.alternatives:
                 alternative = range(len(learned), len(learned) + len(ids))
-            if part.is_named(field.length.cut_first) and not spare:
-                spare = range(len(learned) + own.start, len(learned) + own.stop)
+            if part.is_named(field.length.cut_first) and not cut_first:
+                cut_first = range(len(learned) + own.start, len(learned) + own.stop)
             opening, end = part.template.split("{}")
             closing = len(_encoded(tokenizer, end, "a")) if end else 0
             before = (opening + value + end or before) if isinstance(value, str) else end or "a"
@@ -238,7 +238,7 @@ def _parts(field: Field, tokenizer: Tokenizer | None, values: list[Any]) -> Read
     answer = marks & (np.arange(len(marks)) >= len(marks) - len(stretches[-1]))
     has_text = any(isinstance(value, str) and part.key is not None for part, value in zip(field.parts, values))
     frame = _text_frame(tokenizer) if has_text else PairTemplate()
-    reading = Reading(_joined(stretches), frame, learned=marks, answer=answer, spare=spare)
+    reading = Reading(_joined(stretches), frame, learned=marks, answer=answer, cut_first=cut_first)
     return replace(reading, closing=closing * field.generate, alternative=alternative, offsets=np.concatenate(offsets))
 
 
@@ -285,7 +285,7 @@ def _chat(contract: Contract, field: Field, sample: object) -> Reading:
         PairTemplate(head=chat.head),
         learned=chat.learned,
         answer=chat.answer,
-        spare=chat.cut_first,
+        cut_first=chat.cut_first,
         exchanges=chat.exchanges,
         alternative=chat.alternative,
         closing=chat.prompt,

@@ -9,21 +9,24 @@ from varlen.batch import Batch, layout_of
 from varlen.errors import VarlenError
 from varlen.recipe.schema import Field
 from varlen.testing.contract import Contract, Variant
+from varlen.testing.expected import ExpectedSample, expect_sample
 from varlen.testing.numbers import to_array
-from varlen.testing.verdicts import Verdict, judge
 
 _MOST_TRIED = 243  # choices for a whole batch. More than a few remain only for clips of a few steps
 
 
-def judge_at_every_speed(contract: Contract, sample: object, position: int) -> Verdict:
+def expect_at_every_speed(contract: Contract, sample: object, position: int) -> ExpectedSample:
     """A sample is kept only if it would be at each speed."""
-    verdicts = [judge(each, sample, position) for each in _played(contract, {})]
-    return max(verdicts, key=lambda verdict: (bool(verdict.invalid), bool(verdict.rejected), verdict.doubtful))
+    expectations = [expect_sample(each, sample, position) for each in _played(contract, {})]
+    return max(
+        expectations,
+        key=lambda expectation: (bool(expectation.invalid), bool(expectation.rejected), expectation.doubtful),
+    )
 
 
 def variants(
-    contract: Contract, samples: Sequence[object], kept: list[Verdict], batch: Mapping[str, object]
-) -> Iterator[list[Verdict]]:
+    contract: Contract, samples: Sequence[object], kept: list[ExpectedSample], batch: Mapping[str, object]
+) -> Iterator[list[ExpectedSample]]:
     """`kept`, once for each choice of speeds that gives the lengths that the batch has."""
     varying = [field for field in contract.leaders if contract.train and (field.speed or _augmented(contract, field))]
     if not varying:
@@ -40,9 +43,11 @@ def variants(
         if augmented and isinstance(batch, Batch):
             keys[field.name] = layout_of(batch, augmented).augment_keys or []
     choices = []
-    for row, verdict in enumerate(kept):
+    for row, expectation in enumerate(kept):
         own = {name: each[row] for name, each in keys.items() if row < len(each)}
-        played = [judge(each, samples[verdict.position], verdict.position) for each in _played(contract, own)]
+        played = [
+            expect_sample(each, samples[expectation.position], expectation.position) for each in _played(contract, own)
+        ]
         fitting = [each for each in played if all(_fits(contract, field, each, row, batch) for field in varying)]
         choices.append(fitting or played)
     yield from map(list, islice(product(*choices), _MOST_TRIED))
@@ -60,8 +65,8 @@ def _played(contract: Contract, keys: Mapping[str, int]) -> Iterator[Contract]:
         yield contract.with_variants({name: Variant(speed, keys.get(name)) for name, speed in zip(names, speeds)})
 
 
-def _fits(contract: Contract, field: Field, verdict: Verdict, row: int, batch: Mapping[str, object]) -> bool:
-    if (track := verdict.tracks.get(field.name)) is None or any(each.length.splits for each in contract.leaders):
+def _fits(contract: Contract, field: Field, expectation: ExpectedSample, row: int, batch: Mapping[str, object]) -> bool:
+    if (track := expectation.tracks.get(field.name)) is None or any(each.length.splits for each in contract.leaders):
         return track is not None
     if isinstance(batch, Batch):
         return layout_of(batch, field.name).lengths[row : row + 1] == [len(track.reading.steps)]

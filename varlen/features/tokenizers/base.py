@@ -17,7 +17,7 @@ class PairTemplate(NamedTuple):
     """The special tokens around and between two texts, and the token type of each of the five stretches."""
 
     head: tuple[int, ...] = ()
-    seam: tuple[int, ...] = ()
+    separator: tuple[int, ...] = ()
     tail: tuple[int, ...] = ()
     types: tuple[int, ...] = (0, 0, 0, 1, 1)
 

@@ -60,7 +60,7 @@ class Backend(Tokenizer):
             pieces = [piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str("a b")]
             self.word_prefix = " " if pieces[0] == "a" and "".join(pieces) != "ab" else ""
         self._learn_templates()
-        self.has_token_types = self.pair.types[3] != self.pair.types[1] and bool(self.pair.seam)
+        self.has_token_types = self.pair.types[3] != self.pair.types[1] and bool(self.pair.separator)
 
     def _learn_templates(self) -> None:
         backend = self.backend

@@ -15,7 +15,7 @@ from varlen.collate.measuring import Measured, measure_samples
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import REASONS, VarlenError
 from varlen.inspection.check.report import Findings
-from varlen.inspection.chunks import Chunk
+from varlen.inspection.chunks import CollatedChunk
 from varlen.inspection.lengths import quantiles
 from varlen.layout.place import Placement
 from varlen.loading.lengths import Lengths, joined, planner_inputs
@@ -71,7 +71,7 @@ class Epoch:
         self._outputs: dict[str, _OutputSize] = {}
         self._padding: dict[str, float] = {}
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: CollatedChunk) -> None:
         self._indices.extend(chunk.indices)
         self._measured.append(joined(self._pipeline, [self._measure(chunk)]))
         for name, sizes in self._sizes.items():
@@ -90,7 +90,7 @@ class Epoch:
                 if isinstance(value := chunk.batch.get(key), torch.Tensor) and value.numel():
                     self._outputs[key] = self._describe(chunk, key, field.follows or field.name, field.extras.get(key))
 
-    def _measure(self, chunk: Chunk) -> Measured:
+    def _measure(self, chunk: CollatedChunk) -> Measured:
         """What measuring would give for the chunk's samples, taken from their batch so that none is read twice."""
         if any(member.kind.varies for member in self._pipeline.fields.values()):
             # The batch has the lengths of one draw, and a plan allows for the longest of any.
@@ -112,7 +112,7 @@ class Epoch:
                 np.maximum.at(measured.longest[name], numbers, steps)
         return measured._replace(pieces=pieces, piece_lengths=chunk.sizes(splitting.name)) if splitting else measured
 
-    def _describe(self, chunk: Chunk, key: str, leader: str, extra: str | None) -> _OutputSize:
+    def _describe(self, chunk: CollatedChunk, key: str, leader: str, extra: str | None) -> _OutputSize:
         value = chunk.batch[key]
         if extra == "attention":
             square = self._pipeline.recipe.batching.pack is not None or value.shape[2] > 1

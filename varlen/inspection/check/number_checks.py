@@ -13,12 +13,12 @@ from varlen._util.arrays import as_array
 from varlen.batch import layout_of
 from varlen.collate.groups import CompiledField
 from varlen.inspection.check.report import Findings
-from varlen.inspection.chunks import Chunk
+from varlen.inspection.chunks import CollatedChunk
 from varlen.io.source import Source
 from varlen.recipe.registry import POLICIES
 
 
-def check_floats(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+def check_floats(findings: Findings, chunk: CollatedChunk, member: CompiledField) -> None:
     """One look at the batch clears nearly every sample; the rest are read again, whole."""
     values = chunk.batch[member.name]
     if not isinstance(values, torch.Tensor) or not values.is_floating_point() or not values.numel():
@@ -81,7 +81,7 @@ class Agreement:
         self._dtypes, self._steps = _Tally(), _Tally()
         self._planar = member.kind.spatial_axes > 0
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: CollatedChunk) -> None:
         member, values = self._member, chunk.batch[self._member.name]
         if not isinstance(values, torch.Tensor):
             return

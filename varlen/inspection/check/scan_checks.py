@@ -14,7 +14,7 @@ from varlen.batch import layout_of
 from varlen.collate.groups import CompiledField, FieldGroup
 from varlen.errors import SampleError
 from varlen.inspection.check.report import Findings
-from varlen.inspection.chunks import Chunk
+from varlen.inspection.chunks import CollatedChunk
 from varlen.io.images.volumes import open_volume
 from varlen.io.source import Source
 from varlen.recipe.registry import POLICIES
@@ -54,7 +54,7 @@ class ScanChecks:
         self._foreground = {mask.name: _Loss() for mask in self._masks}
         self._last_index = -1
 
-    def add(self, findings: Findings, chunk: Chunk) -> None:
+    def add(self, findings: Findings, chunk: CollatedChunk) -> None:
         name = self._group.name
         boxes, steps = layout_of(chunk.batch, name).boxes or [], chunk.batch.steps(name)
         for at, (owner, box, (depth, kept)) in enumerate(zip(chunk.owners(name), boxes, steps)):
@@ -92,7 +92,7 @@ class ScanChecks:
                 )
                 findings.add("warning", "foreground_cut", name, loss.first, message, loss.samples)
 
-    def _unread_masks(self, findings: Findings, chunk: Chunk, sample: object) -> None:
+    def _unread_masks(self, findings: Findings, chunk: CollatedChunk, sample: object) -> None:
         if self._followers or not isinstance(sample, Mapping):
             return
         read = {key for field in chunk.pipeline.recipe.fields.values() for each in field.inputs for key in each.keys}
@@ -112,7 +112,7 @@ class ScanChecks:
             return False
         return len(getattr(value, "shape", ())) in (3, 4)
 
-    def _unplaced(self, findings: Findings, chunk: Chunk, follower: CompiledField, at: int) -> None:
+    def _unplaced(self, findings: Findings, chunk: CollatedChunk, follower: CompiledField, at: int) -> None:
         """Two files, of which one says how it lies and the other does not, cannot be compared."""
         owner, names = chunk.owners(follower.name)[at], (self._group.name, follower.name)
         if not all(isinstance(chunk.given(name)[owner], str | os.PathLike) for name in names):

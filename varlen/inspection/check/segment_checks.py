@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from varlen.collate.groups import CompiledField
 from varlen.errors import SampleError
 from varlen.inspection.check.report import Findings, Level
-from varlen.inspection.chunks import Chunk
+from varlen.inspection.chunks import CollatedChunk
 from varlen.io.audio.clips import open_recording
 from varlen.io.audio.segments import Segment
 from varlen.kinds.lookup import find
@@ -17,7 +17,7 @@ _ENDS = ("end", "stop", "end_time")
 _ROUNDING = 0.1  # seconds by which a manifest's duration may be off
 
 
-def check_segments(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+def check_segments(findings: Findings, chunk: CollatedChunk, member: CompiledField) -> None:
     """Find rows that name a stretch of a recording that is read whole, and durations that are not the clip's."""
     field = member.field
     if not member.kind.audible or field.follows or field.alternatives:

@@ -8,7 +8,7 @@ from varlen._util.arrays import as_array
 from varlen.collate.groups import CompiledField
 from varlen.errors import SampleError
 from varlen.inspection.check.report import Findings
-from varlen.inspection.chunks import Chunk
+from varlen.inspection.chunks import CollatedChunk
 from varlen.kinds.classes import IGNORED_ID
 
 # Each column's usual name, with the key that reads it and the value that marks a token as not learned.
@@ -20,7 +20,7 @@ _SUPERVISION = {
 }
 
 
-def check_unread_columns(findings: Findings, chunk: Chunk) -> None:
+def check_unread_columns(findings: Findings, chunk: CollatedChunk) -> None:
     members = [member for member in chunk.pipeline.fields.values() if member.field.dtype]
     texts = [member for member in members if member.leads and member.kind.tokenized and not member.kind.holds_labels]
     rows = {index: row for index, row in zip(chunk.indices, chunk.samples) if isinstance(row, Mapping)}

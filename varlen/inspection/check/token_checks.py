@@ -11,7 +11,7 @@ from varlen._util.arrays import as_array
 from varlen.collate.groups import CompiledField
 from varlen.errors import SampleError
 from varlen.inspection.check.report import Findings, Level
-from varlen.inspection.chunks import Chunk
+from varlen.inspection.chunks import CollatedChunk
 from varlen.io.tables.rows import fold
 from varlen.kinds.classes import IGNORED_ID
 from varlen.recipe.schema import Field
@@ -20,13 +20,13 @@ _PADDING_RUN = 3  # so many EOS in a row are padding that came with the data
 
 
 def _flag(
-    findings: Findings, chunk: Chunk, member: CompiledField, level: Level, kind: str, hits: Any, message: str
+    findings: Findings, chunk: CollatedChunk, member: CompiledField, level: Level, kind: str, hits: Any, message: str
 ) -> None:
     for index in np.unique(chunk.indices_of(member.name)[np.flatnonzero(hits)]).tolist():
         findings.add(level, kind, member.name, index, message)
 
 
-def check_empty(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+def check_empty(findings: Findings, chunk: CollatedChunk, member: CompiledField) -> None:
     if member.leads and not member.field.optional and not member.kind.holds_labels:
         message = (
             "it is empty, so its mask hides everything, which attention may turn into NaN. Drop it with length.min"
@@ -34,7 +34,7 @@ def check_empty(findings: Findings, chunk: Chunk, member: CompiledField) -> None
         _flag(findings, chunk, member, "warning", "empty", chunk.sizes(member.name) == 0, message)
 
 
-def check_tokens(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+def check_tokens(findings: Findings, chunk: CollatedChunk, member: CompiledField) -> None:
     if not member.kind.tokenized:
         return
     ids, tokenizer = chunk.array(member.name).astype(np.int64, copy=False), member.kind.tokenizer
@@ -61,7 +61,7 @@ def check_tokens(findings: Findings, chunk: Chunk, member: CompiledField) -> Non
     _check_learned(findings, chunk, member)
 
 
-def _check_pad(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+def _check_pad(findings: Findings, chunk: CollatedChunk, member: CompiledField) -> None:
     pad, field = member.kind.pad, member.field
     hits: Any = chunk.count(member.name, chunk.array(member.name) == pad)
     is_eos = pad == getattr(member.kind.tokenizer, "eos", None) or (type(field.eos) is int and pad == field.eos)
@@ -79,7 +79,7 @@ def _check_pad(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
     _flag(findings, chunk, member, "warning", "pad_is_real", hits, f"the pad id {pad} is also a real id here. {remedy}")
 
 
-def _check_pad_as_eos(findings: Findings, chunk: Chunk, member: CompiledField, hits: np.ndarray) -> None:
+def _check_pad_as_eos(findings: Findings, chunk: CollatedChunk, member: CompiledField, hits: np.ndarray) -> None:
     """Many tokenizers pad with EOS, which is no fault of any row. Several in a row are padding in the data."""
     pad = member.kind.pad
     if hits.any():
@@ -98,7 +98,7 @@ def _check_pad_as_eos(findings: Findings, chunk: Chunk, member: CompiledField, h
         _flag(findings, chunk, member, "warning", "padded", is_padded, message)
 
 
-def _check_doubled(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+def _check_doubled(findings: Findings, chunk: CollatedChunk, member: CompiledField) -> None:
     """A text or ids that had their BOS or EOS already, and were given another."""
     tokenizer, added = member.kind.tokenizer, member.kind.special_tokens
     if tokenizer is None or not member.leads:
@@ -119,7 +119,7 @@ def _check_doubled(findings: Findings, chunk: Chunk, member: CompiledField) -> N
             _flag(findings, chunk, member, "warning", "doubled_special", is_doubled, message)
 
 
-def _check_learned(findings: Findings, chunk: Chunk, member: CompiledField) -> None:
+def _check_learned(findings: Findings, chunk: CollatedChunk, member: CompiledField) -> None:
     targets = [key for key, extra in member.field.extras.items() if extra == "targets"]
     for key in targets or [member.name] * (member.kind.holds_labels and not member.field.ctc):
         idle = chunk.count(key, chunk.array(key) != IGNORED_ID) == 0
@@ -137,7 +137,7 @@ def _check_learned(findings: Findings, chunk: Chunk, member: CompiledField) -> N
         )
 
 
-def check_companions(findings: Findings, chunk: Chunk) -> None:
+def check_companions(findings: Findings, chunk: CollatedChunk) -> None:
     """Compare masks and lengths that came with the data to the values that they describe."""
     rows = chunk.samples
     if not all(issubclass(form, Mapping) for form in set(map(type, rows))):

@@ -1,4 +1,4 @@
-"""A chat's ids as the text that the model reads, in stretches that are learned or not."""
+"""A chat's ids as the text that the model reads, in passages that are learned or not."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from varlen.features.tokenizers import Tokenizer
 _LONG_RUN = 8  # so many of one special token, as a picture has, are written once with their number
 
 
-class Stretch(NamedTuple):
+class ChatPassage(NamedTuple):
     """`cut` is how many tokens a cut removed just before it."""
 
     text: str
@@ -19,17 +19,17 @@ class Stretch(NamedTuple):
     cut: int = 0
 
 
-def chat_stretches(
+def chat_passages(
     tokenizer: Tokenizer, ids: list[int], learned: Sequence[bool], cuts: Mapping[int, int]
-) -> list[Stretch]:
+) -> list[ChatPassage]:
     """`cuts` has the number of tokens that were removed before each position."""
     changes = {at for at in range(1, len(ids)) if learned[at] != learned[at - 1]}
     edges = sorted({0, len(ids), *changes, *cuts})
-    stretches = [
-        Stretch(_decoded(tokenizer, ids, start, stop), bool(learned[start]), cuts.get(start, 0))
+    passages = [
+        ChatPassage(_decoded(tokenizer, ids, start, stop), bool(learned[start]), cuts.get(start, 0))
         for start, stop in pairwise(edges)
     ]
-    return [*stretches, Stretch("", False, cuts[len(ids)])] if len(ids) in cuts else stretches
+    return [*passages, ChatPassage("", False, cuts[len(ids)])] if len(ids) in cuts else passages
 
 
 def _decoded(tokenizer: Tokenizer, ids: list[int], start: int, stop: int) -> str:

@@ -11,8 +11,8 @@ from varlen.batch import layout_of
 from varlen.collate.groups import CompiledField
 from varlen.features.tokenizers import Tokenizer
 from varlen.features.tokenizers.simple import Bytes
-from varlen.inspection.chunks import Chunk
-from varlen.inspection.show.chats import Stretch, chat_stretches
+from varlen.inspection.chunks import CollatedChunk
+from varlen.inspection.show.chats import ChatPassage, chat_passages
 from varlen.inspection.show.slices import SliceView, middle_slice
 from varlen.inspection.visible import visible
 from varlen.kinds.classes import IGNORED_ID
@@ -28,7 +28,7 @@ class SampleView:
         before, kept: how many steps it had, and which of them survived.
         tokens, targets: for ids, each step as text and what is learned there, None for nothing.
         middle: for a stack that leads, its middle slice.
-        chat: for a chat, its text in stretches that are learned or not.
+        chat: for a chat, its text in passages that are learned or not.
     """
 
     place: str
@@ -41,7 +41,7 @@ class SampleView:
     tokens: list[str] | None
     targets: list[str | None] | None
     middle: SliceView | None = None
-    chat: list[Stretch] | None = None
+    chat: list[ChatPassage] | None = None
 
     @property
     def stop(self) -> int:
@@ -57,13 +57,13 @@ class SampleView:
         return [(min(int(at), len(self.values)), int(sizes[at])) for at in np.flatnonzero(sizes)]
 
 
-def sample_views(chunk: Chunk, places: list[str]) -> dict[str, list[SampleView]]:
+def sample_views(chunk: CollatedChunk, places: list[str]) -> dict[str, list[SampleView]]:
     """Each sequence field's values. `places` says where each of the batch's samples is in the data."""
     members = [member for member in chunk.pipeline.fields.values() if member.kind.sequence]
     return {member.name: _field_views(chunk, member, places) for member in members}
 
 
-def _field_views(chunk: Chunk, member: CompiledField, places: list[str]) -> list[SampleView]:
+def _field_views(chunk: CollatedChunk, member: CompiledField, places: list[str]) -> list[SampleView]:
     batch, field, name = chunk.batch, member.field, member.name
     place = layout_of(batch, name).place
     key = next((key for key, extra in field.extras.items() if extra == "targets"), None)
@@ -83,7 +83,7 @@ def _field_views(chunk: Chunk, member: CompiledField, places: list[str]) -> list
     return _with_chats(chunk, member, views) if field.chat else views
 
 
-def _with_chats(chunk: Chunk, member: CompiledField, views: list[SampleView]) -> list[SampleView]:
+def _with_chats(chunk: CollatedChunk, member: CompiledField, views: list[SampleView]) -> list[SampleView]:
     field, tokenizer = member.field, cast(Tokenizer, member.kind.tokenizer)
     key = next((key for key, extra in field.extras.items() if extra == "learned"), None)
     masks = chunk.batch.unpad(key) if key else None
@@ -92,7 +92,7 @@ def _with_chats(chunk: Chunk, member: CompiledField, views: list[SampleView]) ->
         learned = [target is not None for target in view.targets or ()] or (masks[at].tolist() if masks else [])
         # A shifted target stands under the token before it.
         learned = [False] * bool(field.targets and field.targets.shift) + learned + [False] * len(view.values)
-        chats.append(replace(view, chat=chat_stretches(tokenizer, view.values.tolist(), learned, dict(view.gaps()))))
+        chats.append(replace(view, chat=chat_passages(tokenizer, view.values.tolist(), learned, dict(view.gaps()))))
     return chats
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from varlen._util.arrays import as_array
 from varlen.batch import layout_of
-from varlen.inspection.chunks import Chunk
+from varlen.inspection.chunks import CollatedChunk
 from varlen.inspection.show.style import CUT, INK, PADDING, for_display, plotting
 from varlen.io.source import Source
 from varlen.layout.planes import Box
@@ -43,7 +43,7 @@ class SliceView:
     aspect: float
 
 
-def middle_slice(chunk: Chunk, name: str, at: int) -> SliceView | None:
+def middle_slice(chunk: CollatedChunk, name: str, at: int) -> SliceView | None:
     """The view of value `at` of a leading field with spatial axes; None if it is empty."""
     count, kept = chunk.batch.steps(name)[at]
     boxes = layout_of(chunk.batch, name).boxes

@@ -50,7 +50,7 @@ class FieldDraft:
         learned = self.kind in ("label", "sequence_label", "span") or self.found == "segmentation"
         return learned or "targets" in self.options
 
-    def spare_the_answer(self, prompts: list[ColumnSurvey], answer: ColumnSurvey) -> None:
+    def cut_prompt_first(self, prompts: list[ColumnSurvey], answer: ColumnSurvey) -> None:
         """Where it is the prompt that makes samples long, cropping their end would leave nothing to learn."""
         longest = max(prompts, key=lambda column: column.longest)
         if longest.longest > 3 * answer.longest:

@@ -170,8 +170,8 @@ class Text(Tokens):
                     message = "the chat template does not read it, so it has no effect. Remove it"
                     warnings.warn(f"{self.where}.chat.options.{name}: {message}", stacklevel=2)
             return ChatReader(self, chat_format, self._pictures is not None)
-        self.special_tokens = replace(self.special_tokens, separator=range(len(tokenizer.pair.seam)))
-        return PairReader(self, [Part(key) for key in options.pair], tokenizer.pair.seam)
+        self.special_tokens = replace(self.special_tokens, separator=range(len(tokenizer.pair.separator)))
+        return PairReader(self, [Part(key) for key in options.pair], tokenizer.pair.separator)
 
     def _added_by(self, tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
         if self.options.chat:  # its template writes them

@@ -120,5 +120,5 @@ def _text_preferences(draft: RecipeDraft, chosen: ColumnSurvey, rejected: Column
     options, columns = {"kind": "text", **draft.tokenizer_for(chosen), **source}, [*prompts, chosen, rejected]
     field = draft.join("answers", "preference pairs", columns, draft.unit_of(chosen), **options)
     if "parts" in source:
-        field.spare_the_answer(prompts, chosen)
+        field.cut_prompt_first(prompts, chosen)
     return field

@@ -91,7 +91,7 @@ def _text_to_text(
         options |= {"eos": True} if answer.form == "string" else {}
         field = draft.join(name, "prompt and completion", [*prompts, answer], unit, **options)
         field.options["targets"] = {"objective": "causal"}
-        field.spare_the_answer(prompts, answer)
+        field.cut_prompt_first(prompts, answer)
         field.notes.append("Only the last part is learned. Put your model's format in the templates.")
         return
     if len(prompts) == 1:

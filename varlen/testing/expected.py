@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from varlen.errors import Rejection, SampleError
 from varlen.recipe.schema import Field
 from varlen.testing.contract import IGNORED, MISSING, Alternative, Contract, is_sequence
-from varlen.testing.cutting import Plan, own_places, plan, shifts
+from varlen.testing.cutting import AllowedCut, own_places, plan, shifts
 from varlen.testing.numbers import flaw, to_array
 from varlen.testing.rates import fitted, snapped
 from varlen.testing.reading import read_label, read_sequence
@@ -23,12 +24,12 @@ from varlen.testing.tokens import Reading
 
 
 @dataclass
-class Track:
+class ExpectedRow:
     """One sample's steps in a leading field, which its followers share."""
 
     field: Field
     reading: Reading
-    plan: Plan
+    plan: AllowedCut
     special_ids: frozenset[int]
     learnable: np.ndarray | None = None  # in a piece: the steps that it may learn
     augmented: np.ndarray | None = None  # the ids, special tokens included, once the kept ones are augmented
@@ -38,13 +39,13 @@ class Track:
         """How many steps of a row it takes."""
         return max(self.plan.total - shifts(self.field), 0)
 
-    def framed(self, own: Any, head: Any, seam: Any, tail: Any) -> np.ndarray:
+    def framed(self, own: ArrayLike, head: ArrayLike, separator: ArrayLike, tail: ArrayLike) -> np.ndarray:
         """`own` at the sample's own steps, and the other three at its special tokens."""
         frame, count = self.reading.frame, len(self.reading.steps)
         whole = np.zeros(count + self.reading.specials, np.int64)
-        seam_at = len(frame.head) + (self.reading.seam_at or 0)
+        separator_at = len(frame.head) + (self.reading.separator_at or 0)
         whole[: len(frame.head)] = head
-        whole[seam_at : seam_at + len(frame.seam)] = seam
+        whole[separator_at : separator_at + len(frame.separator)] = separator
         whole[len(whole) - len(frame.tail) :] = tail
         with np.errstate(invalid="ignore"):  # a step that no integer holds has been judged already
             whole[own_places(self.reading)] = own
@@ -77,20 +78,20 @@ class Track:
 
 
 @dataclass
-class Verdict:
-    """One sample as the contract sees it. `values` has no entry for an absent field."""
+class ExpectedSample:
+    """What the recipe should make of one sample. `values` has no entry for an absent field."""
 
     position: int
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
-    tracks: dict[str, Track] = dataclasses.field(default_factory=dict)
-    rows: dict[str, list[Verdict]] = dataclasses.field(default_factory=dict)  # by leader: each alternative
+    tracks: dict[str, ExpectedRow] = dataclasses.field(default_factory=dict)
+    rows: dict[str, list[ExpectedSample]] = dataclasses.field(default_factory=dict)  # by leader: each alternative
     waveforms: dict[str, np.ndarray | None] = dataclasses.field(default_factory=dict)  # under a field's features
     rejected: str | None = None  # why the recipe drops it
     invalid: str | None = None  # why it is a SampleError
     doubtful: bool = False  # it has a bad value that a cut may remove unseen
 
     @contextmanager
-    def judging(self, field: Field) -> Iterator[None]:
+    def noting_faults(self, field: Field) -> Iterator[None]:
         try:
             yield
         except Rejection as error:
@@ -99,39 +100,39 @@ class Verdict:
             self.invalid = self.invalid or f"field {field.name!r}: {error.cause}"
 
 
-def judge(contract: Contract, sample: Any, position: int) -> Verdict:
-    verdict = Verdict(position)
+def expect_sample(contract: Contract, sample: object, position: int) -> ExpectedSample:
+    expectation = ExpectedSample(position)
     if sample is None:
-        verdict.rejected = "it is None"
-        return verdict
+        expectation.rejected = "it is None"
+        return expectation
     for field in sorted(contract.fields, key=lambda field: field.follows is not None):
-        with verdict.judging(field):
+        with expectation.noting_faults(field):
             if field.alternatives:
                 if field.follows is None:
-                    _alternatives(contract, field, sample, verdict)
+                    _alternatives(contract, field, sample, expectation)
             elif not is_sequence(field):
-                _single(contract, field, sample, verdict)
+                _single(contract, field, sample, expectation)
             elif field.follows is None:
-                _lead(contract, field, sample, verdict)
-            elif field.follows in verdict.tracks:
-                _follow(contract, field, sample, verdict)
+                _lead(contract, field, sample, expectation)
+            elif field.follows in expectation.tracks:
+                _follow(contract, field, sample, expectation)
     for field in contract.leaders:
-        if field.name in verdict.values and not field.alternatives:
-            with verdict.judging(field):
-                _check_ctc(contract, field, verdict)
-                _check_row(contract, verdict.tracks[field.name])
-    return verdict
+        if field.name in expectation.values and not field.alternatives:
+            with expectation.noting_faults(field):
+                _check_ctc(contract, field, expectation)
+                _check_row(contract, expectation.tracks[field.name])
+    return expectation
 
 
-def in_pieces(verdict: Verdict, field: Field) -> list[Verdict]:
+def in_pieces(expectation: ExpectedSample, field: Field) -> list[ExpectedSample]:
     """The sample once for each piece of `field`."""
-    track = verdict.tracks[field.name]
-    tracks = [replace(track, plan=Plan(steps, []), learnable=new) for steps, new in pieces(field, track.reading)]
-    return [replace(verdict, tracks={**verdict.tracks, field.name: each}) for each in tracks]
+    track = expectation.tracks[field.name]
+    tracks = [replace(track, plan=AllowedCut(steps, []), learnable=new) for steps, new in pieces(field, track.reading)]
+    return [replace(expectation, tracks={**expectation.tracks, field.name: each}) for each in tracks]
 
 
-def _alternatives(contract: Contract, field: Field, sample: object, verdict: Verdict) -> None:
-    """Judge each alternative as a sample of its own, the longest first."""
+def _alternatives(contract: Contract, field: Field, sample: object, expectation: ExpectedSample) -> None:
+    """Treat each alternative as a sample of its own, the longest first."""
     group = [field, *contract.followers(field)]
     counts = [len(contract.alternatives(sample, each.alternatives)) for each in group if each.alternatives]
     if not (counts[0] or field.optional) or set(counts[1:]) - {0, counts[0]}:
@@ -139,7 +140,7 @@ def _alternatives(contract: Contract, field: Field, sample: object, verdict: Ver
     views = [Alternative(sample, number) for number in range(counts[0])]
     absent = field.optional and contract.lacks(sample, field)
     sizes = [0 if absent else len(read_sequence(contract, field, view).steps) for view in views]
-    verdict.rows[field.name] = rows = [Verdict(verdict.position) for _ in views]
+    expectation.rows[field.name] = rows = [ExpectedSample(expectation.position) for _ in views]
     longest = None
     for at in sorted(range(len(views)), key=lambda at: -sizes[at]):
         _lead(contract, field, views[at], rows[at], longest)
@@ -147,11 +148,11 @@ def _alternatives(contract: Contract, field: Field, sample: object, verdict: Ver
         for follower in group[1:]:
             _follow(contract, follower, views[at], rows[at])
         if not absent:
-            with verdict.judging(field):
+            with expectation.noting_faults(field):
                 _check_row(contract, rows[at].tracks[field.name])
-        verdict.doubtful |= rows[at].doubtful
-        verdict.values.update(
-            (name, value) for name, value in rows[at].values.items() if len(value) or name not in verdict.values
+        expectation.doubtful |= rows[at].doubtful
+        expectation.values.update(
+            (name, value) for name, value in rows[at].values.items() if len(value) or name not in expectation.values
         )
 
 
@@ -160,34 +161,40 @@ def _spanned(contract: Contract, field: Field, sample: object) -> tuple[object, 
     return contract.need(sample, field.key), contract.need(sample, field.options.text)
 
 
-def _single(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> None:
+def _single(contract: Contract, field: Field, sample: object, expectation: ExpectedSample) -> None:
     if field.optional and contract.lacks(sample, field):
         return
     if field.dtype is None:
         value = contract.find(sample, field.key)
-        verdict.values[field.name] = contract.need(sample, field.key) if value is MISSING else value
+        expectation.values[field.name] = contract.need(sample, field.key) if value is MISSING else value
         return
     if field.follows is not None:
-        if field.follows in verdict.values:
-            reading = verdict.tracks[field.follows].reading
-            verdict.values[field.name] = own_places(reading)[answer_tokens(*_spanned(contract, field, sample), reading)]
+        if field.follows in expectation.values:
+            reading = expectation.tracks[field.follows].reading
+            expectation.values[field.name] = own_places(reading)[
+                answer_tokens(*_spanned(contract, field, sample), reading)
+            ]
         elif not contract.lacks(sample, field):
-            verdict.values[field.name] = np.zeros(0, int)
+            expectation.values[field.name] = np.zeros(0, int)
         return
     label = read_label(contract, field, sample)
     if getattr(field.options, "multi", False) and field.classes:
         label = np.isin(np.arange(len(field.classes)), label)
-    verdict.values[field.name] = label
+    expectation.values[field.name] = label
     if why := flaw(field, label):
         raise SampleError(why)
 
 
-def _lead(contract: Contract, field: Field, sample: Any, verdict: Verdict, longest: Track | None = None) -> None:
+def _lead(
+    contract: Contract, field: Field, sample: object, expectation: ExpectedSample, longest: ExpectedRow | None = None
+) -> None:
     tokenizer = contract.tokenizers[field.name]
     written = frozenset(each for each in (field.bos, field.eos) if type(each) is int)
     special_ids = tokenizer.special if tokenizer else written
     if field.optional and contract.lacks(sample, field):
-        verdict.tracks[field.name] = Track(field, Reading(np.zeros(0)), Plan(np.arange(0), []), special_ids)
+        expectation.tracks[field.name] = ExpectedRow(
+            field, Reading(np.zeros(0)), AllowedCut(np.arange(0), []), special_ids
+        )
         return
     reading = read_sequence(contract, field, sample)
     protected = np.zeros(len(reading.steps), bool)
@@ -204,23 +211,23 @@ def _lead(contract: Contract, field: Field, sample: Any, verdict: Verdict, longe
     steps = snapped(steps, field, contract.followers(field))
     if field.length.splits:
         pieces(field, reading)
-    verdict.tracks[field.name] = track = Track(field, reading, steps, special_ids)
-    verdict.waveforms[field.name] = reading.waveform
-    _admit(field, reading.steps, track, verdict)
+    expectation.tracks[field.name] = track = ExpectedRow(field, reading, steps, special_ids)
+    expectation.waveforms[field.name] = reading.waveform
+    _admit(field, reading.steps, track, expectation)
 
 
-def _follow(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> None:
-    track = verdict.tracks[str(field.follows)]
-    if contract.lacks(sample, field) and (field.optional or field.follows not in verdict.values):
+def _follow(contract: Contract, field: Field, sample: object, expectation: ExpectedSample) -> None:
+    track = expectation.tracks[str(field.follows)]
+    if contract.lacks(sample, field) and (field.optional or field.follows not in expectation.values):
         return
     if field.traits.has_spans(field):
-        if field.follows not in verdict.values:
-            verdict.values[field.name] = np.zeros(0, int)
+        if field.follows not in expectation.values:
+            expectation.values[field.name] = np.zeros(0, int)
             return
         steps = span_tags(field, *_spanned(contract, field, sample), track.reading, contract.pad_value(field))
     else:
         reading = read_sequence(contract, field, sample)
-        steps, verdict.waveforms[field.name] = reading.steps, reading.waveform
+        steps, expectation.waveforms[field.name] = reading.steps, reading.waveform
     if field.follows_by_rate:
         steps = fitted(field, steps, track.reading.units, contract.pad_value(field))
     elif len(steps) != track.reading.units:
@@ -228,22 +235,22 @@ def _follow(contract: Contract, field: Field, sample: Any, verdict: Verdict) -> 
     planes = field.traits.spatial_axes and track.field.traits.spatial_axes and len(steps)
     if planes and steps.shape[-2:] != track.reading.steps.shape[-2:]:
         raise SampleError(f"its plane is not that of {field.follows!r}")
-    _admit(field, steps, track, verdict)
+    _admit(field, steps, track, expectation)
 
 
-def _admit(field: Field, steps: np.ndarray, track: Track, verdict: Verdict) -> None:
-    verdict.values[field.name] = steps
+def _admit(field: Field, steps: np.ndarray, track: ExpectedRow, expectation: ExpectedSample) -> None:
+    expectation.values[field.name] = steps
     if why := flaw(field, steps):
         if not (track.plan.cut or field.crop_or_pad or shifts(track.field)):
             raise SampleError(why)
-        verdict.doubtful = True
+        expectation.doubtful = True
 
 
-def _check_ctc(contract: Contract, field: Field, verdict: Verdict) -> None:
+def _check_ctc(contract: Contract, field: Field, expectation: ExpectedSample) -> None:
     if field.ctc is None:
         return
-    frames = verdict.tracks.get(contract.recipe.fields[field.ctc.input].follows or field.ctc.input)
-    labels = verdict.tracks[field.name].ids()
+    frames = expectation.tracks.get(contract.recipe.fields[field.ctc.input].follows or field.ctc.input)
+    labels = expectation.tracks[field.name].ids()
     if (labels == field.ctc.blank).any():
         raise SampleError("the blank is among its labels")
     needed = len(labels) + (labels[1:] == labels[:-1]).sum()
@@ -253,7 +260,7 @@ def _check_ctc(contract: Contract, field: Field, verdict: Verdict) -> None:
         raise Rejection(f"CTC needs {needed} steps, and {frames.size} frames give fewer")
 
 
-def _check_row(contract: Contract, track: Track) -> None:
+def _check_row(contract: Contract, track: ExpectedRow) -> None:
     targets, pack = track.field.targets, contract.recipe.batching.pack
     if targets and targets.if_none != "keep" and not _teaches(track):
         raise (Rejection if targets.if_none == "reject" else SampleError)("it has nothing to learn")
@@ -262,7 +269,7 @@ def _check_row(contract: Contract, track: Track) -> None:
         raise SampleError(f"its {track.size} steps are wider than a row")
 
 
-def _teaches(track: Track) -> bool:
+def _teaches(track: ExpectedRow) -> bool:
     """Whether any target is left. No rejection depends on a draw, so one start speaks for all."""
     kept = track.plan.taking([0, 0])
     if track.field.targets and track.field.targets.objective == "causal":

@@ -1,4 +1,4 @@
-"""The batch under examination, and the words for what is wrong with it."""
+"""Assertions on a batch, whose messages name the field, the sample and the key."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Place = Callable[[tuple[int, ...]], str]
 """Names the sample that an index into an output belongs to."""
 
 
-class Witness:
+class BatchAsserter:
     """Reads a batch by its keys alone. `positions` are those of the samples that it should hold."""
 
     def __init__(self, batch: Mapping[str, Any], positions: list[int], dropped: list[str]) -> None:
@@ -35,7 +35,7 @@ class Witness:
     def holds(self) -> str:
         return "; ".join([f"It should hold the samples {self.positions}", *self._dropped])
 
-    def array(self, field: Field, key: str, dtype: Any, axis: int = 1) -> np.ndarray:
+    def array(self, field: Field, key: str, dtype: object, axis: int = 1) -> np.ndarray:
         """A tensor of the batch, which must have `dtype`, with its `axis` moved to second place."""
         tensor = self.batch[key]
         if not isinstance(tensor, Tensor):
