@@ -96,3 +96,7 @@ class RowKeys:
     def fixed(self) -> int:
         """A key that depends on the seed and the group alone."""
         return self._draws.fixed(self._field)
+
+
+NO_KEYS = RowKeys(Draws(0, 0, ()), "", (), None)
+"""For a field group that draws nothing."""

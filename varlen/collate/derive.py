@@ -35,11 +35,9 @@ def _present(result: FieldResult) -> np.ndarray:
 
 def mask(result: FieldResult) -> np.ndarray:
     """A follower that is absent from a sample has no real steps there, though its leader has."""
-    return (
-        _on_real_steps(result, result.place.spread(_present(result)), bool)
-        if result.column.absent
-        else result.place.take_mask()
-    )
+    if not result.column.absent:
+        return result.place.take_mask()
+    return _on_real_steps(result, result.place.spread(_present(result)), bool)
 
 
 def lengths(result: FieldResult) -> np.ndarray:

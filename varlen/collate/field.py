@@ -41,7 +41,9 @@ class FieldWriter:
         self._name = field.name
         self._shift = shift
         self._augment = kind.augment
-        self._bfloat16 = field.dtype == "bfloat16"
+        self._tensor = _to_bfloat16 if field.dtype == "bfloat16" else to_tensor
+        self._fixed_width = field.fixed_width
+        self._repeats = field.pad.mode == "repeat"
         self._writer = ArrayWriter(kind)
         self.rate = FollowerRate(kind) if field.follows_by_rate else None
         self._targets: CausalTargets | MaskedTargets | None = None
@@ -65,49 +67,51 @@ class FieldWriter:
         owners: list[int] | None,
     ) -> FieldResult:
         """Add a sequence field's keys to `outputs`. For a follower, `leader` is the result of the field it follows."""
-        led, whole = column, True
+        kind, led, whole = self._kind, column, True
         if self.rate:
             plan, place, whole = self.rate.plan(plan), self.rate.placement(place), not column.absent
         elif leader:
             led = leader.column
-            whole = all(own or not steps for own, steps in zip(column.lengths, led.lengths))
-        plane = boxes = augment_keys = None
-        if self._kind.spatial_axes:
+            whole = column.lengths == led.lengths or all(
+                own or not its for own, its in zip(column.lengths, led.lengths)
+            )
+        plane = boxes = augment_keys = targets = None
+        if kind.spatial_axes:
             plane = self._plane(column, leader, plan)
             kept, boxes = cropped(column, plane.boxes), plane.boxes
             values = self._kept(kept, led if leader else kept, plan)
         else:
-            values = self._kept(column, led, plan)
-        if self._augment or self._kind.varies:
+            values = self._kept(column, led, plan) if leader or plan.cuts else column.values
+        if self._augment or kind.varies:
             augment_keys = [keys.for_augment(row) for row in range(len(values))]
-        if self._kind.field.fixed_width:
-            out = self._writer.write(*whole_rows(self._kind, column, plan, augment_keys))
+        if self._fixed_width:
+            out = self._writer.write(*whole_rows(kind, column, plan, augment_keys))
         else:
             if self._augment and augment_keys:
                 values = self._augmented(self._augment, values, augment_keys)
-            out = self._writer.write(gather.shifted(values, 0) if self._shift else values, place, whole, plane)
-        unknown, targets = 0, None
+            inputs = gather.shifted(values, 0) if self._shift else values
+            out = self._writer.write(inputs, place, whole, plane, column.form if inputs is column.values else None)
+        unknown = 0
         if self.unknown is not None or self._targets:
-            ids = out if self._kind.field.out_axis % 2 else out.T
+            ids = out if kind.field.out_axis % 2 else out.T
             if self.unknown is not None:
                 unknown = int(np.count_nonzero(ids[place.mask] == self.unknown))
             if self._targets:
                 if column.marks and any(marks.labels is not None for marks in column.marks):
                     ids, values = self._given_labels(column, plan, place)
                 targets = self._targets.make(ids, values, plan, place, keys)
-        allocator = self._writer.allocator
         result = FieldResult(
-            self._kind, allocator, column, led, owners, plan, place, out, boxes, targets, unknown, augment_keys
+            kind, self._writer.allocator, column, led, owners, plan, place, out, boxes, targets, unknown, augment_keys
         )
-        if self._kind.field.pad.mode == "repeat":
+        if self._repeats:
             repeat_into_padding(result.grid, place)
         outputs[self._name] = self._tensor(out)
         for key, extra in self._extras:
             value = EXTRAS[extra](result)
             outputs[key] = to_tensor(value) if type(value) is np.ndarray else value
-        if self._kind.model_keys:
+        if kind.model_keys:
             faults: Faults = {}
-            outputs.update(self._kind.model_inputs(column, plan, place, result.grid, faults))
+            outputs.update(kind.model_inputs(column, plan, place, result.grid, faults))
             if faults:
                 raise BadSamples(faults)
         return result
@@ -173,5 +177,6 @@ class FieldWriter:
             raise BadSamples(faults)
         return values
 
-    def _tensor(self, data: np.ndarray) -> Tensor:
-        return to_tensor(data).bfloat16() if self._bfloat16 else to_tensor(data)
+
+def _to_bfloat16(data: np.ndarray) -> Tensor:
+    return to_tensor(data).bfloat16()

@@ -47,6 +47,7 @@ class ArrayWriter:
         self._out_axis = 1 if targets else field.out_axis
         self._vocab_size = kind.id_limit
         self._ranks = kind.ranks
+        self._shape = field.shape
         self._step = kind.step if field.shape is None else field.shape
         self._planes = bool(kind.spatial_axes)
         self._finite = field.finite and self._dtype.kind == "f"
@@ -56,15 +57,20 @@ class ArrayWriter:
         self._bulk = self._out_axis == 1 and not self._planes
 
     def write(
-        self, values: Sequence[Any], place: Placement, whole: bool = True, plane: BatchPlane | None = None
+        self,
+        values: Sequence[Any],
+        place: Placement,
+        whole: bool = True,
+        plane: BatchPlane | None = None,
+        form: type | None = None,
     ) -> np.ndarray:
         """Write each value, which has its planned size or, unless `whole`, may be empty.
 
-        A stack is cut to its box in `plane` already. Raises `BadSamples`.
+        A stack is cut to its box in `plane` already. `form` is the values' type, if known. Raises `BadSamples`.
         """
         if self._bulk and whole:
             try:
-                out = self._in_bulk(values, place)
+                out = self._in_bulk(values, place, form)
             except VarlenError as error:
                 if not isinstance(error, SampleError):
                     raise
@@ -80,17 +86,17 @@ class ArrayWriter:
         if not isinstance(value, Source):
             self._check(cast_exactly(as_array(self._shaped(value)), self._dtype))
 
-    def _in_bulk(self, values: Sequence[Any], place: Placement) -> np.ndarray | None:
-        if isinstance(values, Ragged) and 1 in self._ranks and not self._field.shape:
+    def _in_bulk(self, values: Sequence[Any], place: Placement, form: type | None) -> np.ndarray | None:
+        if type(values) is Ragged and 1 in self._ranks and not self._shape:
             return self._from_flat(values, place)
         real = values if all(place.sizes) else list(compress(values, place.sizes))
-        form = common_type(real)
-        if form is None or form not in CONTAINERS:
+        form = form or common_type(real)
+        if form is None or form not in CONTAINERS or not real:
             return None
         if real is not values:  # an empty value may be of any form, and one that is absent is a list
             values = [value if size else real[0][:0] for value, size in zip(values, place.sizes)]
-        step = () if form is list else tuple(values[0].shape[1:])
-        if len(step) + 1 not in self._ranks or self._field.shape not in (None, step):
+        step = () if form is list else tuple(values[0].shape)[1:]
+        if len(step) + 1 not in self._ranks or self._shape not in (None, step):
             return None
         shape = (place.rows, place.width, *step)
         if not step and (form is list or place.width < _SCATTER_UNDER):
@@ -156,7 +162,7 @@ class ArrayWriter:
     def _step_of_empties(self, values: Sequence[Any]) -> tuple[int, ...]:
         """The recipe's `shape`, else the largest that the empty arrays tell, else what the kind knows."""
         told = [tuple(value.shape[1:]) for value in values if len(getattr(value, "shape", ())) in self._ranks]
-        if not told or self._field.shape is not None:
+        if not told or self._shape is not None:
             return self._step
         rank = max(map(len, told))
         return tuple(max(sizes) for sizes in zip(*(step for step in told if len(step) == rank)))
@@ -167,8 +173,8 @@ class ArrayWriter:
         steps = {at: array.shape[1:] for at, array in enumerate(arrays) if len(array)}
         [(common, _)] = Counter(step[fixed] for step in steps.values()).most_common(1)
         source, aside = "the other samples'", " before the plane" * self._planes
-        if self._field.shape is not None:
-            common, source = self._field.shape[fixed], "the recipe's"
+        if self._shape is not None:
+            common, source = self._shape[fixed], "the recipe's"
         for at, step in steps.items():
             if step[fixed] != common:
                 faults[at] = SampleError(

@@ -12,6 +12,7 @@ from torch import Tensor
 from varlen._util.arrays import as_array, copy_exactly
 from varlen.errors import SampleError
 from varlen.io.source import Source, Steps
+from varlen.kinds.base import CONTAINERS
 from varlen.layout.columns import Column, Faults
 from varlen.layout.marks import Marks, count_steps, step_numbers
 from varlen.layout.plan import Plan
@@ -52,7 +53,8 @@ def kept_values(column: Column, plan: Plan) -> Sequence[Any]:
     values = list(column.values)
     for at, steps in plan.cuts.items():
         if column.lengths[at]:
-            values[at] = take(values[at], steps)
+            value = values[at]
+            values[at] = value[steps] if type(steps) is slice and type(value) in CONTAINERS else take(value, steps)
     return values
 
 

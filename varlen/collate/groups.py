@@ -52,6 +52,10 @@ class FieldGroup:
             )
             self.placer = Placer(field, pack)
         self.varies = any(member.kind.varies for member in self.members)
+        self.may_draw = bool(field.length.max) or any(
+            each.kind.varies or each.kind.draws or each.kind.augment or each.kind.target_options
+            for each in self.members
+        )
         # With a list of keys under `each`, all the rows of one key come before those of the next.
         self.rows_by_key = bool(field.alternatives and not field.alternatives.counted)
 

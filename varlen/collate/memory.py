@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, from_numpy
 from torch.utils.data import get_worker_info
 
 from varlen._util import limits
@@ -34,6 +35,7 @@ class Allocator:
     def __init__(self, name: str) -> None:
         self._name = name
         self._limit = limits.BATCH_BYTES.value
+        self._small = min(self._limit, SHARE_FROM)  # neither refused nor shared
 
     def check(self, shape: tuple[int, ...], itemsize: int) -> int:
         size = math.prod(shape) * itemsize
@@ -56,13 +58,15 @@ class Allocator:
         return (np.zeros(shape, dtype), True) if zeros or size >= _FRESH_FROM else (np.empty(shape, dtype), False)
 
     def full(self, shape: tuple[int, ...], dtype: np.dtype, value: float) -> np.ndarray:
+        if not value and math.prod(shape) * dtype.itemsize < self._small:
+            return np.zeros(shape, dtype)
         array, _ = self.empty(shape, dtype, zeros=not value)
         if value:
             array.fill(value)
         return array
 
 
-def to_tensor(array: np.ndarray) -> torch.Tensor:
+def to_tensor(array: np.ndarray) -> Tensor:
     """The tensor over a whole array; for one in shared memory, the tensor that knows it is."""
     base: Any = array.base
-    return base if type(base) is torch.Tensor else torch.from_numpy(array)
+    return base if type(base) is Tensor else from_numpy(array)

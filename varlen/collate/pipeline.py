@@ -9,7 +9,7 @@ from types import NoneType
 
 import numpy as np
 
-from varlen._util.draws import Draws
+from varlen._util.draws import NO_KEYS, Draws
 from varlen.batch import Batch
 from varlen.collate import transport  # noqa: F401 (it tells workers how to send a batch)
 from varlen.collate.compiling import Augments, Root, Transforms, compile_groups, processors_by_field, setups, step_axes
@@ -139,7 +139,8 @@ class Pipeline:
                 if column.faults:
                     work.lose(member.name, column.faults, rows.owners)
             if group.planner:
-                rows.plan = plan = group.planner.plan(rows.columns[0], work.keys(group.name, rows), read_energy)
+                keys = work.keys(group.name, rows) if group.may_draw else NO_KEYS
+                rows.plan = plan = group.planner.plan(rows.columns[0], keys, read_energy)
                 if plan.faults:
                     work.lose(group.name, plan.faults, rows.owners)
         if self._rules:
@@ -213,7 +214,8 @@ class Pipeline:
                 member.writer.write_labels(outputs, rows.columns[0])
                 return True
             plan, leader = rows.plan, None
-            place, keys = group.placer.place(plan.lengths), work.keys(group.name, rows)
+            place = group.placer.place(plan.lengths)
+            keys = work.keys(group.name, rows) if group.may_draw else NO_KEYS
             if member.kind.draws:
                 plan = member.kind.draw(dict(zip((each.name for each in group.members), rows.columns)), plan, keys)
                 if plan.faults:

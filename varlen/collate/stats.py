@@ -137,11 +137,13 @@ class Counters:
         row[_SAMPLES] += samples
         row[_PIECES] += pieces
         column = _FIRST_FIELD
-        for counts in fields:
-            for count in counts:
-                if count:
-                    row[column] += count
-                column += 1
+        for cropped, real_steps, steps, unknown in fields:
+            row[column + 1] += real_steps
+            row[column + 2] += steps
+            if cropped or unknown:
+                row[column] += cropped
+                row[column + 3] += unknown
+            column += 4
         if reasons:
             for reason, count in reasons.items():
                 row[_SAMPLES] += int(count)

@@ -46,13 +46,14 @@ def plain_column(values: Sequence[Any], types: set[type]) -> Column | None:
         return Column(values, values.lengths)
     if len(types) != 1 or not types <= CONTAINERS:
         return None
+    [form] = types
     try:
-        lengths = list(map(tensor_length if Tensor in types else len, values))
+        lengths = list(map(tensor_length if form is Tensor else len, values))
     except (TypeError, RuntimeError):
         return None
-    if Tensor in types and not all(lengths) and not all(value.ndim for value in values):
+    if form is Tensor and not all(lengths) and not all(value.ndim for value in values):
         return None
-    return Column(values, lengths)
+    return Column(values, lengths, form=form)
 
 
 class Setup(NamedTuple):

@@ -10,6 +10,7 @@ from itertools import accumulate, chain, repeat
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from varlen._util.arrays import as_array
 from varlen.errors import SampleError, brief
@@ -24,7 +25,7 @@ from varlen.recipe.schema import Field
 
 _T = TypeVar("_T")
 _NOTHING = frozenset({type(None), Missing})
-_USUAL = frozenset({list, np.ndarray, str, int})
+_USUAL = frozenset({list, np.ndarray, Tensor, str, int})  # no value of these types can be a gap
 
 
 def slots_of(field: Field) -> int:
@@ -54,7 +55,11 @@ class FieldReader:
         *starts, self._protect_slot = accumulate(
             (len(each.keys) * each.positional for each in self.inputs), initial=slot
         )
-        self._slots = [start if each.positional else None for start, each in zip(starts, self.inputs)]
+        # For each key of each input: the key, its slot in a tuple, and whether a sample may be its value.
+        self._lookups = [
+            [(key, start + at, bare) if each.positional else (key, None, False) for at, key in enumerate(each.keys)]
+            for start, each in zip(starts, self.inputs)
+        ]
         self._bare = bare
         self._has_read = type(kind).read is not Kind.read
         self._numbers = Numbers.WIDE_INTEGERS if kind.audible else Numbers.STORED  # narrow integers would be PCM
@@ -86,18 +91,22 @@ class FieldReader:
 
     def given(self, samples: Sequence[Any], form: type | None, which: int = 0, key: int = 0) -> Sequence[Any]:
         """Each sample's value for one of the field's inputs, as it is; of an `each` with keys, for one of those."""
-        slot = self._slots[which]
-        if slot is None:
-            return pick(samples, form, self.inputs[which].keys[key], None, False, self._numbers)
-        return pick(samples, form, self.inputs[which].keys[key], slot + key, self._bare, self._numbers)
+        return pick(samples, form, *self._lookups[which][key], self._numbers)
 
     def _read_inputs(
         self, samples: Sequence[object], form: type | None, leader: Column | None, memo: ColumnMemo | None
     ) -> Column:
-        picked = [self.given(samples, form, at) for at in range(len(self.inputs))]
-        if len(picked) == 1 and type(picked[0]) is Ragged:  # it has no gap, and its arrays need not be built
-            return self._read_values(picked[0], {np.ndarray}, memo)
-        return self._read_picked(samples, picked, leader, memo)
+        if len(self.inputs) != 1:
+            picked = [self.given(samples, form, at) for at in range(len(self.inputs))]
+            return self._read_picked(samples, picked, leader, memo)
+        key, slot, bare = self._lookups[0][0]
+        values = pick(samples, form, key, slot, bare, self._numbers)
+        types = {np.ndarray} if type(values) is Ragged else set(map(type, values))  # its arrays need not be built
+        if not types <= _USUAL:
+            return self._read_picked(samples, [values], leader, memo)
+        return (
+            self._read_values(values, types, memo) if memo or self._has_read else self.kind.read_column(values, types)
+        )
 
     def _read_picked(
         self, samples: Sequence[Any], picked: list[Sequence[Any]], leader: Column | None, memo: ColumnMemo | None
@@ -114,7 +123,7 @@ class FieldReader:
         return self._read_values(list(zip(*picked)), {tuple}, memo)
 
     def _read_values(self, values: Sequence[Any], types: set[type], memo: ColumnMemo | None) -> Column:
-        """The one way from values to their kind."""
+        """The kind's column of these values, through the memo and the kind's own `read`."""
         read_column = self.kind.read_column if memo is None else partial(memo.read_column, self.kind)
         if not self._has_read:
             return read_column(values, types)

@@ -187,6 +187,9 @@ class Tokens(Kind):
         if self.tokenizer:
             encoded = in_one_call(self.encode, texts, faults)
             encoded.update(in_one_call(self.tokenizer.encode_words, words, faults))
+        if len(encoded) == len(values) and not (words or self._transform or self.tracks_offsets):
+            ids = list(map(self.around_text.around, map(self.without_spelled, encoded.values())))
+            return Column(ids, list(map(len, ids)), [self.around_text.marks] * len(ids), form=list)
 
         def read(at: int) -> MarkedIds:
             if self.tracks_offsets:

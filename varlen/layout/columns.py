@@ -23,10 +23,11 @@ class Column:
 
     Attributes:
         absent: the places of the values that an optional field lacks.
+        form: the type of every value, where the kind took them as they were given.
         counts: with `each`, how many values each sample has, one after another; None where each has one.
     """
 
-    __slots__ = ("absent", "counts", "faults", "lengths", "marks", "values")
+    __slots__ = ("absent", "counts", "faults", "form", "lengths", "marks", "values")
 
     def __init__(
         self,
@@ -36,7 +37,9 @@ class Column:
         faults: Faults | None = None,
         absent: frozenset[int] = frozenset(),
         counts: list[int] | None = None,
+        form: type | None = None,
     ) -> None:
+        self.form = form
         self.values = values
         self.lengths = lengths
         self.marks = marks

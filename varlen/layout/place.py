@@ -21,6 +21,13 @@ def _ramp_windows(bits: int, left: bool) -> np.ndarray:
     return np.ndarray((width + 1, width), bool, b"\1" * width + bytes(width), width, (-1, 1))
 
 
+@functools.lru_cache(maxsize=4096)
+def _mask_rows(width: int, left: bool) -> np.ndarray:
+    """Row `n` is the mask of a row with `n` real steps."""
+    windows = _ramp_windows(width.bit_length(), left)
+    return windows[:, windows.shape[1] - width :] if left else windows[:, :width]
+
+
 class Placement:
     """Where each sample lies in a grid of `rows` × `width` steps.
 
@@ -58,9 +65,7 @@ class Placement:
         """`[rows, width]`, true on real steps. Its rows are copied from a ramp, not compared step by step."""
         if self._mask is None:
             self._counts = np.fromiter(self.filled, np.int64, self.rows)
-            windows = _ramp_windows(self.width.bit_length(), self.left)
-            start = windows.shape[1] - self.width if self.left else 0
-            self._mask = windows[self._counts, start : start + self.width]
+            self._mask = _mask_rows(self.width, self.left)[self._counts]
         return self._mask
 
     def take_mask(self) -> np.ndarray:
@@ -137,7 +142,7 @@ class Placer:
 
     def place(self, sizes: list[int]) -> Placement:
         if self._pack is None:
-            width = max(sizes, default=0)
+            width = max(sizes) if sizes else 0
             if self._rounds and (sizes or self._fixed):
                 width = int(self.widths(np.int64(width)))  # type: ignore[arg-type]
             return Placement(sizes, sizes, width, self._left)

@@ -146,8 +146,8 @@ class LengthPlanner:
                 if count_steps(steps) < lengths[at]:
                     cuts[at] = steps
         for at, steps in cuts.items():
-            if column.marks_at(at).attachments:
-                cuts[at] = steps = without_broken_attachments(steps, column.marks_at(at))
+            if column.marks and column.marks[at].attachments:
+                cuts[at] = steps = without_broken_attachments(steps, column.marks[at])
             if self._stride > 1 and isinstance(steps, slice):
                 cuts[at] = slice(steps.start - steps.start % self._stride, steps.stop - steps.start % self._stride)
             plan.lengths[at] = count_steps(steps)

@@ -10,7 +10,7 @@ import numpy as np
 
 from varlen.errors import Rejection, VarlenError, brief
 from varlen.io.source import Steps
-from varlen.layout.marks import Marks, step_numbers
+from varlen.layout.marks import UNMARKED, Marks, step_numbers
 from varlen.policies.base import Cut, Policy
 from varlen.recipe.schema import Length
 
@@ -30,10 +30,18 @@ class Truncator:
         self._limit = limit
         self._train = train
         self._drops_tail = tail_if_complete and options.cuts
+        self._keeps_ends = bool(options.keep_first or options.keep_last)
 
     def steps(self, length: int, marks: Marks, key: Callable[[], int], read_energy: bool) -> Steps:
         """The kept steps. Raises `Rejection`, or what the policy raises. Energy is read only with `read_energy`."""
         options = self._options
+        if marks is UNMARKED and not self._keeps_ends:  # every step is free to go
+            picked = self._pick(range(length), self._limit, key, None)
+            return (
+                slice(picked.start, picked.stop)
+                if type(picked) is range and picked.step == 1 and picked
+                else _joined([picked])
+            )
         if self._drops_tail:
             length = end = length - marks.tail
         else:

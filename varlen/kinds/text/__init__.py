@@ -185,18 +185,19 @@ class Text(Tokens):
             column = self._read_supervised(self.target_options, values)
         else:
             column = super().read_column(values, types)
-        for at in range(len(values)) if self._needs_words else ():
-            if column.marks_at(at).word is None and column.lengths[at] > len(
-                self.around_ids.head + self.around_ids.tail
-            ):
-                cause = (
-                    f"found {brief(values[at])}; the output word_ids needs a list of words. Give one, or use offsets"
-                )
-                column.faults.setdefault(at, SampleError(cause, "wrong_type"))
+        if self._needs_words:
+            self._require_words(column, values)
         if self._masks or (self.target_options and self.special_tokens.head > 1):
             places = range(len(values))
             column.marks = try_each(lambda at: self._unlearn_special(column, at), places, column.faults, UNMARKED)
         return column
+
+    def _require_words(self, column: Column, values: Sequence[object]) -> None:
+        special = len(self.around_ids.head + self.around_ids.tail)
+        for at, length in enumerate(column.lengths):
+            if column.marks_at(at).word is None and length > special:
+                cause = f"found {brief(values[at])}; the output word_ids needs a list of words"
+                column.faults.setdefault(at, SampleError(f"{cause}. Give one, or use offsets", "wrong_type"))
 
     def _read_supervised(self, targets: Targets, pairs: Sequence[tuple[object, object]]) -> Column:
         texts = [text for text, _ in pairs]

@@ -119,6 +119,7 @@ class HeldSamples:
 
 def _compact(column: Column) -> None:
     if max(column.lengths, default=0) > _LONG_LIST:
+        column.form = None
         column.values = [
             _as_array(ids) if type(ids) is list and len(ids) > _LONG_LIST else ids for ids in column.values
         ]
