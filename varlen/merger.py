@@ -151,11 +151,11 @@ def _mean(pieces: list[_Piece]) -> Tensor:
     values, words = torch.cat([piece.values for piece in pieces]), pieces[0].words
     units, first, inverse, counts = np.unique(np.concatenate([piece.units for piece in pieces]), True, True, True)
     merged = values[first] if len(pieces) > 1 else values
-    shared = counts[inverse] > 1
-    differs = (values[shared] != merged[inverse[shared]]).reshape(int(shared.sum()), merged[:1].numel()).any(dim=1)
+    shared = np.flatnonzero(counts[inverse] > 1)
+    differs = (values[shared] != merged[inverse[shared]]).reshape(len(shared), merged[:1].numel()).any(dim=1)
     if differs.any():
         chosen = np.unique(inverse[shared][differs.numpy()])
-        among = np.isin(inverse, chosen)
+        among = np.flatnonzero(np.isin(inverse, chosen))
         sums = torch.zeros((len(chosen), *values.shape[1:]), dtype=torch.float64)
         sums.index_add_(0, torch.from_numpy(np.searchsorted(chosen, inverse[among])), values[among].double())
         merged = merged if merged.is_floating_point() else merged.double()

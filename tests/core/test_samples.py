@@ -70,7 +70,7 @@ GOOD = {"text": [1, 2], "array": np.ones((2, 3)), "image": np.ones((2, 3, 3)), "
         ("array", {"axis": 1}, np.ones(3), "wrong_shape", "no axis 1"),
         ("image", {}, np.ones((3, 3)), "wrong_shape", "stack of one"),
         ("image", {}, np.ones((2, 1, 3, 3)), "wrong_shape", "before the plane"),
-        ("image", {}, [np.ones((2, 2)), np.ones((3, 3))], "wrong_shape", "resize"),
+        ("image", {}, [np.ones((2, 2)), np.ones((3, 3))], "wrong_shape", "one size"),
         ("image", {}, "absent.nii", "missing_file", "absent.nii"),
         ("label", {}, "cat", "wrong_type", "classes"),
         ("label", {}, [1, 2], "wrong_shape", "(2,)"),
@@ -181,7 +181,7 @@ def test_planes_are_padded_at_the_end_or_fitted_around_the_centre():
     for each in (batch, fitted):
         assert torch.equal(each["real"], each["x"] > 0)
         assert torch.equal(each["y"], torch.where(each["real"], each["x"].long(), -100))
-    with pytest.raises(varlen.SampleError, match=r"its slices are \(2, 3\), and those it follows \(2, 2\)"):
+    with pytest.raises(varlen.SampleError, match=r"\(2, 3\).*'x'.*\(2, 2\)"):
         many(x=scan, y={**follower, "key": 1})([(np.ones((1, 2, 2)), np.ones((1, 2, 3)))])
 
 

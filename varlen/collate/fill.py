@@ -18,9 +18,9 @@ from varlen.collate.memory import Allocator
 from varlen.errors import SampleError, VarlenError
 from varlen.io.ragged import Ragged
 from varlen.io.source import Source
-from varlen.kinds.base import CONTAINERS, Kind
+from varlen.kinds.base import Kind
 from varlen.kinds.lookup import common_type
-from varlen.layout.columns import Faults, try_each
+from varlen.layout.columns import CONTAINERS, Faults, try_each
 from varlen.layout.place import Placement
 from varlen.layout.planes import BatchPlane, Box
 

@@ -12,8 +12,7 @@ from torch import Tensor
 from varlen._util.arrays import as_array, copy_exactly
 from varlen.errors import SampleError
 from varlen.io.source import Source, Steps
-from varlen.kinds.base import CONTAINERS
-from varlen.layout.columns import Column, Faults
+from varlen.layout.columns import CONTAINERS, Column, Faults
 from varlen.layout.marks import Marks, count_steps, step_numbers
 from varlen.layout.plan import Plan
 

@@ -77,7 +77,7 @@ class Span(Kind):
         return Column(values, column.lengths, None, column.faults, column.absent)
 
     def in_batch(self, column: Column, leader: Column, plan: Plan, place: Placement) -> Column:
-        edges = {"both": slice(None), "start": 0, "end": 1}[self.options.edge]
+        edges = slice(None) if self.options.edge == "both" else int(self.options.edge == "end")
         values = []
         for at, (answer, (_, start), size) in enumerate(zip(column.values, place.slots(), place.sizes)):
             kept = step_numbers(plan.cuts.get(at), leader.lengths[at])[:size]

@@ -15,12 +15,10 @@ from torch import Tensor
 from varlen._util.arrays import as_array
 from varlen._util.augment import Augment
 from varlen._util.draws import RowKeys
-from varlen._util.internals import tensor_length
 from varlen.errors import RecipeError, SampleError, VarlenError, brief
 from varlen.features.tokenizers import Tokenizer
-from varlen.io.ragged import Ragged
 from varlen.io.source import Source
-from varlen.layout.columns import Column, Faults, try_each
+from varlen.layout.columns import Column, Faults, plain_column, try_each
 from varlen.layout.marks import UNMARKED
 from varlen.layout.place import Placement
 from varlen.layout.plan import Plan
@@ -35,25 +33,8 @@ from varlen.recipe.schema import Field
 from varlen.recipe.text import Targets
 
 _Kind = TypeVar("_Kind", bound="type[Kind]")
-CONTAINERS = frozenset({np.ndarray, Tensor, list})
 
 Transform = Callable[[Any], Any]
-
-
-def plain_column(values: Sequence[Any], types: set[type]) -> Column | None:
-    """A column of containers of one type, as they are; None if they are not, or if one has no axis."""
-    if type(values) is Ragged:
-        return Column(values, values.lengths)
-    if len(types) != 1 or not types <= CONTAINERS:
-        return None
-    [form] = types
-    try:
-        lengths = list(map(tensor_length if form is Tensor else len, values))
-    except (TypeError, RuntimeError):
-        return None
-    if form is Tensor and not all(lengths) and not all(value.ndim for value in values):
-        return None
-    return Column(values, lengths, form=form)
 
 
 class Setup(NamedTuple):
@@ -168,7 +149,7 @@ class Kind:
     @classmethod
     def sample_inputs(cls, field: Field) -> tuple[Input, ...]:
         """What the field reads from a sample. With several inputs, each value that the kind gets is a tuple."""
-        return (Input(field.key),)
+        return (Input(field.sole_key),)
 
     @classmethod
     def bind_processor(cls, field: Field, given: object, rules: Rules) -> Field:

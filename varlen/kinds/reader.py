@@ -91,7 +91,8 @@ class FieldReader:
 
     def given(self, samples: Sequence[Any], form: type | None, which: int = 0, key: int = 0) -> Sequence[Any]:
         """Each sample's value for one of the field's inputs, as it is; of an `each` with keys, for one of those."""
-        return pick(samples, form, *self._lookups[which][key], self._numbers)
+        name, slot, bare = self._lookups[which][key]
+        return pick(samples, form, name, slot, bare, self._numbers)
 
     def _read_inputs(
         self, samples: Sequence[object], form: type | None, leader: Column | None, memo: ColumnMemo | None
@@ -101,7 +102,8 @@ class FieldReader:
             return self._read_picked(samples, picked, leader, memo)
         key, slot, bare = self._lookups[0][0]
         values = pick(samples, form, key, slot, bare, self._numbers)
-        types = {np.ndarray} if type(values) is Ragged else set(map(type, values))  # its arrays need not be built
+        # The arrays of a flat column need not be built to tell their type.
+        types: set[type] = {np.ndarray} if type(values) is Ragged else set(map(type, values))
         if not types <= _USUAL:
             return self._read_picked(samples, [values], leader, memo)
         return (

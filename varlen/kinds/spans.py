@@ -41,7 +41,7 @@ def text_key(field: Field, fields: Mapping[str, Field], rules: Rules) -> Key:
 
 def span_inputs(field: Field, text: Key | None) -> tuple[Input, ...]:
     """A field of spans reads their text too, to check them against it."""
-    return (Input(field.key), *([] if text is None else [Input(text, optional=True, positional=False)]))
+    return (Input(field.sole_key), *([] if text is None else [Input(text, optional=True, positional=False)]))
 
 
 def read_spans(value: object, text: object) -> list[CharacterSpan]:

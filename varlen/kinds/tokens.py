@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
-from torch import Tensor
 
 from varlen._util.arrays import as_array, cast_exactly
 from varlen.errors import RecipeError, SampleError, brief
@@ -15,10 +14,10 @@ from varlen.features.processors import load_processor
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
 from varlen.io.ragged import Ragged
 from varlen.io.source import Source
-from varlen.kinds.base import Kind, Setup, plain_column
+from varlen.kinds.base import Kind, Setup
 from varlen.kinds.offsets import encode_with_offsets, joined_offsets, offsets_of
 from varlen.kinds.special_tokens import INT64, Ids, SpecialTokens
-from varlen.layout.columns import Column, Faults, try_each
+from varlen.layout.columns import Column, Faults, plain_column, try_each
 from varlen.layout.marks import UNMARKED, Marks
 from varlen.recipe.options import derived, option
 from varlen.recipe.rules import Rules, fits
@@ -174,11 +173,11 @@ class Tokens(Kind):
         return self.tokenizer.encode_continued(texts) if continued else self.tokenizer.encode(texts)
 
     def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
-        stays_flat = type(values) is Ragged and not (self._transform or self.tracks_offsets)
-        if stays_flat and (flat := self.around_ids.around_all(values, self.field.length.max)):
-            return flat
-        column = plain_column(values, types) if self._takes_as_given else None
-        if column and not (self.tokenizer and Tensor not in types and any(map(is_words, values))):
+        if type(values) is Ragged and not (self._transform or self.tracks_offsets):
+            column = self.around_ids.around_all(values, self.field.length.max)
+        else:
+            column = plain_column(values, types) if self._takes_as_given else None
+        if column and not (self.tokenizer and column.form in (list, np.ndarray) and any(map(is_words, values))):
             return column
         faults: Faults = {}
         texts = {at: value for at, value in enumerate(values) if isinstance(value, str)}

@@ -6,8 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
 
+import numpy as np
+from torch import Tensor
+
+from varlen._util.internals import tensor_length
 from varlen.errors import SampleError
+from varlen.io.ragged import Ragged
 from varlen.layout.marks import UNMARKED, Marks
+
+CONTAINERS = frozenset({np.ndarray, Tensor, list})
 
 Faults = dict[int, SampleError]
 """What is wrong with a value, by its place in the column."""
@@ -85,6 +92,22 @@ class Column:
         absent = frozenset(new for new, at in enumerate(places) if at in self.absent) if self.absent else self.absent
         values, lengths = [self.values[at] for at in places], [self.lengths[at] for at in places]
         return Column(values, lengths, marks, None, absent, counts)
+
+
+def plain_column(values: Sequence[Any], types: set[type]) -> Column | None:
+    """A column of containers of one type, as they are; None if they are not, or if one has no axis."""
+    if type(values) is Ragged:
+        return Column(values, values.lengths)
+    if len(types) != 1 or not types <= CONTAINERS:
+        return None
+    [form] = types
+    try:
+        lengths = list(map(tensor_length if form is Tensor else len, values))
+    except (TypeError, RuntimeError):
+        return None
+    if form is Tensor and not all(lengths) and not all(value.ndim for value in values):
+        return None
+    return Column(values, lengths, form=form)
 
 
 def try_each(read: Callable[[_Given], _Result], values: Iterable[_Given], faults: Faults, empty: Any) -> list[_Result]:

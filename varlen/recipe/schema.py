@@ -8,7 +8,7 @@ import types
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from varlen.recipe.batching import Batching
 from varlen.recipe.clock import Clock
@@ -118,6 +118,11 @@ class Field:
     clock: Clock | None = derived(None)  # where steps have a duration
     timed: bool = derived(False)  # whether a limit on its steps was written in seconds
     fixed_width: int | None = derived(None)  # the width that its model takes, whatever length.max is
+
+    @property
+    def sole_key(self) -> Key | Each:
+        """`key`, in a field that does not stack a list of keys as channels."""
+        return cast("Key | Each", self.key)
 
     def __getattr__(self, name: str) -> Any:
         """One of the kind's own keys. A key that only other kinds have gives its default."""

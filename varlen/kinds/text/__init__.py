@@ -84,7 +84,7 @@ class Text(Tokens):
     @classmethod
     def spanned_key(cls, field: Field) -> Key | None:
         options: TextOptions = field.options
-        key = options.pair[1] if options.pair else field.key
+        key = options.pair[1] if options.pair else field.sole_key
         return None if options.parts or options.chat or field.alternatives or isinstance(key, Each) else key
 
     @classmethod
