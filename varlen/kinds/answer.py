@@ -78,7 +78,7 @@ class Span(Kind):
 
     def in_batch(self, column: Column, leader: Column, plan: Plan, place: Placement) -> Column:
         edges = slice(None) if self.options.edge == "both" else int(self.options.edge == "end")
-        values = []
+        values: list[object] = []
         for at, (answer, (_, start), size) in enumerate(zip(column.values, place.slots(), place.sizes)):
             kept = step_numbers(plan.cuts.get(at), leader.lengths[at])[:size]
             places = np.searchsorted(kept, answer or [0, 0])
