@@ -195,6 +195,10 @@ class FieldReader:
         if not len(value) and not self._field.optional:
             cause = f"{wanted.keys[0]!r} is an empty list, and each needs an alternative. Give it one"
             return [Missing(SampleError(f"{cause}, or say optional: true for a count of 0", "wrong_shape"))]
+        gap = next((at for at, each in enumerate(value) if each is None), None)
+        if gap is not None and not self._field.optional:
+            cause = f"alternative {gap} of {wanted.keys[0]!r} is None. Give it a value, or take it out of the list"
+            return [Missing(SampleError(cause, "missing_key"))]
         return list(value)
 
     def _all_or_none(self, samples: Sequence[object], at: int, wanted: Input, values: list[object]) -> list[object]:
