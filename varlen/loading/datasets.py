@@ -183,7 +183,7 @@ class _FileTable(ArrowTable):
         self._file._check_unchanged(indices)
 
     def name_of(self, key: str) -> str | None:
-        return self._names.get(key)
+        return cast("str | None", self._names.get(key))
 
     def samples(self, rows: RowBatch, names: Sequence[str]) -> list[Sample]:
         return list(map(Row, super().samples(rows, names)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import mmap
 from collections.abc import Sequence
@@ -9,10 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from varlen._util.arrays import as_array
 from varlen._util.draws import Draws
 from varlen.collate.groups import GroupRows
 from varlen.collate.pipeline import Pipeline
 from varlen.collate.work import Work
+from varlen.errors import SampleError
 from varlen.kinds.reader import ColumnMemo
 from varlen.layout.columns import Column
 from varlen.loading.datasets import SampleReader
@@ -80,12 +83,23 @@ class LongSamples:
         for at, position in enumerate(work.kept):
             if pieces[position] > 1 and at not in faulty:
                 groups = {name: rows.select([at]) for name, rows in work.groups.items()}
+                if not self._reader.in_memory:
+                    self._compact(groups)
                 size = sum(self._size_of(column) for rows in groups.values() for column in rows.columns)
                 self._held[indices[position]] = _HeldSample(groups, size)
                 self._size += size
                 heapq.heappush(self._by_pieces, (pieces[position], indices[position]))
         while self._size > MOST_BYTES and len(self._held) > 1:
             self._size -= self._held.pop(heapq.heappop(self._by_pieces)[1]).size
+
+    def _compact(self, groups: dict[str, GroupRows]) -> None:
+        """Long lists that no token file has, such as a follower's, become arrays in a fifth of the memory."""
+        group = self._pipeline.splitting
+        for member, column in zip(group.members, groups[group.name].columns) if group else ():
+            if not member.kind.sequence:
+                continue
+            with contextlib.suppress(SampleError):  # fill names what is wrong with it
+                column.values = [as_array(value) if type(value) is list and value else value for value in column.values]
 
     def _size_of(self, column: Column) -> int:
         """About the bytes that holding the column keeps from being freed."""

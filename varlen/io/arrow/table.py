@@ -56,8 +56,9 @@ class _FlatLists:
     def __init__(self, chunks: _Chunks, dtype: np.dtype) -> None:
         self._chunks, self._dtype = chunks, dtype
         opened = cast(list[ListChunk], [chunks[number] for number in range(len(chunks.ends))])
-        self._steps = [memoryview(b"") if chunk.steps is None else chunk.steps.data for chunk in opened]
+        self._buffers = [memoryview(b"") if chunk.steps is None else chunk.steps.data for chunk in opened]
         self._has_nulls = np.array([chunk.steps is None for chunk in opened], dtype=bool)
+        self.steps = sum(chunk.offsets[-1] for chunk in opened)
         self._any_nulls = bool(self._has_nulls.any())
         # Each chunk has one more offset than rows, so a row's is at its number plus that of its chunk.
         self._starts = np.concatenate([*(chunk.offsets for chunk in opened), np.zeros(1, np.int32)])
@@ -69,8 +70,8 @@ class _FlatLists:
             return self._chunks.take(rows)
         at = rows + numbers
         starts, stops = self._starts[at], self._stops[at]
-        buffers = map(getitem, map(self._steps.__getitem__, numbers.data), map(slice, starts.data, stops.data))
-        return Ragged(buffers, (stops - starts).tolist(), self._dtype)
+        buffers = map(getitem, map(self._buffers.__getitem__, numbers.data), map(slice, starts.data, stops.data))
+        return Ragged(buffers, (stops - starts).tolist(), self._dtype)  # type: ignore[arg-type]
 
 
 class ArrowTable:
@@ -103,10 +104,10 @@ class ArrowTable:
         """Whether the data set gives this column's values as they are stored."""
         return True
 
-    def holds_numbers(self, key: object) -> bool:
-        """Whether `key` is a column of lists of numbers that is read as it is stored."""
+    def mean_length(self, key: object) -> float | None:
+        """The mean length of the lists at `key`. None unless they are numbers that are read as they are stored."""
         read = self.reader(key, Numbers.STORED) if isinstance(key, str) else None
-        return isinstance(read, _FlatLists)
+        return read.steps / max(self.size, 1) if isinstance(read, _FlatLists) else None
 
     def widest_float(self, name: str) -> type[np.floating]:
         """The dtype of the floats in this column, once the data set has given them."""

@@ -24,6 +24,7 @@ from varlen._util.files import write_atomically
 from varlen.loading.cache.records import Layout, Record
 
 VERSION = 1
+_BYTE = np.dtype(np.uint8)
 ENTRY = np.dtype(
     [("key", "<u8"), ("start", "<i8"), ("size", "<u4"), ("ids", "<u4"), ("layout", "<u4"), ("check", "<u4")]
 )
@@ -49,14 +50,15 @@ class TokenWriter:
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name = file, name
-        self._entries: list[np.ndarray] = [np.zeros(0, ENTRY)]
+        self._entries: list[np.ndarray] = []
         self._layouts: set[str] = set()
-        self._write_size(0)
+        self._write_header(_BYTE, 0)
         self._first = file.tell()
 
-    def _write_size(self, size: int) -> None:
+    def _write_header(self, dtype: np.dtype, size: int) -> None:
         # NumPy leaves room in this header for the size to grow.
-        np.lib.format.write_array_header_1_0(self._file, {"descr": "|u1", "fortran_order": False, "shape": (size,)})
+        header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": (size,)}
+        np.lib.format.write_array_header_1_0(self._file, header)
 
     def add(self, records: Records) -> None:
         entries = records.entries.copy()
@@ -68,10 +70,11 @@ class TokenWriter:
     def finish(self) -> None:
         size = self._file.tell() - self._first
         header = {"version": VERSION, "name": self._name, "layouts": sorted(self._layouts)}
-        np.save(self._file, np.concatenate(self._entries))
+        self._write_header(ENTRY, sum(map(len, self._entries)))
+        self._file.writelines(entries.tobytes() for entries in self._entries)
         np.save(self._file, np.frombuffer(json.dumps(header).encode(), np.uint8))
         self._file.seek(0)
-        self._write_size(size)
+        self._write_header(_BYTE, size)
         self._file.flush()
 
 

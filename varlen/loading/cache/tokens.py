@@ -89,18 +89,21 @@ class _Index:
     def __init__(self, files: Sequence[TokenFile]) -> None:
         self.files: list[TokenFile] = []
         self._layouts: dict[int, Layout] = {}
-        tables = [np.zeros(0, ENTRY)]
+        tables = []
         for file in files:
             with contextlib.suppress(OSError, ValueError):
                 entries, layouts = file.index()
                 self.files.append(file)
                 self._layouts.update((layout.tag, layout) for layout in layouts)
                 tables.append(entries)
-        entries = np.concatenate(tables)
-        order = entries["key"].argsort()
-        self.entries = entries[order]
-        self._keys = np.ascontiguousarray(self.entries["key"])
-        self.file_numbers = np.repeat(np.arange(len(self.files), dtype=np.int32), list(map(len, tables[1:])))[order]
+        self._ends = np.cumsum(list(map(len, tables)))
+        self.entries = tables[0] if len(tables) == 1 else np.concatenate([*tables, np.zeros(0, ENTRY)])
+        tables.clear()
+        self._order = self.entries["key"].argsort()
+        self._keys = self.entries["key"][self._order]
+
+    def files_of(self, rows: np.ndarray) -> list[TokenFile]:
+        return [self.files[number] for number in self._ends.searchsorted(rows, "right").tolist()]
 
     def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of the keys are here, and their rows."""
@@ -108,14 +111,13 @@ class _Index:
             return np.zeros(0, int), np.zeros(0, int)
         rows = self._keys.searchsorted(keys)
         (found,) = (self._keys.take(rows, mode="clip") == keys).nonzero()
-        return found, rows[found]
+        return found, self._order[rows[found]]
 
     def records(self, rows: np.ndarray, entries: np.ndarray) -> list[Record]:
         starts, sizes = entries["start"].tolist(), entries["size"].tolist()
         if len(self.files) == 1:
             return self.files[0].read(starts, sizes)
-        places = zip(self.file_numbers[rows].tolist(), starts, sizes)
-        return [self.files[number].read([start], [size])[0] for number, start, size in places]
+        return [file.read([start], [size])[0] for file, start, size in zip(self.files_of(rows), starts, sizes)]
 
     def column(self, rows: np.ndarray, entries: np.ndarray, stored: Sequence[Record]) -> Column:
         tags, lengths = entries["layout"].tolist(), entries["ids"].tolist()
@@ -183,7 +185,7 @@ class TokenStore:
         entries = index.entries.take(rows)
         stored = index.records(rows, entries)
         if (checks := _checks(stored, digests.take(found), entries)) != entries["check"].tolist():
-            self._report_damage(index.files[index.file_numbers[rows[(entries["check"] != checks).argmax()]]])
+            self._report_damage(index.files_of(rows[entries["check"] != checks])[0])
             return kind.read_column(values, types)
         column = index.column(rows, entries, stored)
         if len(found) == len(values):

@@ -29,11 +29,11 @@ from varlen.loading.datasets import MapDataset, SampleReader, size_of
 from varlen.loading.digests.contents import of_contents
 from varlen.loading.lengths import Lengths, lengths_of
 from varlen.loading.ranks import Ranks
-from varlen.loading.workers import Job, Workers
+from varlen.loading.workers import Job, Workers, chunk_size
 
 _BAR_FROM = 65  # the samples from which a terminal shows progress
 _PARTS_FOR_A_RANK = 4  # so that a rank that is fast can take work from one that is slow
-_ROWS_OF_IDS = 8192
+_IDS_IN_A_CHUNK = 1 << 20
 _MOST_PARTS = 128  # each has a token file that every rank keeps open
 _MOST_IN_A_PART = 400_000  # samples, whose lengths must fit in one message between ranks
 
@@ -140,14 +140,15 @@ class Measurer:
 
     @cached_property
     def _chunk_size(self) -> int:
-        """Of ids in a table only the offsets are read, so there a chunk takes little memory however large it is."""
+        """Short ids in a table are measured from their offsets so fast that larger chunks pay."""
         kinds = [member.kind for member in self.pipeline.fields.values()]
-        only_ids = all(kind.tokenized or not kind.sequence for kind in kinds) and not self.pipeline.transforms
-        if only_ids and self.size and isinstance(rows := self._job.reader.fetch(range(0)), RowBatch):
+        usual = chunk_size(self.pipeline)
+        if all(kind.tokenized for kind in kinds if kind.sequence) and isinstance(rows := self._job.reader.fetch([]), RowBatch):
             keys = [key for kind in kinds if kind.sequence for each in kind.field.inputs for key in each.keys]
-            if all(rows.table.holds_numbers(key) for key in keys):
-                return _ROWS_OF_IDS
-        return min(kind.samples_per_read for kind in kinds)
+            means = [mean for mean in map(rows.table.mean_length, keys) if mean is not None]
+            if keys and len(means) == len(keys):
+                return max(usual, int(_IDS_IN_A_CHUNK / max(sum(means), 128)))
+        return usual
 
     def _count_parts(self) -> int:
         if not self._ranks.connected:
