@@ -19,9 +19,10 @@ from varlen.collate.pipeline import Pipeline
 from varlen.collate.stats import Stats
 from varlen.collator import Collator
 from varlen.errors import VarlenError
-from varlen.loading.feeds import BatchSource, PlannedDataset
+from varlen.loading.batch_source import BatchSource, PlannedDataset
+from varlen.loading.datasets import size_of
 from varlen.loading.lengths import Lengths, as_lengths, count_reasons
-from varlen.loading.measuring import as_read_by, measure_dataset, sized
+from varlen.loading.measuring import as_read_by, measure_dataset
 from varlen.loading.mixing import check_mixable, with_groups
 from varlen.loading.options import check_options
 from varlen.loading.ranks import Ranks
@@ -104,7 +105,7 @@ def build_loader(
     elif cache is not None:
         raise VarlenError("with lengths given nothing is measured, so the cache would not be used. Pass one of them")
     lengths = as_lengths(pipeline, lengths)
-    if len(lengths) != sized(dataset):
+    if len(lengths) != size_of(dataset):
         raise VarlenError(
             f"there are {len(lengths)} lengths for {len(dataset)} samples. Leave lengths out to measure the data set"
         )

@@ -1,6 +1,5 @@
 """Finding every sample's lengths before an epoch is planned."""
 
-from varlen.loading.datasets import size_of as sized
 from varlen.loading.measuring.measuring import as_read_by, measure, measure_dataset
 
-__all__ = ["as_read_by", "measure", "measure_dataset", "sized"]
+__all__ = ["as_read_by", "measure", "measure_dataset"]

@@ -143,7 +143,8 @@ class Measurer:
         """Short ids in a table are measured from their offsets so fast that larger chunks pay."""
         kinds = [member.kind for member in self.pipeline.fields.values()]
         usual = chunk_size(self.pipeline)
-        if all(kind.tokenized for kind in kinds if kind.sequence) and isinstance(rows := self._job.reader.fetch([]), RowBatch):
+        only_ids = all(kind.tokenized for kind in kinds if kind.sequence) and not self.pipeline.transforms
+        if only_ids and isinstance(rows := self._job.reader.fetch([]), RowBatch):
             keys = [key for kind in kinds if kind.sequence for each in kind.field.inputs for key in each.keys]
             means = [mean for mean in map(rows.table.mean_length, keys) if mean is not None]
             if keys and len(means) == len(keys):

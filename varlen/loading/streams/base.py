@@ -15,8 +15,8 @@ from varlen.batch import Batch
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import RecipeError, VarlenError
 from varlen.loading import digests
+from varlen.loading.batch_source import Run
 from varlen.loading.channel import Channel
-from varlen.loading.feeds import Run
 from varlen.loading.ranks import Rank, Ranks, topic_of
 from varlen.loading.streams import hugging_face
 from varlen.loading.streams.buffers import Buffer
@@ -78,7 +78,7 @@ def planned_batches(
             yield BufferBatch(buffer, None, plan.record(Position(epoch, plan.history, True, buffer.mark)))
         elif not (plan.batches or history):
             raise VarlenError(
-                f"a buffer of {buffer.stretch.kept_samples} samples does not make one round of batches, so "
+                f"a buffer of {buffer.samples.kept_samples} samples does not make one round of batches, so "
                 "batching.drop_last would drop the whole stream. Raise buffer_size"
             )
         history = ()

@@ -13,9 +13,9 @@ import numpy as np
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.loading.lengths import count_reasons
-from varlen.loading.streams.cursor import Chunk, Cursor
+from varlen.loading.streams.cursor import Cursor, StreamChunk
+from varlen.loading.streams.measured import MeasuredSamples
 from varlen.loading.streams.sizing import BufferSizer
-from varlen.loading.streams.stretch import Stretch
 from varlen.loading.workers import chunk_size
 from varlen.sampling.planner import EpochPlanner
 from varlen.sampling.progress import BufferMark
@@ -26,10 +26,10 @@ _REJECTED_WARNING, _REJECTED_ERROR = 2_000, 100_000
 
 @dataclass(frozen=True)
 class Buffer:
-    """A stretch of a stream that is planned as a data set of its own."""
+    """Consecutive samples of a stream, which are planned as a data set of their own."""
 
     mark: BufferMark
-    stretch: Stretch
+    samples: MeasuredSamples
     planner: EpochPlanner
     last: bool
 
@@ -69,12 +69,12 @@ class Buffering:
             )
         yield from self.buffers(open_at, mark._replace(source=None, skip=0))  # its own state leads elsewhere
 
-    def planner(self, stretch: Stretch) -> EpochPlanner:
-        recipe, start = self.pipeline.recipe, stretch.start
+    def planner(self, samples: MeasuredSamples) -> EpochPlanner:
+        recipe, start = self.pipeline.recipe, samples.start
         key = [recipe.seed, start, self.reader] if self.reader else [recipe.seed, start]
         return EpochPlanner(
             recipe.batching,
-            stretch.items,
+            samples.items,
             key,
             train=self.pipeline.train,
             trials=[self.epoch],
@@ -89,8 +89,8 @@ class _Window:
     def __init__(self, buffering: Buffering, cursor: Cursor, start: int) -> None:
         self._buffering, self._cursor, self._start = buffering, cursor, start
         self._pipeline, self._chunk_size = buffering.pipeline, chunk_size(buffering.pipeline)
-        self._measured: deque[tuple[Chunk, Stretch]] = deque()  # the first may begin before `_start`
-        self._ahead: deque[Chunk] = deque()
+        self._measured: deque[tuple[StreamChunk, MeasuredSamples]] = deque()  # the first may begin before `_start`
+        self._ahead: deque[StreamChunk] = deque()
         self._kept = 0  # the kept items that are measured, from `_start` on
         self._read_to = start
         self._rejected_run: list[np.ndarray] = []
@@ -100,48 +100,48 @@ class _Window:
         planned: dict[int, EpochPlanner] = {}  # by the place at which the buffer would stop
 
         def count_batches(size: int) -> int:
-            stretch = self._stretch(size)
-            planned[stretch.stop] = planner = self._buffering.planner(stretch)
+            samples = self._measure_until(size)
+            planned[samples.stop] = planner = self._buffering.planner(samples)
             return planner.steps(1)
 
-        size = size or self._buffering.sizer.choose(lambda size: self._stretch(size).items, count_batches)
-        stretch = self._stretch(size)
-        wanted = stretch.stop + stretch.kept_samples // 4 + 1
+        size = size or self._buffering.sizer.choose(lambda size: self._measure_until(size).items, count_batches)
+        samples = self._measure_until(size)
+        wanted = samples.stop + samples.kept_samples // 4 + 1
         while self._read_to < wanted and not self._cursor.exhausted:
             self._read(wanted - self._read_to)
         last = self._read_to < wanted
         if last:
-            stretch = self._stretch(None)
+            samples = self._measure_until(None)
         first = self._measured[0][0]
         skip = 0 if first.state is None else first.skip + self._start - first.start
-        mark = BufferMark(self._start, size, stretch.digest(self._buffering.version > 1), first.state, skip)
-        self._start, self._kept = stretch.stop, self._kept - stretch.kept_items
+        mark = BufferMark(self._start, size, samples.digest(self._buffering.version > 1), first.state, skip)
+        self._start, self._kept = samples.stop, self._kept - samples.kept_items
         while self._measured and self._measured[0][1].stop <= self._start:
             self._measured.popleft()
-        return Buffer(mark, stretch, planned.get(stretch.stop) or self._buffering.planner(stretch), last)
+        return Buffer(mark, samples, planned.get(samples.stop) or self._buffering.planner(samples), last)
 
-    def _stretch(self, size: int | None) -> Stretch:
+    def _measure_until(self, size: int | None) -> MeasuredSamples:
         """From `_start` to the sample that brings the kept items to `size`, or to the stream's end."""
         while (size is None or self._kept < size) and (self._ahead or not self._cursor.exhausted):
             if not self._ahead:
                 self._read(max(size - self._kept, self._rejected_count) if size else self._chunk_size)
             chunk, buffering = self._ahead.popleft(), self._buffering
-            stretch = Stretch.measure(self._pipeline, chunk, buffering.reader, buffering.readers)
-            self._measured.append((chunk._replace(samples=[]), stretch))
-            self._kept += stretch.kept_items
-            self._watch_rejections(stretch)
-        return Stretch.join([stretch for _, stretch in self._measured], self._start, size)
+            samples = MeasuredSamples.measure(self._pipeline, chunk, buffering.reader, buffering.readers)
+            self._measured.append((chunk._replace(samples=[]), samples))
+            self._kept += samples.kept_items
+            self._watch_rejections(samples)
+        return MeasuredSamples.join([samples for _, samples in self._measured], self._start, size)
 
     def _read(self, count: int) -> None:
         self._ahead.append(chunk := self._cursor.read(min(count, self._chunk_size)))
         self._read_to += len(chunk.samples)
 
-    def _watch_rejections(self, stretch: Stretch) -> None:
-        if stretch.kept_items:
+    def _watch_rejections(self, samples: MeasuredSamples) -> None:
+        if samples.kept_items:
             self._rejected_run, self._rejected_count = [], 0
             return
-        self._rejected_run.append(stretch.items.reasons)
-        before, self._rejected_count = self._rejected_count, self._rejected_count + stretch.stop - stretch.start
+        self._rejected_run.append(samples.items.reasons)
+        before, self._rejected_count = self._rejected_count, self._rejected_count + samples.stop - samples.start
         fatal = self._rejected_count >= max(_REJECTED_ERROR, 8 * self._buffering.sizer.size)
         warn_above = self._pipeline.recipe.warn_drop_rate
         if fatal or (before < _REJECTED_WARNING <= self._rejected_count and warn_above is not None and warn_above < 1):

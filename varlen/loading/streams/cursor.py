@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-class Chunk(NamedTuple):
+class StreamChunk(NamedTuple):
     """Samples that were read together.
 
     Attributes:
@@ -106,13 +106,13 @@ class Cursor:
         else:
             self._open(None, self._place)
 
-    def read(self, count: int) -> Chunk:
+    def read(self, count: int) -> StreamChunk:
         """The next `count` samples, or the next table. Fewer come at the stream's end."""
         if self._owner and self._owner.cursor is not self:
             self._open(None, self._place)
         with self._reading():
             samples = self._next_table() if self._tables else self._next_rows(count)
-        chunk = Chunk(samples, self._place, self._state, self._skip)
+        chunk = StreamChunk(samples, self._place, self._state, self._skip)
         self._place += len(samples)
         self._state, self._skip = copy.deepcopy(self._stream.state_dict()) if self._stateful else None, 0
         return chunk

@@ -12,8 +12,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from varlen.batch import Batch
 from varlen.collate.pipeline import Pipeline
+from varlen.loading.batch_source import Run
 from varlen.loading.failures import add_note
-from varlen.loading.feeds import Run
 from varlen.loading.ranks import Rank
 from varlen.loading.streams import hugging_face
 from varlen.loading.streams.base import PassSpec, StreamJob, planned_batches
@@ -140,9 +140,9 @@ class ShardedJob(StreamJob[ReaderTask, ReaderBatch | None, ReaderBatch]):
                 for buffer, items, record, batches_left, items_left in planned_batches(
                     buffers, epoch, Rank(0, 1), history
                 ):
-                    batch = None if items is None else buffer.stretch.collate(items, epoch)
+                    batch = None if items is None else buffer.samples.collate(items, epoch)
                     after = ReaderPosition(buffer.mark, record.position.history[-1][1], record.position.ended)
-                    fingerprint, first = buffer.stretch.fingerprint() if first else None, False
+                    fingerprint, first = buffer.samples.fingerprint() if first else None, False
                     yield ReaderBatch(
                         batch,
                         reader.worker,

@@ -20,7 +20,7 @@ from varlen._util import internals
 from varlen.batch import Batch
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
-from varlen.loading.feeds import Run
+from varlen.loading.batch_source import Run
 from varlen.loading.ranks import Ranks
 from varlen.loading.streams import hugging_face
 from varlen.loading.streams.base import BufferBatch, PassSpec, StreamJob, StreamSource, planned_batches
@@ -119,8 +119,8 @@ class _ReplicatedJob(StreamJob[_BatchTask, _BatchResult | None, tuple[int, Buffe
             self._begin(spec.number, self._plan(spec))
         for number, planned in self._passes[spec.number]:
             if number == task.number:
-                stretch, items = planned.buffer.stretch, planned.items
-                batch = None if items is None else stretch.collate(items, spec.start.epoch)
+                samples, items = planned.buffer.samples, planned.items
+                batch = None if items is None else samples.collate(items, spec.start.epoch)
                 return _BatchResult(batch, planned.record, getattr(get_worker_info(), "num_workers", 1))
         return None  # a task that was sent ahead, past the end
 

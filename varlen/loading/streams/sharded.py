@@ -12,8 +12,8 @@ from varlen.batch import Batch
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.loading import digests
+from varlen.loading.batch_source import Run
 from varlen.loading.channel import Channel
-from varlen.loading.feeds import Run
 from varlen.loading.ranks import Rank, Ranks
 from varlen.loading.streams import hugging_face
 from varlen.loading.streams.base import StreamSource

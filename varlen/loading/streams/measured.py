@@ -16,7 +16,7 @@ from varlen.layout.plan import Pieces
 from varlen.loading import digests
 from varlen.loading.lengths import joined, planner_inputs
 from varlen.loading.streams.copies import content_digest
-from varlen.loading.streams.cursor import Chunk
+from varlen.loading.streams.cursor import StreamChunk
 from varlen.loading.streams.held import HeldSamples, is_held
 from varlen.sampling.items import Items
 
@@ -24,14 +24,14 @@ _PROBES = 8
 
 
 @dataclass(frozen=True)
-class Stretch:
+class MeasuredSamples:
     """The samples of a stream from the place `start` on. An *item* is a sample, or a piece of a split one.
 
     Attributes:
         indices: each sample's index, which is unique over all the readers of a sharded stream.
         lengths: by field, each sample's steps.
         kept: whether the recipe keeps each sample.
-        parts: the kept samples, after `offset` others that belong to an earlier stretch.
+        parts: the kept samples, after `offset` others that belong to an earlier buffer.
     """
 
     pipeline: Pipeline
@@ -44,7 +44,7 @@ class Stretch:
     offset: int = 0
 
     @classmethod
-    def measure(cls, pipeline: Pipeline, chunk: Chunk, reader: int, readers: int) -> Stretch:
+    def measure(cls, pipeline: Pipeline, chunk: StreamChunk, reader: int, readers: int) -> MeasuredSamples:
         samples = chunk.samples
         indices = np.arange(chunk.start, chunk.start + len(samples)) * readers + reader
         work = pipeline.read(samples if isinstance(samples, list) else all_rows(samples), indices.tolist(), 0)
@@ -53,7 +53,7 @@ class Stretch:
         return cls(pipeline, chunk.start, indices, measured.lengths, measured.reasons == 0, items, [held])
 
     @classmethod
-    def join(cls, chunks: Sequence[Stretch], start: int, size: int | None) -> Stretch:
+    def join(cls, chunks: Sequence[MeasuredSamples], start: int, size: int | None) -> MeasuredSamples:
         """Of consecutive chunks, the samples from `start` to the one that brings the kept items to `size`."""
         first, begin = chunks[0], start - chunks[0].start
         samples = np.concatenate([chunk.item_samples + (chunk.start - first.start) for chunk in chunks])
