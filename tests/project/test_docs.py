@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and its recipe reference is whole."""
+"""The manual's examples run, its links and anchors lead somewhere, and its recipe reference is whole."""
 
 import dataclasses
 import re
@@ -23,6 +23,7 @@ from varlen.recipe.shipped import shipped_names
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+HEADING = re.compile(r"^#+ (.*)", re.MULTILINE)
 BUILT_IN = ("text", "audio", "image", "line_image", "array", "sequence_label", "label", "span", "meta")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
@@ -49,12 +50,39 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
                 assert main(shlex.split(command, comments=True)) == 0, command
 
 
+def prose(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """The anchors that GitHub makes of a page's headings. A heading that comes again gets -1, -2 and so on."""
+    slugs = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in HEADING.findall(prose(page))]
+    return {f"{slug}-{earlier}" if (earlier := slugs[:at].count(slug)) else slug for at, slug in enumerate(slugs)}
+
+
+def broken_links(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield link
+
+
 @each_page
-def test_links_lead_somewhere(page):
-    text = BLOCK.sub("", page.read_text(encoding="utf-8"))
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8")
+def test_links_lead_to_a_file_and_a_heading(page):
+    assert list(broken_links(page)) == []
+
+
+def test_a_broken_link_is_noticed(tmp_path):
+    links = ["#a-models-keys", "a.md#a-models-keys-1", "#a-comment", "a.md#keys", "b.md"]
+    page = tmp_path / "a.md"
+    page.write_text("## A model's `keys`\n" * 2 + "```sh\n# a comment\n```\n" + "".join(f"[x]({to})" for to in links))
+    assert list(broken_links(page)) == links[2:]
+
+
+def test_the_readme_links_every_page_recipe_and_example():
+    files = [*PAGES[1:], *ROOT.glob("recipes/*.yaml"), *ROOT.glob("examples/*.py")]
+    assert [file.name for file in files if f"]({file.relative_to(ROOT).as_posix()})" not in prose(PAGES[0])] == []
 
 
 def dotted_keys(cls, prefix=""):
