@@ -89,6 +89,7 @@ def test_alternatives_are_repeated_for_each_piece_of_another_field():
         ("negatives", {"negatives": []}, "wrong_shape", ["'negatives'", "empty", "optional: true"]),
         ("negatives", {"negatives": "one text"}, "wrong_type", ["'negatives'", "list"]),
         ("negatives", {"negative": [[1]]}, "missing_key", ["'negatives'", "'negative'"]),
+        ("negatives", {"negatives": [[1], None]}, "missing_key", ["alternative 1", "'negatives'", "None"]),
         (["a", "b"], {"a": [1], "b": None}, "missing_key", ["'b'"]),
     ],
 )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from varlen._util.arrays import as_array
 from varlen.errors import SampleError
-from varlen.io.images.geometry import NO_TURN, Turn
+from varlen.io.images.geometry import NO_TURN, AxisTurn
 from varlen.io.images.stack import ArrayStack, Stack
 from varlen.io.images.views import Cropped
 from varlen.io.source import Source
@@ -28,7 +28,7 @@ class Box(NamedTuple):
     size: tuple[int, ...]
     source: tuple[EllipsisType, slice, slice]
     target: tuple[EllipsisType, slice, slice]
-    from_file: Turn = NO_TURN
+    from_file: AxisTurn = NO_TURN
 
     @property
     def kept(self) -> tuple[int, ...]:
@@ -58,7 +58,7 @@ class Planes(NamedTuple):
 
     fixed: tuple[int, ...] | None = None
     multiple_of: int = 1
-    from_array: Turn = NO_TURN
+    from_array: AxisTurn = NO_TURN
 
     def fit(self, stacks: Sequence[object], corners: Mapping[int, tuple[int, ...]]) -> BatchPlane:
         """`corners` has the first kept row and column of the stacks whose window was drawn."""

@@ -100,6 +100,7 @@ class LongSamples:
                 continue
             with contextlib.suppress(SampleError):  # fill names what is wrong with it
                 column.values = [as_array(value) if type(value) is list and value else value for value in column.values]
+                column.form = None
 
     def _size_of(self, column: Column) -> int:
         """About the bytes that holding the column keeps from being freed."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from varlen.batch import Batch
 from varlen.errors import brief
 from varlen.recipe.loading import Config
 from varlen.recipe.schema import Field
@@ -20,7 +21,7 @@ from varlen.testing.extras import check_answers, check_extra
 from varlen.testing.numbers import filled, to_array
 from varlen.testing.pictures import check_pictures
 from varlen.testing.sequences import GroupChecker
-from varlen.testing.sizes import binding, step_sizes, told
+from varlen.testing.sizes import binding, step_shape_of, step_sizes
 from varlen.testing.variants import expect_at_every_speed, variants
 
 
@@ -105,7 +106,7 @@ def _possible(
 
 def _refuse_misfits(field: Field, expectations: list[ExpectedSample], batch: Mapping[str, object]) -> None:
     """Of steps that differ in size, the batch may hold any one size. The other samples are invalid."""
-    steps = [(each, told(field, each.values.get(field.name))) for each in expectations]
+    steps = [(each, step_shape_of(field, each.values.get(field.name))) for each in expectations]
     sizes = [(expectation, binding(field, step)) for expectation, step in steps if step is not None]
     allowed = [size for _, size in sizes] + ([] if field.shape is None else [binding(field, field.shape)])
     if len(set(allowed)) < 2:
@@ -124,13 +125,11 @@ def _check(
     contract: Contract, expectations: list[ExpectedSample], kept: list[ExpectedSample], batch: Mapping[str, object]
 ) -> None:
     splitting = next((field for field in contract.leaders if field.length.splits), None)
-    from_loader = splitting and getattr(batch, "indices", None) is not None and len(expectations) == batch.size
-    if splitting:
-        kept = (
-            _named_pieces(kept, splitting, batch)
-            if from_loader
-            else [piece for expectation in kept for piece in in_pieces(expectation, splitting)]
-        )
+    from_loader = False
+    if splitting and isinstance(batch, Batch) and batch.indices is not None and len(expectations) == batch.size:
+        from_loader, kept = True, _named_pieces(kept, splitting, batch)
+    elif splitting:
+        kept = [piece for expectation in kept for piece in in_pieces(expectation, splitting)]
     positions = [expectation.position for expectation in kept]
     dropped = [
         f"sample {each.position} is dropped ({each.rejected or each.invalid or 'it has a bad value'})"
@@ -138,8 +137,8 @@ def _check(
         if each.position not in positions
     ]
     asserter = BatchAsserter(batch, positions, dropped)
-    if not from_loader and list(getattr(batch, "kept", positions)) != positions:
-        raise AssertionError(f"the batch says that it kept the samples {batch.kept}. {asserter.holds()}")
+    if not from_loader and (claimed := list(getattr(batch, "kept", positions))) != positions:
+        raise AssertionError(f"the batch says that it kept the samples {claimed}. {asserter.holds()}")
     if not kept and contract.recipe.on_empty == "raise":
         raise AssertionError("no sample is left, which is an error under on_empty: raise")
     for leader in contract.leaders:
@@ -170,7 +169,7 @@ def _check(
             asserter.expect(field, f"{field.name}_present", present, asserter.sample)
 
 
-def _named_pieces(kept: list[ExpectedSample], field: Field, batch: Mapping[str, object]) -> list[ExpectedSample]:
+def _named_pieces(kept: list[ExpectedSample], field: Field, batch: Batch) -> list[ExpectedSample]:
     """A loader's batch has some of a sample's pieces: for each entry, the one whose steps it says that it holds."""
     named = []
     for expectation, (_, steps) in zip(kept, batch.steps(field.name)):

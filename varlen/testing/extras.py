@@ -63,7 +63,7 @@ def check_answers(group: GroupChecker, field: Field) -> None:
         if (answer := expectation.values.get(field.name)) is not None:
             held = np.flatnonzero(np.isin(kept[:size], answer))
             places[number] = start + (held[[0, -1]] if 0 < len(held) == len(answer) else 0)
-    expected = places[:, {"both": slice(None), "start": 0, "end": 1}[field.edge]]
+    expected = {"both": places, "start": places[:, 0], "end": places[:, 1]}[field.edge]
     group.asserter.expect(field, field.name, expected, group.asserter.sample)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from varlen.errors import SampleError, VarlenError
-from varlen.recipe.keys import Key
+from varlen.recipe.keys import Each, Key
 from varlen.recipe.schema import Field
 from varlen.testing.containers import CONTAINERS, stored
 from varlen.testing.contract import IGNORED, Contract, is_label, is_text
@@ -20,6 +20,8 @@ from varlen.testing.tokens import uses_offsets
 
 _PROSE = "a the of and cat sat on mat I it is hello unbelievably tokenization Zürich 用户 🙂 42 3.14 , ? {} ${x} it's"
 _LARGEST_ID = 70_000  # past 16 bits
+
+Values = dict[Key | Each, object]  # a sample, or some of it; `Each` stands for one alternative
 
 
 class Maker:
@@ -34,7 +36,7 @@ class Maker:
     def pick(self, *options: Any) -> Any:
         return options[0] if self._plain else self._random.choice(options)
 
-    def values(self, field: Field, length: int, step: tuple[int, ...]) -> dict[Key, object]:
+    def values(self, field: Field, length: int, step: tuple[int, ...]) -> Values:
         """The field's values by key. A follower's have `length` steps, and a leader's about as many."""
         if field.chat:
             return self._chat(field, length)
@@ -47,16 +49,16 @@ class Maker:
             ids, is_learned = self._array(field, (length,)), np.arange(length) >= self.pick(length // 2, 0, length)
             answer = is_learned if field.targets.given is None else np.where(is_learned, ids, IGNORED)
             return {
-                field.key: self._contained(ids),
+                field.sole_key: self._contained(ids),
                 field.targets.source: self.pick(np.ndarray.tolist, np.array)(answer),
             }
         if field.traits.tokenized:
-            return {field.key: self._tokens(field, length, words=field.follows is None)}
+            return {field.sole_key: self._tokens(field, length, words=field.follows is None)}
         if field.traits.audible and not step:
             return self._segment(field, length)
         steps = self._array(field, (length, *step))
         value = self._contained(np.moveaxis(steps, 0, field.axis).copy())
-        return {field.key: list(steps) if len(value) and is_slices(value, field) else value}
+        return {field.sole_key: list(steps) if len(value) and is_slices(value, field) else value}
 
     def label(self, field: Field, step: tuple[int, ...]) -> Any:
         if field.dtype is None:
@@ -138,7 +140,7 @@ class Maker:
         end = bisect.bisect(range(1, len(text) + 1), length, key=lambda end: self._count(field, text[:end]))
         return text[:end]
 
-    def _chat(self, field: Field, length: int) -> dict[Key, object]:
+    def _chat(self, field: Field, length: int) -> Values:
         """A chat by its keys. Of several parts, the last has the last message and the first the others."""
         roles = self.pick([], [], ["system"]) + ["user", "assistant"] * self.pick(1, 1, 2, 3)
         roles = roles[: self.pick(None, None, None, -1)]
@@ -148,7 +150,7 @@ class Maker:
             names = {"user": "human", "assistant": "gpt"}
             messages = [{"from": names.get(role, role), "value": text} for role, text in zip(roles, texts)]
         *others, last = (each.key for each in field.inputs if each.positional)
-        made: dict[Key, object] = {key: [] for key in others} | ({others[0]: messages[:-1]} if others else {})
+        made: Values = {key: [] for key in others} | ({others[0]: messages[:-1]} if others else {})
         made[last] = messages[-1:] if others else messages
         for part in (part for part in field.parts or () if part.role and part.key is not None):
             made[part.key] = self._text(field, length // len(made))
@@ -158,16 +160,16 @@ class Maker:
             made[field.options.chat_options.images] = pictures
         return made
 
-    def _segment(self, field: Field, length: int) -> dict[Key, object]:
+    def _segment(self, field: Field, length: int) -> Values:
         """A clip, and for a field that reads segments, sometimes the times of its second half."""
         if field.file:
             raise VarlenError(f"field {field.name!r} reads files by name. Give values={{{field.name!r}: STRATEGY}}")
         clip = self._clip(field, length)
         if field.offset is None or field.follows or not isinstance(clip, tuple):
-            return {field.key: clip}
+            return {field.sole_key: clip}
         waveform, rate = to_array(clip[0]), clip[1]
         times = dict.fromkeys((key for key in (field.offset, field.duration) if key is not None), len(waveform) / rate)
-        return {field.key: (np.concatenate([waveform[::-1], waveform]), rate), **times}
+        return {field.sole_key: (np.concatenate([waveform[::-1], waveform]), rate), **times}
 
     def _clip(self, field: Field, length: int) -> Any:
         count = length

@@ -68,7 +68,7 @@ def _is_path(value: object) -> bool:
 
 
 def _opened(contract: Contract, field: Field, value: object) -> Any:
-    return open_npy(resolve(value, contract.root)) if _is_path(value) else value
+    return open_npy(resolve(value, contract.root)) if isinstance(value, str | os.PathLike) else value
 
 
 def _steps(value: object, field: Field) -> np.ndarray:

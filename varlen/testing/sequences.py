@@ -231,7 +231,7 @@ class GroupChecker:
             target = plane_boxes(self.leader, stack.shape[-2:], found.shape[-2:])[1]
             pixel = found[self.grid.cells(number)][target].flat[0]
             planes = stack.reshape(len(stack), -1, *stack.shape[-2:])[:, 0]
-            likely = same(np.full(planes.shape, pixel), planes, self.leader).any(axis=0)
+            likely = np.asarray(same(np.full(planes.shape, pixel), planes, self.leader).any(axis=0))
             corners = [corner for corner in corners if likely[corner]] or corners[:1]
         for corner in corners:
             self.corners[number] = corner

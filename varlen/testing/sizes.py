@@ -13,7 +13,7 @@ from varlen.testing.contract import has_features, is_line, is_sequence
 Shape = tuple[int, ...]
 
 
-def told(field: Field, value: object) -> Shape | None:
+def step_shape_of(field: Field, value: np.ndarray | None) -> Shape | None:
     """The sizes of the value's step, or of a label. None if it is absent, or as bare as `[]`."""
     if value is None or field.dtype is None or (field.follows and not field.traits.sequence):
         return None
@@ -29,7 +29,7 @@ def binding(field: Field, step: Shape) -> Shape:
 
 def step_sizes(field: Field, values: list[Any], found: Shape) -> Shape:
     """The sizes of a step in the batch. `found` settles only the rank of a field that nothing describes."""
-    steps = [step for value in values if (step := told(field, value)) is not None]
+    steps = [step for value in values if (step := step_shape_of(field, value)) is not None]
     if field.traits.spatial_axes > 0 and (field.shape or any(value is not None and len(value) for value in values)):
         steps = [value.shape[1:] for value in values if value is not None and len(value)]  # no slice, no plane
     if steps:

@@ -154,7 +154,7 @@ def _along(array: np.ndarray, own: np.ndarray | None, wanted: np.ndarray | None)
     cosines, spatial = wanted @ own.T, (0, array.ndim - 2, array.ndim - 1)
     order = max(itertools.permutations(range(3)), key=lambda order: abs(cosines[range(3), order]).sum())
     array = np.moveaxis(array, [spatial[axis] for axis in order], spatial)
-    return np.flip(array, [spatial[new] for new, old in enumerate(order) if cosines[new, old] < 0])
+    return np.flip(array, tuple(spatial[new] for new, old in enumerate(order) if cosines[new, old] < 0))
 
 
 def _with_intensity(field: Field, stack: np.ndarray) -> np.ndarray:
@@ -174,5 +174,5 @@ def _class_id(field: Field, number: float) -> float:
         return number
     named = [at for at, name in enumerate(field.classes) if name.lstrip("-").isdigit() and int(name) == number]
     as_id = [number] if 0 <= number < len(field.classes) else []
-    meanings = {"names": named, "ids": as_id}.get(field.class_numbers, {*named, *as_id})
+    meanings = {*named * (field.class_numbers != "ids"), *as_id * (field.class_numbers != "names")}
     return next(iter(meanings)) if len(meanings) == 1 else -1

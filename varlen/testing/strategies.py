@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from varlen._util.extras import require
 from varlen.errors import SampleError, VarlenError, nearest
-from varlen.recipe.keys import Each, Key
+from varlen.recipe.keys import Each
 from varlen.recipe.loading import Config
 from varlen.recipe.schema import Field
 from varlen.testing.clips import takes_frames
@@ -23,7 +23,7 @@ from varlen.testing.contract import (
     value_keys,
 )
 from varlen.testing.cutting import shifts
-from varlen.testing.making import Maker
+from varlen.testing.making import Maker, Values
 from varlen.testing.making_images import line_values, stack_values
 from varlen.testing.numbers import is_float
 from varlen.testing.reading import read_sequence
@@ -100,7 +100,7 @@ class _Drawer:
     def sample(self, draw: DrawFn, attempt: int) -> Any:
         """One sample, which may yet be invalid."""
         maker = Maker(self.contract, draw(self._seeds) + attempt)
-        sample: dict[Key, object] = {}
+        sample: Values = {}
         for field in self.contract.fields:
             if field.follows is not None or self._lacks(draw, field, sample):
                 continue
@@ -109,23 +109,23 @@ class _Drawer:
             elif is_sequence(field):
                 self._family(draw, maker, field, sample, attempt)
             elif field.name in self.given:
-                sample.setdefault(field.key, draw(self.given[field.name]))
+                sample.setdefault(field.sole_key, draw(self.given[field.name]))
             else:
-                sample.setdefault(field.key, maker.label(field, draw(self._steps[field.name])))
+                sample.setdefault(field.sole_key, maker.label(field, draw(self._steps[field.name])))
         if all(isinstance(key, int) for key in self.contract.keys):
             return tuple(sample.get(place) for place in range(max(map(int, self.contract.keys)) + 1))
         return sample
 
-    def _lacks(self, draw: DrawFn, field: Field, sample: dict[Key, object]) -> bool:
+    def _lacks(self, draw: DrawFn, field: Field, sample: Values) -> bool:
         absent = field.optional and draw(self._absent)
         if absent is None:
             sample.update({key: None for key in value_keys(field) if key not in sample})
         return absent is not False
 
-    def _alternatives(self, draw: DrawFn, maker: Maker, leader: Field, sample: dict[Key, object], attempt: int) -> None:
+    def _alternatives(self, draw: DrawFn, maker: Maker, leader: Field, sample: Values, attempt: int) -> None:
         """Make each alternative as a sample of its own, in which `each` is a key, and gather them."""
         each = cast(Each, leader.alternatives)
-        rows: list[dict[Key, object]] = []
+        rows: list[Values] = []
         for _ in range(len(each.each) if isinstance(each.each, tuple) else maker.pick(2, 1, 3)):
             self._family(draw, maker, leader, row := dict(sample), attempt)
             rows.append(row)
@@ -135,13 +135,13 @@ class _Drawer:
                 values = [row[key] for row in rows]
                 sample.update(zip(key.each, values) if isinstance(key.each, tuple) else [(key.each, values)])
 
-    def _family(self, draw: DrawFn, maker: Maker, leader: Field, sample: dict[Key, object], attempt: int) -> None:
+    def _family(self, draw: DrawFn, maker: Maker, leader: Field, sample: Values, attempt: int) -> None:
         step = draw(self._steps[leader.name])
         plane = tuple(maker.pick(*_side_choices(leader, axis)) for axis in (0, 1))
         if math.prod(plane) > 1000:  # one long side at a time keeps stacks small
             plane = maker.pick((plane[0], 2), (2, plane[1]))
 
-        def make(field: Field, length: int, step: tuple[int, ...]) -> dict[Key, object]:
+        def make(field: Field, length: int, step: tuple[int, ...]) -> Values:
             if field.name in self.given:
                 value, keys = draw(self.given[field.name]), [each.key for each in field.inputs if each.positional]
                 return dict(zip(keys, value if len(keys) > 1 else [value]))
@@ -149,8 +149,8 @@ class _Drawer:
                 made = stack_values(maker, field, length, (*step, *plane))
             else:
                 made = line_values(maker, field, length) if is_line(field) else maker.values(field, length, step)
-            if has_own_read(field) and field.key in made:
-                _try_own_kind(self.contract, field, made[field.key])
+            if has_own_read(field) and field.sole_key in made:
+                _try_own_kind(self.contract, field, made[field.sole_key])
             return made
 
         # Later attempts count up from the least, in case the test's simplest draws give no valid sample.
@@ -170,7 +170,7 @@ class _Drawer:
             if field.follows != leader.name or self._lacks(draw, field, made):
                 continue
             if field.traits.has_spans(field) and field.name not in self.given:
-                made.setdefault(field.key, maker.spans(field, {**made, **sample}[field.options.text]))
+                made.setdefault(field.sole_key, maker.spans(field, str({**made, **sample}[field.options.text])))
             else:
                 made = {**make(field, math.ceil(units * field.ratio), draw(self._steps[field.name])), **made}
         sample.update({key: value for key, value in made.items() if key not in sample})
@@ -207,8 +207,8 @@ def _try_own_kind(contract: Contract, field: Field, value: object) -> None:
 
 def _step_choices(field: Field) -> list[tuple[int, ...]]:
     """The step sizes that a test may settle on. Those of a stack leave out its plane."""
-    if field.traits.spatial_axes and (field.channels or isinstance(field.key, tuple)):
-        return [(field.channels or len(field.key),), *([()] if field.channels == 1 and not field.axis else [])]  # type: ignore[arg-type]
+    if field.traits.spatial_axes and (field.channels or isinstance(field.sole_key, tuple)):
+        return [(field.channels or len(field.sole_key),), *([()] if field.channels == 1 and not field.axis else [])]  # type: ignore[arg-type]
     if field.shape is not None:
         return [field.shape[:-2] if field.traits.spatial_axes > 0 else field.shape]
     if (

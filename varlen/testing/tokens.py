@@ -73,8 +73,8 @@ def read_tokens(contract: Contract, field: Field, sample: object) -> Reading:
         reading = _without_spelled(field, tokenizer, reading) if isinstance(last, str) else reading
     if field.traits.holds_labels and field.has_preset and not field.ctc and tokenizer:
         reading = _without_model_start(field, tokenizer, reading)
-    head = _special(field.bos, reading.frame.head, tokenizer and tokenizer.bos)
-    tail = _special(field.eos, reading.frame.tail, tokenizer and tokenizer.eos)
+    head = _special(field.bos, reading.frame.head, tokenizer.bos if tokenizer else None)
+    tail = _special(field.eos, reading.frame.tail, tokenizer.eos if tokenizer else None)
     reading = replace(reading, frame=reading.frame._replace(head=head, tail=tail))
     if field.targets and field.targets.source is not None:
         return _supervised(reading, to_array(contract.need(sample, field.targets.source)), field.targets.given is None)
@@ -141,7 +141,7 @@ def _special(written: bool | int | str | None, default: tuple[int, ...], own: in
     if written is None:
         return default
     if isinstance(written, bool | str):
-        return (own,) if written else ()
+        return (own,) if written and own is not None else ()
     return (written,)
 
 

@@ -179,7 +179,7 @@ def build_extractor(processor: object, where: str) -> Extractor:
             "Load it with dither=0 and pass it as processor=, and add noise with augment="
         )
     # By exact class, since a subclass may compute something else.
-    if name == "WhisperFeatureExtractor" and not extractor.padding_value:
+    if name == "WhisperFeatureExtractor" and not getattr(extractor, "padding_value", 0):
         return _Whisper(extractor)
     if name == "Wav2Vec2FeatureExtractor":
         return _Wav2Vec2(extractor)

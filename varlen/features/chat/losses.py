@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from varlen.errors import SampleError, brief
 from varlen.features.chat.forms import MessageWriter
-from varlen.features.chat.markers import Located, Source
+from varlen.features.chat.markers import ChatText, Located
 from varlen.features.chat.messages import ASSISTANT, Message
 from varlen.features.chat.template import TAG
 
@@ -32,7 +32,7 @@ class LossCheck:
         self,
         text: str,
         messages: Sequence[Message],
-        sources: list[Source],
+        sources: list[ChatText],
         located: list[Located],
         writer: MessageWriter,
     ) -> None:
@@ -48,7 +48,7 @@ class LossCheck:
                 self._lost_reasoning()
             floor = each.end
 
-    def _lost(self, source: Source, is_last: bool, writer: MessageWriter) -> None:
+    def _lost(self, source: ChatText, is_last: bool, writer: MessageWriter) -> None:
         if source.kind == "reasoning":
             if is_last:
                 self._lost_reasoning()

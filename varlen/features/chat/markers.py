@@ -23,7 +23,7 @@ _LONGEST_DIFFERENCE = 4096
 
 
 @dataclass(slots=True)
-class Source:
+class ChatText:
     """One text of a chat. `message` is its message's position, or -1 for a tool's schema."""
 
     message: int
@@ -41,7 +41,7 @@ class Source:
 class Located:
     """The characters of the rendering that a text became. `start` equals `end` if only the end has a marker."""
 
-    source: Source
+    source: ChatText
     start: int
     end: int
 
@@ -54,7 +54,7 @@ class Markers:
         self._stem = _STEM
         while self._stem in text:
             self._stem += "0"
-        self.sources: list[Source] = []
+        self.sources: list[ChatText] = []
 
     def mark_messages(self, messages: Sequence[Message]) -> list[Message]:
         return [self._mark_message(at, message) for at, message in enumerate(messages)]
@@ -66,7 +66,7 @@ class Markers:
             if isinstance(function, dict) and isinstance(function.get("name"), str):
                 tool = {
                     **tool,
-                    "function": {**function, "name": self._mark(Source(-1, SYSTEM, "schema", function["name"]))},
+                    "function": {**function, "name": self._mark(ChatText(-1, SYSTEM, "schema", function["name"]))},
                 }
             marked.append(tool)
         return marked
@@ -90,7 +90,7 @@ class Markers:
                 located.append(Located(source, position, position))
         return located
 
-    def _mark(self, source: Source) -> str:
+    def _mark(self, source: ChatText) -> str:
         """The text with its markers, which go inside the white space that a template may trim."""
         text, code = source.text, 2 * len(self.sources)
         self.sources.append(source)
@@ -103,10 +103,10 @@ class Markers:
         role, content, reasoning = message.role, message.content, message.reasoning
 
         def mark(text: object) -> str:
-            return self._mark(Source(at, role, "content", str(text)))
+            return self._mark(ChatText(at, role, "content", str(text)))
 
         if reasoning and reasoning.strip():
-            reasoning = self._mark(Source(at, role, "reasoning", reasoning))
+            reasoning = self._mark(ChatText(at, role, "reasoning", reasoning))
         # An empty text is marked only where nothing else shows the message's place: templates test for emptiness.
         needs_place = not message.calls and reasoning is message.reasoning and role != SYSTEM
         if isinstance(content, str):
@@ -126,7 +126,7 @@ class Markers:
             if needs_place and has_no_text:
                 content.append(text_part(mark("")))
         calls = [
-            ToolCall(self._mark(Source(at, role, "call", call.name)), call.arguments, call.other)
+            ToolCall(self._mark(ChatText(at, role, "call", call.name)), call.arguments, call.other)
             for call in message.calls
         ]
         return Message(role, content, reasoning, calls, message.learn, message.other)

@@ -17,20 +17,20 @@ TOLERANCE = 0.1
 _SAME_DIRECTION = 0.9995  # the cosine of about two degrees
 
 
-class Turn(NamedTuple):
+class AxisTurn(NamedTuple):
     """A transpose and flips of (slices, rows, columns): new axis `n` is old axis `axes[n]`, reversed if `flips[n]`."""
 
     axes: tuple[int, ...] = (0, 1, 2)
     flips: tuple[bool, ...] = (False, False, False)
 
-    def then(self, other: Turn) -> Turn:
+    def then(self, other: AxisTurn) -> AxisTurn:
         """The one turn that does this one and then `other`."""
         flips = tuple(self.flips[axis] != flip for axis, flip in zip(other.axes, other.flips))
-        return Turn(tuple(self.axes[axis] for axis in other.axes), flips)
+        return AxisTurn(tuple(self.axes[axis] for axis in other.axes), flips)
 
-    def inverse(self) -> Turn:
+    def inverse(self) -> AxisTurn:
         axes = tuple(self.axes.index(axis) for axis in range(3))
-        return Turn(axes, tuple(self.flips[axis] for axis in axes))
+        return AxisTurn(axes, tuple(self.flips[axis] for axis in axes))
 
     def apply(self, stack: np.ndarray) -> np.ndarray:
         """A view of `[S, H, W]` or `[S, C, H, W]` in the new axes. Channels stay second."""
@@ -39,8 +39,8 @@ class Turn(NamedTuple):
         return np.flip(moved, tuple(itertools.compress(spatial, self.flips)))
 
 
-NO_TURN = Turn()
-FROM_NIFTI = Turn((2, 0, 1))
+NO_TURN = AxisTurn()
+FROM_NIFTI = AxisTurn((2, 0, 1))
 """NIfTI's `[i, j, k]` becomes the stack `[k, i, j]`."""
 
 
@@ -61,14 +61,14 @@ class Geometry:
     size: tuple[int, ...]
     unit: float | None = 1.0
     positions: np.ndarray | None = None
-    turn: Turn = NO_TURN
+    turn: AxisTurn = NO_TURN
 
     @property
     def spacing(self) -> np.ndarray:
         """The distance between neighbouring slices, rows and columns."""
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
-    def turned(self, turn: Turn) -> Geometry:
+    def turned(self, turn: AxisTurn) -> Geometry:
         """The same voxels, indexed in the new axes."""
         to_old = np.zeros((4, 4))
         to_old[3, 3] = 1
@@ -77,13 +77,13 @@ class Geometry:
         size = tuple(self.size[axis] for axis in turn.axes)
         return replace(self, affine=self.affine @ to_old, size=size, turn=self.turn.then(turn))
 
-    def turn_to_codes(self, codes: str) -> Turn:
+    def turn_to_codes(self, codes: str) -> AxisTurn:
         """The turn after which the stack is what a NIfTI file with these axis codes, such as RAS, would give."""
         orientations = require("nibabel.orientations", "image", "Orienting a scan")
         wanted = orientations.axcodes2ornt([codes[axis] for axis in FROM_NIFTI.axes])
         return _as_turn(orientations.ornt_transform(orientations.io_orientation(self.affine), wanted))
 
-    def turn_to(self, other: Geometry, name: str, resampled: bool = False) -> Turn:
+    def turn_to(self, other: Geometry, name: str, resampled: bool = False) -> AxisTurn:
         """The turn that puts this grid on `other`, which messages call `name`.
 
         Any other difference is an error, except between grids of two sizes that are to be `resampled`.
@@ -113,9 +113,9 @@ def grid(
     return Geometry(affine, size, unit, positions) if usable else None
 
 
-def _as_turn(orientation: np.ndarray) -> Turn:
+def _as_turn(orientation: np.ndarray) -> AxisTurn:
     """nibabel's form has, for each old axis, its new place and -1 if it is flipped."""
-    return Turn(tuple(int(axis) for axis in orientation[:, 0]), tuple((orientation[:, 1] < 0).tolist())).inverse()
+    return AxisTurn(tuple(int(axis) for axis in orientation[:, 0]), tuple((orientation[:, 1] < 0).tolist())).inverse()
 
 
 def _difference(own: Geometry, other: Geometry) -> str | None:

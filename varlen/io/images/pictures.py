@@ -12,7 +12,7 @@ import numpy as np
 from varlen._util.extras import require
 from varlen.errors import SampleError
 from varlen.io.guards import check_volume, corrupt, decoding, named
-from varlen.io.images.geometry import NO_TURN, Turn
+from varlen.io.images.geometry import NO_TURN, AxisTurn
 from varlen.io.images.stack import Stack
 from varlen.io.images.views import turned
 from varlen.io.source import Steps
@@ -26,13 +26,13 @@ FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000")
 _IN_COLOUR = {"P": "RGBA", "PA": "RGBA", "CMYK": "RGB", "YCbCr": "RGB", "HSV": "RGB"}
 ORIENTATION = 274  # the tag, in EXIF and in TIFF
 _UPRIGHT = {
-    2: Turn((0, 1, 2), (False, False, True)),
-    3: Turn((0, 1, 2), (False, True, True)),
-    4: Turn((0, 1, 2), (False, True, False)),
-    5: Turn((0, 2, 1), (False, False, False)),
-    6: Turn((0, 2, 1), (False, False, True)),
-    7: Turn((0, 2, 1), (False, True, True)),
-    8: Turn((0, 2, 1), (False, True, False)),
+    2: AxisTurn((0, 1, 2), (False, False, True)),
+    3: AxisTurn((0, 1, 2), (False, True, True)),
+    4: AxisTurn((0, 1, 2), (False, True, False)),
+    5: AxisTurn((0, 2, 1), (False, False, False)),
+    6: AxisTurn((0, 2, 1), (False, False, True)),
+    7: AxisTurn((0, 2, 1), (False, True, True)),
+    8: AxisTurn((0, 2, 1), (False, True, False)),
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from varlen.errors import SampleError
-from varlen.io.images.geometry import NO_TURN, Geometry, Turn
+from varlen.io.images.geometry import NO_TURN, AxisTurn, Geometry
 from varlen.io.source import Source, Steps
 
 
@@ -23,7 +23,7 @@ class Stack(Source):
 
     dtype: np.dtype
     geometry: Geometry | None = None
-    from_file: Turn = NO_TURN
+    from_file: AxisTurn = NO_TURN
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -41,7 +41,7 @@ class Stack(Source):
 class ArrayStack(Stack):
     """An array in memory. One that a transform made of the stack `like` remembers how that one lay."""
 
-    def __init__(self, array: np.ndarray, like: Stack | None = None, from_file: Turn = NO_TURN) -> None:
+    def __init__(self, array: np.ndarray, like: Stack | None = None, from_file: AxisTurn = NO_TURN) -> None:
         self.geometry, self.from_file = (None, from_file) if like is None else (like.geometry, like.from_file)
         self._array = array
         self.shape, self.dtype = array.shape, array.dtype

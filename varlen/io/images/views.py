@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from varlen.errors import SampleError
-from varlen.io.images.geometry import NO_TURN, Geometry, Turn
+from varlen.io.images.geometry import NO_TURN, AxisTurn, Geometry
 from varlen.io.images.stack import Stack
 from varlen.io.source import Steps
 
@@ -21,7 +21,7 @@ class StackView(Stack):
         self.geometry, self.from_file = stack.geometry, stack.from_file
 
 
-def turned(stack: Stack, turn: Turn) -> Stack:
+def turned(stack: Stack, turn: AxisTurn) -> Stack:
     """The stack with its axes transposed and flipped."""
     return stack if turn == NO_TURN else _Turned(stack, turn)
 
@@ -37,7 +37,7 @@ def aligned(stack: Stack, geometry: Geometry | None, name: str, resampled: bool 
 
 
 class _Turned(StackView):
-    def __init__(self, stack: Stack, turn: Turn) -> None:
+    def __init__(self, stack: Stack, turn: AxisTurn) -> None:
         super().__init__(stack)
         self._turn = turn
         slices, rows, columns = (stack.size[axis] for axis in turn.axes)

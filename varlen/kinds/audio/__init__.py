@@ -76,7 +76,8 @@ class Audio(Kind):
     @classmethod
     def sample_inputs(cls, field: Field) -> tuple[Input, ...]:
         keys = (field.options.offset, field.options.duration)
-        return (Input(field.key), *(Input(key, optional=True, positional=False) for key in keys if key is not None))
+        times = (Input(key, optional=True, positional=False) for key in keys if key is not None)
+        return (Input(field.sole_key), *times)
 
     @classmethod
     def augment_stages(cls, field: Field) -> tuple[str, ...]:
@@ -154,8 +155,9 @@ class Audio(Kind):
     def _vary(self, at_speed: Callable[[float], Clip], keys: RowKeys, row: int) -> Drawn:
         clip = at_speed(self._speeds[mix(keys.one(row), 0) % len(self._speeds)])
         if self._augment_waveform:
-            how = {"dtype": np.dtype(np.float32), "key": keys.for_augment(row), "name": f"{self.field.name}.waveform"}
-            clip = Changed(clip, partial(augmented, self._augment_waveform, **how))
+            key, name = keys.for_augment(row), f"{self.field.name}.waveform"
+            change = partial(augmented, self._augment_waveform, dtype=np.dtype(np.float32), key=key, name=name)
+            clip = Changed(clip, change)
         return self._steps(clip)
 
     def _steps(self, clip: Clip) -> Drawn:

@@ -41,7 +41,7 @@ class ClassIds(StackView):
 
 def foreground_voxel(mask: np.ndarray, draw: int) -> tuple[int, int, int] | None:
     """The slice, row and column of one voxel above zero, each equally likely; None if there is none."""
-    found = (mask > 0).any(axis=1) if mask.ndim == 4 else mask > 0
+    found = np.asarray((mask > 0).any(axis=1)) if mask.ndim == 4 else mask > 0
     totals = np.cumsum([np.count_nonzero(each) for each in found])
     if not len(totals) or not totals[-1]:
         return None

@@ -29,7 +29,7 @@ def open_stack(value: object, root: Path | None, channels_last: bool) -> Stack |
         value = value.tolist()  # a list, as pandas holds one
     if not isinstance(value, list | tuple):
         if isinstance(value, getattr(sys.modules.get("nibabel.analyze"), "AnalyzeImage", ())):
-            return NiftiStack(value)
+            return NiftiStack(value)  # type: ignore[arg-type]
         return open_picture(value) if is_picture(value) else None  # type: ignore[arg-type]
     if not value or isinstance(value[0], list | tuple):
         return None

@@ -9,7 +9,7 @@ import numpy as np
 
 from varlen._util.draws import RowKeys
 from varlen.errors import SampleError
-from varlen.io.images.geometry import Turn
+from varlen.io.images.geometry import AxisTurn
 from varlen.io.images.stack import ArrayStack, Stack
 from varlen.io.images.views import Channels, aligned, turned
 from varlen.io.source import Source
@@ -50,7 +50,7 @@ class Image(Kind):
     def __init__(self, field: Field, setup: Setup) -> None:
         super().__init__(field, setup)
         options, first = self.options, field.axis % 3
-        from_array = Turn((first, *(axis for axis in range(3) if axis != first)))
+        from_array = AxisTurn((first, *(axis for axis in range(3) if axis != first)))
         self.planes = Planes(options.crop_or_pad, options.plane.multiple_of, from_array)
         self.draws = setup.train and bool(options.foreground or options.plane.policy == "window")
         self._channel_keys = field.key if isinstance(field.key, tuple) else ()
