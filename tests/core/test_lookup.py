@@ -86,6 +86,10 @@ MASKED = np.ma.array([1, -9999, 3], mask=[0, 1, 0])
     [
         *((kind, MASKED) for kind in ("text", "array", "audio", "label", "sequence_label")),
         ("array", [MASKED, MASKED]),
+        ("array", [[1, 2, 3], MASKED]),
+        ("array", [[np.ones(3), np.ones(3)], [np.ones(3), MASKED]]),
+        ("audio", {"array": MASKED / 10**4, "sampling_rate": 16000}),
+        ("audio", (MASKED / 10**4, 16000)),
         ("audio", MASKED[:, None]),
         ("audio", (MASKED, 16000)),
         ("image", MASKED[:, None, None]),

@@ -19,6 +19,8 @@ PROMPT = [{"key": "q", "learn": False}, {"key": "a"}]
         ("label", {"finite": True}, "finite"),
         ("audio", {"mfcc": {}, "axis": 1}, "axis"),
         ("text", {"parts": PROMPT}, "parts.0.learn"),
+        ("text", {"tokenizer": "bytes_chat", "chat": {"learn": "last"}}, "chat.learn"),
+        ("array", {"pad": {"mode": "repeat", "value": 0}}, "pad.value"),
         ("text", {"length": {"max": 9}, "pad": {"to": "max", "multiple_of": 4}}, "pad.multiple_of"),
     ],
 )
@@ -82,6 +84,7 @@ def test_ready_labels_under_packed_ids_warn():
 def test_a_collator_holds_no_file_descriptor():
     gc.collect()
     before = psutil.Process().num_fds()
-    collators = [one() for _ in range(50)]
-    assert [collate([[1]]).size for collate in collators] == [1] * 50
+    recipe = varlen.load_recipe({"fields": {"x": {"kind": "text"}}})
+    collators = [varlen.build_collator(recipe) for _ in range(1500)]
+    assert [collate([[1]]).size for collate in collators] == [1] * 1500
     assert psutil.Process().num_fds() <= before

@@ -95,6 +95,7 @@ def test_split_tail(count, ratio, tail):
         (lambda: TokenWindows([1.5, 2], 1), "float64"),
         (lambda: TokenWindows([[1, 2]], 1), "shape"),
         (lambda: TokenWindows([[1, 2], [3]], 1), "flat"),
+        (lambda: TokenWindows(np.ma.masked_equal([1, 0, 2], 0), 1), "masked"),
         (lambda: split_tail([1, 2], 10), "ratio"),
         (lambda: split_tail([1, 2], float("nan")), "ratio"),
     ],

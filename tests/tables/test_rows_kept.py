@@ -44,6 +44,23 @@ def test_quotes_in_different_rows_join_nothing(tmp_path, delimiter, order, closi
     assert [row["text"] for row in DataFile(save(tmp_path, "d.tsv", lines(rows, delimiter)))] == texts
 
 
+def test_a_short_row_between_stray_quotes_joins_nothing(tmp_path):
+    data = DataFile(save(tmp_path, "d.tsv", 'text\tlabel\n"a\tx\nb\nc\ty\nd"\tx\n'))
+    assert [row["text"] for row in data] == ['"a', "b", "c", 'd"']
+
+
+def test_an_empty_text_in_a_table_of_one_column_is_a_row(tmp_path):
+    rows = [{"text": text} for text in ("a", "", "b")]
+    assert list(DataFile(save(tmp_path, "d.csv", table(rows, ",") + "\n"))) == rows
+
+
+def test_no_text_with_a_comma_is_taken_for_the_header(tmp_path):
+    data = DataFile(save(tmp_path, "d.csv", 'text\nyes, please\nno, thanks\n"well, maybe"\n'))
+    assert (len(data), data[2]) == (3, {"text": "well, maybe"})
+    with pytest.raises(VarlenError, match=r"line 2: .*2 cells.*quotes"):
+        data[0]
+
+
 def test_stray_quotes_among_commas_are_an_error_of_their_row(tmp_path):
     data = DataFile(save(tmp_path, "d.csv", 'id,text\n1,"a\n2,b\n3,c"\n4,d\n'))
     assert [data[at]["text"] for at in (1, 2, 3)] == ["b", 'c"', "d"]
@@ -114,6 +131,8 @@ def test_the_rows_of_a_json_object(tmp_path):
         with pytest.raises(VarlenError, match=r"several lists.*rows=.*--rows"):
             opened(both)
         assert [opened(both, rows=key) for key in both] == [train, test]
+    with pytest.raises(VarlenError, match=r"rows='splits\.train'"):
+        opened({"version": 1, "splits": {"train": train}})
     assert opened({"splits": {"train": train}}, rows="splits.train") == train
     with pytest.raises(VarlenError, match="Did you mean 'training'"):
         opened({"training": train}, rows="trainig")
@@ -150,6 +169,14 @@ def test_conll_gives_sentences_and_under_another_name_a_message(tmp_path, gap):
     for name in "d.txt", "d.tsv", "d.csv":
         with pytest.raises(VarlenError, match=r"end the file's name in \.conll"):
             DataFile(save(tmp_path, name, text))
+
+
+@pytest.mark.parametrize("tags", [("det", "noun", "verb"), (0, 3, 0)])
+def test_tags_in_lower_case_or_as_numbers_are_noticed_too(tmp_path, tags):
+    sentences = [lines(zip(("The", noun, "sat"), tags), " ") for noun in ("cat", "dog", "hen", "fox", "owl")]
+    with pytest.raises(VarlenError, match=r"\.conll"):
+        DataFile(save(tmp_path, "d.txt", "\n".join(sentences)))
+    assert len(DataFile(save(tmp_path, "d.conll", "\n".join(sentences)))) == 5
 
 
 def test_conllu_keeps_words_alone(tmp_path):

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 import numpy as np
 import torch
 
 from varlen.errors import SampleError, brief
+
+_WITHOUT_MASKS = frozenset({list, tuple, np.ndarray, torch.Tensor})
+_MOST_AXES = 8  # also ends the search in a list that holds itself
 
 
 def as_array(value: object) -> np.ndarray:
     """The value as a numeric array, which may share its memory."""
     if isinstance(value, torch.Tensor):
         return _from_tensor(value)
-    if type(value) is not np.ndarray and _has_gaps(value):
-        raise SampleError(
-            f"found {brief(value)}, in which some values are masked or null. Fill them in, or leave those steps out",
-            "wrong_type",
-        )
-    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor | np.ma.MaskedArray):
+    if type(value) is not np.ndarray:
+        refuse_gaps(value)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
         value = [as_array(item) for item in value]
     try:
         array = np.asarray(value)
@@ -41,6 +43,23 @@ def as_array(value: object) -> np.ndarray:
         "Text needs a tokenizer, and names need classes",
         "wrong_type",
     )
+
+
+def refuse_gaps(value: object) -> None:
+    """Raise `SampleError` if the value, or an array in its nested lists, has masked or null entries."""
+    level = [value]
+    for _ in range(_MOST_AXES):
+        if not _WITHOUT_MASKS.issuperset(map(type, level)) and any(map(_has_gaps, level)):
+            raise SampleError(
+                f"found {brief(value)}, in which some values are masked or null. "
+                "Fill them in, or leave those steps out",
+                "wrong_type",
+            )
+        lists = (each for each in level if isinstance(each, list | tuple))
+        first = next(lists, None)
+        if not first or isinstance(first[0], int | float | np.number):
+            return
+        level = [*first, *chain.from_iterable(lists)]
 
 
 def _has_gaps(value: object) -> bool:

@@ -82,6 +82,8 @@ def _ids(tokens: ArrayLike) -> np.ndarray:
     remedy = "Give one flat list, array or memory map of integer ids"
     if isinstance(tokens, (str, os.PathLike)):
         raise VarlenError(f"tokens is text or a path. {remedy}: tokenize text, or open ids with np.memmap")
+    if isinstance(tokens, np.ma.MaskedArray) and np.ma.is_masked(tokens):
+        raise VarlenError("tokens has masked values. Leave them out, as tokens.compressed() does")
     try:
         ids = np.frombuffer(tokens, np.uint8) if isinstance(tokens, bytes) else np.asarray(tokens)
     except (ValueError, TypeError, RuntimeError) as error:

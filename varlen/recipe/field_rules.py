@@ -115,7 +115,8 @@ def _check_alternatives(field: Field, rules: Rules) -> None:
 
 def _check_pad(field: Field, rules: Rules) -> None:
     to, most = field.pad.to, field.length.max
-    rules.warn_if(field.pad.mode == "repeat" and rules.value("pad.value"), "pad.value", "beside pad.mode: repeat")
+    has_value = rules.value("pad.value") is not None
+    rules.warn_if(field.pad.mode == "repeat" and has_value, "pad.value", "beside pad.mode: repeat")
     if to != "longest" and field.follows is None:
         rules.need(most, "pad.to", "it needs length.max, which is missing")
         covers = to == "max" or max(to, default=0) >= (most or 0)  # type: ignore[operator]

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from varlen._util.arrays import refuse_gaps
 from varlen.errors import SampleError, brief
 from varlen.io.audio.base import Clip, to_mono
 
@@ -49,6 +50,7 @@ class Changed(Clip):
 
 
 def _numbers(value: object) -> np.ndarray:
+    refuse_gaps(value)
     try:
         if isinstance(value, torch.Tensor):
             value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)

@@ -80,6 +80,10 @@ def _usual_names(count: int) -> list[str]:
     return ["tokens", *between, "tags"][:count]
 
 
+def _are_spelt_as_tags(cells: Sequence[str]) -> bool:
+    return sum(bool(_TAG(cell)) for cell in cells) >= 0.9 * len(cells)
+
+
 def refuse_under_another_name(head: bytes) -> None:
     """Raise `DataError` for what looks like CoNLL, which as text or a table would give a row for each word."""
     lines = _LINE_END.split(head.decode(errors="replace"))[:2000]
@@ -93,8 +97,11 @@ def refuse_under_another_name(head: bytes) -> None:
         return
     columns = list(zip(*words))
     plain = sum(len(word) < 30 and not re.search(r"\s|\w[/\\.]\w", word) for word in columns[0])
+    # Tags in lower case or as numbers show only in that a few of them recur under many sentences of words.
+    is_prose = len(blocks) >= 5 and 2 * sum(word.isalpha() for word in columns[0]) > len(words)
     tagged = any(
-        sum(bool(_TAG(tag)) for tag in tags[1:]) >= 0.9 * (len(tags) - 1) and not any(" " in tag for tag in tags)
+        not any(" " in tag for tag in tags)
+        and (_are_spelt_as_tags(tags[1:]) or (is_prose and 4 * len(set(tags)) <= len(tags)))
         for tags in columns[1:]
     )
     spaced = len(columns) != len(_UNIVERSAL) and any(" " in cell for cells in words for cell in cells)

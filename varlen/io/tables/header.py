@@ -46,7 +46,7 @@ def find_layout(head: bytes, delimiters: str, options: ReadOptions) -> TableLayo
     rows = spaced[delimiter]
     if not rows:
         raise DataError("the file has no header. Start it with a row of column names")
-    line = _header_line(rows, options.keys)
+    line = 1 if _heads_unquoted_texts(tables[delimiter], options.keys) else _header_line(rows, options.keys)
     if not options.keys & set(map(fold, rows[line])) and _is_header(rows, line) is False:
         raise _no_header(rows[line], line)
     names = tables[delimiter].get(line, [])[1:]
@@ -130,6 +130,12 @@ def _is_one_column(rows: Sample, keys: frozenset[str]) -> bool:
         return True
     name = rows[wide - 1][0].strip()
     return not _is_header(rows, _header_line(rows, keys)) and (" " not in name or _is_punctuation(rows))
+
+
+def _heads_unquoted_texts(rows: Sample, keys: frozenset[str]) -> bool:
+    """Whether the first line is one word over texts with commas, so that no row below it is the header."""
+    first = rows.get(1, [])
+    return len(first) == 1 and first[0].strip().isidentifier() and _is_punctuation(rows) and _is_one_column(rows, keys)
 
 
 def _header_line(rows: Sample, keys: frozenset[str]) -> int:

@@ -20,6 +20,7 @@ _WRAPPERS = ("data", "rows", "records", "samples", "items", "examples")
 _EVERY_VALUE = "*"
 _WHOLE_OBJECT = "."
 _LOOK = 8  # items of a nested list whose keys are looked at
+_DEPTH = 4  # objects within objects that are searched for rows
 
 
 class JsonRows(TextRows):
@@ -118,16 +119,17 @@ class _Document:
         """The object is a row if others follow it. Alone, it is a row only if it holds nothing like a list of rows."""
         start, line = cursor.offset(), cursor.line
         lists: dict[str, array[int]] = {}  # the spans of the items of each list that may be the rows
+        deeper: list[str] = []  # the paths of such lists inside its objects
         keys, objects = [], 0
         for key in cursor.keys():  # noqa: SIM118
             keys.append(key)
             if cursor.peek() != "[":
                 objects += cursor.peek() == "{"
-                cursor.value()
+                deeper += _lists_of_records(cursor.value()[0], key)
                 continue
             spans, records = array("q"), True
             for value, span in cursor.items():
-                records = records and isinstance(value, dict) and not {"role", "from"} & value.keys()
+                records = records and _is_record(value)
                 spans.extend(span)
             if key in _WRAPPERS or (records and spans):
                 lists[key] = spans
@@ -145,6 +147,11 @@ class _Document:
                 f"the file is one object, with the keys {brief(keys)}. If each value is a row, say rows='*' "
                 "(--rows '*'), and if the whole is one row, rows='.'. From pandas, save with orient='records'"
             )
+        if not is_row and not lists and deeper:
+            raise DataError(
+                f"the file is one object, with lists of rows deeper inside: {brief(deeper, 200)}. Name one, as in "
+                f"rows={deeper[0]!r} (--rows {deeper[0]}), or if the whole is one row, say rows='.'"
+            )
         for key, spans in lists.items():
             self.key = key
             yield from map(RowSpan, spans[::3], spans[1::3], spans[2::3])
@@ -152,6 +159,19 @@ class _Document:
             if whole.stop - whole.start > limits.LINE_BYTES.value:
                 raise DataError(limits.LINE_BYTES.refusal("the row"), line)
             yield whole
+
+
+def _is_record(value: object) -> bool:
+    """Whether an item of a list may be a row. A chat's message is none."""
+    return isinstance(value, dict) and not {"role", "from"} & value.keys()
+
+
+def _lists_of_records(value: object, path: str) -> Iterator[str]:
+    """The path of each list of several records in `value`, which stands at `path`, or in the objects inside it."""
+    if isinstance(value, list) and len(value) > 1 and all(map(_is_record, value)):
+        yield path
+    for key, inner in value.items() if isinstance(value, dict) and path.count(".") < _DEPTH else ():
+        yield from _lists_of_records(inner, f"{path}.{key}")
 
 
 def _skip(cursor: JsonCursor) -> None:

@@ -87,12 +87,13 @@ class Dialect:
     def _are_rows(self, lines: list[bytes]) -> bool:
         """Whether lines between two quotes are rows of their own, and the quotes only part of their texts.
 
-        Each must have all the columns. Commas and semicolons are common inside a text, so with those
-        there must also be a column of numbers.
+        The first, the last and most others must have all the columns. Commas and semicolons are common inside
+        a text, so with those every line must, and there must also be a column of numbers.
         """
-        rows = [line.split(self.delimiter.encode()) for line in lines if line.strip()]
-        if self.width < 2 or any(len(cells) != self.width for cells in rows):
+        every = [line.split(self.delimiter.encode()) for line in lines if line.strip()]
+        rows = [cells for cells in every if len(cells) == self.width]
+        if self.width < 2 or not len(every[0]) == len(every[-1]) == self.width or 2 * len(rows) <= len(every):
             return False
         if self.may_lack_quoting:
             return not rows[0][0] or any(cells[0] for cells in rows[1:])  # else it is code, indented by tabs
-        return any(all(map(_DIGITS, column)) for column in zip(*rows))
+        return len(rows) == len(every) and any(all(map(_DIGITS, column)) for column in zip(*rows))

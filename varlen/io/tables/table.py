@@ -42,10 +42,14 @@ class TableRows(TextRows):
                 self.names = self.names or self._read_names(decode(record, line), line)
                 header = record.rstrip() if len(self.names) > 1 else None
             # The header comes again where files were joined.
-            elif (record.strip(blank) or b'"""' in record) and record.rstrip() != header:
+            elif (record.strip(blank) or self._is_quoted_text(record)) and record.rstrip() != header:
                 yield RowSpan(offset, offset + len(record), line)
         if False in evidence and True not in evidence:
             self.dialect = dataclasses.replace(dialect, quoting=False)
+
+    def _is_quoted_text(self, record: bytes) -> bool:
+        """Whether a record of quotes alone is a row. Writers quote the empty cell of a table with one column."""
+        return b'"""' in record or (len(self.names) == 1 and record.strip() == b'""')
 
     def _read_names(self, record: str, line: int) -> list[str]:
         if "\0" in record:

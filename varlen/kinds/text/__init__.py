@@ -116,6 +116,7 @@ class Text(Tokens):
         used = options.targets or options.generate or "learned" in field.extras.values()
         for at, part in enumerate(options.parts or ()):
             rules.warn_if(not part.learn and not used, f"parts.{at}.learn", "without targets or the output learned")
+        rules.warn_if(rules.value("chat.learn") and not used, "chat.learn", "without targets or the output learned")
 
     def check_layout(self, pack: int | str | None) -> None:
         if self._pictures:
