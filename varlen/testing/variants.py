@@ -37,8 +37,8 @@ def variants(
         augmented = _augmented(contract, field)
         if field.alternatives or (augmented and (field.length.splits or not isinstance(batch, Batch))):
             raise VarlenError(
-                f"check_batch cannot find the draws of {field.name!r}. It can for a field without each, and with an "
-                "augment of the waveform, for the collator's own Batch without split. Check with train=False"
+                f"check_batch cannot tell which speed or waveform augment was drawn for {field.name!r}. That needs a "
+                "field without each and, for an augment, no split and the collator's own Batch. Check with train=False"
             )
         if augmented and isinstance(batch, Batch):
             keys[field.name] = layout_of(batch, augmented).augment_keys or []
