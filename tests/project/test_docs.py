@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
+import yaml
 
 import varlen
+import varlen.kinds
 from varlen.cli import main
 from varlen.errors import REASONS
 from varlen.recipe import schema
@@ -30,7 +32,10 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
-    """Blocks run in order, in one module. An `output` block is what the block before it printed."""
+    """Blocks run in order, in one module.
+
+    An `output` block is all that the block before it printed. A `console` block has commands, and some of their lines.
+    """
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType(f"page_{page.stem.replace('-', '_')}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
@@ -48,6 +53,15 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
         elif language == "console":
             for command in re.findall(r"^\$ varlen (.*)", code, re.MULTILINE):
                 assert main(shlex.split(command, comments=True)) == 0, command
+            shown = {line for line in code.splitlines() if not line.startswith("$ ")}
+            assert shown <= {line.rstrip() for line in capsys.readouterr().out.splitlines()}
+
+
+def test_the_tutorial_shows_the_recipe_that_is_suggested(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = dict(reversed(BLOCK.findall((ROOT / "docs/tutorial.md").read_text(encoding="utf-8"))))  # the first of each
+    exec(blocks["python"], {})
+    assert varlen.suggest("train.jsonl").recipe.to_dict() == yaml.safe_load(blocks["text"])
 
 
 def prose(page):
@@ -111,6 +125,23 @@ def test_the_recipe_reference_is_the_schema():
     for key, default in documented.items():
         if isinstance(keys[key].default, bool | int | float | str) and keys[key].default != "":
             assert default.strip("`") == str(keys[key].default).lower().removesuffix(".0"), key
-    for name in (*schema.Extra.__args__, *schema.Dtype.__args__, *shipped_names()):
+    for name in (*schema.Extra.__args__, *schema.Dtype.__args__):
         assert f"`{name}`" in text, name
     assert all(f"`{reason}`" in (ROOT / "docs/batches.md").read_text(encoding="utf-8") for reason in REASONS[1:])
+
+
+def test_the_shipped_recipes_read_the_keys_that_the_reference_says():
+    table = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").partition("## Shipped recipes")[2]
+    documented = {}
+    for names, keys in re.findall(r"^\| (`.*) \| (.*) \|", table, re.MULTILINE):
+        documented |= {name: set(re.findall(r"`([a-z]\w*)`", keys)) for name in re.findall(r"`(\w+)`", names)}
+    assert set(documented) == set(shipped_names())
+    for name, keys in documented.items():
+        read, required = set(), set()
+        for field in varlen.load_recipe(name).fields.values():
+            for value in field.inputs:
+                paths = value.key.each if isinstance(value.key, Each) else value.key
+                columns = {path.partition(".")[0] for path in (paths if isinstance(paths, tuple) else [paths])}
+                read |= columns
+                required |= set() if value.optional else columns
+        assert required <= keys <= read, name
