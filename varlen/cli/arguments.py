@@ -57,6 +57,11 @@ def parser() -> argparse.ArgumentParser:
                 "--columns", metavar="NAMES", type=_names, help="for a table without a header, as in id,text,label"
             )
             command.add_argument("--rows", metavar="KEY", help="where a JSON file's rows are, as in training")
+        if "functions" in takes:
+            for name in "transforms", "augment":
+                command.add_argument(
+                    f"--{name}", metavar="MODULE:NAME", help=f"a dict of functions by field, as build_loader's {name}"
+                )
         if "overrides" in takes:
             command.add_argument(
                 "overrides",
@@ -73,14 +78,22 @@ def parser() -> argparse.ArgumentParser:
     )
     suggest.add_argument("-o", "--output", metavar="FILE", help="write the recipe here instead of printing it")
     suggest.add_argument("--force", action="store_true", help="overwrite that file")
-    check = add(commands.check, "recipe", "data", "overrides")
+    check = add(commands.check, "recipe", "data", "functions", "overrides")
     check.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else")
+    check.add_argument(
+        "--ignore",
+        metavar="COLUMNS",
+        type=_names,
+        action="extend",
+        default=[],
+        help="columns that are unused on purpose",
+    )
     check.add_argument("--no-spawn", dest="spawn", action="store_false", help="do not try a spawned worker")
     measure = add(commands.measure, "recipe", "data", "overrides")
     measure.add_argument("--cache", metavar="DIR", help="the folder for lengths and tokens, made if it is not there")
     measure.add_argument("--workers", metavar="N", type=_whole(0), default=0, help="processes that measure")
     measure.add_argument("--eval", dest="train", action="store_false", help="for a loader with train=False")
-    show = add(commands.show, "recipe", "data", "overrides")
+    show = add(commands.show, "recipe", "data", "functions", "overrides")
     show.add_argument("--plot", metavar="FILE", help="also draw the batch, as .png, .svg or .pdf")
     show.add_argument("--samples", metavar="N", type=_whole(1), default=4, help="samples in the batch (default: 4)")
     show.add_argument("--start", metavar="INDEX", type=_whole(0), default=0, help="the first sample, counted from 0")

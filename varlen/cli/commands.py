@@ -12,14 +12,14 @@ import sys
 import tempfile
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import varlen
 from varlen.cli import reports
 from varlen.cli.terminal import Terminal, working
-from varlen.errors import NotWrittenWarning, VarlenError
+from varlen.errors import NotWrittenWarning, VarlenError, brief
 from varlen.inspection.visible import visible
 from varlen.recipe.shipped import shipped_names, shipped_text
 
@@ -47,6 +47,17 @@ def _data(arguments: Namespace) -> object:
     return data
 
 
+def _functions(arguments: Namespace) -> dict[str, Any]:
+    """What --transforms and --augment name."""
+    from varlen.inspection.data import imported
+
+    named = {name: imported(given) for name in ("transforms", "augment") if (given := getattr(arguments, name))}
+    for name, functions in named.items():
+        if not isinstance(functions, Mapping):
+            raise VarlenError(f"--{name}: found {brief(functions)}; expected module:name of a dict of functions")
+    return named
+
+
 def suggest(arguments: Namespace) -> int:
     """Show the data's lengths and what each policy costs, and write a recipe."""
     output = arguments.output
@@ -70,11 +81,14 @@ def suggest(arguments: Namespace) -> int:
 
 def check(arguments: Namespace) -> int:
     """Run all the data through a recipe, and report what would go wrong in training."""
+    from varlen.inspection.check.recipe_warnings import recipe_warnings
+
     terminal = None if arguments.json else Terminal()
     with working("Checking") as progress:
-        data = _data(arguments)
-        recipe = varlen.load_recipe(arguments.recipe, arguments.overrides)
-        report = varlen.check(recipe, data, root=arguments.root, spawn=arguments.spawn, progress=progress)
+        data, options = _data(arguments), {**_functions(arguments), "root": arguments.root, "ignore": arguments.ignore}
+        with recipe_warnings():  # `check` gives them again, as findings
+            recipe = varlen.load_recipe(arguments.recipe, arguments.overrides)
+        report = varlen.check(recipe, data, spawn=arguments.spawn, progress=progress, **options)
     if terminal:
         reports.print_report(terminal, report)
     else:
@@ -111,9 +125,9 @@ def show(arguments: Namespace) -> int:
     """Show one batch: its tokens and targets, and what is padding and what was cut."""
     terminal = Terminal()
     with working("Reading"):
-        data = _data(arguments)
+        data, options = _data(arguments), {**_functions(arguments), "root": arguments.root}
         recipe = varlen.load_recipe(arguments.recipe, arguments.overrides)
-        view = varlen.show(recipe, data, root=arguments.root, samples=arguments.samples, start=arguments.start)
+        view = varlen.show(recipe, data, samples=arguments.samples, start=arguments.start, **options)
     reports.print_batch(terminal, view)
     reports.print_tokens(terminal, view, whole=arguments.all)
     return _plot(terminal, view, arguments.plot)

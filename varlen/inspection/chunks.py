@@ -16,6 +16,7 @@ from varlen.errors import MissingExtraError, SampleError, VarlenError
 from varlen.inspection.data import Data
 from varlen.io.tables.rows import BadRow
 from varlen.kinds.lookup import common_type
+from varlen.layout.columns import Column
 
 _STEPS = 1 << 20  # a chunk is halved while one long sample would pad it to more steps than this
 
@@ -29,7 +30,7 @@ class CollatedChunk:
 
     pipeline: Pipeline
     batch: Batch
-    samples: list[Any]
+    samples: list[object]
     indices: list[int]
     faults: list[SampleError]
 
@@ -44,6 +45,14 @@ class CollatedChunk:
         group = self.pipeline.group_of[name]  # a follower may take its axes from its leader
         columns = group.read([self.samples[owners[at]]], None, None).columns
         return columns[group.members.index(self.pipeline.fields[name])].values[alternative]
+
+    def column(self, name: str) -> Column:
+        """A field's values, read again, with their marks and in the order of its rows in the batch."""
+        group = self.pipeline.group_of[name]
+        rows = group.read(self.samples, common_type(self.samples), None)
+        return (rows.key_by_key() if group.rows_by_key else rows).columns[
+            group.members.index(self.pipeline.fields[name])
+        ]
 
     def owners(self, name: str) -> np.ndarray:
         """For each of a field's values, the place of its sample in `samples`."""
@@ -77,7 +86,7 @@ class CollatedChunk:
         return np.diff(np.searchsorted(hits, place.offsets()))
 
 
-def _given(pipeline: Pipeline, name: str, samples: list[Any], part: int = 0) -> list[Any]:
+def _given(pipeline: Pipeline, name: str, samples: list[object], part: int = 0) -> list[Any]:
     return list(pipeline.fields[name].reader.given(samples, common_type(samples), part))
 
 
@@ -91,7 +100,7 @@ def chunks(pipeline: Pipeline, data: Data) -> Iterator[CollatedChunk]:
         yield from _bounded(pipeline, some)
 
 
-def _bounded(pipeline: Pipeline, some: list[tuple[int, Any]]) -> Iterator[CollatedChunk]:
+def _bounded(pipeline: Pipeline, some: list[tuple[int, object]]) -> Iterator[CollatedChunk]:
     """The samples as one chunk, or in halves: to keep it small, or to find the one that no batch can hold."""
     chunk = None
     try:
@@ -116,7 +125,7 @@ class Unbatchable(SampleError):
     """A sample on which the collator fails in a way that `on_error: reject` does not catch."""
 
 
-def _longest(pipeline: Pipeline, some: list[tuple[int, Any]]) -> int:
+def _longest(pipeline: Pipeline, some: list[tuple[int, object]]) -> int:
     """About the most steps in a sample, from a look at the values alone."""
     samples = [sample for _, sample in some if sample is not None and type(sample) is not BadRow]
     longest = 0
@@ -129,7 +138,7 @@ def _longest(pipeline: Pipeline, some: list[tuple[int, Any]]) -> int:
     return longest
 
 
-def collated(pipeline: Pipeline, some: list[tuple[int, Any]]) -> CollatedChunk:
+def collated(pipeline: Pipeline, some: list[tuple[int, object]]) -> CollatedChunk:
     """A batch of numbered samples, in which nothing that is wrong with one of them is raised."""
     faults = []
     for index, sample in some:

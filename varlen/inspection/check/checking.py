@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from varlen.collate.compiling import Augments, Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.collator import Collator
 from varlen.errors import Rejection, SampleError
+from varlen.inspection.check.base import Check
+from varlen.inspection.check.column_checks import ColumnCheck
 from varlen.inspection.check.epoch import Epoch
-from varlen.inspection.check.number_checks import Agreement, check_floats
+from varlen.inspection.check.loss_checks import CutAnswerCheck, CutTranscriptCheck, TokenlessWordCheck, UnreadItemCheck
+from varlen.inspection.check.number_checks import AgreementCheck, FloatCheck
+from varlen.inspection.check.recipe_warnings import recipe_warnings, report_warnings
 from varlen.inspection.check.report import Finding, Findings, Level, Report
-from varlen.inspection.check.scan_checks import ScanChecks
-from varlen.inspection.check.segment_checks import check_segments
-from varlen.inspection.check.supervision_checks import check_unread_columns
-from varlen.inspection.check.token_checks import check_companions, check_empty, check_tokens
+from varlen.inspection.check.scan_checks import ScanCheck
+from varlen.inspection.check.segment_checks import SegmentCheck
+from varlen.inspection.check.supervision_checks import PackedLabelCheck, SupervisionCheck
+from varlen.inspection.check.token_checks import CompanionCheck, EmptyCheck, TokenCheck
 from varlen.inspection.check.worker import worker_fault
 from varlen.inspection.chunks import Unbatchable, chunks
 from varlen.inspection.data import Data, Progress, imported
@@ -23,19 +28,36 @@ from varlen.io.tables import DataError
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
 
+CHECKS: tuple[type[Check], ...] = (
+    EmptyCheck,
+    TokenCheck,
+    FloatCheck,
+    AgreementCheck,
+    CompanionCheck,
+    SegmentCheck,
+    ScanCheck,
+    SupervisionCheck,
+    PackedLabelCheck,
+    ColumnCheck,
+    UnreadItemCheck,
+    TokenlessWordCheck,
+    CutAnswerCheck,
+    CutTranscriptCheck,
+)
 _BY_DESIGN = ("too_long", "too_short", "too_many_protected", "none")  # these show in the drop rate alone
 _TRIED = 2  # samples that go to the spawned worker
 
 
 def check(
     cfg: Config,
-    data: Any,
+    data: object,
     *,
     tokenizer: object = None,
     processor: object = None,
     root: Root | None = None,
     transforms: Transforms | None = None,
     augment: Augments | None = None,
+    ignore: Collection[str] = (),
     spawn: bool = True,
     progress: Progress | None = None,
 ) -> Report:
@@ -47,38 +69,36 @@ def check(
     Args:
         cfg, tokenizer, processor, root, transforms, augment: as for `build_collator`. `root` is by default the data's.
         data: a data file's path, `"module:attribute"`, or a data set.
+        ignore: columns that the recipe leaves unused on purpose, about which nothing is reported.
         spawn: also make a batch in a spawned worker, which takes as long as importing torch.
         progress: called now and then with the samples done, and their total if it is known.
     """
     data = imported(data)
-    recipe = load_recipe(cfg)
-    try:
-        source = Data(data, recipe, root)
-    except DataError as error:
-        place = error.line and f"line {error.line}"
-        return Report(
-            0, 0, {}, {}, {}, [Finding("error", "bad_file", None, place or None, error.line, None, error.cause)]
-        )
-    quiet = load_recipe(recipe, ["warn_drop_rate=1"])  # the drop rate is a finding here
-    run = _Run(
-        Pipeline(quiet, tokenizer, source.root, transforms, processor=processor, augment=augment), source, recipe
-    )
-    run.stream(progress)
-    return run.report(spawn)
+    with recipe_warnings() as warned:
+        recipe = load_recipe(cfg)
+        try:
+            source = Data(data, recipe, root)
+        except DataError as error:
+            place = f"line {error.line}" if error.line else None
+            return Report(0, 0, {}, {}, {}, [Finding("error", "bad_file", None, place, error.line, None, error.cause)])
+        quiet = load_recipe(recipe, ["warn_drop_rate=1"])  # the drop rate is a finding here
+        pipeline = Pipeline(quiet, tokenizer, source.root, transforms, processor=processor, augment=augment)
+        run = _Run(pipeline, source, recipe, [ignore] if isinstance(ignore, str) else ignore)
+        run.stream(progress)
+        return run.report(spawn, warned)
 
 
 class _Run:
-    def __init__(self, pipeline: Pipeline, source: Data, recipe: Recipe) -> None:
+    def __init__(self, pipeline: Pipeline, source: Data, recipe: Recipe, ignored: Collection[str]) -> None:
         self._pipeline, self._source, self._recipe = pipeline, source, recipe
         self._findings = Findings(source)
         self._epoch = Epoch(pipeline)
-        self._agreements = [Agreement(member) for member in pipeline.fields.values()]
-        self._scans = [ScanChecks(group) for group in pipeline.groups if group.leader.kind.spatial_axes]
+        self._checks = [each for kind in CHECKS for each in kind.create(pipeline, self._findings, ignored)]
         self._samples = 0
         self._reasons: Counter[str] = Counter()
         self._dropped: Counter[str] = Counter()  # those rejected that are no errors
         self._first_dropped: dict[str, SampleError] = {}
-        self._good: dict[int, Any] = {}
+        self._good: dict[int, object] = {}
 
     def stream(self, progress: Progress | None) -> None:
         for chunk in chunks(self._pipeline, self._source):
@@ -86,15 +106,8 @@ class _Run:
             for fault in chunk.faults:
                 self._reject(fault)
             if chunk.indices:
-                for member in self._pipeline.fields.values():
-                    for look in (check_empty, check_tokens, check_floats, check_segments):
-                        look(self._findings, chunk, member)
-                check_companions(self._findings, chunk)
-                check_unread_columns(self._findings, chunk)
-                for agreement in self._agreements:
-                    agreement.add(chunk)
-                for scans in self._scans:
-                    scans.add(self._findings, chunk)
+                for each in self._checks:
+                    each.look(chunk)
                 self._epoch.add(chunk)
                 self._good = self._good or dict(zip(chunk.indices[:_TRIED], chunk.samples))
             if progress:
@@ -115,7 +128,7 @@ class _Run:
             level: Level = "warning" if dropped else "error"
             self._findings.add(level, kind, fault.field, fault.index, message, line=row.line if row else None)
 
-    def _judge_losses(self) -> None:
+    def _check_drop_rate(self) -> None:
         count, most = self._dropped.total(), self._recipe.warn_drop_rate
         if not self._samples:
             self._findings.add("error", "no_samples", None, None, "the data has no rows. Export it again")
@@ -130,13 +143,12 @@ class _Run:
                 "error" if count == self._samples else "warning", "drop_rate", first.field, first.index, message
             )
 
-    def report(self, spawn: bool) -> Report:
-        for agreement in self._agreements:
-            agreement.finish(self._findings)
-        for scans in self._scans:
-            scans.finish(self._findings)
-        self._judge_losses()
+    def report(self, spawn: bool, warned: list[str]) -> Report:
+        for each in self._checks:
+            each.finish()
+        self._check_drop_rate()
         batches = self._epoch.plan(self._findings)
+        report_warnings(self._findings, self._pipeline.recipe, warned)
         fields = self._fields()  # before the worker counts its batch
         if spawn and self._good:
             dataset = self._source.dataset if self._source.size is not None else self._good
@@ -149,11 +161,11 @@ class _Run:
     def _fields(self) -> dict[str, dict[str, Any]]:
         counted = self._pipeline.counters.snapshot().fields
         fields: dict[str, dict[str, Any]] = {}
-        for name, field in self._recipe.fields.items():
+        for name, field in self._pipeline.recipe.fields.items():
             fields[name] = {"kind": field.kind, "dtype": field.dtype}
             if name in counted:
                 fields[name] |= {
-                    "policy": self._recipe.fields[field.follows or name].length.chosen,
+                    "policy": self._pipeline.recipe.fields[field.follows or name].length.chosen,
                     **self._epoch.statistics(name),
                     "cropped": counted[name].cropped,
                     "unknown_rate": counted[name].unknown_rate,

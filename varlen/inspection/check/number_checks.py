@@ -11,49 +11,56 @@ import torch
 
 from varlen._util.arrays import as_array
 from varlen.batch import layout_of
-from varlen.collate.groups import CompiledField
-from varlen.inspection.check.report import Findings
+from varlen.inspection.check.base import FieldCheck
 from varlen.inspection.chunks import CollatedChunk
 from varlen.io.source import Source
 from varlen.recipe.registry import POLICIES
 
 
-def check_floats(findings: Findings, chunk: CollatedChunk, member: CompiledField) -> None:
-    """One look at the batch clears nearly every sample; the rest are read again, whole."""
-    values = chunk.batch[member.name]
-    if not isinstance(values, torch.Tensor) or not values.is_floating_point() or not values.numel():
-        return
-    exact = 2 / torch.finfo(values.dtype).eps  # every whole number up to here has a value of its own
-    suspects: set[int] = set()
-    array = chunk.array(member.name)
-    if not (-exact < array.min() and array.max() < exact):  # NaN fails both
-        rows = chunk.batch.unpad(member.name) if member.kind.sequence else values
-        suspects = {at for at, row in enumerate(rows) if not (row.abs() < exact).all()}
-    leader = chunk.pipeline.recipe.fields[member.field.follows or member.name]
-    drawn = member.kind.sequence and POLICIES[leader.length.chosen].random
-    if drawn:  # another epoch keeps other steps
-        suspects |= set(layout_of(chunk.batch, member.name).cuts)
-    if member.kind.spatial_axes and leader.plane.policy == "window":
-        suspects |= {at for at, box in enumerate(layout_of(chunk.batch, member.name).boxes or ()) if box.is_cut}
-    indices = chunk.indices_of(member.name).tolist()
-    for at in chunk.unsplit(member.name, suspects):
-        value = chunk.read(member.name, at)
-        given = (value.read() if isinstance(value, Source) else as_array(value)).astype(np.float64)
-        if not np.isfinite(given).all():
-            found = "NaN" if np.isnan(given).any() else "infinity"
-            message = (
-                f"it holds {found}, which spreads to the loss. Mend the data, "
-                f"or drop such samples with finite: true and on_error: reject"
-            )
-            findings.add("error", "not_finite", member.name, indices[at], message)
-            continue
-        rounded = torch.from_numpy(given).to(values.dtype).double().numpy()
-        if (lost := np.abs(rounded - given) >= 1).any():
-            message = (
-                f"{given[lost][0]:.15g} becomes {rounded[lost][0]:.15g} in {member.field.dtype}. "
-                f"Give the field a wider dtype, or scale the data"
-            )
-            findings.add("warning", "lossy_cast", member.name, indices[at], message)
+class FloatCheck(FieldCheck):
+    """NaN and rounding. One look at the batch clears nearly every sample; the rest are read again, whole."""
+
+    def look(self, chunk: CollatedChunk) -> None:
+        member = self.member
+        values = chunk.batch[member.name]
+        if not isinstance(values, torch.Tensor) or not values.is_floating_point() or not values.numel():
+            return
+        exact = 2 / torch.finfo(values.dtype).eps  # every whole number up to here has a value of its own
+        suspects: set[int] = set()
+        not_finite: set[int] = set()
+        array = chunk.array(member.name)
+        if not (-exact < array.min() and array.max() < exact):  # NaN fails both
+            rows = chunk.batch.unpad(member.name) if member.kind.sequence else values
+            suspects = {at for at, row in enumerate(rows) if not (row.abs() < exact).all()}
+            not_finite = {at for at in suspects if not rows[at].isfinite().all()}
+        leader = chunk.pipeline.recipe.fields[member.field.follows or member.name]
+        drawn = member.kind.sequence and POLICIES[leader.length.chosen].random
+        if drawn:  # another epoch keeps other steps
+            suspects |= set(layout_of(chunk.batch, member.name).cuts)
+        if member.kind.spatial_axes and leader.plane.policy == "window":
+            suspects |= {at for at, box in enumerate(layout_of(chunk.batch, member.name).boxes or ()) if box.is_cut}
+        indices = chunk.indices_of(member.name).tolist()
+        for at in chunk.unsplit(member.name, suspects):
+            value = chunk.read(member.name, at)
+            given = (value.read() if isinstance(value, Source) else as_array(value)).astype(np.float64)
+            if not np.isfinite(given).all():
+                found = "NaN" if np.isnan(given).any() else "infinity"
+                message = (
+                    f"it holds {found}, which spreads to the loss. Mend the data, "
+                    f"or drop such samples with finite: true and on_error: reject"
+                )
+                self.report("error", "not_finite", indices[at], message)
+                continue
+            rounded = torch.from_numpy(given).to(values.dtype).double().numpy()
+            if (lost := np.abs(rounded - given) >= 1).any():
+                message = (
+                    f"{given[lost][0]:.15g} becomes {rounded[lost][0]:.15g} in {member.field.dtype}. "
+                    f"Give the field a wider dtype, or scale the data"
+                )
+                self.report("warning", "lossy_cast", indices[at], message)
+            elif at in not_finite:
+                message = "its data is finite, and its row of the batch holds NaN or infinity. Mend the field's augment"
+                self.report("error", "not_finite", indices[at], message)
 
 
 class _Tally:
@@ -73,16 +80,15 @@ class _Tally:
         return [(variant, ranked[0][0], self._first[variant], count) for variant, count in ranked[1:]]
 
 
-class Agreement:
+class AgreementCheck(FieldCheck):
     """Whether all of a field's samples, also those that met in no chunk, have one dtype and one step shape."""
 
-    def __init__(self, member: CompiledField) -> None:
-        self._member = member
+    def start(self) -> None:
         self._dtypes, self._steps = _Tally(), _Tally()
-        self._planar = member.kind.spatial_axes > 0
+        self._planar = self.member.kind.spatial_axes > 0
 
-    def add(self, chunk: CollatedChunk) -> None:
-        member, values = self._member, chunk.batch[self._member.name]
+    def look(self, chunk: CollatedChunk) -> None:
+        member, values = self.member, chunk.batch[self.member.name]
         if not isinstance(values, torch.Tensor):
             return
         indices, given = chunk.indices_of(member.name).tolist(), chunk.given(member.name)
@@ -102,17 +108,16 @@ class Agreement:
         if real.any():
             self._steps.add(tuple(step[:-2] if self._planar else step), indices[real.argmax()], int(real.sum()))
 
-    def finish(self, findings: Findings) -> None:
-        name = self._member.name
+    def finish(self) -> None:
         for odd, usual, index, count in self._dtypes.odd_ones():
             message = (
-                f"it is {odd}, and most samples are {usual}. All become {self._member.field.dtype}, but mixed dtypes "
+                f"it is {odd}, and most samples are {usual}. All become {self.member.field.dtype}, but mixed dtypes "
                 "often mean mixed scales. Convert them to one, or normalise each with a transform"
             )
-            findings.add("warning", "mixed_dtypes", name, index, message, count)
+            self.report("warning", "mixed_dtypes", index, message, count)
         for odd, usual, index, count in self._steps.odd_ones():
             message = (
                 f"its steps have the shape {odd}{' before the plane' * self._planar}, and most samples' {usual}, so "
                 "they cannot share a batch. Only one axis may vary: name it with axis, or mend the data"
             )
-            findings.add("error", "wrong_shape", name, index, message, count)
+            self.report("error", "wrong_shape", index, message, count)

@@ -11,8 +11,10 @@ import numpy as np
 
 from varlen._util.arrays import as_array
 from varlen.batch import layout_of
-from varlen.collate.groups import CompiledField, FieldGroup
+from varlen.collate.groups import CompiledField
+from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError
+from varlen.inspection.check.base import FieldCheck, unless_meant
 from varlen.inspection.check.report import Findings
 from varlen.inspection.chunks import CollatedChunk
 from varlen.io.images.volumes import open_volume
@@ -40,11 +42,15 @@ class _Loss:
         return f"{self.samples:,} sample{'s' * (self.samples != 1)}, which lose {self.lost / self.had:.0%}"
 
 
-class ScanChecks:
+class ScanCheck(FieldCheck):
     """Looks at one field group whose leader has spatial axes. Random windows lose nothing: each epoch keeps another."""
 
-    def __init__(self, group: FieldGroup) -> None:
-        field = group.leader.field
+    @staticmethod
+    def applies(member: CompiledField, pipeline: Pipeline) -> bool:
+        return member.leads and bool(member.kind.spatial_axes)
+
+    def start(self) -> None:
+        field, group = self.member.field, self.pipeline.group_of[self.member.name]
         self._group = group
         self._followers = [each for each in group.followers if each.kind.spatial_axes]
         self._masks = [each for each in self._followers if "float" not in str(each.field.dtype)]
@@ -54,7 +60,7 @@ class ScanChecks:
         self._foreground = {mask.name: _Loss() for mask in self._masks}
         self._last_index = -1
 
-    def add(self, findings: Findings, chunk: CollatedChunk) -> None:
+    def look(self, chunk: CollatedChunk) -> None:
         name = self._group.name
         boxes, steps = layout_of(chunk.batch, name).boxes or [], chunk.batch.steps(name)
         for at, (owner, box, (depth, kept)) in enumerate(zip(chunk.owners(name), boxes, steps)):
@@ -62,47 +68,48 @@ class ScanChecks:
             if index == self._last_index or not depth:  # one look at a sample, whatever its pieces
                 continue
             self._last_index = index
-            self._unread_masks(findings, chunk, chunk.samples[owner])
+            self._unread_masks(chunk, chunk.samples[owner])
             plane_is_cut, slices_are_cut = self._fixed_plane and box.is_cut, self._fixed_slices and len(kept) < depth
             if plane_is_cut:
                 self._plane.add(index, int(np.prod(box.size)), int(np.prod(box.kept)))
             for follower in self._followers:
-                self._unplaced(findings, chunk, follower, at)
+                self._unplaced(chunk, follower, at)
             for mask in self._masks:
                 value = chunk.read(mask.name, at)
                 ids = value.read() if isinstance(value, Source) else as_array(value)
                 if ids.size:
-                    _check_ids(findings, mask, ids, index)
+                    _check_ids(self.findings, mask, ids, index)
                     inside = ids[kept] if slices_are_cut else ids
                     inside = inside[box.source] if plane_is_cut else inside
-                    self._foreground[mask.name].add(index, np.count_nonzero(ids > 0), np.count_nonzero(inside > 0))
+                    self._foreground[mask.name].add(index, int((ids > 0).sum()), int((inside > 0).sum()))
 
-    def finish(self, findings: Findings) -> None:
+    def finish(self) -> None:
         if self._plane.samples:
             message = (
                 f"crop_or_pad cuts the plane of {self._plane} of their pixels. "
                 "Enlarge it, or draw another window in each epoch with plane.policy: window"
             )
-            findings.add("warning", "plane_cut", self._group.name, self._plane.first, message, self._plane.samples)
+            self.findings.add("warning", "plane_cut", self._group.name, self._plane.first, message, self._plane.samples)
         for name, loss in self._foreground.items():
             if loss.samples:
                 message = (
                     f"the crop of {self._group.name!r} cuts into the foreground of {loss} of it. Enlarge the crop, "
                     f"or draw windows with policy: window and foreground: {{of: {name}}}"
                 )
-                findings.add("warning", "foreground_cut", name, loss.first, message, loss.samples)
+                self.findings.add("warning", "foreground_cut", name, loss.first, message, loss.samples)
 
-    def _unread_masks(self, findings: Findings, chunk: CollatedChunk, sample: object) -> None:
+    def _unread_masks(self, chunk: CollatedChunk, sample: object) -> None:
         if self._followers or not isinstance(sample, Mapping):
             return
         read = {key for field in chunk.pipeline.recipe.fields.values() for each in field.inputs for key in each.keys}
         for key in sample.keys() - read:
-            if _MASK_NAME.search(str(key)) and self._is_stack(sample, key):
+            if _MASK_NAME.search(str(key)) and not self.is_ignored(key) and self._is_stack(sample, key):
                 message = (
                     f"the samples have a stack under {key!r}, which looks like a mask, and no field reads it. "
                     f"To train on it, add the field {key}: {{kind: image, follows: {self._group.name}, dtype: int64}}"
+                    f". {unless_meant(key)}"
                 )
-                findings.add_once("warning", "unread_mask", self._group.name, message)
+                self.findings.add_once("warning", "unread_mask", self._group.name, message)
 
     def _is_stack(self, sample: Mapping[object, object], key: object) -> bool:
         try:
@@ -112,7 +119,7 @@ class ScanChecks:
             return False
         return len(getattr(value, "shape", ())) in (3, 4)
 
-    def _unplaced(self, findings: Findings, chunk: CollatedChunk, follower: CompiledField, at: int) -> None:
+    def _unplaced(self, chunk: CollatedChunk, follower: CompiledField, at: int) -> None:
         """Two files, of which one says how it lies and the other does not, cannot be compared."""
         owner, names = chunk.owners(follower.name)[at], (self._group.name, follower.name)
         if not all(isinstance(chunk.given(name)[owner], str | os.PathLike) for name in names):
@@ -123,7 +130,7 @@ class ScanChecks:
                 f"the file of {unplaced[0]!r} does not say how it lies, so it is taken to be stored in the same axes "
                 "as the other. Look at the pair with varlen show, or save both with an affine"
             )
-            findings.add("warning", "no_geometry", follower.name, chunk.indices[owner], message)
+            self.findings.add("warning", "no_geometry", follower.name, chunk.indices[owner], message)
 
 
 def _check_ids(findings: Findings, mask: CompiledField, ids: np.ndarray, index: int) -> None:

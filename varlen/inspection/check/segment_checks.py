@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from varlen.collate.groups import CompiledField
+from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError
-from varlen.inspection.check.report import Findings, Level
+from varlen.inspection.check.base import FieldCheck, unless_meant
+from varlen.inspection.check.report import Level
 from varlen.inspection.chunks import CollatedChunk
 from varlen.io.audio.clips import open_recording
 from varlen.io.audio.segments import Segment
@@ -17,41 +19,49 @@ _ENDS = ("end", "stop", "end_time")
 _ROUNDING = 0.1  # seconds by which a manifest's duration may be off
 
 
-def check_segments(findings: Findings, chunk: CollatedChunk, member: CompiledField) -> None:
-    """Find rows that name a stretch of a recording that is read whole, and durations that are not the clip's."""
-    field = member.field
-    if not member.kind.audible or field.follows or field.alternatives:
-        return
-    read = {each.field.offset for each in chunk.pipeline.fields.values() if each.kind.audible}
-    for index, (row, value) in dict(zip(chunk.indices, zip(chunk.samples, chunk.given(member.name)))).items():
-        if not isinstance(row, Mapping) or not any(key in row for key in (*_OFFSETS, "duration", field.duration)):
-            continue
-        is_segment = field.offset is not None and _first_time({0: find(row, field.offset, None, False)}, (0,))
-        if is_segment or (total := _seconds(member, value)) is None:
-            continue  # the recipe reads a segment, and the collator has checked it
-        offset_key, offset = _first_time(row, _OFFSETS) or (None, 0.0)
-        duration_key, duration = _first_time(row, (field.duration, "duration")) or (None, None)
-        if duration is None and offset_key and (end := _first_time(row, _ENDS)):
-            duration = end[1] - offset
-        if duration is not None and abs(duration - total) <= _ROUNDING:
-            continue  # the file is the segment already
-        if offset_key and offset_key not in read and offset < total and (offset or field.duration is None):
-            if offset or duration is not None:
-                level: Level = "error" if offset_key == "offset" or duration is not None else "warning"
-                remedy = f"Set offset: {offset_key}" + " and duration: duration" * (duration_key == "duration")
+class SegmentCheck(FieldCheck):
+    """Rows that name a segment of a recording that is read whole, and durations that are not the clip's."""
+
+    @staticmethod
+    def applies(member: CompiledField, pipeline: Pipeline) -> bool:
+        return member.kind.audible and not (member.field.follows or member.field.alternatives)
+
+    def look(self, chunk: CollatedChunk) -> None:
+        member = self.member
+        field = member.field
+        read = {each.field.offset for each in chunk.pipeline.fields.values() if each.kind.audible}
+        offsets = tuple(key for key in _OFFSETS if not self.is_ignored(key))
+        durations = tuple(key for key in (field.duration, "duration") if not self.is_ignored(key))
+        for index, (row, value) in dict(zip(chunk.indices, zip(chunk.samples, chunk.given(member.name)))).items():
+            if not isinstance(row, Mapping) or not any(key in row for key in (*_OFFSETS, "duration", field.duration)):
+                continue
+            is_segment = field.offset is not None and _first_time({0: find(row, field.offset, None, False)}, (0,))
+            if is_segment or (total := _seconds(member, value)) is None:
+                continue  # the recipe reads a segment, and the collator has checked it
+            offset_key, offset = _first_time(row, offsets) or (None, 0.0)
+            duration_key, duration = _first_time(row, durations) or (None, None)
+            if duration is None and offset_key and (end := _first_time(row, _ENDS)):
+                duration = end[1] - offset
+            if duration is not None and abs(duration - total) <= _ROUNDING:
+                continue  # the file is the segment already
+            if offset_key and offset_key not in read and offset < total and (offset or field.duration is None):
+                if offset or duration is not None:
+                    level: Level = "error" if offset_key == "offset" or duration is not None else "warning"
+                    remedy = f"Set offset: {offset_key}" + " and duration: duration" * (duration_key == "duration")
+                    message = (
+                        f"its {offset_key!r} says that it starts at {offset:g} s of a recording of {total:g} s, and "
+                        f"the recipe reads {'from the start' if field.duration else 'all of the recording'}. {remedy}. "
+                        f"{unless_meant(offset_key)}"
+                    )
+                    self.report(level, "ignored_offset", index, message)
+            elif duration_key and not offset_key:
+                outcome = "Only that much is read" if field.duration else "All of it is read"
+                remedy = "" if field.duration else ", or set duration: duration to read only that much"
                 message = (
-                    f"its {offset_key!r} says that it starts at {offset:g} s of a recording of {total:g} s, and the "
-                    f"recipe reads {'from the start' if field.duration else 'all of the recording'}. {remedy}"
+                    f"its {duration_key!r} is {duration:g} s, and the clip lasts {total:g} s. {outcome}, so its labels "
+                    f"may not match. Mend the manifest{remedy * (duration is not None and duration < total)}"
                 )
-                findings.add(level, "ignored_offset", member.name, index, message)
-        elif duration_key and not offset_key:
-            outcome = "Only that much is read" if field.duration else "All of it is read"
-            remedy = "" if field.duration else ", or set duration: duration to read only that much"
-            message = (
-                f"its {duration_key!r} is {duration:g} s, and the clip lasts {total:g} s. {outcome}, so its labels "
-                f"may not match. Mend the manifest{remedy * (duration is not None and duration < total)}"
-            )
-            findings.add("warning", "duration_mismatch", member.name, index, message)
+                self.report("warning", "duration_mismatch", index, message)
 
 
 def _first_time(row: Mapping[object, object], keys: tuple[object, ...]) -> tuple[object, float] | None:

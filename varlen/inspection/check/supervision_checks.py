@@ -6,10 +6,13 @@ from collections.abc import Mapping, Sized
 
 from varlen._util.arrays import as_array
 from varlen.collate.groups import CompiledField
+from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError
-from varlen.inspection.check.report import Findings
+from varlen.inspection.check.base import FieldCheck, unless_meant
+from varlen.inspection.check.report import Level
 from varlen.inspection.chunks import CollatedChunk
 from varlen.kinds.classes import IGNORED_ID
+from varlen.recipe.outputs import labels_cross_samples
 
 # Each column's usual name, with the key that reads it and the value that marks a token as not learned.
 _SUPERVISION = {
@@ -20,17 +23,76 @@ _SUPERVISION = {
 }
 
 
-def check_unread_columns(findings: Findings, chunk: CollatedChunk) -> None:
-    members = [member for member in chunk.pipeline.fields.values() if member.field.dtype]
-    texts = [member for member in members if member.leads and member.kind.tokenized and not member.kind.holds_labels]
-    rows = {index: row for index, row in zip(chunk.indices, chunk.samples) if isinstance(row, Mapping)}
-    read = {key for member in members for key in _keys_read(member)}
-    for member in texts[:1]:
+class SupervisionCheck(FieldCheck):
+    """Looks beside the recipe's first text."""
+
+    @staticmethod
+    def applies(member: CompiledField, pipeline: Pipeline) -> bool:
+        return [member] == [each for each in pipeline.fields.values() if _is_text(each)][:1]
+
+    def look(self, chunk: CollatedChunk) -> None:
+        member = self.member
+        rows = {index: row for index, row in zip(chunk.indices, chunk.samples) if isinstance(row, Mapping)}
+        read = {key for each in self._tensor_fields() for key in _keys_read(each)}
         if member.field.chat:
-            _check_chat(findings, member, rows, read)
+            self._check_chat(rows, read)
         elif _learns_everything(member):
-            for column in (column for column in _SUPERVISION if column not in read):
-                _check_supervision(findings, member, rows, column)
+            for column in (column for column in _SUPERVISION if column not in read and not self.is_ignored(column)):
+                self._check_supervision(rows, column)
+
+    def _tensor_fields(self) -> list[CompiledField]:
+        return [each for each in self.pipeline.fields.values() if each.field.dtype]
+
+    def _check_supervision(self, rows: dict[int, Mapping], column: str) -> None:
+        member = self.member
+        key, unlearned = _SUPERVISION[column]
+        harm = "every token is learned, the prompt too" if member.field.targets else "the batch has no targets"
+        # Without targets the recipe may be for prediction, where labels are not needed, or for another job.
+        has_labels = any(each.kind.holds_labels or not each.kind.sequence for each in self._tensor_fields())
+        level: Level = "warning" if not member.field.targets and (key == "given" or has_labels) else "error"
+        message = (
+            f"{column!r} says which tokens to learn, and the recipe does not read it, so {harm}. "
+            f"Set targets.{key}: {column}. {unless_meant(column)}"
+        )
+        for index, row in rows.items():
+            try:
+                values = as_array(row[column]) if column in row and row[column] is not None else None
+            except SampleError:
+                continue
+            if values is not None and values.ndim == 1 and (values == unlearned).any():
+                self.report(level, "unread_targets", index, message)
+
+    def _check_chat(self, rows: dict[int, Mapping], read: set[object]) -> None:
+        member = self.member
+        pictures = (
+            "Set chat.images: {}" if member.kind.model_keys else "Name the model's processor, with chat.images: {}"
+        )
+        remedies = dict.fromkeys(("images", "image"), pictures)
+        if member.field.options.chat_options.tools is not False:
+            remedies |= dict.fromkeys(("tools", "functions"), "Set chat.tools: {}, or chat.tools: false")
+        for column in (column for column in remedies if column not in read and not self.is_ignored(column)):
+            message = f"{column!r} does not reach the model. {remedies[column].format(column)}"
+            for index, row in rows.items():
+                if (value := row.get(column)) is not None and not (isinstance(value, Sized) and len(value) == 0):
+                    self.report("warning", "unread_chat_column", index, message)
+
+
+class PackedLabelCheck(FieldCheck):
+    """Labels that follow packed ids. It is an error where they are those ids, since the model then shifts them."""
+
+    @staticmethod
+    def applies(member: CompiledField, pipeline: Pipeline) -> bool:
+        return member.name == "labels" and bool(labels_cross_samples(pipeline.recipe))
+
+    def look(self, chunk: CollatedChunk) -> None:
+        labels, ids = chunk.array(self.member.name), chunk.array(str(self.member.field.follows))
+        are_ids = labels.shape == ids.shape and bool(((labels == ids) | (labels == IGNORED_ID)).all())
+        message = str(labels_cross_samples(self.pipeline.recipe))
+        self.findings.add_once("error" if are_ids else "warning", "labels_cross_samples", self.member.name, message)
+
+
+def _is_text(member: CompiledField) -> bool:
+    return member.leads and member.kind.tokenized and not member.kind.holds_labels
 
 
 def _keys_read(member: CompiledField) -> set[object]:
@@ -42,31 +104,3 @@ def _keys_read(member: CompiledField) -> set[object]:
 def _learns_everything(member: CompiledField) -> bool:
     field = member.field
     return not (field.parts or field.pair or field.generate or (field.targets and field.targets.source is not None))
-
-
-def _check_supervision(findings: Findings, member: CompiledField, rows: dict[int, Mapping], column: str) -> None:
-    key, unlearned = _SUPERVISION[column]
-    harm = "every token is learned, the prompt too" if member.field.targets else "the batch has no targets"
-    message = (
-        f"{column!r} says which tokens to learn, and the recipe does not read it, so {harm}. "
-        f"Set targets.{key}: {column}, or drop the column"
-    )
-    for index, row in rows.items():
-        try:
-            values = as_array(row[column]) if column in row and row[column] is not None else None
-        except SampleError:
-            continue
-        if values is not None and values.ndim == 1 and (values == unlearned).any():
-            findings.add("error" if member.field.targets else "warning", "unread_targets", member.name, index, message)
-
-
-def _check_chat(findings: Findings, member: CompiledField, rows: dict[int, Mapping], read: set[object]) -> None:
-    pictures = "Set chat.images: {}" if member.kind.model_keys else "Name the model's processor, with chat.images: {}"
-    remedies = dict.fromkeys(("images", "image"), pictures)
-    if member.field.options.chat_options.tools is not False:
-        remedies |= dict.fromkeys(("tools", "functions"), "Set chat.tools: {}, or chat.tools: false")
-    for column in (column for column in remedies if column not in read):
-        message = f"{column!r} does not reach the model. {remedies[column].format(column)}"
-        for index, row in rows.items():
-            if (value := row.get(column)) is not None and not (isinstance(value, Sized) and len(value) == 0):
-                findings.add("warning", "unread_chat_column", member.name, index, message)

@@ -7,8 +7,9 @@ import multiprocessing
 import os
 import tempfile
 from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
-from typing import IO, Any
+from typing import IO
 
 from varlen.collator import Collator
 
@@ -26,16 +27,16 @@ class _Parcel:
     They follow through a pipe, so that a failure to load them is an answer and not a crash or a hang.
     """
 
-    def __init__(self, contents: Any) -> None:
+    def __init__(self, contents: object) -> None:
         self._contents = contents
         self.packed = b""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         self.packed = bytes(ForkingPickler.dumps(self._contents))
         return int, ()
 
 
-def _work(_: object, pipe: Any) -> None:
+def _work(_: object, pipe: Connection) -> None:
     try:
         collator, dataset, indices = ForkingPickler.loads(pipe.recv_bytes())
         ForkingPickler.dumps(collator([dataset[index] for index in indices]))
@@ -58,7 +59,7 @@ def _output_to(log: IO[bytes]) -> Iterator[None]:
             os.close(original)
 
 
-def worker_fault(collator: Collator, dataset: Any, indices: list[int]) -> str | None:
+def worker_fault(collator: Collator, dataset: object, indices: list[int]) -> str | None:
     """Make one batch in a spawned process, and say why that failed, if it did."""
     if multiprocessing.current_process().daemon:  # it may start none, and is itself a worker
         return None

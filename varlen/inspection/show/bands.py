@@ -68,7 +68,7 @@ def draw_bands(axes: Axes, field: Field, views: list[SampleView], shape: tuple[i
         _cuts(axes, view, width)
     names = [[view.place for view in views if view.row == row] for row in range(rows)]
     axes.set_yticks(range(rows), [each[0] if len(each) == 1 else f"{len(each)} samples" for each in names])
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.locator_params(axis="x", integer=True)
     axes.set(xlim=(0, width), ylim=(rows - 0.6, -0.7), aspect="auto")
     axes.tick_params(axis="y", length=0)
     axes.spines[["left", "top", "right"]].set_visible(False)

@@ -66,6 +66,7 @@ class RecipeDraft:
     Attributes:
         left_out: why each column that no field reads was left out.
         doubts: what was not understood.
+        doubted: the columns that were left out, and seem to matter.
         complete: whether a job has found both the model's input and what it learns from.
     """
 
@@ -76,6 +77,7 @@ class RecipeDraft:
         self.fields: list[FieldDraft] = []
         self.left_out = {str(column.key): "it is empty in every row" for column in self.columns if not column.forms}
         self.doubts: list[str] = []
+        self.doubted: list[ColumnSurvey] = []
         self.complete = False
 
     def find_all(self, named: names.NameTest, *forms: Form) -> list[ColumnSurvey]:
@@ -139,6 +141,7 @@ class RecipeDraft:
         self.take([column])
         self.left_out[str(column.key)] = reason
         if doubt:
+            self.doubted.append(column)
             self.doubts.append(f"{column.key!r} is not used: {reason}")
 
     def tokenizer_for(self, column: ColumnSurvey) -> Options:

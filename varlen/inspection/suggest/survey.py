@@ -33,6 +33,7 @@ class ColumnSurvey:
     Attributes:
         word: the last name in its key, folded.
         blank: how many values are empty strings or lists.
+        first_row: the first row with a value that is not empty.
         names: its distinct strings, whole numbers, or items of lists of them, up to just over `MOST_NAMES`.
         examples: the first values, by row.
         shapes: their shapes, by row.
@@ -45,6 +46,7 @@ class ColumnSurvey:
         self.word: str = parent.word if parent and str(last).isdecimal() else _folded(last)
         self.forms: Counter[Form] = Counter()
         self.blank = 0
+        self.first_row: int | None = None
         self.names: set[str | int] = set()
         self.symbols: set[str] = set()
         self.examples: dict[int, object] = {}
@@ -62,11 +64,12 @@ class ColumnSurvey:
             self.blank += 1
         else:
             self.forms[shape.form] += 1
+            self.first_row = row if self.first_row is None else self.first_row
         self._note(value, shape)
         if len(self.shapes) < _EXAMPLES:
             self.shapes[row] = shape
             if isinstance(value, str | int | float | Mapping) or 0 < np.prod(shape.sizes) <= _EXAMPLE_STEPS:
-                self.examples[row] = value.tolist() if hasattr(value, "tolist") else value
+                self.examples[row] = value.tolist() if shape.form == "ints" and hasattr(value, "tolist") else value
         self._lengths.extend([-1] * (row - len(self._lengths)))
         self._lengths.append(shape.sizes[0] if shape.sizes else -1)
         return shape

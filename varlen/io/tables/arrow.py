@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, cast
 
 from varlen._util.extras import require
 from varlen.errors import DataError, MissingExtraError
@@ -127,7 +127,8 @@ def _mapped(path: Path) -> pyarrow.Buffer:
 def _ipc_reader(source: pyarrow.Buffer | memoryview | IO[bytes]) -> pyarrow.RecordBatchReader:
     """Reads Arrow's file format, and its stream format, in which `datasets` saves."""
     arrow = _arrow()
-    file = source if hasattr(source, "read") else arrow.BufferReader(arrow.py_buffer(source))
+    is_buffer = isinstance(source, memoryview | arrow.Buffer)
+    file = arrow.BufferReader(arrow.py_buffer(source)) if is_buffer else cast("IO[bytes]", source)
     start = file.read(len(ARROW_FILE_START))
     file.seek(0)
     if start != ARROW_FILE_START:

@@ -99,12 +99,17 @@ def _may_transcribe(draft: RecipeDraft, column: ColumnSurvey, seconds: dict[int,
         return column.varies and not (column.form == "strings" and names.LABEL(column.word))
     if column.form != "string":
         return False
-    rates = [len(str(text)) / seconds[row] for row, text in column.examples.items() if seconds.get(row) and text]
-    if rates and statistics.median(rates) > _FASTEST_SPEECH:
+    if is_too_long_to_say(column, seconds):
         return False
     if names.TRANSCRIPT(column.word) and not names.LABEL(column.word):
         return not column.word.endswith("domain")
     return column.is_prose and not draft.is_category(column)
+
+
+def is_too_long_to_say(column: ColumnSurvey, seconds: dict[int, float]) -> bool:
+    """Whether nobody could speak the column's texts in the `seconds` that each row's clip lasts."""
+    rates = [len(str(text)) / seconds[row] for row, text in column.examples.items() if seconds.get(row) and text]
+    return bool(rates) and statistics.median(rates) > _FASTEST_SPEECH
 
 
 def _add_transcript(draft: RecipeDraft, text: ColumnSurvey, audio: FieldDraft) -> None:
