@@ -165,6 +165,28 @@ def test_a_data_sets_own_exception_gets_a_note_of_the_index():
     assert caught.value.errno == 5 and "sample 5" in caught.value.__notes__[0]
 
 
+@pytest.mark.parametrize("lengths", [None, [1] * 4])
+def test_a_data_set_cannot_end_an_epoch_or_shift_its_indices(lengths):
+    class Stopping(Counting):
+        def __getitem__(self, index):
+            return next(iter(self.samples[index:3]))
+
+    class Filtering(Counting):
+        def __getitems__(self, indices):
+            return [self.samples[index] for index in indices if index != 2]
+
+    class Skipping(Counting):
+        def __getitems__(self, indices):
+            return [None if index == 2 else self.samples[index] for index in indices]
+
+    samples, cfg = numbered([1] * 4), recipe(batch_size=4)
+    for kind, message in (Stopping, "StopIteration for sample 3"), (Filtering, "3 items for the 4 indices"):
+        with pytest.raises(varlen.VarlenError, match=f"{message}.*None"):
+            list(varlen.build_loader(cfg, kind(samples), lengths=lengths))
+    [batch] = varlen.build_loader(cfg, Skipping(samples), lengths=lengths)
+    assert sorted(batch.indices) == [0, 1, 3]
+
+
 def test_a_data_set_that_fills_one_dict_again_gives_each_sample():
     class Refilling(Counting):
         def __getitem__(self, index):

@@ -115,6 +115,19 @@ def test_a_stream_with_nothing_to_give(samples):
     assert (list(loader), loader.epoch, loader.stats().rejected) == ([], 1, len(samples))
 
 
+def test_a_stream_that_can_be_read_only_once_warns_of_its_empty_epoch():
+    once = iter(SAMPLES)
+
+    class Once(Stream):
+        def __iter__(self):
+            return once
+
+    (loader,) = on_ranks(CFG, Once(SAMPLES), 1)
+    assert sum(batch.size for batch in loader) == len(SAMPLES)
+    with pytest.warns(UserWarning, match=r"no batch in epoch 1.*__iter__"):
+        assert list(loader) == []
+
+
 def test_evaluation_keeps_the_order():
     assert who(epoch_of(on_ranks(CFG, Stream(SAMPLES), 2, train=False))) == list(range(101))
 

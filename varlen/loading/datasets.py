@@ -136,13 +136,21 @@ def _fetch_rows(dataset: MapDataset, indices: Sequence[int], copies: bool = Fals
     together = None if copies else getattr(dataset, "__getitems__", None)
     try:
         if together and indices:
-            return list(together(list(indices)))
-        for index in indices:
-            samples.append(copy.deepcopy(dataset[index]) if copies else dataset[index])
+            samples = list(together(list(indices)))
+        else:
+            for index in indices:
+                samples.append(copy.deepcopy(dataset[index]) if copies else dataset[index])
     except Exception as error:
         which = f"the samples {brief(list(indices), 400)}" if together else f"sample {indices[len(samples)]}"
+        if isinstance(error, StopIteration):  # it would pass for the end of the epoch
+            raise VarlenError(f"the data set raised StopIteration for {which}. Give None to skip a sample") from error
         add_note(error, f"The data set raised this while varlen read {which}.")
         raise
+    if len(samples) != len(indices):
+        raise VarlenError(
+            f"the data set's __getitems__ gave {len(samples)} items for the {len(indices)} indices "
+            f"{brief(list(indices), 200)}. Return a list with a sample for each index, and None for one to skip"
+        )
     return samples
 
 

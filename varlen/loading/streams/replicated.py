@@ -54,7 +54,7 @@ class ReplicatedStream(StreamSource[_BatchTask, _BatchResult | None]):
         self, pipeline: Pipeline, stream: IterableDataset[object], ranks: Ranks, buffer_size: int | None
     ) -> None:
         super().__init__(_ReplicatedJob(pipeline, stream), ranks, buffer_size)
-        self._advised = False
+        self._advised = self._gave_batches = False
 
     def batches(
         self, start: Position, run: Run[_BatchTask, _BatchResult | None]
@@ -70,6 +70,7 @@ class ReplicatedStream(StreamSource[_BatchTask, _BatchResult | None]):
                     )
                 if before is None:
                     self._advise(spec.rank.world_size * result.workers)
+                    self._warn_if_used_up(start, result)
                 if channel and (before is None or before.start != mark.start):
                     channel.compare(
                         f"{self._finished}/{start.epoch}/{mark.start}/{() if before else start.history}",
@@ -84,6 +85,15 @@ class ReplicatedStream(StreamSource[_BatchTask, _BatchResult | None]):
                 yield result.batch, result.record
                 if ended:
                     return
+
+    def _warn_if_used_up(self, start: Position, first: _BatchResult) -> None:
+        if self._gave_batches and first.batch is None and start.buffer is None:
+            warnings.warn(
+                f"varlen: the stream gives no batch in epoch {start.epoch}, though it did before. If it can be read "
+                "only once, let its __iter__ make a new iterator each time",
+                stacklevel=2,
+            )
+        self._gave_batches |= first.batch is not None
 
     def _advise(self, readers: int) -> None:
         if readers >= _MANY_READERS and not self._advised:
