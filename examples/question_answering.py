@@ -26,7 +26,7 @@ def generated_questions(count=400):
     for _ in range(count):
         name, home, destination = rng.choice(NAMES), *rng.sample(CITIES, 2)
         facts = [f"{name} lives in {home}.", f"{name} flew to {destination}."]
-        sentences = facts + rng.choices(FILLERS, k=rng.randint(0, 20))
+        sentences = facts + rng.choices(FILLERS, k=rng.randint(0, 8))
         context = " ".join(rng.sample(sentences, len(sentences)))
         question, answer = rng.choice([(f"Where does {name} live?", home), (f"Where did {name} fly?", destination)])
         answers = {"text": [answer], "answer_start": [context.index(answer)]}
@@ -35,13 +35,16 @@ def generated_questions(count=400):
 
 def train(model, loader, steps, learning_rate):
     optimizer = torch.optim.AdamW(model.train().parameters(), learning_rate)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=steps)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))  # each pass is a new epoch
     for step, batch in zip(range(1, steps + 1), batches):
         loss = model(**batch).loss
         optimizer.zero_grad()
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        if step % 10 == 0:
+        schedule.step()
+        if step % 50 == 0:
             print(f"step {step:3}  loss {loss.item():.3f}")
 
 
@@ -70,10 +73,10 @@ def answer(model, loader, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", help="a file of questions; its last tenth is held out")
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="any encoder, such as BERT")
-    parser.add_argument("--max-length", type=int, default=64, help="the most tokens in a piece, with its question")
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--learning-rate", type=float, default=2e-4)
+    parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2", help="any encoder")
+    parser.add_argument("--max-length", type=int, default=48, help="the most tokens in a piece, with its question")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--learning-rate", type=float, default=1e-3, help="lower it for a larger model")
     options = parser.parse_args()
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)

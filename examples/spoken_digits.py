@@ -2,21 +2,34 @@
 
     python examples/spoken_digits.py [FOLDER]
 
-FOLDER, by default $VARLEN_DATA/digits, holds recordings of the Free Spoken Digit Dataset and a
-manifest.jsonl with rows such as {"audio": "recordings/0_george_12.wav", "label": 0}.
+FOLDER holds recordings, such as the Free Spoken Digit Dataset's, and a manifest.jsonl with rows such as
+{"audio": "recordings/0_george_12.wav", "label": 0}. Without one, clips are generated: each digit is a tune of two
+notes, played at a random pace between silences. The example uses a collator in a plain DataLoader.
 """
 
 import argparse
-import json
-import os
+import itertools
 import random
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 import varlen
+
+RATE = 16000
+TUNES = list(itertools.permutations([300, 700, 1500, 3000], 2))[:10]
+
+
+def generated_clips(count):
+    rng = np.random.default_rng(0)
+    for label in rng.integers(10, size=count):
+        time = np.arange(int(rng.uniform(0.1, 0.3) * RATE)) / RATE
+        notes = [np.sin(2 * np.pi * pitch * rng.uniform(0.95, 1.05) * time) / 4 for pitch in TUNES[label]]
+        sound = np.pad(np.concatenate(notes), rng.integers(RATE // 4, size=2))
+        yield {"audio": sound + rng.normal(0, 0.01, len(sound)), "label": label}
 
 
 class Recogniser(nn.Module):
@@ -51,16 +64,14 @@ def train(rows, collate, epochs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", nargs="?", type=Path, default=os.environ.get("VARLEN_DATA", "."))
+    parser.add_argument("folder", nargs="?", type=Path)
+    parser.add_argument("--clips", type=int, default=400, help="how many to generate without a folder")
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    folder = options.folder / "digits" if (options.folder / "digits").is_dir() else options.folder
-    if not (folder / "manifest.jsonl").is_file():
-        parser.error(f"there is no manifest.jsonl in {folder}: give the digits' folder, or set VARLEN_DATA")
-
     torch.manual_seed(options.seed)
-    rows = [json.loads(line) for line in (folder / "manifest.jsonl").read_text("utf-8").splitlines()]
+    folder = options.folder
+    rows = list(varlen.DataFile(folder / "manifest.jsonl") if folder else generated_clips(options.clips))
     random.Random(options.seed).shuffle(rows)
     training, held_out = varlen.split_tail(rows, 0.2)
     model = train(training, varlen.build_collator("spoken_digits", root=folder), options.epochs)

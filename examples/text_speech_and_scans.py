@@ -63,13 +63,14 @@ class Classifier(nn.Module):
 
     def __init__(self, classes, width=16):
         super().__init__()
-        self.report = nn.Embedding(256, width)
+        self.embed = nn.Embedding(256, width, padding_idx=0)
+        self.report = nn.Conv1d(width, width, 3, padding=1)
         self.speech = nn.Linear(39, width)
         self.scan = nn.Conv2d(1, width, 3, padding=1)
         self.head = nn.Sequential(nn.Linear(3 * width, 64), nn.GELU(), nn.Linear(64, classes))
 
     def forward(self, batch):
-        report = largest(self.report(batch["report"]), batch["report_mask"])
+        report = largest(self.report(self.embed(batch["report"]).mT).mT, batch["report_mask"])
         speech = mean(self.speech(batch["speech"] / 50), batch["speech_mask"])
         scan = torch.zeros_like(report)
         if batch["scan_present"].any():

@@ -1,14 +1,13 @@
 """Train a tiny GPT on bytes or characters, and watch its loss fall.
 
-    python examples/tiny_gpt.py corpus shakespeare/input.txt    # next-token windows over raw text
-    python examples/tiny_gpt.py pairs instruct/chinese.jsonl    # rows of {"prompt": ..., "completion": ...}
+    python examples/tiny_gpt.py corpus [input.txt]     # next-token windows over raw text
+    python examples/tiny_gpt.py pairs [pairs.jsonl]    # rows of {"prompt": ..., "completion": ...}
 
-A relative path that does not exist is looked for under $VARLEN_DATA.
+Without a file, it learns generated sums.
 """
 
 import argparse
 import itertools
-import os
 from pathlib import Path
 
 import numpy as np
@@ -35,13 +34,20 @@ class TinyGPT(nn.Module):
         return nn.functional.cross_entropy(self.head(states).flatten(0, 1), targets.flatten())
 
 
+def generated_pairs():
+    numbers = np.random.default_rng(0).integers(100, size=(2000, 2))
+    return [{"prompt": f"What is {a} + {b}?", "completion": f"{a} and {b} make {a + b}."} for a, b in numbers]
+
+
 def corpus(path):
-    parts = varlen.split_tail(np.frombuffer(varlen.load_text(path).encode(), np.uint8))
+    text = varlen.load_text(path) if path else "\n".join(row["completion"] for row in generated_pairs())
+    parts = varlen.split_tail(np.frombuffer(text.encode(), np.uint8))
     return "corpus_windows", [varlen.TokenWindows(part, block_size=64, stride=32) for part in parts], ("x", "y"), 256
 
 
 def pairs(path):
-    rows = sorted({(row["prompt"], row["completion"]) for row in varlen.DataFile(path)})  # no twin is held out
+    data = varlen.DataFile(path) if path else generated_pairs()
+    rows = sorted({(row["prompt"], row["completion"]) for row in data})  # without duplicates, which could be held out
     np.random.default_rng(0).shuffle(rows)
     recipe = varlen.load_recipe("instruct_chinese").to_dict()
     alphabet = "".join(sorted({*"用户:\n助手", *"".join(itertools.chain(*rows))}))
@@ -52,13 +58,12 @@ def pairs(path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=["corpus", "pairs"])
-    parser.add_argument("path", type=Path)
+    parser.add_argument("task", nargs="?", choices=["corpus", "pairs"], default="corpus")
+    parser.add_argument("path", nargs="?", type=Path)
     parser.add_argument("--steps", type=int, default=400)
     options = parser.parse_args()
-    path = options.path if options.path.exists() else os.environ.get("VARLEN_DATA", ".") / options.path
 
-    recipe, (training, held_out), keys, vocabulary = {"corpus": corpus, "pairs": pairs}[options.task](path)
+    recipe, (training, held_out), keys, vocabulary = {"corpus": corpus, "pairs": pairs}[options.task](options.path)
     loader = varlen.build_loader(recipe, training)
     validation = list(itertools.islice(varlen.build_loader(recipe, held_out, train=False), 8))
     torch.manual_seed(0)

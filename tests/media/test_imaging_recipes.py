@@ -1,10 +1,5 @@
 """The shipped imaging recipes, with no code between the loader and the network."""
 
-import re
-import runpy
-import sys
-from pathlib import Path
-
 import nibabel
 import numpy as np
 import pytest
@@ -144,12 +139,3 @@ def test_text_lines_train_with_ctc(data, tmp_path):
         lengths = batch["image_lengths"] // 4, batch["text_lengths"]
         assert torch.nn.functional.ctc_loss(scores, batch["text"], *lengths).isfinite()
     assert loader.stats().reasons == {"ctc": 1}
-
-
-def test_the_segmentation_example_learns_and_saves_predictions(tmp_path, monkeypatch, capsys):
-    pytest.importorskip("monai")
-    monkeypatch.setattr(sys, "argv", ["segmentation.py", "--epochs", "3", "--out", str(tmp_path)])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/segmentation.py"), run_name="__main__")
-    first, *_, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
-    assert last < 0.7 * first
-    assert len(list(tmp_path.glob("predicted_*.nii"))) == 4

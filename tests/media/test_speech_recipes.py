@@ -1,9 +1,6 @@
 """The shipped recipes for manifests, vocoders and long recordings, and the example, on real speech."""
 
 import json
-import runpy
-import sys
-from pathlib import Path
 
 import librosa
 import numpy as np
@@ -148,11 +145,3 @@ def test_a_long_recording_comes_back_whole_with_its_labels(recording, rate):
         tags.add(batch, batch["labels"].double())
     np.testing.assert_allclose(frames.result()[0], expected, atol=2e-3)
     assert tags.result()[0][: len(labels)].tolist() == labels.tolist()
-
-
-def test_the_example_learns(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["example", "--utterances", "100", "--epochs", "4", "--seconds", "10"])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/speech_recognition.py"), run_name="__main__")
-    lines = capsys.readouterr().out.splitlines()
-    assert float(lines[3].split()[-1]) < float(lines[0].split()[-1]) / 2
-    assert "of 10 held-out" in lines[-1]

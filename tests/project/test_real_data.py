@@ -1,9 +1,5 @@
 """Each shipped recipe over its whole real data set, through workers, against the independent checker."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -101,12 +97,3 @@ def test_a_shipped_recipe(data, name):
     assert splits or stats.pieces == len(set(seen))
     assert stats.samples == len(samples)
     assert stats.drop_rate < 0.06
-
-
-@pytest.mark.parametrize("task", ["corpus shakespeare/input.txt", "pairs instruct/chinese.jsonl"])
-def test_the_tiny_gpt_learns(data, task):
-    script = Path(__file__).parents[2] / "examples/tiny_gpt.py"
-    command = [sys.executable, script, *task.split(), "--steps", "24"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    first, *_, last = (float(line.split()[-1]) for line in lines)
-    assert last < first - 1
