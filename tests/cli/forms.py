@@ -122,6 +122,15 @@ def preference_answers(folder):
 
 
 @form
+def openai_preferences(folder):
+    def row(at):
+        answers = {"preferred_output": [assistant()], "non_preferred_output": [assistant()]}
+        return {"input": {"messages": [user()]}, **answers}
+
+    return lines(folder, row)
+
+
+@form
 def negatives(folder):
     return lines(
         folder, lambda at: {"query": text(), "positive": text(), "negatives": [text() for _ in range(at % 3 + 1)]}
@@ -163,12 +172,20 @@ def class_lists(folder):
 
 @form
 def sentence_pairs(folder):
-    return lines(folder, lambda at: {"premise": text(), "hypothesis": text(), "label": at % 3, "idx": at})
+    def row(at):
+        votes = ["neutral", "neutral", "entailment"]
+        return {"premise": text(), "hypothesis": text(), "label": at % 3, "annotator_labels": votes, "idx": at}
+
+    return lines(folder, row)
 
 
 @form
 def multiple_choice(folder):
-    return lines(folder, lambda at: {"question": text(), "choices": [text(1, 3) for _ in range(4)], "answer": at % 4})
+    def row(at):
+        topic, choices = ["Roofing", "Baking"][at % 2], [text(1, 3) for _ in range(4)]
+        return {"activity_label": topic, "question": text(), "choices": choices, "answer": at % 4}
+
+    return lines(folder, row)
 
 
 @form

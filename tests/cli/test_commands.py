@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 import yaml
 
+from tests.project.test_imports import EXTRAS
 from varlen import load_recipe
 from varlen.recipe.shipped import shipped_names
 
@@ -109,3 +110,20 @@ def test_a_real_process_with_a_real_worker_in_an_ascii_locale(write, tmp_path):
     result = subprocess.run(command, cwd=tmp_path, env=os.environ | locale, capture_output=True, encoding="utf-8")
     assert (result.returncode, result.stderr) == (0, "loading\n")
     assert "sample 0, field '文本'" in result.stdout and "0 errors, 1 warning" in result.stdout
+
+
+def test_a_small_text_file_waits_for_no_library_that_it_does_not_need(write, tmp_path):
+    write("d.jsonl", [{"text": f"a good film {at}", "label": at % 2, "source": f"a{at}"} for at in range(8)])
+    program = """
+import sys, torch
+before = set(sys.modules)
+from varlen.cli import main
+for command in "suggest d.jsonl -o r.yaml", "check r.yaml d.jsonl --no-spawn", "show r.yaml d.jsonl":
+    assert main(command.split()) == 0
+print(*{name.partition(".")[0] for name in set(sys.modules) - before}, file=sys.stderr)
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path, env=environment
+    )
+    assert (done.returncode, set(done.stderr.split()) & set(EXTRAS.split())) == (0, {"rich"}), done.stderr

@@ -11,6 +11,7 @@ from varlen import DataFile, VarlenError, build_loader, check, suggest
 
 CAUSAL, ENCODER, SEQ2SEQ = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-uncased", "google-t5/t5-small"
 BOTH = {"each": ["chosen", "rejected"]}
+PREFERRED = {"each": ["preferred_output", "non_preferred_output"]}
 SQUAD = {
     "question_passage": {"pair": ["question", "context"]},
     "start_positions": {"key": "answers", "edge": "start"},
@@ -46,6 +47,7 @@ EXPECTED = {
     "preference_texts": {"answers": {"parts": [{"key": "prompt", "template": "{}\n", "learn": False}, {"key": BOTH}]}},
     "preference_chats": {"answers": {"key": BOTH, "chat": {"learn": "last"}}},
     "preference_answers": {"answers": {"chat": True, "parts": [{"key": "prompt", "learn": False}, {"key": BOTH}]}},
+    "openai_preferences": {"answers": {"parts": [{"key": "input.messages", "learn": False}, {"key": PREFERRED}]}},
     "negatives": {"query": {}, "positive": {}, "negatives": {"key": {"each": "negatives"}}},
     "completion_mask": {"input_ids": {"targets": {"objective": "causal", "learn": "completion_mask"}}},
     "ready_labels": {"input_ids": {"targets": {"objective": "causal", "given": "labels"}}},
@@ -103,7 +105,9 @@ def tiny(kind, tokenizer, **options):
     ("name", "tokenizer", "kind", "options"),
     [
         ("sharegpt", CAUSAL, "CausalLM", {}),
+        ("message_lists", CAUSAL, "CausalLM", {}),
         ("alpaca", CAUSAL, "CausalLM", {}),
+        ("preference_texts", CAUSAL, "CausalLM", {}),
         ("preference_chats", CAUSAL, "CausalLM", {}),
         ("completion_mask", CAUSAL, "CausalLM", {}),
         ("translation", CAUSAL, "CausalLM", {}),
@@ -126,6 +130,26 @@ def test_with_a_tokenizer_the_model_takes_the_batch_as_it_is(tmp_path, name, tok
     assert all(isinstance(value, torch.Tensor) for value in batch.values())
     with torch.no_grad():
         assert tiny(kind, tokenizer, **options)(**batch).loss.isfinite()
+
+
+@pytest.mark.parametrize("name", ["nemo", "lhotse_cuts", "common_voice", "ljspeech"])
+def test_a_speech_model_takes_the_batch_as_it_is(tmp_path, name):
+    data = opened(name, tmp_path)
+    recipe = suggest(data, tokenizer="facebook/wav2vec2-base-960h").recipe.to_dict()
+    recipe["batching"]["batch_size"] = 2
+    assert check(recipe, data, spawn=False).ok
+    small = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(conv_dim=[4] * 7, **small))
+    batch = next(iter(build_loader(recipe, data if isinstance(data, DataFile) else DataFile(data))))
+    with torch.no_grad():
+        assert model(**batch).loss.isfinite()
+
+
+def test_a_segmentation_network_takes_a_decathlon_batch(tmp_path):
+    path = opened("decathlon", tmp_path)
+    batch = next(iter(build_loader(suggest(path).recipe, DataFile(path))))
+    logits = torch.nn.Conv3d(1, 3, 1)(batch["image"][:, None])
+    assert torch.nn.functional.cross_entropy(logits, batch["label"]).isfinite()
 
 
 @pytest.mark.parametrize(
@@ -173,6 +197,8 @@ def test_columns_that_are_left_out_are_named_with_the_reason(varlen, tmp_path):
         (lambda at: {"left": forms.text(), "right": forms.text()}, "'left' and 'right'"),
         (lambda at: {"video": f"{at}.mp4", "caption": forms.text()}, "video"),
         (lambda at: {"id": at, "shapes": [{"box": [1, 2, 3, 4]}]}, "not understood"),
+        (lambda at: {"prompt": forms.text(), "output": forms.text(), "history": [["a b", "c"]] * (at % 3)}, "history"),
+        (lambda at: {"dialog": [forms.text()] * (2 + at % 3), "emotion": [at % 4] * (2 + at % 3)}, "emotion"),
         (lambda at: {"messages": [forms.user()]}, "rejects 100%"),
         (lambda at: {"input_ids": [5 + at, 6, 0, 0], "attention_mask": [1, 1, 0, 0]}, "padded already"),
     ],

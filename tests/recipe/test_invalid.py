@@ -12,6 +12,7 @@ PARTS = [{"key": "p", "learn": False}, {"key": "c"}]
 FIELDS = [
     ({"kind": "txet"}, "kind", "'text'"),
     ({}, "kind", "missing"),
+    ({"tokenizer": "bytes"}, "kind", "missing"),
     ({"kind": "text", "lenght": {}}, "lenght", "'length'"),
     ({"kind": "text", "length": {"source": "nosie"}}, "length.source", "'noise'"),
     ({"kind": "text", "length": {"max": 0}}, "length.max", "1 to"),

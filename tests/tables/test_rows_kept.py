@@ -194,3 +194,8 @@ def test_conllu_keeps_words_alone(tmp_path):
 def test_an_option_that_does_not_fit_is_refused(tmp_path, name, options):
     with pytest.raises(VarlenError, match=next(iter(options))):
         DataFile(save(tmp_path, name, '{"a": 1}\n'), **options)
+
+
+def test_the_fence_around_a_pasted_table_is_no_row(tmp_path):
+    (tmp_path / "d.csv").write_text("```csv\ntext,label\ngood film,1\nbad film,0\n```\n")
+    assert list(DataFile(tmp_path / "d.csv")) == [{"text": "good film", "label": 1}, {"text": "bad film", "label": 0}]

@@ -61,7 +61,10 @@ def parse(cls: type[_Section], data: dict[str, Any], where: str = "") -> _Sectio
 
 def _parse_field(data: dict[str, Any], where: str) -> Field:
     """A field, with the keys of its own kind in `options`."""
-    name = parse(Field, {"kind": data.get("kind")}, where).kind if "kind" in data else parse(Field, data, where).kind
+    if "kind" not in data:  # a key that no kind takes may be a misspelt `kind`, so it is reported first
+        of_some_kind = {key for kind in KINDS.values() for key in field_options(kind)}
+        parse(Field, {key: value for key, value in data.items() if key not in of_some_kind}, where)
+    name = parse(Field, {"kind": data.get("kind")}, where).kind
     if name not in KINDS:
         raise refuse(f"{where}.kind", name, KINDS)
     known, own = field_options(KINDS[name]), options(KINDS[name].Options)

@@ -15,6 +15,7 @@ from varlen.io.tables.rows import ReadOptions, Row, fold
 from varlen.io.tables.storage import Storage
 from varlen.io.tables.text import RowSpan, TextRows, decode
 
+_FENCE = b"```"  # around a table that was copied from Markdown
 _SAMPLE = 500  # rows, spread over all the files, from which the columns' types are told
 
 
@@ -30,11 +31,14 @@ class TableRows(TextRows):
         super().__init__(storage, self._scan(storage))
 
     def _scan(self, storage: Storage) -> Iterator[RowSpan]:
-        dialect, header = self.dialect, None
+        dialect, header, is_fenced = self.dialect, None, False
         blank = b' \t\r\n"' + dialect.delimiter.encode()
         evidence: set[bool | None] = set()
         for offset, line, record in dialect.records(storage.scan()):
             if line < self._header_line:
+                is_fenced = is_fenced or record.startswith(_FENCE)
+                continue
+            if is_fenced and record.rstrip() == _FENCE:
                 continue
             if dialect.may_lack_quoting and b'"' in record and True not in evidence:
                 evidence.add(line == self._header_line or dialect.quoting_evidence(record))

@@ -25,6 +25,8 @@ def _labels(draft: RecipeDraft) -> None:
     candidates = [each for each in draft.find_all(names.ANY, "int", "float", "string") if not each.is_about]
     options = {each: found for each in candidates if (found := _label_options(draft, each)) is not None}
     chosen = [each for each in options if names.LABEL(each.word) and not (draft.complete and names.TOPIC(each.word))]
+    if any(field.found == "right choice" for field in draft.fields):
+        return
     if not chosen and not draft.complete and not any(field.is_target for field in draft.fields):
         chosen = [each for each in options if not each.parent and not _is_constant(draft, each)]
     for column in chosen:
@@ -52,6 +54,11 @@ def _lists(draft: RecipeDraft) -> None:
             _follower(draft, column, leader)
         elif (options := _list_label_options(draft, column)) is not None:
             draft.add(column, "several labels" if "multi" in options else "label", "label", **options)
+        elif any(each.found == "texts" and column.has_lengths_of(each.columns[0]) for each in draft.fields):
+            draft.leave_out(column, "it has a value for each text of a list, and its use is not known", doubt=True)
+        elif column.form == "strings" and names.LABEL(column.word) and not column.is_prose and draft.texts():
+            has_label = draft.find(names.LABEL, "int", "float", "string")
+            draft.leave_out(column, "it lists labels with repeats, which are no set of classes", doubt=not has_label)
         elif not draft.complete and (column.varies or not column.parent):
             _leader(draft, column)
 

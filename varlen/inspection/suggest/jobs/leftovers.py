@@ -5,6 +5,7 @@ from __future__ import annotations
 from varlen.inspection.suggest import names
 from varlen.inspection.suggest.drafts import RecipeDraft
 from varlen.inspection.suggest.survey import ColumnSurvey
+from varlen.inspection.suggest.values import strings_in
 
 _SCALARS = ("int", "float", "string")
 _WHAT = {"string": "texts", "record": "mappings", "records": "lists of mappings", "strings": "lists of texts"}
@@ -42,6 +43,8 @@ def _matters(draft: RecipeDraft, column: ColumnSurvey, weight: float) -> bool:
         return False
     if column.form in ("spans", "answers", "images", "clips") or names.CHOICES(column.word):
         return True
+    if column.form == "other" and any(" " in text for each in column.examples.values() for text in strings_in(each)):
+        return True  # nested lists of sentences, such as the earlier turns of a conversation
     targeted = names.LABEL(column.word) or names.ANSWER(column.word) or names.SEGMENTATION(column.word)
     learns = draft.complete or any(field.is_target and "targets" not in field.options for field in draft.fields)
     if column.form not in _SCALARS and not learns and not column.parent:

@@ -1,0 +1,43 @@
+"""The commands on real data: a recipe for each file, and no false alarm for a shipped recipe."""
+
+import pytest
+
+from tests.helpers import rows
+from tests.project.test_real_data import SETS
+from varlen import check, suggest
+
+# The kinds of the fields that `suggest` writes, without those that are passed through.
+FILES = {
+    "chats/preferences.json": "text",
+    "chats/tools.json": "text",
+    "digits/manifest.jsonl": "audio label sequence_label",
+    "instruct/chinese.jsonl": "text",
+    "qa/data.jsonl": "text span span",
+    "reviews/data.jsonl": "text label",
+    "speech/manifest.jsonl": "audio sequence_label",
+    "tagging/data.jsonl": "text sequence_label",
+    "translation/en_zh.jsonl": "text sequence_label",
+    "volumes/manifest.jsonl": "image image",
+}
+# What is true of some of these data sets under their recipes.
+TRUE_WARNINGS = {"pad_is_real", "unknown_tokens", "no_targets", "mixed_dtypes", "plane_cut", "unread_mask"}
+
+
+def alarms(report):
+    return [str(each) for each in report.findings if each.level == "error" or each.kind not in TRUE_WARNINGS]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_suggested_recipe_passes(data, name):
+    suggestion = suggest(data / name)
+    kinds = [field.kind for field in suggestion.recipe.fields.values() if field.kind != "meta"]
+    assert (kinds, suggestion.doubts) == (FILES[name].split(), ())
+    assert alarms(check(suggestion.recipe, data / name, spawn=False)) == []
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_a_shipped_recipe_gets_no_false_alarm(data, name):
+    source = SETS[name]
+    samples, root = (source(data), None) if callable(source) else (rows(data / source), (data / source).parent)
+    some = [samples[at] for at in range(min(len(samples), 100))]
+    assert alarms(check(name, some, root=root, spawn=False)) == []
