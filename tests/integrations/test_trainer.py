@@ -146,6 +146,26 @@ def test_predict_refuses_to_leave_a_sample_out(trainer_of):
         trainer.predict(NO_ANSWER)
 
 
+def test_a_file_that_fails_after_measuring_gives_no_empty_batch_and_no_short_prediction(trainer_of, tmp_path):
+    np.save(tmp_path / "whole.npy", np.ones(3))
+    np.save(tmp_path / "damaged.npy", np.array([1, 0.5, 1]))  # its header is sound
+    field = {"kind": "array", "key": "ids", "dtype": "int64"}
+    cfg = {"fields": {"input_ids": field}, "batching": {"batch_size": 1}, "on_error": "reject"}
+    samples = [{"ids": tmp_path / name} for name in ("whole.npy", "damaged.npy")]
+    trainer = trainer_of(cfg, samples)
+    with pytest.warns(UserWarning, match="lossy_cast"), pytest.raises(varlen.VarlenError, match="cannot skip"):
+        trainer.train()
+    with pytest.raises(varlen.VarlenError, match=r"a row for each sample.*'lossy_cast': 1"):
+        trainer.predict(samples)
+    assert varlen.check(cfg, samples).reasons == {"lossy_cast": 1}
+
+
+@pytest.mark.parametrize("samples", [[], [None] * 3])
+def test_a_data_set_without_a_batch_is_refused(trainer_of, samples):
+    with pytest.raises(varlen.VarlenError, match="train_dataset gives no batch"):
+        trainer_of(recipe(batch_size=2), samples, args={"max_steps": 2}).train()
+
+
 def test_outputs_that_need_packing_are_evaluated_packed_and_refused_for_prediction(trainer_of):
     trainer = trainer_of(recipe({"targets": {}, "outputs": {"cu_seqlens": "cu"}}, pack="flat", max_tokens=64))
     assert np.isfinite(trainer.evaluate(numbered([5, 6]))["eval_loss"])

@@ -105,6 +105,12 @@ def test_sft_has_the_losses_of_trls_own_pipeline(tmp_path, tokenizer, form, batc
     assert_same_losses(f"SFT, {form} {batching}", ours, theirs)
 
 
+def test_accumulated_batches_of_different_sizes_have_the_loss_of_one_batch(tmp_path, tokenizer):
+    rows, cfg = ROWS["completion"], sft_recipe("completion", batch_size=4)
+    ours = build(SFTTrainer, tmp_path, tokenizer, rows, {"gradient_accumulation_steps": 2}, recipe=cfg)
+    assert_same_losses("SFT, accumulated", ours, build(trl.SFTTrainer, tmp_path, tokenizer, rows))
+
+
 @pytest.mark.parametrize("key", ["text", "input_ids"])
 def test_one_eos_whether_the_recipe_reads_the_text_or_the_ids_that_trl_makes(tmp_path, tokenizer, key):
     cfg = varlen.load_recipe(sft_recipe("text"), [f"fields.input_ids.key={key}"])
@@ -170,6 +176,14 @@ def test_preferences_have_the_losses_of_trls_own_pipeline(tmp_path, without_newl
     assert_same_losses(f"{kind.__name__}, {form}", ours, theirs)
 
 
+def test_dpo_on_whole_chats_of_one_exchange_has_trls_losses(tmp_path, without_newlines):
+    rows = [{key: row["prompt"] + row[key] for key in ("chosen", "rejected")} for row in PAIRS["chat"]]
+    field = {"kind": "text", "chat": True, "key": {"each": ["chosen", "rejected"]}, "outputs": "huggingface"}
+    cfg = {"fields": {"input_ids": field}, "batching": {"batch_size": 12}}
+    ours = build(DPOTrainer, tmp_path, without_newlines, rows, recipe=cfg)
+    assert_same_losses("DPOTrainer, whole chats", ours, build(trl.DPOTrainer, tmp_path, without_newlines, rows))
+
+
 @PREFERENCE_TRAINERS
 @pytest.mark.parametrize(("form", "shipped"), [("text", "preferences"), ("chat", "chat_preferences")])
 def test_the_shipped_recipes_serve_both_trainers(tmp_path, tokenizer, kind, form, shipped):
@@ -181,18 +195,23 @@ def test_the_shipped_recipes_serve_both_trainers(tmp_path, tokenizer, kind, form
 
 def test_a_margin_reaches_the_reward_loss(tmp_path, tokenizer):
     rows, cfg = [{**row, "margin": at / 2} for at, row in enumerate(PAIRS["text"])], pair_recipe(RewardTrainer, "text")
+    with pytest.warns(UserWarning, match=r"margin column.*margin: \{kind: label, dtype: float32\}"):
+        build(RewardTrainer, tmp_path, tokenizer, rows, recipe=cfg)
     cfg["fields"]["margin"] = {"kind": "label", "dtype": "float32"}
     ours = build(RewardTrainer, tmp_path, tokenizer, rows, recipe=cfg)
     assert_same_losses("RewardTrainer, margin", ours, build(trl.RewardTrainer, tmp_path, tokenizer, rows))
 
 
 @pytest.mark.parametrize("kind", [SFTTrainer, DPOTrainer, RewardTrainer])
-def test_a_resumed_run_ends_where_the_unbroken_one_does(tmp_path, tokenizer, kind):
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_resumed_run_ends_where_the_unbroken_one_does(tmp_path, tokenizer, kind, sharded):
     rows = ROWS["chat"] if kind is SFTTrainer else PAIRS["text"]
+    rows = datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=2) if sharded else rows
     cfg = sft_recipe("chat", batch_size=2) if kind is SFTTrainer else pair_recipe(kind, "text", max_tokens=200)
     args = {"max_steps": 5, "save_strategy": "steps", "save_steps": 2}
-    unbroken = losses(build(kind, tmp_path, tokenizer, rows, args, recipe=cfg))
-    resumed = build(kind, tmp_path, tokenizer, rows, args, recipe=cfg)
+    options = {"recipe": cfg, "loader_options": {"sharded": sharded}}
+    unbroken = losses(build(kind, tmp_path, tokenizer, rows, args, **options))
+    resumed = build(kind, tmp_path, tokenizer, rows, args, **options)
     resumed.train(str(tmp_path / "checkpoint-2"))
     assert resumed.evaluate()["eval_loss"] == unbroken[-1]
 

@@ -84,6 +84,7 @@ class RecipeMixin(TrlPreparation, _Trainer):
             arguments.refuse_unsupported(each)
         self._recipe = trl.fitted_to(name, self._recipe)
         dataset = kwargs.get("train_dataset")
+        trl.warn_of_unread_margin(name, self._recipe, dataset)
         self._trl_prepares = bool(kwargs.get("formatting_func")) or trl.reads_trls_ids(self._recipe, dataset)
         if self._trl_prepares:  # TRL then appends the EOS
             ending = [name for name, field in self._recipe.fields.items() if field.eos]
@@ -112,6 +113,11 @@ class RecipeMixin(TrlPreparation, _Trainer):
         defaults = {"rank": parallel.rank, "world_size": parallel.world_size, **arguments.worker_options(self.args)}
         loader = build_loader(self._fitted(self._recipe), self.train_dataset, **{**defaults, **self._loader_options})
         if loader.batch_sampler is not None:
+            if not len(loader):
+                raise VarlenError(
+                    "train_dataset gives no batch: it is empty, the recipe rejects every sample, or "
+                    "batching.drop_last drops them. `varlen check` says which"
+                )
             return loader
         if not hasattr(_transformers.Trainer, "get_resumed_dataloader"):
             # Such a version resumes through a loader of its own over `dataset`, which must therefore give batches.
@@ -135,6 +141,18 @@ class RecipeMixin(TrlPreparation, _Trainer):
         else:  # the Trainer has wrapped the loader, as it does for sequence parallelism
             return super().get_resumed_dataloader(dataloader, num_batches)
         return dataloader
+
+    def training_step(
+        self, model: torch.nn.Module, inputs: Mapping[str, object], *args: object, **kwargs: object
+    ) -> torch.Tensor:
+        """As the Trainer's, which cannot skip a batch."""
+        if isinstance(inputs, Batch) and inputs._contents is not None and not inputs.size:
+            raise VarlenError(
+                f"every sample of a batch in training step {self.state.global_step + 1} was rejected after it had "
+                "been measured, as a file with a damaged body is, and the Trainer cannot skip a batch. "
+                "`varlen check` finds such samples: mend or remove them"
+            )
+        return super().training_step(model, inputs, *args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: object = None) -> evaluation.EvaluationBatches:
         """The batches of `evaluate`. Samples that the recipe rejects are left out, with a warning."""
@@ -161,7 +179,7 @@ class RecipeMixin(TrlPreparation, _Trainer):
                 f"sample {lengths.rejected.argmax()}. Take them out of the data set (varlen.measure marks them), or "
                 "let the recipe keep them"
             )
-        return self._evaluation_batches(recipe, dataset, lengths=lengths)
+        return self._evaluation_batches(recipe, dataset, needs_all=True, lengths=lengths)
 
     def evaluation_loop(self, dataloader: object, *args: object, **kwargs: object) -> EvalLoopOutput:
         """As the Trainer's, which cannot gather batches of several sizes by itself."""
@@ -185,7 +203,9 @@ class RecipeMixin(TrlPreparation, _Trainer):
             batches.expect_loss()
         return loss, predictions, labels
 
-    def _evaluation_batches(self, recipe: Recipe, dataset: object, **more: object) -> evaluation.EvaluationBatches:
+    def _evaluation_batches(
+        self, recipe: Recipe, dataset: object, needs_all: bool = False, **more: object
+    ) -> evaluation.EvaluationBatches:
         options: dict[str, Any] = {**arguments.worker_options(self.args), "persistent_workers": False}
         options |= self._options(_READING | _WORKERS) | more
         if isinstance(dataset, IterableDataset):
@@ -193,7 +213,7 @@ class RecipeMixin(TrlPreparation, _Trainer):
         parallel = self._data_parallel()
         options |= {"rank": parallel.rank, "world_size": parallel.world_size}
         loader = build_loader(self._fitted(recipe), dataset, train=False, **options)
-        return evaluation.EvaluationBatches(self.accelerator, loader, recipe, parallel)
+        return evaluation.EvaluationBatches(self.accelerator, loader, recipe, parallel, needs_all)
 
     def _collate(self, samples: list[object]) -> Batch:
         """Stands in for the collator while the trainer is built."""

@@ -23,6 +23,7 @@ _REPLACED = {
     "dataset_text_field": "the field's key",
     "completion_only_loss": "parts with learn: false",
     "packing": "batching.pack",
+    "eval_packing": "batching.pack, for training alone",
 }
 _REFUSED = {
     "padding_free": "Set batching.pack: flat in the recipe",

@@ -81,11 +81,14 @@ class EvaluationBatches(PreparedLoader):
     """A loader with `train=False` for the Trainer's evaluation loop, and the way to gather its results.
 
     Every process must call the model in every round. One that has no sample left in the last round is given a batch
-    again, and `gather` leaves its results out.
+    again, and `gather` leaves its results out. With `needs_all`, a rejected sample is an error on every process.
     """
 
-    def __init__(self, accelerator: Accelerator, loader: Loader, recipe: Recipe, parallel: DataParallel) -> None:
+    def __init__(
+        self, accelerator: Accelerator, loader: Loader, recipe: Recipe, parallel: DataParallel, needs_all: bool
+    ) -> None:
         super().__init__(accelerator, loader)
+        self._needs_all = needs_all
         self._rows_per_sample = rows_per_sample(recipe) or 1
         self._reports = accelerator.process_index % parallel.group_size == 0
         self._counted = 0  # the samples of the current batch whose results are gathered
@@ -100,7 +103,13 @@ class EvaluationBatches(PreparedLoader):
             if filler:
                 yield (batch if batch.size else filler).copy()
         reasons = self._loader.stats().reasons
-        if not filler and (found := [each for each in gather_object([reasons]) if each]):
+        found = [each for each in gather_object([reasons]) if each]
+        if found and self._needs_all:
+            raise VarlenError(
+                "predict gives a row for each sample, but some were rejected after they had been measured: "
+                f"{found[0]}. `varlen check` finds them: mend or remove them"
+            )
+        if found and not filler:
             raise VarlenError(f"the recipe rejects every sample to evaluate: {found[0]}. `varlen check` says why")
         if reasons:
             warnings.warn(f"the evaluation leaves out samples that the recipe rejects: {reasons}", stacklevel=2)

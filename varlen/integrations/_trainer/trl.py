@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 
 from torch.utils.data import IterableDataset
@@ -30,10 +31,28 @@ def as_trl_takes(dataset: object) -> object:
     datasets = require("datasets", "text", "TRL's trainers")
     if dataset is None or isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
         return dataset
-    # A stream is not opened, since it may be readable only once. A dict holds the data sets of a mix.
-    first = None if isinstance(dataset, IterableDataset | Mapping) else next(iter(dataset), None)  # type: ignore[call-overload]
-    columns = {key: [value] for key, value in first.items()} if isinstance(first, Mapping) else {}
+    columns = {key: [value] for key, value in _first_row(dataset).items()}
     return datasets.Dataset.from_dict({"row": [0]}).with_transform(lambda _: columns or {"row": [0]})
+
+
+def warn_of_unread_margin(trainer: str, recipe: Recipe, dataset: object) -> None:
+    """TRL's own pipeline takes a `margin` column into the reward loss."""
+    if trainer != "RewardTrainer" or "margin" in recipe.fields:
+        return
+    if "margin" in (getattr(dataset, "column_names", None) or _first_row(dataset)):
+        warnings.warn(
+            "the data has a margin column, which the recipe does not read, so the loss has no margin. "
+            "To use it, add the field margin: {kind: label, dtype: float32}",
+            stacklevel=4,
+        )
+
+
+def _first_row(dataset: object) -> Mapping[str, object]:
+    # A stream is not opened, since it may be readable only once. A dict holds the data sets of a mix.
+    if dataset is None or isinstance(dataset, IterableDataset | Mapping):
+        return {}
+    first = next(iter(dataset), None)  # type: ignore[call-overload]
+    return first if isinstance(first, Mapping) else {}
 
 
 def fitted_to(trainer: str, recipe: Recipe) -> Recipe:
