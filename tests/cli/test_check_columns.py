@@ -1,11 +1,15 @@
 """`check` refuses a recipe that misses the point of its data, and lets a sound one pass."""
 
 import json
+import random
+import tracemalloc
 
+import numpy as np
 import pytest
 
 from tests.cli import forms
 from varlen import check
+from varlen.inspection.suggest.survey import Survey
 
 IDS = {"kind": "text"}
 TEXT = {"kind": "text", "tokenizer": "bytes"}
@@ -73,6 +77,7 @@ SOUND = [
     ("squad_flat", {"context": TEXT | {"targets": {}}}),
     ("squad_flat", {"question": TEXT, "context": TEXT, "id": META}),
     ("class_lists", {"text": TEXT}),
+    ("class_lists", {"genres": TEXT, "text": TARGET}),
     ("ready_labels", {"input_ids": IDS}),
     ("completion_mask", {"input_ids": IDS, "completion_mask": {"kind": "array", "follows": "input_ids"}}),
     ("ready_labels", {"input_ids": IDS, "labels": {"kind": "sequence_label", "follows": "input_ids"}}),
@@ -120,8 +125,41 @@ def test_a_column_that_is_ignored_on_purpose_is_not_reported(varlen, write, tmp_
     assert checked(varlen, write, path, fields, "--ignore", columns) == (0, [])
 
 
+def test_a_loss_mask_for_other_ids_is_only_a_warning():
+    rows = [{"text": "a cat", "input_ids": [5, 6], "completion_mask": [0, 1]}]
+    [found] = check({"fields": {"text": TEXT | {"targets": {}}}}, rows, spawn=False).findings
+    assert (found.level, found.kind) == ("warning", "unread_targets")
+
+
 def test_a_column_that_only_a_late_row_fills_is_found_at_that_row():
     rows = [{"instruction": f"Say {at}.", "input": "", "output": f"It is {at}."} for at in range(900)]
     rows[700]["input"] = "In French, please."
     [found] = check({"fields": learned("instruction", "output")}, rows, spawn=False).findings
     assert (found.level, found.kind, found.index) == ("error", "unused_column", 700)
+
+
+ODD_VALUES = [
+    None, "", "a cat runs far", "B", 2, 0.5, [], [0, 1], ["a b", "c"], [1, "a", None], b"ab", np.zeros((2, 2, 2)),
+    [{"role": "user", "content": "hi there"}], {"text": ["a"], "answer_start": [0]}, {"text": 3, "answer_start": None},
+    [{"start": 0, "end": 1, "label": "A"}, None], [[0, 1, "A"], 5], [{"text": "a", "answer_start": 0}, {}],
+]  # fmt: skip
+NAMES = ["prompt", "answers", "chosen", "rejected", "label", "labels", "tags", "image", "mask", "choices", "messages"]
+
+
+def test_no_mix_of_values_in_an_unused_column_stops_the_check():
+    draw = random.Random(0)
+    for _ in range(300):
+        usual = dict(zip(draw.sample(NAMES, 3), draw.choices(ODD_VALUES, k=3)), x="a cat runs")
+        rows = [usual, usual, usual | {name: draw.choice(ODD_VALUES) for name in usual if name != "x"}]
+        report = check({"fields": {"x": TEXT}}, rows, spawn=False)
+        assert (report.ok, report.samples) == (True, 3), rows
+
+
+def test_the_rows_that_are_surveyed_do_not_keep_their_arrays():
+    survey = Survey(None)
+    tracemalloc.start()
+    for _ in range(100):
+        survey.add({"audio": {"array": np.zeros(100_000), "sampling_rate": 16000}})
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert (survey.columns["audio"].form, held < 8_000_000) == ("audio", True)  # the arrays take 80 MB

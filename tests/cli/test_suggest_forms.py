@@ -224,3 +224,5 @@ def test_a_clip_that_whisper_cannot_take_is_dropped_with_a_transcript_and_split_
         suggestion = suggest(rows, tokenizer="openai/whisper-tiny", root=tmp_path)
         profile = suggestion.fields["input_features"]
         assert (profile.policy, profile.quantiles["max"], suggestion.doubts) == (policy, 4000, ())
+    short = suggest(rows[1:], tokenizer="openai/whisper-tiny", root=tmp_path).fields["input_features"]
+    assert all(cost.max is None or cost.max <= 3000 for cost in short.costs)

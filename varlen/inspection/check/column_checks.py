@@ -178,7 +178,9 @@ class ColumnCheck(Check):
                         f"{column.key!r} seems to hold {what}, and they are joined as the words of one text. "
                         f"{remedy.replace('COLUMN', str(column.key))}. If they are one text, say --ignore {column.key}"
                     )
-                    level: Level = "warning" if field.found == "texts" else "error"
+                    # Beside a label, they may be the sentences of a document, or its keywords.
+                    may_be_input = field.found == "texts" or (field.found == "several labels" and self._learns)
+                    level: Level = "warning" if may_be_input else "error"
                     self._report(level, "joined_texts", column, member, message)
 
     def _check_answers(self, field: FieldDraft) -> None:

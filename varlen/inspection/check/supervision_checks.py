@@ -9,7 +9,6 @@ from varlen.collate.groups import CompiledField
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError
 from varlen.inspection.check.base import FieldCheck, unless_meant
-from varlen.inspection.check.report import Level
 from varlen.inspection.chunks import CollatedChunk
 from varlen.kinds.classes import IGNORED_ID
 from varlen.recipe.outputs import labels_cross_samples
@@ -38,18 +37,18 @@ class SupervisionCheck(FieldCheck):
             self._check_chat(rows, read)
         elif _learns_everything(member):
             for column in (column for column in _SUPERVISION if column not in read and not self.is_ignored(column)):
-                self._check_supervision(rows, column)
+                self._check_supervision(rows, dict(zip(chunk.indices, chunk.given(member.name))), column)
 
     def _tensor_fields(self) -> list[CompiledField]:
         return [each for each in self.pipeline.fields.values() if each.field.dtype]
 
-    def _check_supervision(self, rows: dict[int, Mapping], column: str) -> None:
+    def _check_supervision(self, rows: dict[int, Mapping], given: dict[int, object], column: str) -> None:
         member = self.member
         key, unlearned = _SUPERVISION[column]
         harm = "every token is learned, the prompt too" if member.field.targets else "the batch has no targets"
-        # Without targets the recipe may be for prediction, where labels are not needed, or for another job.
         has_labels = any(each.kind.holds_labels or not each.kind.sequence for each in self._tensor_fields())
-        level: Level = "warning" if not member.field.targets and (key == "given" or has_labels) else "error"
+        targets = member.field.targets
+        is_other_job = targets.objective != "causal" if targets else key == "given" or has_labels
         message = (
             f"{column!r} says which tokens to learn, and the recipe does not read it, so {harm}. "
             f"Set targets.{key}: {column}. {unless_meant(column)}"
@@ -60,7 +59,9 @@ class SupervisionCheck(FieldCheck):
             except SampleError:
                 continue
             if values is not None and values.ndim == 1 and (values == unlearned).any():
-                self.report(level, "unread_targets", index, message)
+                # Beside a text, the column belongs to the ids that some other tokenizer made.
+                fits = isinstance(ids := given[index], Sized) and not isinstance(ids, str) and len(ids) == len(values)
+                self.report("error" if fits and not is_other_job else "warning", "unread_targets", index, message)
 
     def _check_chat(self, rows: dict[int, Mapping], read: set[object]) -> None:
         member = self.member

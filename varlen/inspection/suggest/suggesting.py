@@ -176,6 +176,7 @@ def _profile(draft: FieldDraft, lengths: np.ndarray | None, recipe: Recipe) -> P
     if lengths is None:
         return Profile(draft.found, draft.kind, draft.unit, None, {}, [], [])
     length = recipe.fields[draft.name].length
-    costs = spread.costs(lengths, length.max or spread.limit_for(lengths), recipe.batching.batch_size or 1)
+    limit = length.max if "max" in cast(Options, draft.options.get("length", {})) else None
+    costs = spread.costs(lengths, limit or spread.limit_for(lengths), recipe.batching.batch_size or 1)
     quantiles, histogram = spread.quantiles(lengths), spread.histogram(lengths)
     return Profile(draft.found, draft.kind, draft.unit, length.chosen, quantiles, histogram, costs)

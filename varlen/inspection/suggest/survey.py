@@ -14,7 +14,7 @@ import numpy as np
 
 from varlen.inspection.suggest import names
 from varlen.inspection.suggest.media import MediaProbe
-from varlen.inspection.suggest.values import Form, Shape, named_values, plain, shape_of, strings_in
+from varlen.inspection.suggest.values import Form, Shape, named_values, plain, shape_of, strings_in, without_arrays
 from varlen.io.tables.rows import fold
 from varlen.recipe.keys import Key
 
@@ -69,7 +69,10 @@ class ColumnSurvey:
         if len(self.shapes) < _EXAMPLES:
             self.shapes[row] = shape
             if isinstance(value, str | int | float | Mapping) or 0 < np.prod(shape.sizes) <= _EXAMPLE_STEPS:
-                self.examples[row] = value.tolist() if shape.form == "ints" and hasattr(value, "tolist") else value
+                if isinstance(value, Mapping | list | tuple):
+                    self.examples[row] = without_arrays(value)
+                else:
+                    self.examples[row] = value.tolist() if shape.form == "ints" and hasattr(value, "tolist") else value
         self._lengths.extend([-1] * (row - len(self._lengths)))
         self._lengths.append(shape.sizes[0] if shape.sizes else -1)
         return shape
@@ -100,6 +103,12 @@ class ColumnSurvey:
             "unreadable": ("audio", "image"),
         }
         return next((each for each in wider.get(form, ()) if self.forms[each]), form)
+
+    @property
+    def typical(self) -> dict[int, object]:
+        """The examples that have the column's form."""
+        form = self.form
+        return {row: value for row, value in self.examples.items() if self.shapes[row].form == form}
 
     @property
     def lengths(self) -> np.ndarray:

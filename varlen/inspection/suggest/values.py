@@ -101,11 +101,10 @@ def _list_shape(value: Sequence[object]) -> Shape:
     if types == {str}:
         return Shape("strings", sizes)
     if isinstance(first, Mapping):
-        if _is_message(first) or _is_answer(first):
+        if _is_message(first) or all(map(_is_answer, value)):
             return Shape("chat" if _is_message(first) else "answers", sizes)
-        labelled = {"start", "end"} <= first.keys() and type(first["start"]) is int and "label" in first
-        return Shape("spans" if labelled else "records", sizes)
-    if isinstance(first, list | tuple) and list(map(type, first)) == [int, int, str]:
+        return Shape("spans" if all(map(_is_span, value)) else "records", sizes)
+    if all(map(_is_span, value)):
         return Shape("spans", sizes)
     if hasattr(first, "getbands"):
         return Shape("images", sizes)
@@ -121,14 +120,30 @@ def _is_message(value: Mapping[object, object]) -> bool:
     return ("role" in value and bool({"content", "tool_calls"} & value.keys())) or {"from", "value"} <= value.keys()
 
 
-def _is_answer(value: Mapping[object, object]) -> bool:
-    return "answer_start" in value and "text" in value
+def _is_answer(value: object) -> bool:
+    return isinstance(value, Mapping) and "answer_start" in value and "text" in value
+
+
+def _is_span(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return {"start", "end", "label"} <= value.keys() and type(value["start"]) is int
+    return isinstance(value, list | tuple) and list(map(type, value)) == [int, int, str]
 
 
 def first_role(value: object) -> str:
     """The role of a message, or of a chat's first message."""
     message = value[0] if isinstance(value, list | tuple) and value else value
     return str(message.get("role", message.get("from"))).lower() if isinstance(message, Mapping) else ""
+
+
+def without_arrays(value: object, depth: int = 6) -> object:
+    """A mapping, or a list of them, with None for each array of numbers inside it, which may be a whole recording."""
+    if isinstance(value, Mapping) and depth:
+        return {key: without_arrays(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping) and depth:
+        return [without_arrays(item, depth - 1) for item in value]
+    value = plain(value)
+    return None if isinstance(value, np.ndarray | torch.Tensor) else value
 
 
 def strings_in(value: object, depth: int = 6) -> Iterator[str]:

@@ -16,7 +16,7 @@ _OPENING_ROLES = ("system", "developer", "user", "human")
 
 def _opens_chat(column: ColumnSurvey) -> bool:
     """Whether its messages start a conversation, and do not answer one."""
-    return mostly([first_role(value) in _OPENING_ROLES for value in column.examples.values() if value])
+    return mostly([role in _OPENING_ROLES for role in map(first_role, column.examples.values()) if role])
 
 
 def _asks(column: ColumnSurvey) -> bool:

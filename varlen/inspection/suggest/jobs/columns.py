@@ -87,7 +87,7 @@ def _follower(draft: RecipeDraft, column: ColumnSurvey, leader: FieldDraft) -> N
     elif column.form in ("floats", "frames"):
         draft.add(column, "per-step values", "array", follows=leader.name)
     elif column.form == "ints" or (len(column.names) <= MOST_NAMES and not names.NOT_TAGS(column.word)):
-        classes = {} if column.form == "ints" else {"classes": sorted(column.names)}
+        classes = {} if column.form == "ints" else {"classes": sorted(map(str, column.names))}
         draft.add(column, "per-step tags", "sequence_label", follows=leader.name, **classes)
         leader.overflow = "keep" if leader.kind == "text" and leader.overflow == "crop" else leader.overflow
     else:
@@ -105,14 +105,14 @@ def _list_label_options(draft: RecipeDraft, column: ColumnSurvey) -> Options | N
     is_set = mostly(list(map(_is_set, column.examples.values())))
     if column.form == "strings" and is_set and len(column.names) <= MOST_NAMES and not names.WORDS(column.word):
         few = len(column.names) <= column.lengths.sum() / 3 and max(map(len, map(str, column.names))) < 50
-        return {"classes": sorted(column.names), "multi": True} if named or few else None
+        return {"classes": sorted(map(str, column.names)), "multi": True} if named or few else None
     if not named or column.form not in ("ints", "floats"):
         return None
     if not column.varies:
         return {"dtype": "float32"} if column.form == "floats" or draft.model.named else {}
-    largest = max(map(int, column.names), default=MOST_NAMES)
-    if column.form == "ints" and is_set and largest < MOST_NAMES and min(map(int, column.names)) >= 0:
-        return {"classes": list(map(str, range(largest + 1))), "multi": True}
+    ids = [name for name in column.names if isinstance(name, int)]
+    if column.form == "ints" and is_set and ids and min(ids) >= 0 and max(ids) < MOST_NAMES:
+        return {"classes": list(map(str, range(max(ids) + 1))), "multi": True}
     return None
 
 
@@ -174,7 +174,7 @@ def _label_options(draft: RecipeDraft, column: ColumnSurvey) -> Options | None:
     if column.form == "float":
         return {"dtype": "float32"}
     if column.form == "int":
-        values = sorted(map(int, column.names))
+        values = sorted(name for name in column.names if isinstance(name, int)) or [0]
         counts_from_one = values[0] == 1 and 1 < values[-1] <= 20 and (draft.model.named or names.RATING(column.word))
         classes = list(map(str, range(1, values[-1] + 1))) if counts_from_one else ["-1", "1"] * (values == [-1, 1])
         return {"classes": classes, "class_numbers": "names"} if classes else {}

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from varlen.inspection.suggest import names
 from varlen.inspection.suggest.drafts import Options, RecipeDraft
 from varlen.inspection.suggest.survey import ColumnSurvey, mostly
+from varlen.inspection.suggest.values import strings_in
 
 _NUMBERED = re.compile(r"(.*?)_?([0-9]|(?<![a-z])[a-e]|(?<=op)[a-e])").fullmatch
 
@@ -42,9 +43,8 @@ def _holds_answers(passage: ColumnSurvey, answers: ColumnSurvey) -> bool:
     outcomes = []
     for text, value in passage.beside(answers):
         answer = value[0] if isinstance(value, list | tuple) and value else value
-        quoted = answer["text"] if isinstance(answer, Mapping) else None
-        if quoted:
-            outcomes.append(str(quoted if isinstance(quoted, str) else quoted[0]) in str(text))
+        if isinstance(answer, Mapping) and (quoted := next(strings_in(answer.get("text")), "")):
+            outcomes.append(quoted in str(text))
     return mostly(outcomes)
 
 
@@ -54,7 +54,7 @@ def labelled_spans(draft: RecipeDraft) -> None:
     if spans and texts:
         field = draft.add(texts[0], "text", "text", draft.model.unit, **draft.tokenizer_for(texts[0]))
         field.overflow, draft.complete = "keep", True
-        tags = ["O", *(f"{place}-{label}" for label in sorted(spans.names) for place in "BI")]
+        tags = ["O", *(f"{place}-{label}" for label in sorted(map(str, spans.names)) for place in "BI")]
         draft.add(spans, "labelled spans", "sequence_label", follows=field.name, spans=True, classes=tags)
 
 

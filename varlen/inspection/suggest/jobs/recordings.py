@@ -28,8 +28,9 @@ def speech(draft: RecipeDraft) -> None:
         candidates.sort(key=lambda each: (not names.NORMALIZED(each.word), not names.TRANSCRIPT(each.word)))
         if candidates and clip.form != "clips":
             _add_transcript(draft, candidates[0], audio)
+            characters = candidates[0].characters
             for other in candidates[1:]:
-                if other.form == "string" and abs(other.characters / candidates[0].characters - 1) < 0.3:
+                if other.form == "string" and abs(other.characters - characters) < 0.3 * characters:
                     draft.leave_out(other, f"the transcript is taken from {candidates[0].key!r}")
 
 
@@ -108,7 +109,7 @@ def _may_transcribe(draft: RecipeDraft, column: ColumnSurvey, seconds: dict[int,
 
 def is_too_long_to_say(column: ColumnSurvey, seconds: dict[int, float]) -> bool:
     """Whether nobody could speak the column's texts in the `seconds` that each row's clip lasts."""
-    rates = [len(str(text)) / seconds[row] for row, text in column.examples.items() if seconds.get(row) and text]
+    rates = [len(str(text)) / seconds[row] for row, text in column.typical.items() if seconds.get(row)]
     return bool(rates) and statistics.median(rates) > _FASTEST_SPEECH
 
 
@@ -124,6 +125,8 @@ def _add_transcript(draft: RecipeDraft, text: ColumnSurvey, audio: FieldDraft) -
     elif draft.model.audio_input == "input_values":
         options |= {"ctc": {"input": audio.name, "subsampling": 320, "window": 400}}
         note = "ctc has wav2vec2's stride and window."
+    elif draft.model.audio_input == "input_features":
+        note = "A multilingual Whisper needs the language: tokenizer: {huggingface: NAME, options: {language: en}}."
     if draft.model.case and text.form != "ints":
         options |= {"case": draft.model.case}
     field = draft.add(text, "transcript", "sequence_label", unit, **options)
@@ -177,7 +180,7 @@ def _same_grid(one: ColumnSurvey, other: ColumnSurvey) -> bool:
 def _first_values(column: ColumnSurvey) -> list[float]:
     """The distinct values of the column's first volumes; nothing if they are many, or cannot be read."""
     values: set[float] = set()
-    for example in itertools.islice(column.examples.values(), _VOLUMES_READ):
+    for example in itertools.islice(column.typical.values(), _VOLUMES_READ):
         with contextlib.suppress(SampleError):
             values.update(np.unique(column.media.read(example))[: _MOST_CLASSES + 1].tolist())
     return sorted(values) if len(values) <= _MOST_CLASSES else []

@@ -134,7 +134,7 @@ def _is_loss_mask(column: ColumnSurvey) -> bool:
     """Zeros and ones, which are not tags, token types or a mask of padding."""
     if column.names != {0, 1} or "attention" in column.word or names.TOKEN_TYPES(column.word):
         return False
-    rows = [row for row in column.examples.values() if isinstance(row, list) and row]
+    rows = [row for row in column.typical.values() if isinstance(row, list)]
     if mostly([row == sorted(row, reverse=True) for row in rows]):
         return False
     answer_last = mostly([row == sorted(row) for row in rows]) and not names.LABEL(column.word)
