@@ -98,7 +98,7 @@ def test_a_chat_without_an_answer_is_counted(tokenizer, messages):
 
 @pytest.mark.parametrize(
     ("messages", "words"),
-    [("hello", "list of"), ([], "at least one"), ([{"from": "human"}], "message 0"), (CHAT, "no system")],
+    [("hello", "list of"), ([], "at least one"), ([{"from": "human"}], "message 0 .*no text"), (CHAT, "no system")],
 )
 def test_a_bad_chat_is_named(tokenizer, messages, words):
     collate = chat(tokenizer, "{{ raise_exception('no system turns') if messages[0].role == 'system' }}" + CHATML)

@@ -176,6 +176,16 @@ def test_a_sample_that_has_grown_since_it_was_measured_is_an_error():
         list(loader)
 
 
+def test_the_remedies_for_a_transform_that_draws_its_length_work():
+    samples, rng = numbered([9] * 20), np.random.default_rng(0)
+    random_cut = {"ids": lambda ids: ids[: rng.integers(1, 9)]}
+    with pytest.raises(SampleError, match=r"was measured at.*policy: window.*augment="):
+        list(build_loader(recipe(batch_size=4), samples, transforms=random_cut))
+    cfg = recipe({"length": {"source": "noise", "policy": "window", "max": 4}}, batch_size=4)
+    loader = build_loader(cfg, samples, augment={"ids": lambda ids, rng: rng.permutation(ids)})
+    assert [batch["ids"].shape for batch in loader] == [(4, 4)] * 5
+
+
 class Fatal(Counting):
     """Kills the worker that reads one sample, once."""
 

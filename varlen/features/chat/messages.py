@@ -186,8 +186,10 @@ def _read_message(value: object, learn: bool, open_calls: Sequence[ToolCall]) ->
     if written == "function_call" and not calls:
         calls, content = content, None
     reasoning = next((stored[key] for key in REASONING_KEYS if key in stored), None)
-    if not isinstance(written, str) or (content is None and not calls and not reasoning):
+    if not isinstance(written, str):
         raise SampleError(f"is {brief(value)}; expected a mapping with 'role' and 'content', or 'from' and 'value'")
+    if content is None and not calls and not reasoning:
+        raise SampleError(f"is {brief(value)}, which has no text. Give it a 'content' or a 'value', or remove it")
     if not isinstance(reasoning, str | None):
         raise SampleError(f"has the reasoning {brief(reasoning)}; expected a text")
     weight = stored.get("weight", 1)
