@@ -39,7 +39,8 @@ class _Loss:
             self.samples, self.had, self.lost = self.samples + 1, self.had + had, self.lost + had - kept
 
     def __str__(self) -> str:
-        return f"{self.samples:,} sample{'s' * (self.samples != 1)}, which lose {self.lost / self.had:.0%}"
+        losing = "1 sample, which loses" if self.samples == 1 else f"{self.samples:,} samples, which lose"
+        return f"{losing} {self.lost / self.had:.0%}"
 
 
 class ScanCheck(FieldCheck):
@@ -86,7 +87,7 @@ class ScanCheck(FieldCheck):
     def finish(self) -> None:
         if self._plane.samples:
             message = (
-                f"crop_or_pad cuts the plane of {self._plane} of their pixels. "
+                f"crop_or_pad cuts the plane of {self._plane} of the pixels. "
                 "Enlarge it, or draw another window in each epoch with plane.policy: window"
             )
             self.findings.add("warning", "plane_cut", self._group.name, self._plane.first, message, self._plane.samples)
