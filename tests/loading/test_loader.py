@@ -231,9 +231,9 @@ def test_forked_workers_memory_is_flat(request):
     gc.freeze()  # else a worker's collector copies the pages of what earlier tests left
     request.addfinalizer(gc.unfreeze)
     cfg = {"fields": {"ids": {"kind": "text"}, "own": {"kind": "meta"}}, "batching": {"batch_size": 1000}}
-    own = [batch["own"][0] for batch in islice(build_loader(cfg, Lazy(), lengths=Lazy.lengths, **FORKED), 80)]
-    # Plans or lengths held as Python lists would add 3 MB or more to each worker by now.
-    assert np.median(own[-10:]) - np.median(own[6:16]) < 1.5e6
+    own = [batch["own"][0] for batch in islice(build_loader(cfg, Lazy(), lengths=Lazy.lengths, **FORKED), 300)]
+    # Plans or lengths held as Python lists would add 3 MB or more to each worker. The allocator settles in 60 batches.
+    assert np.median(own[-10:]) - np.median(own[60:70]) < 1.5e6
 
 
 @pytest.mark.parametrize(

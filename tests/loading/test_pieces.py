@@ -86,9 +86,9 @@ def test_a_long_document_is_read_hashed_and_tokenized_once_an_epoch(tmp_path, mo
     )(rows)
     loader = varlen.build_loader(recipe(SPLIT, batch_size=32), dataset, tokenizer=(tokenizer := Tallying()))
     work = Counter()
-    given, digest = FieldReader.given, records.digest
+    read, digest = FieldReader.read, records.digest
     monkeypatch.setattr(
-        FieldReader, "given", lambda self, samples, *rest: work.update(read=len(samples)) or given(self, samples, *rest)
+        FieldReader, "read", lambda self, samples, *rest: work.update(read=len(samples)) or read(self, samples, *rest)
     )
     monkeypatch.setattr(records, "digest", lambda *arguments: work.update(hashed=1) or digest(*arguments))
     monkeypatch.setattr(long_samples, "MOST_BYTES", 4096)  # less than either document: they are held as views

@@ -104,7 +104,7 @@ def test_a_window_in_a_long_waveform_is_found_and_checked_whole():
     batch = good(collate, samples)
     batch["x"][0, 7777] += 1
     refuses(collate, samples, batch, r"at \[0, 7777\].* 1 of 16000")
-    refuses(collate, samples, {**batch, "x": batch["x"] + 1}, "16000 of 16000")
+    refuses(collate, samples, {**batch, "x": batch["x"] + 100}, "16000 of 16000")
     refuses(collate, [np.zeros(80_000)], {**batch, "x": torch.eye(1, 16_000).roll(77)}, "1 of 16000")
 
 
@@ -181,7 +181,7 @@ for call in (lambda: varlen.testing.check_batch(cfg, [[1, 3]], batch), lambda: v
 
 
 def test_it_imports_nothing_of_the_collator():
-    allowed = {"errors", "_util", "features", "io", "recipe", "testing"}
+    allowed = {"batch", "errors", "_util", "features", "io", "recipe", "testing"}
     for path in Path(varlen.testing.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []

@@ -18,7 +18,7 @@ from varlen.testing.cutting import AllowedCut, own_places, plan, shifts
 from varlen.testing.numbers import flaw, to_array
 from varlen.testing.rates import fitted, snapped
 from varlen.testing.reading import read_label, read_sequence
-from varlen.testing.rows import pieces, plan_like
+from varlen.testing.rows import around_alternative, pieces, plan_like
 from varlen.testing.spans import answer_tokens, span_tags
 from varlen.testing.tokens import Reading
 
@@ -139,11 +139,13 @@ def _alternatives(contract: Contract, field: Field, sample: object, expectation:
         raise SampleError(f"it and its followers have {counts} alternatives")
     views = [Alternative(sample, number) for number in range(counts[0])]
     absent = field.optional and contract.lacks(sample, field)
-    sizes = [0 if absent else len(read_sequence(contract, field, view).steps) for view in views]
+    readings = [] if absent else [read_sequence(contract, field, view) for view in views]
+    sizes = [len(reading.steps) for reading in readings] or [0] * len(views)
+    share_steps = len(set(map(around_alternative, readings))) == 1
     expectation.rows[field.name] = rows = [ExpectedSample(expectation.position) for _ in views]
     longest = None
     for at in sorted(range(len(views)), key=lambda at: -sizes[at]):
-        _lead(contract, field, views[at], rows[at], longest)
+        _lead(contract, field, views[at], rows[at], longest if share_steps else None)
         longest = longest or rows[at].tracks[field.name]
         for follower in group[1:]:
             _follow(contract, follower, views[at], rows[at])

@@ -35,6 +35,12 @@ def pieces(field: Field, reading: Reading) -> list[tuple[np.ndarray, np.ndarray]
         seen, start = np.concatenate([front, text[start : start + room]]), start + room - overlap
 
 
+def around_alternative(reading: Reading) -> tuple[int, int, int] | None:
+    """The counts of special tokens, and of steps before and after an alternative. Rows share steps if these agree."""
+    own = reading.alternative
+    return None if own is None else (reading.specials, own.start, len(reading.steps) - own.stop)
+
+
 def plan_like(field: Field, reading: Reading, longest: Reading, kept: AllowedCut, train: bool) -> AllowedCut:
     """The plan of an alternative, given the one that its sample's `longest` has `kept`."""
     everything = np.arange(len(reading.steps) + reading.specials)

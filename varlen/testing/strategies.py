@@ -130,6 +130,9 @@ class _Drawer:
             self._family(draw, maker, leader, row := dict(sample), attempt)
             rows.append(row)
             sample.update((key, value) for key, value in row.items() if not isinstance(key, Each))
+            for part in leader.parts or ():  # a part that the first alternative lacks, all lack
+                if part.key is not None and not isinstance(part.key, Each):
+                    sample.setdefault(part.key, None)
         for key in {key for row in rows for key in row if isinstance(key, Each)}:
             if all(key in row for row in rows):
                 values = [row[key] for row in rows]
