@@ -236,6 +236,26 @@ def test_a_stream_resumes_without_reading_its_earlier_passes_and_with_as_many_pr
         trainer_of(cfg, stream, args={"max_steps": 31}).train(resume_from_checkpoint=True)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_packed_run_resumes_on_the_plan_that_it_began_with(trainer_of, tmp_path, version):
+    """A checkpoint of 0.1.0 says nothing of its plan, which is that of version 1."""
+    cfg, samples = recipe(pack=1024, batch_size=4), numbered(235 + np.arange(700) * 7919 % 235)
+    plans = {}
+    for each in (1, 2):
+        loader = varlen.build_loader(cfg, samples)
+        loader.load_state_dict({**loader.state_dict(), "version": each})
+        plans[each] = [batch["input_ids"][:, 0].tolist() for batch in loader]
+    assert plans[1][2:6] != plans[2][2:6]
+    args = {"save_strategy": "steps", "save_steps": 2}
+    trainer_of(cfg, samples, args={**args, "max_steps": 2}).train()
+    if version == 1:
+        (tmp_path / "checkpoint-2" / "varlen_plan.json").unlink()
+    for step in (2, 4):
+        resumed = trainer_of(cfg, samples, args={**args, "max_steps": step + 2})
+        resumed.train(str(tmp_path / f"checkpoint-{step}"))
+        assert resumed.model.seen == plans[version][step : step + 2]
+
+
 SPLIT = {"length": {"policy": "split", "max": 8, "overlap": 1}}
 
 

@@ -19,7 +19,7 @@ from varlen.collator import build_collator
 from varlen.errors import VarlenError
 from varlen.integrations._prediction import for_prediction
 from varlen.integrations._ranks import DataParallel
-from varlen.integrations._trainer import arguments, evaluation, trl
+from varlen.integrations._trainer import arguments, evaluation, plans, trl
 from varlen.integrations._trainer.packing import check_packing, check_trainer_packs
 from varlen.integrations._trainer.streams import EndlessPasses, StreamPasses
 from varlen.integrations._trainer.tokenizers import padded_for, served_by
@@ -77,7 +77,8 @@ class RecipeMixin(TrlPreparation, _Trainer):
         given = self._loader_options.get("tokenizer"), self._loader_options.get("processor")
         self._loader_options |= served_by(self.processing_class, self._recipe, *given)
         self.data_collator = build_collator(self._fitted(self._recipe), train=False, **self._options(_READING))
-        self.add_callback(_LoaderCallback())
+        self._loader_callback = _LoaderCallback()
+        self.add_callback(self._loader_callback)
 
     def _init_trl(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         for each in (*args, kwargs.get("args")):
@@ -112,6 +113,9 @@ class RecipeMixin(TrlPreparation, _Trainer):
         parallel = self._data_parallel()
         defaults = {"rank": parallel.rank, "world_size": parallel.world_size, **arguments.worker_options(self.args)}
         loader = build_loader(self._fitted(self._recipe), self.train_dataset, **{**defaults, **self._loader_options})
+        if self._checkpoint:
+            plans.restore_version(loader, self._checkpoint)
+        self._loader_callback.loader = loader
         if loader.batch_sampler is not None:
             if not len(loader):
                 raise VarlenError(
@@ -238,6 +242,8 @@ class RecipeMixin(TrlPreparation, _Trainer):
 
 
 class _LoaderCallback(_transformers.TrainerCallback):  # type: ignore[name-defined]
+    loader: Loader | None = None  # the Trainer may hold it only inside another
+
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
@@ -246,8 +252,13 @@ class _LoaderCallback(_transformers.TrainerCallback):  # type: ignore[name-defin
             loader.set_epoch(int(state.epoch or 0))
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object) -> None:
-        if isinstance(loader := given["train_dataloader"], StreamPasses) and not state.is_hyper_param_search:
-            loader.save(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+        if state.is_hyper_param_search:
+            return
+        checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        if self.loader is not None and args.should_save:
+            plans.save_version(self.loader, checkpoint)
+        if isinstance(passes := given["train_dataloader"], StreamPasses):
+            passes.save(checkpoint)
 
 
 class Trainer(RecipeMixin, _transformers.Trainer):  # type: ignore[name-defined]
