@@ -130,14 +130,11 @@ class TokenCheck(FieldCheck):
             idle = chunk.count(key, chunk.array(key) != IGNORED_ID) == 0
             if member.field.optional:
                 idle &= chunk.array(f"{member.name}_present")[chunk.owners(member.name)]
-            message = "it has nothing to learn, and a batch of such rows has a NaN loss. Give it a target, or drop it"
-            self.flag(
-                chunk,
-                "warning",
-                "no_targets",
-                idle,
-                message + " with targets.if_none: reject" * bool(targets),
-            )
+            subject, remedy = "it", "Give it a target, or drop it" + " with targets.if_none: reject" * bool(targets)
+            if member.field.length.splits:  # `if_none` judges the whole sample
+                subject, remedy = "one of its pieces", "Raise length.max, or crop the sample instead of splitting it"
+            message = f"{subject} has nothing to learn, and a batch of such rows has a NaN loss. {remedy}"
+            self.flag(chunk, "warning", "no_targets", idle, message)
 
 
 class CompanionCheck(Check):
