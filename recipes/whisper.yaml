@@ -1,4 +1,4 @@
-# Fine-tuning Whisper: model(**batch).loss. For another size, pass its own processor= and tokenizer=.
+# Fine-tuning Whisper: model(**batch).loss. For another size or language, pass its processor=.
 # Samples: {"audio": a file or a waveform, "text": its transcript}
 version: 1
 fields:

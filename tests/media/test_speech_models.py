@@ -11,6 +11,7 @@ import transformers
 
 import varlen
 from tests.media.media import collator, noise
+from varlen.testing import check_batch
 
 WHISPER, WAV2VEC2 = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"
 
@@ -142,6 +143,19 @@ def test_whisper_fine_tuning_and_generate(sentences):
     assert model(**batch).loss.item() == pytest.approx(model(features, labels=labels).loss.item(), abs=1e-4)
     ids = model.generate(**varlen.build_collator("whisper_generate", train=False)(rows[:1]), language="en")
     assert "has never been surpassed" in processor.batch_decode(ids)[0].lower()
+
+
+@pytest.mark.parametrize("settings", [{"language": "de", "task": "translate"}, {"language": "de"}, {}])
+def test_a_processor_that_replaces_the_recipes_brings_its_tokenizer(tmp_path, settings):
+    other = transformers.AutoProcessor.from_pretrained(WHISPER)
+    other.tokenizer.add_tokens(["Donaudampfschiff"])
+    other.save_pretrained(tmp_path)
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path, **settings)
+    whole = transformers.AutoTokenizer.from_pretrained(tmp_path, **{"language": "en", "task": "transcribe", **settings})
+    samples = [{"audio": noise(8000), "text": "Donaudampfschiff"}]
+    batch = varlen.build_collator("whisper", processor=processor)(samples)
+    assert batch["labels"].tolist() == [whole.encode("Donaudampfschiff")[1:]]
+    check_batch("whisper", samples, batch, processor=processor)
 
 
 @torch.no_grad()

@@ -68,7 +68,28 @@ def with_processors(recipe: Recipe, given: Mapping[str, object]) -> Recipe:
     shaped = {name: field for name, field in recipe.fields.items() if field.traits.shaped_by_processor}
     if not any(name in given or field.clock == PENDING for name, field in shaped.items()):
         return recipe
-    return load_resolved(recipe.to_dict(), given)
+    data, replaced = recipe.to_dict(), {field.options.processor for name, field in shaped.items() if name in given}
+    for name, processor in given.items():
+        if name in recipe.fields and hasattr(processor, "tokenizer"):
+            _replace_tokenizer(data["fields"][name], replaced - {None}, processor.tokenizer)
+    return load_resolved(data, given)
+
+
+def _replace_tokenizer(field: dict[str, Any], replaced: set[str], tokenizer: object) -> None:
+    """A processor that replaces a named one brings its `tokenizer`, for the fields that name the same model.
+
+    If it lacks one of the recipe's `options`, such as Whisper's language, it is loaded again with them.
+    """
+    written = field.get("tokenizer")
+    named = written if isinstance(written, dict) else {"huggingface": written}
+    if named.get("huggingface") not in replaced:
+        return
+    options, source = named.get("options") or {}, getattr(tokenizer, "name_or_path", "")
+    own = {key: value for key in options if (value := getattr(tokenizer, key, None)) is not None}
+    if source and len(own) < len(options):
+        field["tokenizer"] = {"huggingface": source, "options": options | own}
+    else:
+        del field["tokenizer"]
 
 
 def load_resolved(data: dict[str, Any], processors: Mapping[str, object] | None = None) -> Recipe:
