@@ -34,7 +34,7 @@ def chat_case(exchanges, template=None):
 
 
 CASES = {
-    "A chat of 1 exchange": functools.partial(chat_case, 1),
-    "A chat of 200 exchanges": functools.partial(chat_case, 200),
-    "A chat of 200 exchanges, Qwen3's template": functools.partial(chat_case, 200, "qwen3"),
+    "a chat of 1 exchange": functools.partial(chat_case, 1),
+    "a chat of 200 exchanges": functools.partial(chat_case, 200),
+    "a chat of 200 exchanges, Qwen3's template": functools.partial(chat_case, 200, "qwen3"),
 }

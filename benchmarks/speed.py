@@ -1,6 +1,6 @@
 """varlen's speed beside its peers, as ratios of medians in one run on one thread.
 
-    python -m benchmarks.speed [--only WORDS] [--plot docs/img/speed.png]
+    python -m benchmarks.speed [--only WORDS] [--plot speed.png]
 
 Each case runs twice, each time in a process of its own: as the machine is, and with the allocators held equal.
 glibc moves its mmap threshold as a program runs, and only NumPy asks for huge pages; both swing large timings.
@@ -73,7 +73,7 @@ def table_rows(name, usual, equal):
 def plot(results, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 0.36 * len(results) + 1), layout="constrained")
+    figure = Figure(figsize=(12, 0.3 * len(results) + 1), layout="constrained")
     axes = figure.subplots()
     for row, result in enumerate(results.values()):
         ratio, peer = min((ratio, peer) for peer, ratio in ratios(result).items() if peer != LIMIT)
