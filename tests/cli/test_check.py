@@ -194,10 +194,13 @@ def test_streams_and_data_sets_that_raise():
     assert found(check(recipe, Flaky(range(5)), spawn=False)) == [("error bad_row", "sample 2")]
 
 
-def test_what_cannot_be_pickled_does_not_survive_a_spawned_worker():
+def test_what_cannot_be_pickled_does_not_survive_a_spawned_worker(write):
     recipe, locked = {"fields": {"ids": IDS}}, Flaky([0])
     locked.lock = threading.Lock()
-    for report in check(recipe, [[1]], transforms={"ids": lambda ids: ids}), check(recipe, locked):
+    for report in (
+        check(recipe, write("d.jsonl", [{"ids": [1]}]), transforms={"ids": lambda ids: ids}),
+        check(recipe, locked),
+    ):
         assert found(report) == [("error spawn", None)]
         assert "pickle" in report.findings[0].message
 

@@ -118,8 +118,9 @@ def test_a_small_text_file_waits_for_no_library_that_it_does_not_need(write, tmp
 import sys, torch
 before = set(sys.modules)
 from varlen.cli import main
-for command in "suggest d.jsonl -o r.yaml", "check r.yaml d.jsonl --no-spawn", "show r.yaml d.jsonl":
+for command in "suggest d.jsonl -o r.yaml", "check r.yaml d.jsonl", "show r.yaml d.jsonl":
     assert main(command.split()) == 0
+assert "multiprocessing.popen_spawn_posix" not in sys.modules, "a worker imported torch again"
 print(*{name.partition(".")[0] for name in set(sys.modules) - before}, file=sys.stderr)
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

@@ -81,6 +81,11 @@ def load_built_ins() -> None:
         importlib.import_module(package)
 
 
+def only_built_ins() -> bool:
+    """Whether every kind and policy that is registered is varlen's own."""
+    return all(owner.startswith("varlen.") for owner in _OWNERS.values())
+
+
 def register(table: dict[str, _Entry], name: str, entry: _Entry, definition: object) -> None:
     """Add `entry`. A name is taken for good, except by the same definition run again, as in a notebook."""
     if not isinstance(name, str) or not name:

@@ -24,8 +24,9 @@ from varlen.inspection.check.token_checks import CompanionCheck, EmptyCheck, Tok
 from varlen.inspection.check.worker import worker_fault
 from varlen.inspection.chunks import Unbatchable, chunks
 from varlen.inspection.data import Data, Progress, imported
-from varlen.io.tables import DataError
+from varlen.io.tables import DataError, DataFile
 from varlen.recipe.loading import Config, load_recipe
+from varlen.recipe.registry import only_built_ins
 from varlen.recipe.schema import Recipe
 
 CHECKS: tuple[type[Check], ...] = (
@@ -70,7 +71,8 @@ def check(
         cfg, tokenizer, processor, root, transforms, augment: as for `build_collator`. `root` is by default the data's.
         data: a data file's path, `"module:attribute"`, or a data set.
         ignore: columns that the recipe leaves unused on purpose, about which nothing is reported.
-        spawn: also make a batch in a spawned worker, which takes as long as importing torch.
+        spawn: also make a batch in a spawned worker, which takes as long as importing torch. That is left out for a
+            data file with no code or object of yours, since varlen's own survive the trip.
         progress: called now and then with the samples done, and their total if it is known.
     """
     data = imported(data)
@@ -85,7 +87,9 @@ def check(
         pipeline = Pipeline(quiet, tokenizer, source.root, transforms, processor=processor, augment=augment)
         run = _Run(pipeline, source, recipe, [ignore] if isinstance(ignore, str) else ignore)
         run.stream(progress)
-        return run.report(spawn, warned)
+        is_all_ours = type(source.dataset) is DataFile and only_built_ins()
+        is_all_ours &= tokenizer is None and processor is None and not transforms and not augment
+        return run.report(spawn and not is_all_ours, warned)
 
 
 class _Run:
