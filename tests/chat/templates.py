@@ -7,6 +7,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 from tests.helpers import one
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -16,6 +18,8 @@ ROLE_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]  # some te
 
 
 def source(name):
+    if not (FOLDER / f"{name}.jinja").exists():
+        pytest.skip(f"this version of TRL lacks the template {name}")
     return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 

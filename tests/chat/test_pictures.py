@@ -25,7 +25,7 @@ def smolvlm():
     config.scale_factor = 2
     config.text_config.update({**TEXT, "num_key_value_heads": 2, "head_dim": 8})
     config.vision_config.update({**TEXT, "image_size": 32, "patch_size": 8})
-    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    model = AutoModelForImageTextToText.from_config(config).float()
     return AutoProcessor.from_pretrained(SMOLVLM, **sizes), model
 
 

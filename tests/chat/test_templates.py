@@ -60,6 +60,7 @@ def test_every_answer_is_learned_with_its_stop_and_nothing_else(name):
             assert turn.endswith((">", "]")) or is_open, (shape, turn)
 
 
+@pytest.mark.skipif(not NAMES, reason="this version of TRL ships no templates")
 def test_agreement_with_the_twins_that_have_generation_markers():
     agree = []
     for name in NAMES:

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 import soundfile
 
+import varlen
 from tests.sampling.helpers import Counting, Stream, numbered, recipe
 from varlen.errors import SampleError, VarlenError
 from varlen.io.tables import DataFile
 from varlen.loading import build_loader, measure
+from varlen.recipe.registry import POLICIES
 
 CFG = recipe({"eos": 2, "length": {"source": "outlier", "max": 20}}, batch_size=4)
 LENGTHS = [1 + index * 7 % 25 for index in range(1200)]
@@ -175,3 +177,11 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(dataset, tmp_path)
         with pytest.warns(UserWarning, match="cannot be written"):
             assert measure(CFG, dataset, cache=tmp_path / place)["ids"].tolist() == EXPECTED
     assert len(list(tmp_path.rglob("*"))) == 2
+
+
+def test_evaluation_takes_what_a_policy_of_the_users_rejects(request):
+    request.addfinalizer(lambda: POLICIES.pop("never"))
+    varlen.register_policy("never")(lambda cut: None)
+    length = {"source": "noise", "policy": "never", "max": 2}
+    cfg = {"fields": {"x": {"kind": "text", "length": length}}, "batching": {"batch_size": 2}, "warn_drop_rate": None}
+    assert [batch.indices for batch in varlen.build_loader(cfg, [[1, 2, 3], [4]], train=False)] == [[1]]

@@ -77,6 +77,11 @@ def test_unpad_gives_each_sample_as_it_would_be_alone(data):
                     assert_equal({key: steps}, {key: single.unpad(key)[0]})
 
 
+def loses_plane(track):
+    sides, steps = track.field.crop_or_pad, track.reading.steps
+    return bool(sides and len(steps)) and any(own > side for own, side in zip(steps.shape[-2:], sides))
+
+
 @examples(80, 700)
 @given(st.data())
 def test_statistics_add_up(data):
@@ -94,7 +99,7 @@ def test_statistics_add_up(data):
         cells = sum(batch[leader.name].movedim(leader.out_axis, 1).shape[:2].numel() for batch in batches)
         padding = cells - sum(track.size for track in tracks)
         assert stats.fields[leader.name].padding_rate == pytest.approx(padding / cells if cells else 0)
-        assert stats.fields[leader.name].cropped == sum(track.plan.cut for track in tracks)
+        assert stats.fields[leader.name].cropped == sum(each.plan.cut or loses_plane(each) for each in tracks)
     collate.reset_stats()
     assert collate.stats().samples == collate.stats().rejected == 0
 

@@ -221,7 +221,7 @@ def as_lengths(pipeline: Pipeline, given: Lengths | ArrayLike, knows_tokenizer: 
     if isinstance(given, Lengths):
         if given._made_for not in (digests.of_fields(pipeline.recipe), digests.version1.of_fields(pipeline.recipe)):
             raise VarlenError("these lengths were measured with other fields. Call measure with this recipe")
-        if not pipeline.train and given.reasons.get("too_long") and not _rejects_by_name(pipeline):
+        if not pipeline.train and given.reasons.get("too_long") and _rejects_only_in_training(pipeline):
             raise VarlenError(
                 "these lengths leave out samples that are too long, which evaluation must not lose. "
                 "Call measure with train=False"
@@ -243,9 +243,12 @@ def as_lengths(pipeline: Pipeline, given: Lengths | ArrayLike, knows_tokenizer: 
     return joined(pipeline, [measure_lengths(pipeline, by[0], _checked(given))])
 
 
-def _rejects_by_name(pipeline: Pipeline) -> bool:
-    recipe = pipeline.recipe
-    return recipe.on_error == "reject" or any(field.length.policy == "reject" for field in recipe.fields.values())
+def _rejects_only_in_training(pipeline: Pipeline) -> bool:
+    """Whether a sample can be dropped as too long by `source: outlier` alone, which evaluation does not allow."""
+    lengths = [field.length for field in pipeline.recipe.fields.values()]
+    by_source = any(length.policy is None and length.chosen == "reject" for length in lengths)
+    by_name = any(length.policy not in (None, "crop", "window", "subsample", "split") for length in lengths)
+    return by_source and not by_name and pipeline.recipe.on_error != "reject"
 
 
 def _checked(given: ArrayLike) -> np.ndarray:

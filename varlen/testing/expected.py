@@ -145,12 +145,12 @@ def _alternatives(contract: Contract, field: Field, sample: object, expectation:
     expectation.rows[field.name] = rows = [ExpectedSample(expectation.position) for _ in views]
     longest = None
     for at in sorted(range(len(views)), key=lambda at: -sizes[at]):
-        _lead(contract, field, views[at], rows[at], longest if share_steps else None)
-        longest = longest or rows[at].tracks[field.name]
-        for follower in group[1:]:
-            _follow(contract, follower, views[at], rows[at])
-        if not absent:
-            with expectation.noting_faults(field):
+        with expectation.noting_faults(field):  # one may be invalid where another is rejected
+            _lead(contract, field, views[at], rows[at], longest if share_steps else None)
+            longest = longest or rows[at].tracks[field.name]
+            for follower in group[1:]:
+                _follow(contract, follower, views[at], rows[at])
+            if not absent:
                 _check_row(contract, rows[at].tracks[field.name])
         expectation.doubtful |= rows[at].doubtful
         expectation.values.update(

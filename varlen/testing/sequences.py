@@ -78,9 +78,10 @@ class GroupChecker:
                 yield GroupChecker(self.contract, field, expectations, self.asserter, grid_under(field, self.grid))
 
     def _recorded_steps(self) -> list[np.ndarray] | None:
-        """The kept steps as the batch records them, where no search through the values could find them."""
+        """The kept steps as the batch records them, where a search through the values could not tell them."""
         extracts = any(getattr(field.options, "extractor", None) for field in self.fields)
-        if not extracts and len(self.fields) > len(self.contract.followers(self.leader)):
+        tells_places = not {"learned", "offsets", "word_ids"}.isdisjoint(self.leader.extras.values())
+        if not (extracts or tells_places) and len(self.fields) > len(self.contract.followers(self.leader)):
             return None
         if not any(track.plan.choices for track in self.tracks):
             return [track.plan.sure for track in self.tracks] if extracts else None
