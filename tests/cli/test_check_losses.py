@@ -89,7 +89,8 @@ def test_an_option_without_effect_is_said_once(varlen, write, tmp_path, field, k
     result = varlen("check", recipe, data, "--json", "--no-spawn")
     [finding] = json.loads(result.out)["findings"]
     assert (result.code, result.err, finding["kind"], finding["field"]) == (0, "", "no_effect", "x")
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         loaded = load_recipe(recipe)
     assert key in finding["message"] and found(loaded, data) == [("warning", "no_effect", None)]
 

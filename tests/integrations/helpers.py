@@ -1,8 +1,15 @@
 """A model that notes what it is given, and quiet training arguments."""
 
+import inspect
+
+import pytest
 import torch
 import transformers
 
+needs_shifted_count = pytest.mark.skipif(
+    "_loss_shifts_labels" not in inspect.getsource(transformers.trainer),
+    reason="this transformers counts a peer's first label, which no token predicts, when it averages the loss",
+)
 QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_strategy": "no", "save_strategy": "no"}
 
 

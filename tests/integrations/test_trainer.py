@@ -9,7 +9,7 @@ import transformers
 
 import varlen
 from tests.integrations.conftest import byte_tokenizer
-from tests.integrations.helpers import Echo, arguments, recipe, tiny_llama
+from tests.integrations.helpers import Echo, arguments, needs_shifted_count, recipe, tiny_llama
 from tests.sampling.helpers import WINDOWS, Stream, flat, numbered, small_set
 from varlen.integrations.transformers import RecipeMixin, Trainer
 
@@ -102,6 +102,9 @@ def test_data_seed_is_followed_where_the_recipe_has_no_seed(trainer_of):
         assert order(trainer_of({**cfg, "seed": 5}, args={"data_seed": 6})) == expected
 
 
+@pytest.mark.skipif(
+    not hasattr(transformers.TrainingArguments, "dataloader_multiprocessing_context"), reason="no such argument"
+)
 def test_the_workers_context_is_followed(trainer_of):
     args = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "spawn"}
     lengths = varlen.measure(recipe(batch_size=4), SAMPLES)
@@ -174,6 +177,7 @@ def test_outputs_that_need_packing_are_evaluated_packed_and_refused_for_predicti
         trainer.predict(SAMPLES)
 
 
+@needs_shifted_count
 def test_the_evaluation_loss_is_the_trainers_own(trainer_of, tokenizer, tmp_path):
     model, texts = tiny_llama(tokenizer), [{"ids": "varlen " * count} for count in range(1, 12)]
     ours = trainer_of(recipe({"targets": {}}, pack=99, batch_size=1), model=model, processing_class=tokenizer)

@@ -13,7 +13,7 @@ import varlen
 from tests.chat import test_pictures as pictures
 from tests.chat.templates import source
 from tests.integrations.conftest import byte_tokenizer
-from tests.integrations.helpers import arguments, tiny_llama
+from tests.integrations.helpers import arguments, needs_shifted_count, tiny_llama
 from tests.sampling.helpers import Stream
 from varlen.integrations.transformers import RecipeMixin
 
@@ -94,9 +94,9 @@ def assert_same_losses(name, ours, theirs):
 @pytest.mark.parametrize(
     ("form", "batching"),
     [
-        *((form, {}) for form in ROWS),
+        *(pytest.param(form, {}, marks=[needs_shifted_count] * (form == "text")) for form in ROWS),
         ("chat", {"pack": 512, "batch_size": 2}),
-        ("text", {"pack": "flat", "max_tokens": 999}),
+        pytest.param("text", {"pack": "flat", "max_tokens": 999}, marks=needs_shifted_count),
     ],
 )
 def test_sft_has_the_losses_of_trls_own_pipeline(tmp_path, tokenizer, form, batching):

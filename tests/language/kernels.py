@@ -36,7 +36,8 @@ def flash_attn_varlen_func(
 @contextlib.contextmanager
 def attention(model, kernel):
     """Run a model under `eager`, `sdpa`, `flex_attention` or `flash_attention_2`."""
-    functions = (flash_attn_func, flash_attn_varlen_func, None, flash._pad_input, flash._unpad_input)
+    with_cache = [None] * hasattr(flash, "_flash_with_kvcache_fn")  # transformers 5.0 has no place for that kernel
+    functions = (flash_attn_func, flash_attn_varlen_func, *with_cache, flash._pad_input, flash._unpad_input)
     before, model.config._attn_implementation = model.config._attn_implementation, kernel
     with (
         mock.patch.multiple(flash, _lazy_imports=lambda *_, **__: functions, _loaded_implementation=None),

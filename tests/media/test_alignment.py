@@ -2,6 +2,7 @@
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 import torch
 
@@ -62,7 +63,8 @@ def test_a_real_series_follows_a_nifti_and_refuses_a_shifted_one(data, tmp_path)
 def test_dicom_with_unequal_pixel_spacings_lies_where_nibabel_puts_it(tmp_path):
     wrappers = pytest.importorskip("nibabel.nicom.dicomwrappers")
     folder = series(tmp_path / "ct", [0, 3, 6], PixelSpacing=[0.5, 2], SliceThickness=3)
-    affine = np.diag([-1, -1, 1, 1]) @ wrappers.wrapper_from_file(folder / "0.dcm").affine * [1, 1, -1, 1]
+    first = wrappers.wrapper_from_data(pydicom.dcmread(folder / "0.dcm"))
+    affine = np.diag([-1, -1, 1, 1]) @ first.affine * [1, 1, -1, 1]
     _, mask = pair(folder, saved(tmp_path / "a.nii", voxels(4, 5, 3), affine, "RAS"))
     assert np.array_equal(mask, np.moveaxis(voxels(4, 5, 3), 2, 0))
 

@@ -104,7 +104,8 @@ def test_transformers_predicted_picture_tokens():
     from transformers import AutoProcessor
 
     processor = AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
-    assert internals.predicted_picture_tokens(processor, (40, 30)) == (13 * 64, (13, 4, 3))
+    count, grid = internals.predicted_picture_tokens(processor, (40, 30))
+    assert count in (13 * 64, 863) and grid == (13, 4, 3)  # transformers 5.0 also counts the tokens between tiles
     assert internals.predicted_picture_tokens(object(), (40, 30)) == (None, None)
 
 

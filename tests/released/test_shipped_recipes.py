@@ -60,6 +60,7 @@ def test_a_released_cache_is_used(name, tmp_path):
 
 @pytest.mark.parametrize(("name", "field"), [("clinic", "report"), ("clinic", "scan"), ("mri_segmentation", "mask")])
 def test_a_saved_batch_still_knows_its_samples(name, field):
+    pytest.importorskip("numpy._core", reason="this NumPy cannot unpickle the arrays of NumPy 2")
     saved = pickle.loads((FOLDER / f"{name}.batch.pickle").read_bytes())
     assert_as_released(saved, released_batches(name)[-1])
     loader = varlen.build_loader(name, DATASETS[name])
