@@ -106,7 +106,7 @@ def test_causal_models(gpt2, family, kernel, layout):
     alone = [by_hand(gpt2, sample) for sample in SAMPLES]
     with attention(model_of(family, "eager", len(gpt2)), kernel) as model:
         recipe = {"fields": {"input_ids": INSTRUCT | {"tokenizer": "bytes"}}, **top}
-        if IS_5_0 and (family, kernel) == ("distilgpt2", FLASH) and top:  # its samples meet there, whatever the batch
+        if IS_5_0 and (family, kernel) == ("distilgpt2", FLASH) and top:  # its head drops the boundaries there
             with pytest.raises(varlen.RecipeError, match="see each other"):
                 check_packing(recipe, model)
             return
@@ -168,6 +168,15 @@ def test_the_trial_refuses_exactly_the_models_whose_packed_samples_meet(family, 
         else:
             with pytest.raises(varlen.RecipeError, match="pack: flat" if kernel == FLASH else "Remove batching.pack"):
                 check_packing(ids_recipe(pack), model)
+
+
+def test_the_trial_notices_a_head_that_drops_the_boundaries():
+    class Forgetful(hf.LlamaForCausalLM):
+        def forward(self, input_ids, **others):
+            return super().forward(input_ids)
+
+    with pytest.raises(varlen.RecipeError, match="see each other"):
+        check_packing(ids_recipe(8), Forgetful(model_of("llama", "eager", 64).config))
 
 
 def test_the_trial_is_not_misled_by_rounding():

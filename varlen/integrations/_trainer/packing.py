@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
+from varlen.batch import Batch
 from varlen.collator import build_collator
 from varlen.errors import RecipeError
 from varlen.recipe.loading import Config, load_recipe
@@ -85,10 +87,27 @@ def _leaks(model: PreTrainedModel, flat: bool, seq_idx: bool) -> bool:
     model.eval()
     try:
         with torch.no_grad():
-            before, after = (model.base_model(**batch)[0].float().reshape(len(_SAMPLES), -1) for batch in batches)
+            before, after = (_hidden_states(model, batch).float().reshape(len(_SAMPLES), -1) for batch in batches)
     finally:
         for module, training in modes.items():
             module.training = training
     change = (before - after).abs().mean(1)
     rounds_coarsely = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
     return bool(change[1::2].max() > (2e-2 if rounds_coarsely else 1e-5) * change[::2].min())
+
+
+class _BaseModelDone(Exception):
+    """Carries the base model's output past a head that the trial does not need."""
+
+
+def _hidden_states(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
+    """The base model's output when the whole model is called, since a head may not pass the boundaries on to it."""
+
+    def stop(module: torch.nn.Module, inputs: object, output: Sequence[torch.Tensor]) -> None:
+        raise _BaseModelDone(output[0])
+
+    with model.base_model.register_forward_hook(stop):
+        try:
+            return model(**batch)[0]  # a head that calls the base model's layers itself gives its logits
+        except _BaseModelDone as done:
+            return done.args[0]
