@@ -119,8 +119,9 @@ def test_options_reach_the_template_and_a_samples_go_on_top():
 
 
 def test_an_option_that_the_template_does_not_read_warns():
+    tokenizer = tokenizer_for("qwen3")
     with pytest.warns(UserWarning, match=r"chat\.options\.enable_thinkin_: .* no effect"):
-        collator("qwen3", chat={"options": {"enable_thinkin_": False}})
+        collator(tokenizer, chat={"options": {"enable_thinkin_": False}})
 
 
 def test_no_option_replaces_the_template():
