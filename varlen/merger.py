@@ -71,9 +71,9 @@ class Merger:
         tensor = torch.as_tensor(values).detach().cpu()
         numbers = contents.pieces or [(0, 1)] * len(contents.kept)
         pieces = self._by_step(batch, tensor, self._field, numbers) if self._field else _by_piece(tensor, numbers)
-        # Planes differ between samples, so only what comes before them can be compared.
+        # Planes differ between samples, so only what comes before them can be compared. No steps tell no shape.
         planar = self._field is not None and bool(layout_of(batch, self._field).boxes)
-        for shape in {tuple(piece.values.shape[1 : -2 if planar else None]) for piece in pieces}:
+        for shape in {tuple(piece.values.shape[1 : -2 if planar else None]) for piece in pieces if len(piece.values)}:
             if self._shape not in (None, shape):
                 raise VarlenError(
                     f"each value has the shape {list(shape)}, and those of earlier batches {list(self._shape)}. "

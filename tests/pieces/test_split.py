@@ -191,3 +191,10 @@ def test_values_must_keep_their_shape_from_batch_to_batch():
     merger.add(collate([[1, 2]]), torch.zeros(1, 2))
     with pytest.raises(varlen.VarlenError, match=r"\[3\].*\[2\]"):
         merger.add(collate([[1, 2, 3]]), torch.zeros(1, 3))
+
+
+def test_a_batch_without_steps_does_not_fix_the_shape_that_a_merger_takes():
+    collate, merger = varlen.build_collator({"fields": {"x": {"kind": "array"}}}), varlen.Merger("x")
+    for samples in [{"x": []}], [{"x": [[1, 2]]}], [{"x": []}]:
+        merger.add(batch := collate(samples), batch["x"])
+    assert [each.tolist() for each in merger.result().values()] == [[], [[1, 2]], []]
