@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -63,12 +63,12 @@ def is_slices(value: object, field: Field) -> bool:
     return field.traits.spatial_axes > 0 and isinstance(value, list | tuple) and hasattr(value[0], "shape")
 
 
-def _is_path(value: object) -> bool:
+def _is_path(value: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(value, str | os.PathLike)
 
 
 def _opened(contract: Contract, field: Field, value: object) -> Any:
-    return open_npy(resolve(value, contract.root)) if isinstance(value, str | os.PathLike) else value
+    return open_npy(resolve(value, contract.root)) if _is_path(value) else value
 
 
 def _steps(value: object, field: Field) -> np.ndarray:
