@@ -101,11 +101,11 @@ def test_datasets_decoded_columns():
 
 
 def test_transformers_predicted_picture_tokens():
-    from transformers import AutoProcessor
+    from transformers import AutoProcessor, __version__
 
     processor = AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
-    count, grid = internals.predicted_picture_tokens(processor, (40, 30))
-    assert count in (13 * 64, 863) and grid == (13, 4, 3)  # transformers 5.0 also counts the tokens between tiles
+    count = 863 if __version__.startswith("5.0.") else 13 * 64  # 5.0 also counts the tokens between tiles
+    assert internals.predicted_picture_tokens(processor, (40, 30)) == (count, (13, 4, 3))
     assert internals.predicted_picture_tokens(object(), (40, 30)) == (None, None)
 
 
