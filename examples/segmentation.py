@@ -4,7 +4,7 @@
 
 MANIFEST is a JSON Lines file with rows such as {"image": "images/1.nii.gz", "mask": "labels/1.nii.gz"}. Without
 one, scans are generated: a bright and a dark blob in noise, with each mask saved in other axes than its scan.
-It needs MONAI, for the network and the loss.
+It needs MONAI, for the network and the loss. MONAI 1.6 does not import beside torch 2.16, so use an older torch.
 """
 
 import argparse

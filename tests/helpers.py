@@ -1,5 +1,8 @@
 import json
 
+import pytest
+import torch
+
 import varlen
 
 
@@ -31,3 +34,11 @@ def lists(batch, key="x"):
 def assert_names(error, *facts):
     """The message has each of these facts, in whatever words stand around them."""
     assert [fact for fact in facts if fact not in str(error)] == [], str(error)
+
+
+def import_monai():
+    """MONAI, or a skip. Its release 1.6 cannot be imported beside a torch without `torch.jit.interface`."""
+    try:
+        return pytest.importorskip("monai")
+    except AttributeError as error:
+        pytest.skip(f"MONAI cannot be imported beside torch {torch.__version__}: {error}")

@@ -140,6 +140,37 @@ def test_measuring_passes_over_a_fault_that_is_cut_away():
     assert varlen.measure(recipe, [[np.nan, 1, np.nan], [1, np.nan, 1]]).rejected.tolist() == [False, True]
 
 
+SUBSAMPLE = crop(2, policy="subsample")
+FOLLOWER = {"kind": "sequence_label", "follows": "x"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"x": {"kind": "array", "shape": [2]}}, [np.ones((3, 2))], [np.ones((3, 3))]),
+        ({"x": {"kind": "array", "finite": True, "length": SUBSAMPLE}}, [np.ones((3, 2))], [np.full((3, 2), np.nan)]),
+        ({"x": {"kind": "text", "length": SUBSAMPLE}}, [np.ones(3, int)], [np.ones((3, 2), int)]),
+        ({"x": {"kind": "text", "vocab_size": 5, "length": SUBSAMPLE}}, [torch.ones(3)], [torch.full((3,), 7)]),
+        ({"x": {"kind": "text", "eos": 1, "length": crop(3)}}, [np.ones(9)], [np.full(9, 1.5)]),
+        ({"x": {"kind": "text", "eos": 1}, "y": FOLLOWER}, [[1, 2], np.ones(2)], [[1, 2], np.full(2, 1.5)]),
+        ({"x": {"kind": "array"}, "y": FOLLOWER | {"follow_rate": 2}}, [[1, 2], np.ones(3)], [[1, 2], np.full(3, 1.5)]),
+    ],
+)
+def test_measuring_rejects_a_bad_value_in_memory_however_it_is_cut(fields, good, bad):
+    recipe = {"fields": fields, "batching": {"batch_size": 1}, "warn_drop_rate": None, **REJECT}
+    samples = [dict(zip(fields, values)) for values in (good, bad)]
+    assert varlen.measure(recipe, samples).rejected.tolist() == [False, True]
+    assert [batch.indices for batch in varlen.build_loader(recipe, samples)] == [[0]]
+
+
+def test_measuring_rejects_a_file_by_the_shape_in_its_header(tmp_path):
+    paths = [str(tmp_path / f"{size}.npy") for size in (2, 3)]
+    for size, path in zip((2, 3), paths):
+        np.save(path, np.ones((4, size)))
+    recipe = {"fields": {"x": {"kind": "array", "shape": [2]}}, **REJECT}
+    assert varlen.measure(recipe, paths).rejected.tolist() == [False, True]
+
+
 def test_a_window_that_may_miss_the_answer_needs_keep():
     with pytest.raises(varlen.RecipeError, match="keep"):
         one(parts=[{"key": 0, "learn": False}, {"key": 1}], targets={}, length=window(3))

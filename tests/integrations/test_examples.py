@@ -11,6 +11,7 @@ import transformers
 
 import varlen
 from tests.chat.templates import source
+from tests.helpers import import_monai
 from tests.integrations.helpers import tiny_llama
 from tests.sampling.helpers import ROOT
 
@@ -115,7 +116,7 @@ def test_spoken_digits(run):
 
 
 def test_segmentation(run, tmp_path):
-    pytest.importorskip("monai")
+    import_monai()
     first, *_, last = numbers(r"loss (\S+)", run("segmentation.py", "--epochs", 3, "--out", tmp_path))
     assert last < 0.7 * first
     assert len(list(tmp_path.glob("predicted_*.nii"))) == 4

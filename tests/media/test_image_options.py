@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import varlen
-from tests.helpers import crop, many, one, window
+from tests.helpers import crop, import_monai, many, one, window
 from tests.media.media import collated, refused, voxels
 from tests.media.scans import saved
 from varlen.io.images.stack import ArrayStack
@@ -28,7 +28,7 @@ class Watched(ArrayStack):
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float64"])
 def test_intensity_equals_monais_and_does_not_wrap(tmp_path, dtype):
-    transforms = pytest.importorskip("monai.transforms")
+    transforms = import_monai().transforms
     volume = voxels(5, 6, 7, dtype=dtype)
     expected = transforms.ScaleIntensityRange(50, 100, 0, 1, clip=True)(volume.astype(np.float32)).numpy()
     assert np.allclose(collated("image", volume, intensity=[50, 100]), expected)
@@ -38,7 +38,7 @@ def test_intensity_equals_monais_and_does_not_wrap(tmp_path, dtype):
 
 
 def test_standardizing_is_by_the_whole_channel_whatever_is_cut():
-    transforms = pytest.importorskip("monai.transforms")
+    transforms = import_monai().transforms
     stack = voxels(6, 3, 4, 4) * np.array([1.0, 100, 0])[:, None, None]
     expected = transforms.NormalizeIntensity(channel_wise=True)(stack.swapaxes(0, 1)).numpy().swapaxes(0, 1)
     found = collated("image", stack, intensity="standardize", length=crop(2), crop_or_pad=[2, 2])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import varlen
-from tests.helpers import crop, many, one, rows
+from tests.helpers import crop, import_monai, many, one, rows
 from tests.media.media import voxels
 from tests.media.scans import OBLIQUE, ORIENTATIONS, converted, reoriented, saved
 from tests.media.test_line_images import printed
@@ -21,7 +21,7 @@ FLIPS = {"image": flip, "mask": flip}
 
 
 def unet(channels=1):
-    networks = pytest.importorskip("monai.networks.nets")
+    networks = import_monai().networks.nets
     torch.manual_seed(0)
     return networks.UNet(3, channels, 3, channels=(2, 2, 2, 2, 2), strides=(2, 2, 2, 2))
 
@@ -38,7 +38,7 @@ def hippocampi(data, tmp_path_factory):
 
 
 def test_flipped_patches_go_into_a_monai_unet_and_its_loss(hippocampi):
-    criterion, model = pytest.importorskip("monai.losses").DiceCELoss(to_onehot_y=True, softmax=True), unet()
+    criterion, model = import_monai().losses.DiceCELoss(to_onehot_y=True, softmax=True), unet()
     loader, seen = varlen.build_loader("scan_patches", hippocampi, augment=FLIPS), []
     for batch in loader:
         seen += batch.indices

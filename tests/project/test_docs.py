@@ -13,6 +13,7 @@ import yaml
 
 import varlen
 import varlen.kinds
+from tests.helpers import import_monai
 from varlen.cli import main
 from varlen.errors import REASONS
 from varlen.recipe import schema
@@ -44,6 +45,8 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
         if language == "output":
             assert printed == code
         elif language == "python":
+            if "from monai" in code:
+                import_monai()
             exec(compile(code, str(page), "exec"), vars(module))
         elif language == "yaml":
             named = re.match(r"# (\S+\.yaml)\b", code)

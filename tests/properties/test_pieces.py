@@ -47,10 +47,12 @@ def test_a_loader_gives_each_row_once_and_resumes_at_every_batch(data):
 def test_merging_the_pieces_of_two_ranks_gives_what_the_unsplit_sample_does(data):
     case, samples, _ = loaded(data, "split")
     # Masking changes the inputs, and a shift leaves each piece's last token out of them.
-    fields = {name: {**field, "outputs": None, "attention": None} for name, field in case.cfg["fields"].items()}
+    extras = {"outputs", "attention", "targets", "decoder_start", "decoder_pad"}
+    fields = {
+        name: {key: field[key] for key in field if key not in extras} for name, field in case.cfg["fields"].items()
+    }
     fields = {name: field for name, field in fields.items() if "x" in (name, field.get("follows"))}
     tokenizers = {name: each for name, each in case.tokenizers.items() if name in fields}
-    fields["x"] |= {"targets": None, "decoder_start": None, "decoder_pad": None}
     fields["x"]["length"] = {**fields["x"]["length"], "max": fields["x"]["length"]["max"] + 1}
     fields["x"]["pad"] = {**fields["x"]["pad"], "to": None}
     batching = {"batch_size": 2, "evaluate": "by_length"}

@@ -17,7 +17,7 @@ from varlen.collate.gather import SpreadValues
 from varlen.collate.memory import Allocator
 from varlen.errors import SampleError, VarlenError
 from varlen.io.ragged import Ragged
-from varlen.io.source import Source
+from varlen.io.source import Source, is_in_memory
 from varlen.kinds.base import Kind
 from varlen.kinds.lookup import common_type
 from varlen.layout.columns import CONTAINERS, Faults, try_each
@@ -50,6 +50,7 @@ class ArrayWriter:
         self._shape = field.shape
         self._step = kind.step if field.shape is None else field.shape
         self._planes = bool(kind.spatial_axes)
+        self._fixed_axes = slice(-2) if self._planes else slice(None)  # the axes of a step on which samples must agree
         self._finite = field.finite and self._dtype.kind == "f"
         self._checks = self._finite or kind.id_limit is not None or field.dtype == "bfloat16"
         # A label may hold the id that losses ignore, and a text may not.
@@ -82,9 +83,12 @@ class ArrayWriter:
         return self._singly(values, place, plane)
 
     def validate(self, value: object) -> None:
-        """Raise what writing this value would, without reading a file."""
-        if not isinstance(value, Source):
-            self._check(cast_exactly(as_array(self._shaped(value)), self._dtype))
+        """Raise what writing this value would, whichever others are in its batch, without reading a file."""
+        array = self._shaped(value)
+        if self._shape is not None and len(array):
+            self._check_step(array.shape[1:], self._shape[self._fixed_axes], "the recipe's")
+        if len(array) and is_in_memory(array):
+            self._check_values(cast_exactly(array.read() if isinstance(array, Source) else array, self._dtype), array)
 
     def _in_bulk(self, values: Sequence[Any], place: Placement, form: type | None) -> np.ndarray | None:
         if type(values) is Ragged and 1 in self._ranks and not self._shape:
@@ -169,20 +173,25 @@ class ArrayWriter:
 
     def _common_step(self, arrays: list[Any], faults: Faults) -> tuple[int, ...]:
         """The sizes of a step: the recipe's, or those that most samples have. The others are at fault."""
-        fixed = slice(-2) if self._planes else slice(None)
         steps = {at: array.shape[1:] for at, array in enumerate(arrays) if len(array)}
-        [(common, _)] = Counter(step[fixed] for step in steps.values()).most_common(1)
-        source, aside = "the other samples'", " before the plane" * self._planes
+        [(common, _)] = Counter(step[self._fixed_axes] for step in steps.values()).most_common(1)
+        whose = "the other samples'"
         if self._shape is not None:
-            common, source = self._shape[fixed], "the recipe's"
+            common, whose = self._shape[self._fixed_axes], "the recipe's"
         for at, step in steps.items():
-            if step[fixed] != common:
-                faults[at] = SampleError(
-                    f"its steps have the shape {step}, and {source} {common}{aside}. "
-                    "Only one axis may vary: name it with axis, or mend the data",
-                    "wrong_shape",
-                )
+            try:
+                self._check_step(step, common, whose)
+            except SampleError as fault:
+                faults[at] = fault
         return (*common, 0, 0) if self._planes else common
+
+    def _check_step(self, step: tuple[int, ...], expected: tuple[int, ...], whose: str) -> None:
+        if step[self._fixed_axes] != expected:
+            raise SampleError(
+                f"its steps have the shape {step}, and {whose} {expected}{' before the plane' * self._planes}. "
+                "Only one axis may vary: name it with axis, or mend the data",
+                "wrong_shape",
+            )
 
     def _allocate(self, shape: tuple[int, ...], known: bool) -> tuple[np.ndarray, np.ndarray, bool]:
         """The output, its grid and whether it holds zeros. A step that is not `known` gets the axes it needs."""
@@ -205,8 +214,12 @@ class ArrayWriter:
         if array.shape != slot.shape:
             raise SampleError(f"its header promised {slot.shape}, and it holds {array.shape}", "corrupt_file")
         copy_exactly(slot, array)
+        self._check_values(slot, value)
+
+    def _check_values(self, cast: np.ndarray, value: np.ndarray | Source) -> None:
+        """Check `value`, which is `cast` in the field's dtype, but not the padding that a follower was spread with."""
         if self._checks:
-            self._check(slot[value.places] if isinstance(value, SpreadValues) else slot)
+            self._check(cast[value.places] if isinstance(value, SpreadValues) else cast)
 
     def _check(self, array: np.ndarray) -> None:
         if self._finite and not np.isfinite(array).all():

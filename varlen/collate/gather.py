@@ -11,7 +11,7 @@ from torch import Tensor
 
 from varlen._util.arrays import as_array, copy_exactly
 from varlen.errors import SampleError
-from varlen.io.source import Source, Steps
+from varlen.io.source import Source, Steps, is_in_memory
 from varlen.layout.columns import CONTAINERS, Column, Faults
 from varlen.layout.marks import Marks, count_steps, step_numbers
 from varlen.layout.plan import Plan
@@ -23,7 +23,7 @@ class _Selection(Source):
     def __init__(self, value: Any, steps: Steps) -> None:
         self._value = value
         self._steps = steps
-        self.shape = (count_steps(steps), *value.shape[1:])
+        self.shape, self.in_memory = (count_steps(steps), *value.shape[1:]), is_in_memory(value)
 
     def take(self, steps: Steps) -> np.ndarray:
         own = self._steps
@@ -67,7 +67,7 @@ class SpreadValues(Source):
 
     def __init__(self, values: Any, places: np.ndarray, dtype: np.dtype, pad: float) -> None:
         self._values, self.places, self._dtype, self._pad = values, places, dtype, pad
-        self.shape = (len(places), *values.shape[1:])
+        self.shape, self.in_memory = (len(places), *values.shape[1:]), is_in_memory(values)
 
     def part(self, steps: Steps) -> SpreadValues:
         """These steps, which still know where their values are."""

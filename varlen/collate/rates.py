@@ -11,7 +11,7 @@ import numpy as np
 
 from varlen._util.arrays import as_array, cast_exactly, storage_dtype
 from varlen.errors import SampleError
-from varlen.io.source import Source, Steps
+from varlen.io.source import Source, Steps, is_in_memory
 from varlen.kinds import Kind
 from varlen.layout.columns import Column
 from varlen.layout.marks import count_steps
@@ -73,7 +73,7 @@ class _Resized(Source):
     def __init__(self, value: object, length: int, dtype: np.dtype, pad: float) -> None:
         self._value = value if isinstance(value, Source) else as_array(value)
         self._dtype, self._pad = dtype, pad
-        self.shape = (length, *self._value.shape[1:])
+        self.shape, self.in_memory = (length, *self._value.shape[1:]), is_in_memory(value)
 
     def take(self, steps: Steps) -> np.ndarray:
         size = len(self._value)

@@ -14,6 +14,7 @@ class Source(ABC):
     """A sample's array, of which only the shape is known so far. The varying axis comes first."""
 
     shape: tuple[int, ...]
+    in_memory = False  # reading it opens no file and computes no features
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -25,6 +26,10 @@ class Source(ABC):
     def read(self) -> np.ndarray:
         """Read every step."""
         return self.take(slice(0, len(self)))
+
+
+def is_in_memory(value: object) -> bool:
+    return not isinstance(value, Source) or value.in_memory
 
 
 class PaddedSource(Source):

@@ -45,6 +45,8 @@ class SpecialTokens:
 class _Joined(Source):
     """Arrays end to end, of which only the steps that are taken are ever copied."""
 
+    in_memory = True
+
     def __init__(self, *arrays: np.ndarray) -> None:
         self._arrays = arrays
         self.shape = (sum(map(len, arrays)),)

@@ -13,6 +13,7 @@ from varlen.collate.pipeline import Pipeline
 from varlen.errors import REASONS, VarlenError, brief, nearest
 from varlen.loading import digests
 from varlen.recipe.options import FrozenMap
+from varlen.recipe.registry import POLICIES
 from varlen.sampling.items import Items
 
 if TYPE_CHECKING:
@@ -247,7 +248,7 @@ def _rejects_only_in_training(pipeline: Pipeline) -> bool:
     """Whether a sample can be dropped as too long by `source: outlier` alone, which evaluation does not allow."""
     lengths = [field.length for field in pipeline.recipe.fields.values()]
     by_source = any(length.policy is None and length.chosen == "reject" for length in lengths)
-    by_name = any(length.policy not in (None, "crop", "window", "subsample", "split") for length in lengths)
+    by_name = any(length.policy and POLICIES[length.policy].may_reject for length in lengths)
     return by_source and not by_name and pipeline.recipe.on_error != "reject"
 
 

@@ -95,7 +95,8 @@ class LongSamples:
     def _compact(self, groups: dict[str, GroupRows]) -> None:
         """Long lists that no token file has, such as a follower's, become arrays in a fifth of the memory."""
         group = self._pipeline.splitting
-        for member, column in zip(group.members, groups[group.name].columns) if group else ():
+        assert group
+        for member, column in zip(group.members, groups[group.name].columns):
             if not member.kind.sequence:
                 continue
             with contextlib.suppress(SampleError):  # fill names what is wrong with it

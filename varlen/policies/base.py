@@ -46,16 +46,20 @@ class Cut:
 
 Choice = slice | Sequence[int] | np.ndarray | None
 _Choose = TypeVar("_Choose", bound=Callable[[Cut], Choice])
-_NO_ANCHOR = ("pad", "reject", "subsample", "window")  # any other policy may read `Cut.anchor`
 
 
 class Policy(NamedTuple):
-    """A registered policy. `split` alone chooses no steps, since it keeps them all."""
+    """A registered policy. `split` alone chooses no steps, since it keeps them all.
+
+    Attributes:
+        random, anchored, may_reject: whether it calls `Cut.draw`, reads `Cut.anchor`, and may return None.
+    """
 
     name: str
     choose: Callable[[Cut], Choice] | None
     random: bool = False
     anchored: bool = False
+    may_reject: bool = False
 
 
 def register_policy(name: str, *, random: bool = False) -> Callable[[_Choose], _Choose]:
@@ -65,9 +69,16 @@ def register_policy(name: str, *, random: bool = False) -> Callable[[_Choose], _
     steps, as a slice or as rising indices, or None to reject the sample. Say `random=True` if it
     calls `cut.draw`; how many steps it keeps, and whether it rejects, must not depend on a draw.
     """
+    return declare_policy(name, random=random, anchored=True, may_reject=True)
+
+
+def declare_policy(
+    name: str, *, random: bool = False, anchored: bool = False, may_reject: bool = False
+) -> Callable[[_Choose], _Choose]:
+    """`register_policy` for a built-in policy, which states all its traits."""
 
     def add(choose: _Choose) -> _Choose:
-        register(POLICIES, name, Policy(name, choose, random, anchored=name not in _NO_ANCHOR), choose)
+        register(POLICIES, name, Policy(name, choose, random, anchored, may_reject), choose)
         return choose
 
     return add

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from varlen.policies.base import Choice, Cut, register_policy
+from varlen.policies.base import Choice, Cut, declare_policy
 
 
-@register_policy("crop")
+@declare_policy("crop", anchored=True)
 def crop(cut: Cut) -> Choice:
     spare = cut.length - cut.keep
     energy = cut.energy()

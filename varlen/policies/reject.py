@@ -1,8 +1,8 @@
 """A long sample is an outlier: drop it, and count it."""
 
-from varlen.policies.base import Choice, Cut, register_policy
+from varlen.policies.base import Choice, Cut, declare_policy
 
 
-@register_policy("reject")
+@declare_policy("reject", may_reject=True)
 def reject(cut: Cut) -> Choice:
     return None

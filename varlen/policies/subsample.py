@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from varlen.policies.base import Choice, Cut, register_policy
+from varlen.policies.base import Choice, Cut, declare_policy
 
 
-@register_policy("subsample")
+@declare_policy("subsample")
 def subsample(cut: Cut) -> Choice:
     return np.rint(np.linspace(0, cut.length - 1, cut.keep)).astype(np.int64)

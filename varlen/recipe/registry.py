@@ -61,13 +61,16 @@ class KindClass(Protocol):
 
 
 class PolicyTraits(Protocol):
-    """Whether a policy draws random numbers, and whether it reads `length.anchor`."""
+    """Whether a policy draws random numbers, reads `length.anchor`, and may reject a sample."""
 
     @property
     def random(self) -> bool: ...
 
     @property
     def anchored(self) -> bool: ...
+
+    @property
+    def may_reject(self) -> bool: ...
 
 
 KINDS: dict[str, KindClass] = {}
