@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import varlen
-from tests.helpers import assert_names, lists, many, one
+from tests.helpers import assert_names, crop, lists, many, one
 
 Utterance = collections.namedtuple("Utterance", "x speaker")
 
@@ -158,3 +158,10 @@ def test_a_list_of_classes_gives_a_multi_hot_row():
     assert batch["x"].dtype == torch.float32
     with pytest.raises(varlen.SampleError, match="multi-hot row already"):
         collate([{"x": [0, 1, 0]}])
+
+
+@pytest.mark.parametrize("container", [list, np.array])
+def test_a_bare_value_is_not_its_own_protection(container):
+    with pytest.raises(varlen.SampleError, match="the key 'names' is missing") as caught:
+        one(length=crop(2, protect="names"))([container([1, 0, 0, 1])])
+    assert caught.value.reason == "missing_key"

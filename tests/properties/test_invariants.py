@@ -127,7 +127,7 @@ def test_any_form_of_sample_and_a_pickled_collator_give_the_same_batch(data):
     keys = expectations(case, collate, [])[0].keys
     named = namedtuple("Sample", sorted(keys))
     forms = [lambda sample: named(*map(sample.get, named._fields))]
-    if len(keys) > 1 or all(samples):  # under one key, an object without that attribute is the bare value
+    if len(fields) > 1 or all(samples):  # under one field, an object without its attribute is the bare value
         forms.append(lambda sample: SimpleNamespace(**sample))
     if keys == [field.key for field in fields]:
         forms.append(lambda sample: tuple(map(sample.get, keys)))

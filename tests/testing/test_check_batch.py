@@ -195,3 +195,19 @@ def test_words_get_their_space_from_a_transformers_tokenizer_too():
     batch = varlen.build_collator(recipe)([["the", "sat"]])
     assert batch["x"].tolist() == [[262, 3332]]  # " the", " sat"
     check_batch(recipe, [["the", "sat"]], batch)
+
+
+@pytest.mark.parametrize(
+    ("field", "sample"),
+    [
+        ({"outputs": {"offsets": "told"}}, "aaaaaaaaa"),
+        ({"outputs": {"word_ids": "told"}}, list("aaaaaaaaa")),
+        ({"outputs": {"learned": "told"}, "parts": [{"key": 0, "learn": False}, {"key": 1}]}, ("aaaa", "aaaaa")),
+    ],
+)
+def test_windows_with_the_same_ids_are_told_apart_by_their_extras(field, sample):
+    collate, samples = one(tokenizer="bytes", length=window(3), **field), [sample] * 12
+    batch = good(collate, samples)
+    assert len(batch["told"].unique(dim=0)) > 1
+    batch["told"] = batch["told"].flip(1)
+    refuses(collate, samples, batch, "key '(x|told)'")

@@ -17,7 +17,7 @@ from varlen.errors import SampleError, brief
 from varlen.io.arrow import Numbers, RowBatch
 from varlen.io.ragged import Ragged
 from varlen.kinds.base import Kind
-from varlen.kinds.lookup import Missing, lacks, pick
+from varlen.kinds.lookup import MISSING, Missing, lacks, pick
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED, Marks
 from varlen.recipe.keys import Each, Input, Key
@@ -222,6 +222,8 @@ class FieldReader:
 
     def _protect(self, column: Column, samples: Sequence[Any], form: type | None, key: Key) -> None:
         picked = pick(samples, form, key, self._protect_slot, self._bare)
+        if self._bare and type(samples) is not RowBatch:  # a sample that is the value is not also its own flags
+            picked = [MISSING if flags is sample else flags for flags, sample in zip(picked, samples)]
 
         def protect(at: int) -> Marks:
             marks, length = column.marks_at(at), column.lengths[at]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from varlen._util.augment import Augment
+from varlen.batch import Batch, layout_of
 from varlen.errors import VarlenError
 from varlen.recipe.schema import Field
 from varlen.testing.cutting import AllowedCut
@@ -24,12 +25,12 @@ class Draw(NamedTuple):
 
 
 def recorded_draws(batch: Mapping[str, object], leader: Field, augmented: list[Field]) -> list[Draw]:
-    if (contents := getattr(batch, "_contents", None)) is None:
+    if not isinstance(batch, Batch):
         raise VarlenError("with augment, check_batch needs the collator's own Batch, which records the draws")
-    keys = [contents.fields[field.name].augment_keys for field in augmented]
+    keys = [layout_of(batch, field.name).augment_keys for field in augmented]
     if keys[0] is None or any(each != keys[0] for each in keys):
         raise AssertionError(f"field {leader.name!r}: it and its followers were not augmented with equal generators")
-    layout = contents.fields[leader.name]
+    layout = layout_of(batch, leader.name)
     kept = [np.arange(length)[layout.cuts.get(at, slice(None))] for at, length in enumerate(layout.lengths)]
     boxes = layout.boxes if leader.plane.policy == "window" else None
     corners = [(box.source[1].start, box.source[2].start) for box in boxes] if boxes else [None] * len(keys[0])

@@ -52,6 +52,8 @@ def check_batch(
     """
     contract = Contract(cfg, tokenizer, root, transforms, train, processor, augment)
     _check_keys(contract, batch)
+    if isinstance(batch, Batch) and not hasattr(batch, "kept"):  # a framework rebuilt it, and it has only its keys
+        batch = dict(batch)
     samples = list(samples)
     expectations = [expect_at_every_speed(contract, sample, position) for position, sample in enumerate(samples)]
     first = None

@@ -71,10 +71,22 @@ class ExpectedRow:
         answered = reading.answer is None or self.framed(reading.answer, 0, 0, 0)[kept].any()
         return self.framed(own, 0, 1, answered).astype(bool)
 
+    def by_token(self, extra: str) -> np.ndarray:
+        """For every step, its `offsets` or its `word_ids`."""
+        own, shape, elsewhere = (self.reading.offsets, (2,), 0) if extra == "offsets" else (self.reading.words, (), -1)
+        whole = np.full((len(self.reading.steps) + self.reading.specials, *shape), elsewhere)
+        if own is not None:
+            whole[own_places(self.reading)] = own
+        return whole
+
     def causal_targets(self, kept: np.ndarray) -> np.ndarray:
         targets = np.where(self.learned(kept), self.labels(), IGNORED)[kept]
         targets[:1] = IGNORED
         return targets[1:] if shifts(self.field) else targets
+
+    def loss_mask(self, kept: np.ndarray) -> np.ndarray:
+        """The output `learned`, unless tokens are masked at random."""
+        return self.causal_targets(kept) != IGNORED if self.field.targets else self.learned(kept)[kept]
 
 
 @dataclass

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from varlen.errors import brief
 from varlen.recipe.schema import Field
 from varlen.testing.contract import IGNORED
-from varlen.testing.cutting import own_places
 from varlen.testing.grid import Grid
 from varlen.testing.sequences import GroupChecker
-from varlen.testing.tokens import Reading
 
 
 def check_extra(group: GroupChecker, field: Field, key: str, extra: str) -> None:
@@ -47,8 +43,8 @@ def _by_step(group: GroupChecker, field: Field, extra: str, grid: Grid) -> np.nd
         "own_token_types": lambda: _token_types(group, own=True),
         "seq_idx": grid.sample_numbers,
         "learned": lambda: _learned(group),
-        "offsets": lambda: _of_tokens(group, lambda reading: reading.offsets, (2,), 0),
-        "word_ids": lambda: _of_tokens(group, lambda reading: reading.words, (), -1),
+        "offsets": lambda: _of_tokens(group, extra, (2,), 0),
+        "word_ids": lambda: _of_tokens(group, extra, (), -1),
         "pixel_mask": lambda: group.real_pixels(field),
     }
     return makers[extra]()
@@ -72,21 +68,14 @@ def _learned(group: GroupChecker) -> np.ndarray:
         return group.targets != IGNORED
     learned = np.zeros((group.grid.rows, group.grid.width), bool)
     for number, (track, kept) in enumerate(zip(group.tracks, group.kept)):
-        own = track.causal_targets(kept) != IGNORED if group.leader.targets else track.learned(kept)[kept]
-        learned[group.grid.cells(number)] = own
+        learned[group.grid.cells(number)] = track.loss_mask(kept)
     return learned
 
 
-def _of_tokens(
-    group: GroupChecker, facts: Callable[[Reading], np.ndarray | None], shape: tuple[int, ...], elsewhere: int
-) -> np.ndarray:
-    """What each sample's reading says about each of its own steps, where those are in the batch."""
-    grid = np.full((group.grid.rows, group.grid.width, *shape), elsewhere, np.int64)
+def _of_tokens(group: GroupChecker, extra: str, shape: tuple[int, ...], padding: int) -> np.ndarray:
+    grid = np.full((group.grid.rows, group.grid.width, *shape), padding, np.int64)
     for number, (track, kept) in enumerate(zip(group.tracks, group.kept)):
-        whole = np.full((len(track.reading.steps) + track.reading.specials, *shape), elsewhere)
-        if (own := facts(track.reading)) is not None:
-            whole[own_places(track.reading)] = own
-        grid[group.grid.cells(number)] = whole[kept[: track.size]]
+        grid[group.grid.cells(number)] = track.by_token(extra)[kept[: track.size]]
     return grid
 
 

@@ -50,6 +50,7 @@ class GroupChecker:
         if self.target_key:
             self.targets = asserter.array(leader, self.target_key, "int64", leader.out_axis)
             asserter.need_shape(leader, self.target_key, self.targets, (self.grid.rows, self.grid.width))
+        self._placed = self._extras_that_tell_places()
         self.corners: dict[int, Shape | None] = {}  # of each plane that has a window
         self._augmented: dict[tuple[str, int], np.ndarray] = {}  # by field and sample: its kept steps, padded
         self._extracted: dict[tuple[str, int], np.ndarray] = {}  # the same, with an extractor's own padding
@@ -77,11 +78,20 @@ class GroupChecker:
                     expectations.append(replace(expectation, tracks={field.name: own}))
                 yield GroupChecker(self.contract, field, expectations, self.asserter, grid_under(field, self.grid))
 
+    def _extras_that_tell_places(self) -> dict[str, np.ndarray]:
+        """By extra, the outputs that can tell apart two cuts with the same ids."""
+        found = {}
+        for key, extra in self.leader.extras.items():
+            if extra in ("learned", "offsets", "word_ids"):
+                found[extra] = self.asserter.array(self.leader, key, "bool" if extra == "learned" else "int64")
+                step = (2,) if extra == "offsets" else ()
+                self.asserter.need_shape(self.leader, key, found[extra], (self.grid.rows, self.grid.width, *step))
+        return found
+
     def _recorded_steps(self) -> list[np.ndarray] | None:
         """The kept steps as the batch records them, where a search through the values could not tell them."""
         extracts = any(getattr(field.options, "extractor", None) for field in self.fields)
-        tells_places = not {"learned", "offsets", "word_ids"}.isdisjoint(self.leader.extras.values())
-        if not (extracts or tells_places) and len(self.fields) > len(self.contract.followers(self.leader)):
+        if not (extracts or self._placed) and len(self.fields) > len(self.contract.followers(self.leader)):
             return None
         if not any(track.plan.choices for track in self.tracks):
             return [track.plan.sure for track in self.tracks] if extracts else None
@@ -251,6 +261,8 @@ class GroupChecker:
             misses = (~self._agrees(number, np.arange(len(kept)), kept)).sum()
             if self.targets is not None and not self.masked:
                 misses += (self.targets[self.grid.cells(number)] != track.causal_targets(kept)).sum()
+            if "learned" in self._placed and not self.masked:
+                misses += (self._placed["learned"][self.grid.cells(number)] != track.loss_mask(kept)).sum()
             if misses == 0:
                 return kept
             if misses < fewest:
@@ -265,6 +277,13 @@ class GroupChecker:
             found = self.found[field.name][cells][places[shown]]
             equal = same(found, self._values(field, number, steps[shown]), field)
             agrees[shown] &= equal.all(axis=tuple(range(1, equal.ndim)))
+        for extra in self._placed.keys() - {"learned"}:
+            equal = self._placed[extra][cells][places[shown]] == track.by_token(extra)[steps[shown]]
+            agrees[shown] &= equal.all(axis=tuple(range(1, equal.ndim)))
+        if "learned" in self._placed and not self.masked and track.size:
+            found, causal = self._placed["learned"][cells][places - shifts(self.leader)], bool(self.leader.targets)
+            is_judged = np.isin(steps, own_places(track.reading)) & (places >= causal)
+            agrees &= (found == track.learned(steps)[steps]) | ~is_judged
         if not (self.masked or self.targets is not None) or not track.size:
             return agrees
         ids, learned = track.ids()[steps], track.learned(steps)[steps]
