@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import varlen
-from tests.sampling.helpers import flat, in_step_order, lists, long_tailed
+from tests.sampling.helpers import flat, in_step_order, lists, long_tailed, recipe
 from varlen.recipe.batching import Batching, Mix
 from varlen.sampling.items import Items
 from varlen.sampling.planner import EpochPlanner
@@ -24,11 +24,13 @@ BATCHINGS = [
 ]
 
 
-def planner(shares=SHARES, unit="tokens", lengths=LENGTHS, groups=GROUPS, rejected=(), samples=None, **batching):
+def planner(
+    shares=SHARES, unit="tokens", lengths=LENGTHS, groups=GROUPS, rejected=(), samples=None, by=None, **batching
+):
     reasons = np.isin(np.arange(len(lengths)), rejected).astype(np.uint8)
     lengths = np.array([lengths])
     items = Items(lengths, lengths, reasons, None, samples, np.array(groups), tuple(SHARES)[: max(groups) + 1])
-    return EpochPlanner(Batching(by=("ids",), mix=Mix(shares, unit), **batching or {"batch_size": 8}), items, [0])
+    return EpochPlanner(Batching(by=("ids",), mix=Mix(shares, unit, by), **batching or {"batch_size": 8}), items, [0])
 
 
 def epoch_of(planner, epoch, world_size=1):
@@ -107,14 +109,36 @@ def test_rejected_samples_and_a_share_of_zero_are_left_out():
     assert (counts[[0, 4, 7]].sum(), counts[1:4].sum(), counts[5:7].tolist()) == (0, 4, [1, 1])
 
 
+@pytest.mark.parametrize("shares", ["equal", {"web": 1, "code": 1}])
+def test_a_label_that_only_rejected_samples_have_needs_no_share(shares):
+    mixed = planner(shares, "samples", [1] * 8, [0] * 5 + [1] + [2] * 2, rejected=[6, 7], by="label")
+    items = epoch_of(mixed, 0)
+    assert [(items < 5).sum(), (items == 5).sum(), len(items)] == [3, 3, 6]
+
+
+def test_the_samples_left_over_by_rounding_go_to_the_largest_remainders():
+    groups = np.repeat([0, 1, 2], [4, 3, 3])
+    mixed = planner({"web": 0.52, "code": 0.19, "books": 0.29}, "samples", [1] * 10, groups)
+    assert np.bincount(groups[epoch_of(mixed, 0)]).tolist() == [5, 2, 3]
+
+
+def test_without_shuffling_a_small_share_is_spread_through_the_epoch():
+    mixed = planner(
+        {"web": 3, "code": 1}, "samples", [1] * 8, [0] * 6 + [1] * 2, batch_size=2, shuffle=False, max_padding=1
+    )
+    assert np.flatnonzero(epoch_of(mixed, 0) >= 6).tolist() == [2, 6]
+
+
 def test_a_tiny_share_is_not_rounded_away():
     assert (epoch_of(planner({"web": 1, "code": 1e-6}, "samples", [1] * 9, [0] * 8 + [1]), 0) == 8).sum() == 1
 
 
-def test_a_share_of_samples_takes_all_the_pieces_of_each():
-    pieces = np.random.default_rng(0).integers(1, 5, 200)
-    samples = np.repeat(np.arange(200), pieces)
-    mixed = planner("equal", "samples", np.full(len(samples), 9), (samples >= 160).astype(int), samples=samples)
+@pytest.mark.parametrize("rejected", [0, 3])
+def test_a_share_of_samples_takes_all_the_pieces_of_each(rejected):
+    pieces = np.append(np.random.default_rng(0).integers(1, 5, 200), np.ones(rejected, int))
+    samples = np.repeat(np.arange(len(pieces)), pieces)
+    groups, last = (samples >= 160).astype(int), np.flatnonzero(samples >= 200)
+    mixed = planner("equal", "samples", np.full(len(samples), 9), groups, rejected=last, samples=samples)
     for epoch in range(6):
         times = np.bincount(epoch_of(mixed, epoch), minlength=len(samples))
         each = times[np.cumsum(pieces) - 1]
@@ -124,7 +148,9 @@ def test_a_share_of_samples_takes_all_the_pieces_of_each():
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
-        ({"shares": {**SHARES, "wen": 1}}, "shares.wen: there is no such data set.*'web'"),
+        ({"shares": {**SHARES, "wen": 1}}, "shares.wen: there is no such data set.*Did you mean 'web'"),
+        ({"shares": {**SHARES, "wen": 1}, "by": "topic"}, "shares.wen: there is no such value of topic"),
+        ({"shares": "equal", "rejected": range(2500, 2650)}, "'code' has no tokens.*Give it the share 0"),
         ({"shares": {"web": 1, "code": 1}}, "'books' has no share"),
         ({"rejected": range(2500, 2650)}, "'code' has no tokens"),
     ],
@@ -132,3 +158,8 @@ def test_a_share_of_samples_takes_all_the_pieces_of_each():
 def test_shares_that_cannot_be_met(keys, said):
     with pytest.raises(varlen.VarlenError, match=said):
         planner(**keys)
+
+
+def test_bare_lengths_do_not_say_what_to_mix():
+    with pytest.raises(varlen.VarlenError, match=r"batching\.mix needs to know.*Pass what measure gives"):
+        varlen.build_sampler(recipe(batch_size=2, mix={"shares": "equal"}), [1, 2, 3])

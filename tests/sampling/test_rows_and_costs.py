@@ -1,5 +1,8 @@
 """Items with several rows, the quadratic cost, and evaluation by length."""
 
+from dataclasses import replace
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -64,13 +67,51 @@ def test_batches_take_as_many_uneven_items_as_fit():
     assert planned(items, train=False, max_tokens=34) == [[0, 1, 2], [3, 4], [*range(5, 36)], [*range(36, 46)]]
 
 
+def padding_of(items, batches):
+    return 1 - items.lengths.sum() / sum(cost(items, batch) for batch in batches)
+
+
 @pytest.mark.parametrize("limit", [{"batch_size": 64}, {"max_tokens": 16384}])
 @pytest.mark.parametrize("max_padding", [0.03, 0.2])
 def test_max_padding_holds_for_uneven_rows(limit, max_padding):
     items = items_of(long_tailed(6000), np.random.default_rng(1).integers(1, 9, 6000))
-    batches = planned(items, 1, max_padding=max_padding, **limit)
-    padding = 1 - items.lengths.sum() / sum(cost(items, batch) for batch in batches)
-    assert 0.5 * max_padding < padding <= 1.05 * max_padding
+    assert (
+        0.5 * max_padding < padding_of(items, planned(items, 1, max_padding=max_padding, **limit)) <= 1.05 * max_padding
+    )
+
+
+@pytest.mark.parametrize("max_padding", [0.1, 0.3])
+@pytest.mark.parametrize(
+    ("rows_at", "least_used"),
+    [(lambda widths: widths // 16, 0.25), (lambda widths: 600 // widths, 0.6)],
+    ids=["wide items have more rows", "wide items have fewer"],
+)
+def test_max_padding_holds_where_the_rows_depend_on_the_width(rows_at, least_used, max_padding):
+    widths = long_tailed(3000)
+    items = items_of(widths, rows_at(widths).clip(1, 60))
+    for epoch in range(2):
+        padding = padding_of(items, planned(items, epoch, max_padding=max_padding, batch_size=64))
+        assert least_used * max_padding < padding <= max_padding
+
+
+@pytest.mark.parametrize("keys", [{"max_padding": 0}, {"max_padding": 0.01}, {"train": False, "evaluate": "by_length"}])
+def test_where_max_padding_is_out_of_reach_only_items_of_equal_width_change_places(keys):
+    widths = long_tailed(300) // 8 + 1
+    items = items_of(widths, np.random.default_rng(1).integers(1, 9, 300))
+    epochs = [planned(items, epoch, batch_size=64, **keys) for epoch in range(2)]
+    for batches in epochs:
+        ranges = sorted((widths[batch].min(), widths[batch].max()) for batch in batches)
+        assert all(widest <= narrowest for (_, widest), (narrowest, _) in pairwise(ranges))
+    assert (sorted(map(sorted, epochs[0])) != sorted(map(sorted, epochs[1]))) == keys.get("train", True)
+
+
+@pytest.mark.parametrize("quadratic", [None, 31])
+def test_rejected_items_change_nothing_for_the_others(quadratic):
+    rng = np.random.default_rng(0)
+    widths, rows, kept = rng.integers(1, 40, (2, 90)), rng.integers(1, 5, (2, 90)), np.flatnonzero(np.arange(90) % 3)
+    items = replace(items_of(widths, rows), reasons=(np.arange(90) % 3 == 0).astype(np.uint8))
+    alone = planned(items_of(widths[:, kept], rows[:, kept]), max_tokens=1500, quadratic=quadratic)
+    assert planned(items, max_tokens=1500, quadratic=quadratic) == [kept[batch].tolist() for batch in alone]
 
 
 def test_ranks_get_like_costs_with_uneven_rows():
@@ -80,11 +121,17 @@ def test_ranks_get_like_costs_with_uneven_rows():
 
 
 @pytest.mark.parametrize(
-    ("limit", "said"), [({"batch_size": 3}, "4 rows.*batch_size is 3"), ({"max_tokens": 39}, "costs 40 in its 4 rows")]
+    ("rows", "limit", "said"),
+    [
+        (4, {"batch_size": 3}, "4 rows.*batch_size is 3.*Raise batch_size"),
+        (2, {"batch_size": 2, "max_tokens": 19}, "10 steps wide and costs 20 in its 2 rows, and batching.max_tokens"),
+        (1, {"max_tokens": 9}, "10 steps wide, and batching.max_tokens is 9"),
+        (1, {"batch_size": 1, "pack": 9, "quadratic": 5}, "10 steps wide, and batching.pack is 9.*Raise pack"),
+    ],
 )
-def test_an_item_whose_rows_fit_in_no_batch_names_its_sample(limit, said):
+def test_an_item_that_fits_in_no_batch_names_its_sample_and_the_limit(rows, limit, said):
     with pytest.raises(varlen.SampleError, match=said) as caught:
-        planned(items_of([10, 10, 10], [1, 1, 4], samples=np.array([0, 0, 1])), **limit)
+        planned(items_of([5, 5, 10], [1, 1, rows], samples=np.array([0, 0, 1])), **limit)
     assert (caught.value.index, caught.value.reason) == (1, "too_long")
 
 

@@ -38,6 +38,8 @@ class ItemSizes:
         return ItemSizes(self.lengths.take(items, axis=1), widths, costs, rows)
 
     def with_rows(self, rows: np.ndarray) -> ItemSizes:
-        """The sizes if every item had `rows[field]` rows, which may be a mean."""
+        """The sizes if every item had `rows[field]` rows like its own. That number may be a mean."""
+        assert self.rows is not None
+        lengths = (self.lengths * rows[:, None].astype(np.float64) // np.maximum(self.rows, 1)).astype(np.int64)
         widths, costs = (np.ceil(each * rows[:, None]).astype(np.int64) for each in (self.widths, self.costs))
-        return ItemSizes(self.lengths, widths, widths if self.costs is self.widths else costs)
+        return ItemSizes(lengths, widths, widths if self.costs is self.widths else costs)
