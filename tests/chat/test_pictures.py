@@ -1,9 +1,12 @@
 """Pictures in chats, against the processor alone and a tiny model of its family."""
 
 import io
+import json
 import pickle
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image, ImageFile
@@ -258,3 +261,16 @@ def test_a_picture_in_an_answer_is_not_learned(families):
     labels = varlen.build_collator(recipe(), processor=processor)([{"messages": messages}])["labels"]
     learned = processor.tokenizer.decode(labels[labels != -100])
     assert learned.startswith("Here: ") and processor.image_token not in learned
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_listed_pictures_are_found_beside_their_own_data_file(tmp_path, suffix):
+    row = {"messages": [user("What is it?"), assistant("A colour.")], "images": ["a.png"]}
+    for colour in "black", "white":
+        (tmp_path / colour).mkdir()
+        Image.new("RGB", (32, 32), colour).save(tmp_path / colour / "a.png")
+        (tmp_path / colour / "rows.jsonl").write_text(json.dumps(row) + "\n")
+        pq.write_table(pa.Table.from_pylist([row]), tmp_path / colour / "rows.parquet")
+    data = varlen.DataFile(tmp_path / "*" / f"rows.{suffix}")
+    [batch] = varlen.build_loader("chat_pictures", data, processor=smolvlm()[0], train=False)
+    assert batch["pixel_values"].flatten(1).mean(1).round().tolist() == [-1, 1]

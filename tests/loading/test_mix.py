@@ -203,3 +203,18 @@ def test_the_shipped_recipe_mixes_real_texts(data):
                 counts[index < len(reviews)] += len(row)
         assert counts[True] / counts.total() == pytest.approx(0.7, rel=0.01)
         assert counts.total() >= 0.995 * steps
+
+
+def test_a_text_that_ends_like_a_file_name_is_no_path(tmp_path):
+    row = {"text": "Ada wrote to example.org", "names": [[0, 3, "PER"]]}
+    for name in SHARES:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "rows.jsonl").write_text(json.dumps(row) + "\n")
+    tags = {"kind": "sequence_label", "follows": "text", "spans": True, "classes": ["O", "B-PER", "I-PER"]}
+    cfg = {
+        "fields": {"text": {"kind": "text", "tokenizer": "openai-community/gpt2"}, "names": tags},
+        "batching": {"batch_size": 2, "mix": {"shares": "equal"}},
+    }
+    [batch] = varlen.build_loader(cfg, {name: varlen.DataFile(tmp_path / name / "rows.jsonl") for name in SHARES})
+    alone = varlen.build_collator(cfg)([row, row])
+    assert all(batch[key].tolist() == alone[key].tolist() for key in alone)

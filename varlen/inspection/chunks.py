@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,14 @@ class CollatedChunk:
     samples: list[object]
     indices: list[int]
     faults: list[SampleError]
+
+    @cached_property
+    def by_index(self) -> dict[int, Any]:
+        """Each sample once, whatever its pieces."""
+        return dict(zip(self.indices, self.samples))
+
+    def given_by_index(self, name: str) -> dict[int, Any]:
+        return dict(zip(self.indices, self.given(name)))
 
     def given(self, name: str) -> list[Any]:
         """Each sample's value for a field, as the data set gave it; of several parts, the first."""

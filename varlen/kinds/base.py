@@ -152,6 +152,12 @@ class Kind:
         return (Input(field.sole_key),)
 
     @classmethod
+    def path_keys(cls, field: Field) -> tuple[Key, ...]:
+        """The sample's keys whose values may be the paths of files."""
+        may_be_files = cls.sequence and not cls.tokenized
+        return tuple(key for each in field.inputs if may_be_files and each.positional for key in each.keys)
+
+    @classmethod
     def bind_processor(cls, field: Field, given: object, rules: Rules) -> Field:
         """The field with the keys that its processor decides: the one `given`, or else the one that it names."""
         return field

@@ -18,6 +18,7 @@ from varlen.collate.compiling import Root
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError, VarlenError, brief, nearest
 from varlen.io.paths import resolve
+from varlen.io.tables.needs import file_keys
 from varlen.io.tables.rows import Row
 from varlen.kinds.lookup import find
 from varlen.loading import digests
@@ -52,7 +53,7 @@ class NamedDatasets(Concatenation):
         _check_names(list(sources), recipe.batching.mix)
         roots = {source.root for source in sources.values()}
         self.root = roots.pop() if len(roots) == 1 else None
-        keys = _path_keys(recipe) if roots else []
+        keys = file_keys(recipe) if roots else ()
         self.datasets = {
             name: _Rooted(dataset, Path(root), keys) if root and keys else dataset
             for name, (dataset, root) in sources.items()
@@ -116,13 +117,6 @@ class _Rooted:
             return str(resolve(value, self._root))
         except SampleError:  # a missing file is the collator's to report, and a kind may take text that is no path
             return str(self._root / value) if os.path.splitext(value)[1][1:].isalnum() else value
-
-
-def _path_keys(recipe: Recipe) -> list[str]:
-    """The keys whose values may be paths: all that sequence fields read, but for the texts that they tokenize."""
-    fields = [field for field in recipe.fields.values() if field.traits.sequence]
-    inputs = [each for field in fields for each in field.inputs if not (field.traits.tokenized and each.positional)]
-    return [key for each in inputs for key in each.keys if isinstance(key, str)]
 
 
 def by_name(dataset: object) -> Mapping[str, MapDataset]:

@@ -144,6 +144,16 @@ class Field:
         return self.traits.sample_inputs(self)
 
     @property
+    def input_keys(self) -> tuple[Key, ...]:
+        """Every key that it looks up in a sample, that of `length.protect` last."""
+        protect = () if self.length.protect is None else (self.length.protect,)
+        return (*(key for each in self.inputs for key in each.keys), *protect)
+
+    def output_key(self, extra: str) -> str | None:
+        """The key of the batch that holds this extra, if it has one."""
+        return next((key for key, each in self.extras.items() if each == extra), None)
+
+    @property
     def alternatives(self) -> Each | None:
         """The `{each: ...}` among its keys."""
         return next((each.key for each in self.inputs if isinstance(each.key, Each)), None)

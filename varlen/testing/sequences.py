@@ -45,7 +45,7 @@ class GroupChecker:
         self.found: dict[str, np.ndarray] = {}
         for field in self.fields:
             self.found[field.name] = self._found(field)
-        self.target_key = next((key for key, extra in leader.extras.items() if extra == "targets"), None)
+        self.target_key = leader.output_key("targets")
         self.targets = None
         if self.target_key:
             self.targets = asserter.array(leader, self.target_key, "int64", leader.out_axis)

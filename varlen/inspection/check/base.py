@@ -64,6 +64,11 @@ class FieldCheck(Check):
             self.report(level, kind, index, message)
 
 
+def is_text(member: CompiledField) -> bool:
+    """Whether it is a text that the model reads, and not labels or a follower."""
+    return member.leads and member.kind.tokenized and not member.kind.holds_labels
+
+
 def is_within(key: object, outer: object) -> bool:
     """Whether `key` is the column `outer`, or a path into it."""
     return f"{fold(str(key))}.".startswith(f"{fold(str(outer))}.")

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from varlen.collate.groups import CompiledField
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import MissingExtraError
-from varlen.inspection.check.base import Check, is_within, unless_meant
+from varlen.inspection.check.base import Check, is_text, is_within, unless_meant
 from varlen.inspection.check.report import Findings, Level
 from varlen.inspection.chunks import CollatedChunk
 from varlen.inspection.suggest import names
@@ -63,7 +63,7 @@ class ColumnCheck(Check):
         self._reported: set[ColumnSurvey] = set()
 
     def look(self, chunk: CollatedChunk) -> None:
-        for index, row in dict(zip(chunk.indices, chunk.samples)).items():
+        for index, row in chunk.by_index.items():
             is_early = len(self._indices) < _SURVEYED
             if not isinstance(row, Mapping) or (not is_early and row.keys() <= self._filled):
                 continue
@@ -81,7 +81,9 @@ class ColumnCheck(Check):
         assign_columns(draft)
         self._used = [column for column in draft.columns if self._readers(column)]
         about = [column for column in self._used if column.is_about and column.form == "string" and not column.is_prose]
-        reads_about = [member for column in about for member in self._readers(column) if len(_keys(member)) == 1]
+        reads_about = [
+            member for column in about for member in self._readers(column) if len(member.field.input_keys) == 1
+        ]
         self._has_input = any(each.kind.sequence and each not in reads_about for each in self._members)
         lists = [each for each in draft.columns if each.form == "records" and each.longest > 1 and not self._has_input]
         for column in filter(self._is_unused, [*draft.doubted, *lists]):
@@ -98,7 +100,7 @@ class ColumnCheck(Check):
         return [
             member
             for member in (self._members if members is None else members)
-            if any(is_within(key, column.key) or is_within(column.key, key) for key in _keys(member))
+            if any(is_within(key, column.key) or is_within(column.key, key) for key in member.field.input_keys)
         ]
 
     def _is_unused(self, column: ColumnSurvey) -> bool:
@@ -226,11 +228,6 @@ class ColumnCheck(Check):
             self.findings.add(level, kind, member.name if member else None, index, text)
 
 
-def _keys(member: CompiledField) -> list[object]:
-    protected = member.field.length.protect
-    return [*(key for each in member.reader.inputs for key in each.keys), *([] if protected is None else [protected])]
-
-
 def _prompts(field: FieldDraft) -> list[ColumnSurvey]:
     """The columns that a suggested field reads and does not learn."""
     parts = field.options.get("parts")
@@ -245,8 +242,7 @@ def _is_causal(member: CompiledField) -> bool:
 def _joins(member: CompiledField, column: ColumnSurvey) -> bool:
     """Whether a built-in kind reads the column's lists as words."""
     plain = [each.key for each in member.reader.inputs if not isinstance(each.key, Each)]
-    is_text = member.leads and member.kind.tokenized and not member.kind.holds_labels
-    return is_text and type(member.kind).read is Kind.read and any(is_within(column.key, key) for key in plain)
+    return is_text(member) and type(member.kind).read is Kind.read and any(is_within(column.key, key) for key in plain)
 
 
 def _is_setting(column: ColumnSurvey) -> bool:

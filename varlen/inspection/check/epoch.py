@@ -94,8 +94,7 @@ class Epoch:
         """What measuring would give for the chunk's samples, taken from their batch so that none is read twice."""
         if any(member.kind.varies for member in self._pipeline.fields.values()):
             # The batch has the lengths of one draw, and a plan allows for the longest of any.
-            samples = dict(zip(chunk.indices, chunk.samples))
-            return measure_samples(self._pipeline, list(samples.values()), list(samples))
+            return measure_samples(self._pipeline, list(chunk.by_index.values()), list(chunk.by_index))
         _, sample_of, pieces = np.unique(chunk.indices, return_inverse=True, return_counts=True)
         splitting = self._pipeline.splitting
         measured = Measured({}, {}, np.zeros(len(pieces), np.uint8), {}, {})

@@ -100,7 +100,7 @@ class UnreadItemCheck(FieldCheck):
 
     def look(self, chunk: CollatedChunk) -> None:
         for path, places in self._places.items():
-            for index, sample in dict(zip(chunk.indices, chunk.samples)).items():
+            for index, sample in chunk.by_index.items():
                 items = find(sample, path, None, False)
                 if isinstance(items, list | tuple) and len(items) > max(places) + 1 and 0 in places:
                     message = (
@@ -112,5 +112,5 @@ class UnreadItemCheck(FieldCheck):
 
 def _items(member: CompiledField) -> set[tuple[str, int]]:
     """Each list into which one of the field's keys leads, and the place in it."""
-    found = (_ITEM(key) for each in member.field.inputs for key in each.keys if isinstance(key, str))
+    found = (_ITEM(key) for key in member.field.input_keys if isinstance(key, str))
     return {(item[1], int(item[2])) for item in found if item}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,11 +16,10 @@ from varlen.errors import SampleError
 from varlen.inspection.check.base import FieldCheck, unless_meant
 from varlen.inspection.check.report import Findings
 from varlen.inspection.chunks import CollatedChunk
+from varlen.inspection.suggest import names
 from varlen.io.images.volumes import open_volume
 from varlen.io.source import Source
 from varlen.recipe.registry import POLICIES
-
-_MASK_NAME = re.compile(r"mask|label|seg|annot|truth|target|^gt$|^roi$", re.IGNORECASE)
 
 
 @dataclass
@@ -102,9 +100,9 @@ class ScanCheck(FieldCheck):
     def _unread_masks(self, chunk: CollatedChunk, sample: object) -> None:
         if self._followers or not isinstance(sample, Mapping):
             return
-        read = {key for field in chunk.pipeline.recipe.fields.values() for each in field.inputs for key in each.keys}
+        read = {key for field in chunk.pipeline.recipe.fields.values() for key in field.input_keys}
         for key in sample.keys() - read:
-            if _MASK_NAME.search(str(key)) and not self.is_ignored(key) and self._is_stack(sample, key):
+            if names.SEGMENTATION(names.word_of(key)) and not self.is_ignored(key) and self._is_stack(sample, key):
                 message = (
                     f"the samples have a stack under {key!r}, which looks like a mask, and no field reads it. "
                     f"To train on it, add the field {key}: {{kind: image, follows: {self._group.name}, dtype: int64}}"
@@ -122,10 +120,10 @@ class ScanCheck(FieldCheck):
 
     def _unplaced(self, chunk: CollatedChunk, follower: CompiledField, at: int) -> None:
         """Two files, of which one says how it lies and the other does not, cannot be compared."""
-        owner, names = chunk.owners(follower.name)[at], (self._group.name, follower.name)
-        if not all(isinstance(chunk.given(name)[owner], str | os.PathLike) for name in names):
+        owner, pair = chunk.owners(follower.name)[at], (self._group.name, follower.name)
+        if not all(isinstance(chunk.given(name)[owner], str | os.PathLike) for name in pair):
             return
-        unplaced = [name for name in names if getattr(chunk.read(name, at), "geometry", None) is None]
+        unplaced = [name for name in pair if getattr(chunk.read(name, at), "geometry", None) is None]
         if len(unplaced) == 1:
             message = (
                 f"the file of {unplaced[0]!r} does not say how it lies, so it is taken to be stored in the same axes "

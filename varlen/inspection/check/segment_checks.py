@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from varlen.collate.groups import CompiledField
 from varlen.collate.pipeline import Pipeline
@@ -10,12 +11,11 @@ from varlen.errors import SampleError
 from varlen.inspection.check.base import FieldCheck, unless_meant
 from varlen.inspection.check.report import Level
 from varlen.inspection.chunks import CollatedChunk
+from varlen.inspection.suggest import names
 from varlen.io.audio.clips import open_recording
 from varlen.io.audio.segments import Segment
 from varlen.kinds.lookup import find
 
-_OFFSETS = ("offset", "start", "start_time", "begin_time")
-_ENDS = ("end", "stop", "end_time")
 _ROUNDING = 0.1  # seconds by which a manifest's duration may be off
 
 
@@ -30,24 +30,26 @@ class SegmentCheck(FieldCheck):
         member = self.member
         field = member.field
         read = {each.field.offset for each in chunk.pipeline.fields.values() if each.kind.audible}
-        offsets = tuple(key for key in _OFFSETS if not self.is_ignored(key))
-        durations = tuple(key for key in (field.duration, "duration") if not self.is_ignored(key))
-        for index, (row, value) in dict(zip(chunk.indices, zip(chunk.samples, chunk.given(member.name)))).items():
-            if not isinstance(row, Mapping) or not any(key in row for key in (*_OFFSETS, "duration", field.duration)):
+        rows = {index: row for index, row in chunk.by_index.items() if isinstance(row, Mapping)}
+        columns = [key for key in dict.fromkeys(chain.from_iterable(rows.values())) if not self.is_ignored(key)]
+        offsets, durations, ends = (_named(columns, each) for each in (names.OFFSET, names.DURATION, names.END))
+        durations = [field.duration] * (field.duration in columns) + durations
+        for index, value in chunk.given_by_index(member.name).items():
+            if (row := rows.get(index)) is None or not any(key in row for key in (*offsets, *durations)):
                 continue
             is_segment = field.offset is not None and _first_time({0: find(row, field.offset, None, False)}, (0,))
             if is_segment or (total := _seconds(member, value)) is None:
                 continue  # the recipe reads a segment, and the collator has checked it
             offset_key, offset = _first_time(row, offsets) or (None, 0.0)
             duration_key, duration = _first_time(row, durations) or (None, None)
-            if duration is None and offset_key and (end := _first_time(row, _ENDS)):
+            if duration is None and offset_key and (end := _first_time(row, ends)):
                 duration = end[1] - offset
             if duration is not None and abs(duration - total) <= _ROUNDING:
                 continue  # the file is the segment already
             if offset_key and offset_key not in read and offset < total and (offset or field.duration is None):
                 if offset or duration is not None:
                     level: Level = "error" if offset_key == "offset" or duration is not None else "warning"
-                    remedy = f"Set offset: {offset_key}" + " and duration: duration" * (duration_key == "duration")
+                    remedy = f"Set offset: {offset_key}" + f" and duration: {duration_key}" * bool(duration_key)
                     message = (
                         f"its {offset_key!r} says that it starts at {offset:g} s of a recording of {total:g} s, and "
                         f"the recipe reads {'from the start' if field.duration else 'all of the recording'}. {remedy}. "
@@ -56,7 +58,7 @@ class SegmentCheck(FieldCheck):
                     self.report(level, "ignored_offset", index, message)
             elif duration_key and not offset_key:
                 outcome = "Only that much is read" if field.duration else "All of it is read"
-                remedy = "" if field.duration else ", or set duration: duration to read only that much"
+                remedy = "" if field.duration else f", or set duration: {duration_key} to read only that much"
                 message = (
                     f"its {duration_key!r} is {duration:g} s, and the clip lasts {total:g} s. {outcome}, so its labels "
                     f"may not match. Mend the manifest{remedy * (duration is not None and duration < total)}"
@@ -64,7 +66,12 @@ class SegmentCheck(FieldCheck):
                 self.report("warning", "duration_mismatch", index, message)
 
 
-def _first_time(row: Mapping[object, object], keys: tuple[object, ...]) -> tuple[object, float] | None:
+def _named(columns: list[object], test: names.NameTest) -> list[object]:
+    """The columns whose name passes the test, the plainest first: `duration` comes before `speech_duration`."""
+    return sorted((key for key in columns if test(names.word_of(key))), key=lambda key: len(str(key)))
+
+
+def _first_time(row: Mapping[object, object], keys: Sequence[object]) -> tuple[object, float] | None:
     """The first of `keys` that holds a number of seconds, and that number."""
     for key in keys:
         try:

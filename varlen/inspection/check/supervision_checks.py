@@ -8,7 +8,7 @@ from varlen._util.arrays import as_array
 from varlen.collate.groups import CompiledField
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError
-from varlen.inspection.check.base import FieldCheck, unless_meant
+from varlen.inspection.check.base import FieldCheck, is_text, unless_meant
 from varlen.inspection.chunks import CollatedChunk
 from varlen.kinds.classes import IGNORED_ID
 from varlen.recipe.outputs import labels_cross_samples
@@ -27,17 +27,17 @@ class SupervisionCheck(FieldCheck):
 
     @staticmethod
     def applies(member: CompiledField, pipeline: Pipeline) -> bool:
-        return [member] == [each for each in pipeline.fields.values() if _is_text(each)][:1]
+        return [member] == [each for each in pipeline.fields.values() if is_text(each)][:1]
 
     def look(self, chunk: CollatedChunk) -> None:
         member = self.member
-        rows = {index: row for index, row in zip(chunk.indices, chunk.samples) if isinstance(row, Mapping)}
+        rows = {index: row for index, row in chunk.by_index.items() if isinstance(row, Mapping)}
         read = {key for each in self._tensor_fields() for key in _keys_read(each)}
         if member.field.chat:
             self._check_chat(rows, read)
         elif _learns_everything(member):
             for column in (column for column in _SUPERVISION if column not in read and not self.is_ignored(column)):
-                self._check_supervision(rows, dict(zip(chunk.indices, chunk.given(member.name))), column)
+                self._check_supervision(rows, chunk.given_by_index(member.name), column)
 
     def _tensor_fields(self) -> list[CompiledField]:
         return [each for each in self.pipeline.fields.values() if each.field.dtype]
@@ -92,12 +92,8 @@ class PackedLabelCheck(FieldCheck):
         self.findings.add_once("error" if are_ids else "warning", "labels_cross_samples", self.member.name, message)
 
 
-def _is_text(member: CompiledField) -> bool:
-    return member.leads and member.kind.tokenized and not member.kind.holds_labels
-
-
 def _keys_read(member: CompiledField) -> set[object]:
-    keys: set[object] = {key for each in member.reader.inputs for key in each.keys}
+    keys: set[object] = set(member.field.input_keys)
     has_no_processor = member.field.chat and not member.kind.model_keys
     return keys - {member.field.options.chat_options.images} if has_no_processor else keys
 

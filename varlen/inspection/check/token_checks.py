@@ -11,7 +11,7 @@ from varlen._util.arrays import as_array
 from varlen.collate.groups import CompiledField
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError
-from varlen.inspection.check.base import Check, FieldCheck
+from varlen.inspection.check.base import Check, FieldCheck, is_text
 from varlen.inspection.chunks import CollatedChunk
 from varlen.io.tables.rows import fold
 from varlen.kinds.classes import IGNORED_ID
@@ -146,26 +146,22 @@ class CompanionCheck(Check):
         rows = cast(list[Mapping[object, object]], chunk.samples)
         columns = {fold(key): key for key in set[object]().union(*rows) if isinstance(key, str)}
         fields = chunk.pipeline.recipe.fields.values()
-        used = {fold(str(key)) for field in fields if field.dtype for each in field.inputs for key in each.keys}
-        used |= {fold(str(field.length.protect)) for field in fields}
+        used = {fold(str(key)) for field in fields if field.dtype for key in field.input_keys}
         leaders = [member for member in chunk.pipeline.fields.values() if member.leads and not _is_joined(member.field)]
         for member in (member for member in leaders if not member.field.alternatives):
-            stems = {fold(f"{name}_") for name in (member.name, member.field.key)} | (
-                {""} if len(leaders) == 1 else set()
-            )
+            stems = {fold(f"{name}_") for name in (member.name, member.field.key)}
+            if len(leaders) == 1:
+                stems.add("")
             masks = {f"{stem}mask" for stem in stems} - used
-            masks |= (
-                {"attention_mask"}
-                if member is leaders[0] and member.kind.tokenized and not member.kind.holds_labels
-                else set()
-            )
+            if member is leaders[0] and is_text(member):
+                masks.add("attention_mask")
             lengths = {stem + end for stem in stems for end in ("length", "lengths", "len")} - used
             for word in sorted((masks | lengths) & columns.keys()):
                 if self.is_ignored(columns[word]):
                     continue
                 compare = _mask_fault if word in masks else _length_fault
-                for index, (row, value) in dict(zip(chunk.indices, zip(rows, chunk.given(member.name)))).items():
-                    told, steps = row.get(columns[word]), _steps(value, member.field.axis)
+                for index, value in chunk.given_by_index(member.name).items():
+                    told, steps = chunk.by_index[index].get(columns[word]), _steps(value, member.field.axis)
                     if told is not None and steps is not None and (fault := compare(told, steps)):
                         kind = "mask_mismatch" if word in masks else "length_mismatch"
                         self.findings.add("error", kind, member.name, index, f"{columns[word]!r} {fault}")

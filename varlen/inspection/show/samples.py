@@ -66,7 +66,7 @@ def sample_views(chunk: CollatedChunk, places: list[str]) -> dict[str, list[Samp
 def _field_views(chunk: CollatedChunk, member: CompiledField, places: list[str]) -> list[SampleView]:
     batch, field, name = chunk.batch, member.field, member.name
     place = layout_of(batch, name).place
-    key = next((key for key, extra in field.extras.items() if extra == "targets"), None)
+    key = field.output_key("targets")
     key = name if member.kind.holds_labels and member.kind.tokenized else key
     answers = batch.unpad(key) if key else None
     views = []
@@ -85,7 +85,7 @@ def _field_views(chunk: CollatedChunk, member: CompiledField, places: list[str])
 
 def _with_chats(chunk: CollatedChunk, member: CompiledField, views: list[SampleView]) -> list[SampleView]:
     field, tokenizer = member.field, cast(Tokenizer, member.kind.tokenizer)
-    key = next((key for key, extra in field.extras.items() if extra == "learned"), None)
+    key = field.output_key("learned")
     masks = chunk.batch.unpad(key) if key else None
     chats = []
     for at, view in enumerate(views):

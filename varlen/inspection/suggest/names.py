@@ -5,7 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from varlen.io.tables.rows import fold
+
 NameTest = Callable[[str], object]
+
+
+def word_of(key: object) -> str:
+    """A key as the tests take it: `answerKey` is `answer_key`."""
+    return fold(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key)) if isinstance(key, str) else ""
 
 
 def _with_word(pattern: str) -> NameTest:
@@ -41,7 +48,7 @@ LABEL = _with_word(
 )
 TOPIC = _with_word("category|categorie|topic|genre|tag|score|rating")  # beside another target, no target
 RATING = _with_word("rating|star")
-SEGMENTATION = _with_word("mask|seg|segmentation|label|annotation|gt|truth")
+SEGMENTATION = _with_word("mask|seg|segmentation|label|labelmap|annotation|gt|truth|roi|target")
 SOUND = _with_word("audio|wav|waveform|speech|mfcc|mel|fbank|spectrogram")
 OFFSET = re.compile(r"(.*_)?(offset|start|begin|onset)(_(time|s|sec|seconds))?").fullmatch
 DURATION = re.compile(r"(.*_)?(duration|dur)(_(s|sec|seconds))?").fullmatch

@@ -15,7 +15,6 @@ import numpy as np
 from varlen.inspection.suggest import names
 from varlen.inspection.suggest.media import MediaProbe
 from varlen.inspection.suggest.values import Form, Shape, named_values, plain, shape_of, strings_in, without_arrays
-from varlen.io.tables.rows import fold
 from varlen.recipe.keys import Key
 
 MOST_NAMES = 1000
@@ -43,7 +42,7 @@ class ColumnSurvey:
     def __init__(self, key: Key | None, parent: ColumnSurvey | None, root: Path | None) -> None:
         self.key, self.parent = key, parent
         last = key if parent is None else str(key)[len(str(parent.key)) + 1 :]
-        self.word: str = parent.word if parent and str(last).isdecimal() else _folded(last)
+        self.word: str = parent.word if parent and str(last).isdecimal() else names.word_of(last)
         self.forms: Counter[Form] = Counter()
         self.blank = 0
         self.first_row: int | None = None
@@ -186,11 +185,6 @@ class ColumnSurvey:
 
 def mostly(outcomes: list[bool]) -> bool:
     return bool(outcomes) and sum(outcomes) >= _AGREE * len(outcomes)
-
-
-def _folded(key: Key | None) -> str:
-    """`answerKey` is `answer_key`."""
-    return fold(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key)) if isinstance(key, str) else ""
 
 
 class Survey:

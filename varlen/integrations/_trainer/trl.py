@@ -22,7 +22,7 @@ def trl_trainer(trainer: object) -> str | None:
 def reads_trls_ids(recipe: Recipe, dataset: object) -> bool:
     """Whether the recipe reads `input_ids` from a data set of texts, which TRL must then tokenize first."""
     columns = getattr(dataset, "column_names", None)
-    keys = {key for field in recipe.fields.values() for each in field.inputs for key in each.keys}
+    keys = {key for field in recipe.fields.values() for key in field.input_keys}
     return isinstance(columns, list) and "input_ids" in keys and "input_ids" not in columns
 
 

@@ -148,8 +148,10 @@ class DataFile:
     def _arrow_table(self) -> pyarrow.Table | None:
         """All rows as one memory-mapped table, if the files are Parquet or Arrow with one schema."""
         files = [file for file in self._files if isinstance(file, ArrowRows)]
-        names_files = bool(self._file_keys)  # their paths may differ from the stored ones
-        return joined_table(files) if len(files) == len(self._files) and not names_files else None
+        table = joined_table(files) if len(files) == len(self._files) else None
+        # The paths of media files may differ from the stored ones.
+        with_paths = {fold(name) for key in self._file_keys for name in (key, key.partition(".")[0])}
+        return table if table is not None and with_paths.isdisjoint(map(fold, table.column_names)) else None
 
     def _check_unchanged(self, indices: Iterable[int] | None = None) -> None:
         """Raise `DataError` if a file, or that of one of these rows, was written or removed since it was opened."""

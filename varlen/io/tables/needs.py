@@ -82,5 +82,4 @@ def required_columns(recipe: Recipe) -> frozenset[str]:
 
 def file_keys(recipe: Recipe) -> tuple[str, ...]:
     """The keys whose values may be the paths of files."""
-    fields = [each for each in recipe.fields.values() if each.traits.sequence and not each.traits.tokenized]
-    return tuple(str(key) for field in fields for each in field.inputs if each.positional for key in each.keys)
+    return tuple(str(key) for field in recipe.fields.values() for key in field.traits.path_keys(field))

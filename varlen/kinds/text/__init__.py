@@ -71,6 +71,10 @@ class Text(Tokens):
         return (*own, *chat_inputs(options.chat_options)) if options.chat else own
 
     @classmethod
+    def path_keys(cls, field: Field) -> tuple[Key, ...]:
+        return (field.options.chat_options.images,) if field.options.chat else ()
+
+    @classmethod
     def settle(cls, field: Field, rules: Rules) -> Field:
         cls._refuse_in_follower(field, rules, ["pair", "parts", "chat", "generate", "targets"])
         return settle(super().settle(field, rules), rules)
