@@ -82,6 +82,27 @@ def message_lists(folder):
 
 
 @form
+def prompts_alone(folder):
+    return lines(folder, lambda at: {"prompt": [user()]})
+
+
+@form
+def two_solutions(folder):
+    return lines(folder, lambda at: {"goal": text(), "sol1": text(30, 40), "sol2": text(30, 40), "label": at % 2})
+
+
+@form
+def web_corpus(folder):
+    facts = {"dump": "2024-10", "url": "https://example.org/", "token_count": 60}
+    return lines(folder, lambda at: {"text": text(40, 60), **facts, "score": 2.5 + at / 20, "int_score": 3 + at % 2})
+
+
+@form
+def source_code(folder):
+    return lines(folder, lambda at: {"content": text(40, 60), "max_stars_repo_name": f"r{at % 3}", "stars_count": at})
+
+
+@form
 def system_column(folder):
     return lines(folder, lambda at: {"system": ["", "Be brief."][at % 2], "messages": [user()], "response": text()})
 

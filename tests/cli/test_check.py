@@ -237,3 +237,12 @@ def test_memory_does_not_grow_with_the_text(write):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 24_000_000  # the ids alone would take 29 MB
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"), [([0, 1, -1, 2, -1], [(2, 1)]), ([1, -1], []), ([-2, -1, 0], []), ([0, -100], [])]
+)
+def test_the_label_minus_one_among_classes(labels, expected):
+    recipe = {"fields": {"x": {"kind": "array"}, "y": {"kind": "label"}}}
+    findings = check(recipe, [{"x": [1.0], "y": label} for label in labels], spawn=False).findings
+    assert [(each.index, each.more) for each in findings if each.kind == "negative_label"] == expected

@@ -23,6 +23,13 @@ EXPECTED = {
     "sharegpt": {"conversations": {"chat": True}},
     "openai_tools": {"messages": {"chat": {"tools": "tools"}}},
     "message_lists": {"chat": {"chat": True, "parts": [{"key": "prompt", "learn": False}, {"key": "completion"}]}},
+    "prompts_alone": {"prompt": {"chat": True, "generate": True, "targets": None}},
+    "two_solutions": {
+        "choices": {"parts": [{"key": "goal", "template": "{}\n"}, {"key": {"each": ["sol1", "sol2"]}}]},
+        "label": {"kind": "label"},
+    },
+    "web_corpus": {"text": {"targets": {"objective": "causal"}}},
+    "source_code": {"content": {"targets": {"objective": "causal"}}},
     "system_column": {
         "chat": {
             "parts": [
@@ -201,10 +208,29 @@ def test_columns_that_are_left_out_are_named_with_the_reason(varlen, tmp_path):
         (lambda at: {"dialog": [forms.text()] * (2 + at % 3), "emotion": [at % 4] * (2 + at % 3)}, "emotion"),
         (lambda at: {"messages": [forms.user()]}, "rejects 100%"),
         (lambda at: {"input_ids": [5 + at, 6, 0, 0], "attention_mask": [1, 1, 0, 0]}, "padded already"),
+        (lambda at: {"id": at, "data": [forms.text()] * (2 + at % 3)}, "lists of texts, and nothing to learn"),
+        (lambda at: {"role": ["prompter", "assistant"][at % 2], "text": forms.text()}, "one message"),
+        (lambda at: {"question": forms.text(), "answers": [f"name{at}", f"alias{at}"]}, "several answers"),
+        (lambda at: {key: [forms.user(), forms.assistant()] for key in ("chosen", "rejected", "messages")}, "messages"),
     ],
 )
 def test_a_file_that_is_not_understood_exits_with_1(varlen, tmp_path, row, said):
     result = varlen("suggest", forms.lines(tmp_path, row))
+    assert (result.code, said in result.err) == (1, True), result
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        (lambda at: {"document": forms.text(40, 50), "summary": forms.text()}, "an encoder's, which writes none"),
+        (
+            lambda at: {"claim": forms.text(), "pro": forms.text(60, 70), "con": forms.text(60, 70), "label": at % 2},
+            "claim",
+        ),
+    ],
+)
+def test_what_an_encoder_cannot_take_exits_with_1(varlen, tmp_path, row, said):
+    result = varlen("suggest", forms.lines(tmp_path, row), "--tokenizer", ENCODER)
     assert (result.code, said in result.err) == (1, True), result
 
 

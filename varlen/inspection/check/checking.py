@@ -14,7 +14,7 @@ from varlen.inspection.check.base import Check
 from varlen.inspection.check.column_checks import ColumnCheck
 from varlen.inspection.check.epoch import Epoch
 from varlen.inspection.check.loss_checks import CutAnswerCheck, CutTranscriptCheck, TokenlessWordCheck, UnreadItemCheck
-from varlen.inspection.check.number_checks import AgreementCheck, FloatCheck
+from varlen.inspection.check.number_checks import AgreementCheck, FloatCheck, UnlabelledCheck
 from varlen.inspection.check.recipe_warnings import recipe_warnings, report_warnings
 from varlen.inspection.check.report import Finding, Findings, Level, Report
 from varlen.inspection.check.scan_checks import ScanCheck
@@ -33,6 +33,7 @@ CHECKS: tuple[type[Check], ...] = (
     EmptyCheck,
     TokenCheck,
     FloatCheck,
+    UnlabelledCheck,
     AgreementCheck,
     CompanionCheck,
     SegmentCheck,

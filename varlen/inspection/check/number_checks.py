@@ -1,4 +1,4 @@
-"""Faults of numbers: NaN, rounding that loses whole units, and dtypes or shapes that differ between samples."""
+"""Faults of numbers: NaN, rounding by whole units, the label -1, and dtypes or shapes that differ between samples."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ import torch
 
 from varlen._util.arrays import as_array
 from varlen.batch import layout_of
+from varlen.collate.groups import CompiledField
+from varlen.collate.pipeline import Pipeline
 from varlen.inspection.check.base import FieldCheck
 from varlen.inspection.chunks import CollatedChunk
 from varlen.io.source import Source
+from varlen.kinds.classes import IGNORED_ID
 from varlen.recipe.registry import POLICIES
 
 
@@ -61,6 +64,35 @@ class FloatCheck(FieldCheck):
             elif at in not_finite:
                 message = "its data is finite, and its row of the batch holds NaN or infinity. Mend the field's augment"
                 self.report("error", "not_finite", indices[at], message)
+
+
+class UnlabelledCheck(FieldCheck):
+    """Many data sets write -1 for a sample that has no class."""
+
+    @staticmethod
+    def applies(member: CompiledField, pipeline: Pipeline) -> bool:
+        return member.kind.holds_labels and not member.kind.sequence and member.kind.pad == IGNORED_ID
+
+    def start(self) -> None:
+        self._first: int | None = None
+        self._count, self._has_zero, self._has_lower = 0, False, False
+
+    def look(self, chunk: CollatedChunk) -> None:
+        labels = chunk.array(self.member.name)
+        if labels.ndim == 1:
+            self._has_zero |= bool((labels == 0).any())
+            self._has_lower |= bool(((labels < -1) & (labels != IGNORED_ID)).any())
+            indices = np.unique(chunk.indices_of(self.member.name)[labels == -1]).tolist()
+            self._first = indices[0] if self._first is None and indices else self._first
+            self._count += len(indices)
+
+    def finish(self) -> None:
+        if self._count and self._has_zero and not self._has_lower:
+            message = (
+                "its label is -1, on which cross_entropy fails. If that means no label, remove the sample or write "
+                "-100. If it is a class, list the classes, with class_numbers: names"
+            )
+            self.report("warning", "negative_label", self._first, message, self._count)
 
 
 class _Tally:

@@ -32,7 +32,7 @@ REJECTED = _with_word("rejected|dispreferred|non_preferred|loser|lose|worse|bad|
 QUERY = _with_word("query|anchor")
 CANDIDATE = _with_word("positive|negative|pos|neg|passage|document|doc|candidate")
 RETRIEVED = _with_word("positive|negative|neg")
-CHOICES = _with_word("choice|option|ending|candidate|alternative")
+CHOICES = _with_word("choice|option|ending|candidate|alternative|sol(?=[0-9])")
 TOOLS = _with_word("tool|function")
 SOURCE = _with_word("source|src|input|article|document|dialogue|text")
 TARGET = _with_word("target|tgt|trg|translation|summary|highlight|abstract|reference")
@@ -47,6 +47,7 @@ LABEL = _with_word(
     "|topic|genre|intent|emotion"
 )
 TOPIC = _with_word("category|categorie|topic|genre|tag|score|rating")  # beside another target, no target
+SCORE = _with_word("score")
 RATING = _with_word("rating|star")
 SEGMENTATION = _with_word("mask|seg|segmentation|label|labelmap|annotation|gt|truth|roi|target")
 SOUND = _with_word("audio|wav|waveform|speech|mfcc|mel|fbank|spectrogram")
@@ -63,6 +64,8 @@ LANGUAGE = re.compile(
 ).fullmatch
 # What a batch makes for itself.
 DERIVED = re.compile(r"(.*_)?attention_mask|.*_(mask|lengths)|lengths?").fullmatch
+# What may follow a label's own word, as in class_name.
+LABEL_SUFFIX = re.compile(r"_(id|idx|index|key|name|number)$")
 # Facts about a sample, from which no model is meant to learn.
 ABOUT = re.compile(
     r"(.*_)?(id|uid|uuid|key|idx|index|name|file|filename|path|url|date|time|timestamp|speaker|author|split|rate|sr"

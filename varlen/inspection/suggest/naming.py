@@ -50,7 +50,8 @@ def _name_for_transformers(draft: RecipeDraft) -> None:
     unsure = targets[0].found == "label" and not names.LABEL(targets[0].columns[0].word)
     for field in (each for each in targets[1:] if each.kind != "span"):
         draft.fields.remove(field)
-        reason = f"a transformers model learns one thing, and {targets[0].columns[0].key!r} was chosen"
+        chosen = "the text" if "targets" in targets[0].options else repr(targets[0].columns[0].key)
+        reason = f"a transformers model learns one thing, and {chosen} was chosen"
         # Beside a text that is learned, a label may say which texts are bad ones.
         judges = "targets" in targets[0].options and field.columns[0].word == "label"
         draft.leave_out(field.columns[0], reason, doubt=unsure or judges)

@@ -124,7 +124,9 @@ def _understand(source: Data, model: Model, progress: Progress | None) -> tuple[
         for rows, inner in source.file._inner_rows():
             nested = Data(inner, None, source.root)
             deeper = _draft(nested, model, None)
-            if deeper.complete and not deeper.doubts:
+            # The inner rows repeat the outer columns, and a job that needs only those is the outer rows' own.
+            read = {column.key for each in deeper.fields if each.kind != "meta" for column in each.columns}
+            if deeper.complete and not deeper.doubts and read - {column.key for column in draft.columns}:
                 return nested, deeper, f"The samples are nested. Open the file with DataFile(path, rows={rows!r})."
     return source, draft, ""
 

@@ -160,7 +160,8 @@ class ColumnSurvey:
     @property
     def is_about(self) -> bool:
         """Whether its name, or that of a mapping around it, says that it only tells about the sample."""
-        own = names.ABOUT(self.word) and not names.LABEL(self.word) and not (self.form == "ints" and self.varies)
+        is_label = names.LABEL(names.LABEL_SUFFIX.sub("", self.word).rpartition("_")[2])
+        own = names.ABOUT(self.word) and not is_label and not (self.form == "ints" and self.varies)
         return bool(own) or any(names.ABOUT(each.word) for each in self.ancestors)
 
     def has_lengths_of(self, other: ColumnSurvey) -> bool:

@@ -52,6 +52,11 @@ def conversation(draft: RecipeDraft) -> None:
         parts.append(_part(answers[0], "assistant"))
         field = _add_chat(draft, "chat", "prompt and completion", [*prompts, answers[0]], {}, parts=parts)
         field.notes.append("The prompt's messages and the completion's are joined, and the completion is learned.")
+    elif openings and _asks(openings[0]) and names.PROMPT(openings[0].word):
+        field = _add_chat(draft, draft.name_of(openings[0]), "chat", openings[:1], {}, key=openings[0].key)
+        del field.options["targets"]
+        field.options["generate"], field.overflow = True, "head"
+        field.notes.append("The prompts have no answers, so nothing is learned. A batch is for model.generate.")
     else:
         column = (openings or found)[0]
         field = _add_chat(draft, draft.name_of(column), "chat", [column], {}, key=column.key)

@@ -9,6 +9,7 @@ from varlen.inspection.suggest.survey import MOST_NAMES, ColumnSurvey, mostly
 from varlen.inspection.suggest.values import Form
 from varlen.io.tables.cells import number, structure
 
+_ROLES = {"system", "user", "human", "prompter", "assistant", "gpt", "bot", "tool"}
 _LISTS: tuple[Form, ...] = ("strings", "ints", "floats", "frames")
 
 
@@ -18,6 +19,7 @@ def assign_singly(draft: RecipeDraft) -> None:
         _texts(draft)
     _labels(draft)
     _learn_the_text_itself(draft)
+    _doubt_loose_turns(draft)
 
 
 def _labels(draft: RecipeDraft) -> None:
@@ -25,6 +27,8 @@ def _labels(draft: RecipeDraft) -> None:
     candidates = [each for each in draft.find_all(names.ANY, "int", "float", "string") if not each.is_about]
     options = {each: found for each in candidates if (found := _label_options(draft, each)) is not None}
     chosen = [each for each in options if names.LABEL(each.word) and not (draft.complete and names.TOPIC(each.word))]
+    if _is_crawled(draft) and all(names.SCORE(each.word) for each in chosen):
+        return
     if any(field.found == "right choice" for field in draft.fields):
         return
     if not chosen and not draft.complete and not any(field.is_target for field in draft.fields):
@@ -32,6 +36,12 @@ def _labels(draft: RecipeDraft) -> None:
     for column in chosen:
         field = draft.add(column, "label", "label", **options[column])
         field.notes += ["Assumed: this is what the model predicts."] * (not names.LABEL(column.word))
+
+
+def _is_crawled(draft: RecipeDraft) -> bool:
+    """Whether the rows are pages of a web corpus. Its scores say why a page was kept, and are no labels."""
+    words = {column.word for column in draft.columns}
+    return "url" in words and not words.isdisjoint({"dump", "token_count", "language_score"})
 
 
 def _lists(draft: RecipeDraft) -> None:
@@ -59,6 +69,9 @@ def _lists(draft: RecipeDraft) -> None:
         elif column.form == "strings" and names.LABEL(column.word) and not column.is_prose and draft.texts():
             has_label = draft.find(names.LABEL, "int", "float", "string")
             draft.leave_out(column, "it lists labels with repeats, which are no set of classes", doubt=not has_label)
+        elif column.form == "strings" and names.ANSWER(column.word) and draft.texts():
+            reason = f"it lists several answers. To learn the first, read {column.key}.0 as the last of a text's parts"
+            draft.leave_out(column, reason, doubt=True)
         elif not draft.complete and (column.varies or not column.parent):
             _leader(draft, column)
 
@@ -148,6 +161,8 @@ def _texts(draft: RecipeDraft) -> None:
         first, second = (each for each in texts if each in by_size[:2])
         options = {"kind": "text", **draft.tokenizer_for(first), **paired(draft, first, second.key)}
         draft.join("pair", "two texts", [first, second], draft.model.unit, **options).overflow = "head"
+        for other in (each for each in by_size[2:] if not (each.repeats(first) or each.repeats(second))):
+            draft.leave_out(other, "a pair has room for two texts. To read them all, list them as parts", doubt=True)
         return
     for column in texts:
         add_text(draft, column, "text")
@@ -203,3 +218,14 @@ def _learn_the_text_itself(draft: RecipeDraft) -> None:
     field.options["targets"] = {"objective": "masked" if draft.model.family == "encoder" else "causal"}
     field.overflow = "keep"
     field.notes.append("Assumed: with no label in the data, the text itself is learned. If not, remove targets.")
+
+
+def _doubt_loose_turns(draft: RecipeDraft) -> None:
+    """A conversation that is not stored as a list of messages would be read as texts that have nothing in common."""
+    remedy = "If they are conversations, store each as a list of messages with a role and a content"
+    for column in draft.columns:
+        if column.word == "role" and not column.parent and column.names and column.names <= _ROLES:
+            draft.doubts.append(f"each row seems to be one message, with its {column.key!r}. {remedy}")
+    if not draft.complete and not any(field.is_target for field in draft.fields):
+        for field in (each for each in draft.fields if each.found == "texts" and not draft.doubts):
+            draft.doubts.append(f"{field.columns[0].key!r} holds lists of texts, and nothing to learn. {remedy}")

@@ -100,7 +100,7 @@ def _choice_columns(draft: RecipeDraft) -> list[list[ColumnSurvey]]:
         or (each.parent and names.CHOICES(each.parent.word) and not names.LABEL(each.word))
         or (each.is_prose and not each.varies)
     ]
-    return lists + [group for stem, group in groups.items() if len(group) > 2 or (group[1:] and names.CHOICES(stem))]
+    return lists + [each for each in groups.values() if len(each) > 2 or (each[1:] and names.CHOICES(each[0].word))]
 
 
 def _picks_one_of(column: ColumnSurvey, count: int) -> bool:

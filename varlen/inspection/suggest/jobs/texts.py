@@ -94,6 +94,11 @@ def _text_to_text(
         field.cut_prompt_first(prompts, answer)
         field.notes.append("Only the last part is learned. Put your model's format in the templates.")
         return
+    if draft.model.family == "encoder":
+        draft.doubts.append(
+            f"{answer.key!r} is a text to write, and the tokenizer is an encoder's, which writes none. "
+            "Name that of a causal model or an encoder-decoder"
+        )
     if len(prompts) == 1:
         source = draft.add(prompts[0], "source text", "text", unit, **tokenizer)
     else:
