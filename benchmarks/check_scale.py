@@ -50,10 +50,19 @@ def run_check(recipe: Path, data: Path, count: int) -> tuple[float, float]:
     return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
+def run_torch() -> float:
+    """The seconds that no command which makes a tensor can save."""
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    return time.perf_counter() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--rows", type=int, nargs="+", default=[100, 100_000, 1_000_000])
     counts = parser.parse_args().rows
+    run_torch()  # so that its files are in the page cache for every figure
+    print(f"Starting Python and importing torch takes {run_torch():.1f} s.\n")
     print("| Rows | File | Time | Peak memory |\n| --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
         recipe, data = Path(folder, "recipe.yaml"), Path(folder, "data.jsonl")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from varlen.batch import Batch, layout_of
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import MissingExtraError, SampleError, VarlenError
 from varlen.inspection.data import Data
-from varlen.io.tables.rows import BadRow
+from varlen.io.tables.rows import BadRow, fold
 from varlen.kinds.lookup import common_type
 from varlen.layout.columns import Column
 
@@ -39,6 +39,18 @@ class CollatedChunk:
     def by_index(self) -> dict[int, Any]:
         """Each sample once, whatever its pieces."""
         return dict(zip(self.indices, self.samples))
+
+    @cached_property
+    def mappings(self) -> dict[int, Mapping[object, Any]]:
+        """Those of them that are mappings."""
+        forms = {form for form in set(map(type, self.samples)) if issubclass(form, Mapping)}
+        return {index: sample for index, sample in self.by_index.items() if type(sample) in forms}
+
+    @cached_property
+    def columns(self) -> dict[str, str]:
+        """The names that any of the mappings has, by their folded form."""
+        keys = dict.fromkeys(itertools.chain.from_iterable(self.mappings.values()))
+        return {fold(key): key for key in keys if isinstance(key, str)}
 
     def given_by_index(self, name: str) -> dict[int, Any]:
         return dict(zip(self.indices, self.given(name)))

@@ -63,9 +63,9 @@ class ColumnCheck(Check):
         self._reported: set[ColumnSurvey] = set()
 
     def look(self, chunk: CollatedChunk) -> None:
-        for index, row in chunk.by_index.items():
+        for index, row in chunk.mappings.items():
             is_early = len(self._indices) < _SURVEYED
-            if not isinstance(row, Mapping) or (not is_early and row.keys() <= self._filled):
+            if not is_early and row.keys() <= self._filled:
                 continue
             filled = {key for key in row.keys() - self._filled if not _is_empty(row[key])}
             if is_early or (filled and len(self._indices) < 2 * _SURVEYED):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
 
 from varlen.collate.groups import CompiledField
 from varlen.collate.pipeline import Pipeline
@@ -30,12 +29,11 @@ class SegmentCheck(FieldCheck):
         member = self.member
         field = member.field
         read = {each.field.offset for each in chunk.pipeline.fields.values() if each.kind.audible}
-        rows = {index: row for index, row in chunk.by_index.items() if isinstance(row, Mapping)}
-        columns = [key for key in dict.fromkeys(chain.from_iterable(rows.values())) if not self.is_ignored(key)]
+        columns = [key for key in chunk.columns.values() if not self.is_ignored(key)]
         offsets, durations, ends = (_named(columns, each) for each in (names.OFFSET, names.DURATION, names.END))
-        durations = [field.duration] * (field.duration in columns) + durations
+        durations = [field.duration] * (field.duration is not None and not self.is_ignored(field.duration)) + durations
         for index, value in chunk.given_by_index(member.name).items():
-            if (row := rows.get(index)) is None or not any(key in row for key in (*offsets, *durations)):
+            if (row := chunk.mappings.get(index)) is None or not any(key in row for key in (*offsets, *durations)):
                 continue
             is_segment = field.offset is not None and _first_time({0: find(row, field.offset, None, False)}, (0,))
             if is_segment or (total := _seconds(member, value)) is None:
@@ -66,9 +64,9 @@ class SegmentCheck(FieldCheck):
                 self.report("warning", "duration_mismatch", index, message)
 
 
-def _named(columns: list[object], test: names.NameTest) -> list[object]:
+def _named(columns: list[str], test: names.NameTest) -> list[str]:
     """The columns whose name passes the test, the plainest first: `duration` comes before `speech_duration`."""
-    return sorted((key for key in columns if test(names.word_of(key))), key=lambda key: len(str(key)))
+    return sorted((key for key in columns if test(names.word_of(key))), key=len)
 
 
 def _first_time(row: Mapping[object, object], keys: Sequence[object]) -> tuple[object, float] | None:

@@ -31,13 +31,13 @@ class SupervisionCheck(FieldCheck):
 
     def look(self, chunk: CollatedChunk) -> None:
         member = self.member
-        rows = {index: row for index, row in chunk.by_index.items() if isinstance(row, Mapping)}
         read = {key for each in self._tensor_fields() for key in _keys_read(each)}
         if member.field.chat:
-            self._check_chat(rows, read)
+            self._check_chat(chunk.mappings, read)
         elif _learns_everything(member):
-            for column in (column for column in _SUPERVISION if column not in read and not self.is_ignored(column)):
-                self._check_supervision(rows, chunk.given_by_index(member.name), column)
+            for column in (each for each in _SUPERVISION if each in chunk.columns and each not in read):
+                if not self.is_ignored(column):
+                    self._check_supervision(chunk.mappings, chunk.given_by_index(member.name), column)
 
     def _tensor_fields(self) -> list[CompiledField]:
         return [each for each in self.pipeline.fields.values() if each.field.dtype]

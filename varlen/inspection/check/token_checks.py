@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -141,11 +140,7 @@ class CompanionCheck(Check):
     """Compares masks and lengths that came with the data to the values that they describe."""
 
     def look(self, chunk: CollatedChunk) -> None:
-        if not all(issubclass(form, Mapping) for form in set(map(type, chunk.samples))):
-            return
-        rows = cast(list[Mapping[object, object]], chunk.samples)
-        columns = {fold(key): key for key in set[object]().union(*rows) if isinstance(key, str)}
-        fields = chunk.pipeline.recipe.fields.values()
+        columns, fields = chunk.columns, chunk.pipeline.recipe.fields.values()
         used = {fold(str(key)) for field in fields if field.dtype for key in field.input_keys}
         leaders = [member for member in chunk.pipeline.fields.values() if member.leads and not _is_joined(member.field)]
         for member in (member for member in leaders if not member.field.alternatives):
@@ -161,7 +156,7 @@ class CompanionCheck(Check):
                     continue
                 compare = _mask_fault if word in masks else _length_fault
                 for index, value in chunk.given_by_index(member.name).items():
-                    told, steps = chunk.by_index[index].get(columns[word]), _steps(value, member.field.axis)
+                    told, steps = chunk.mappings.get(index, {}).get(columns[word]), _steps(value, member.field.axis)
                     if told is not None and steps is not None and (fault := compare(told, steps)):
                         kind = "mask_mismatch" if word in masks else "length_mismatch"
                         self.findings.add("error", kind, member.name, index, f"{columns[word]!r} {fault}")
