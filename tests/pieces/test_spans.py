@@ -44,6 +44,8 @@ def test_offsets_of_bytes_count_characters_and_leave_templates_out():
         [{"text": "Bob", "answer_start": 8}],
         {"start": 8, "end": 11},
         [8, 11],
+        {"text": ["Bob"], "answer_start": [8.0]},
+        [8.0, 11.0],
     ],
 )
 def test_an_answer_in_any_form_becomes_its_first_and_last_token(answer):
@@ -88,6 +90,7 @@ def test_tags_lie_in_the_second_text_of_a_pair_and_split_with_it():
         ([[8, 16, "PER"], [12, 16, "LOC"]], "invalid", ["12 to 16", "shares a token"]),
         ([[0, 3, "ORG"]], "unknown_symbol", ["'ORG'"]),
         ([[0, 3]], "wrong_type", ["label"]),
+        ([[0, 2.5, "PER"]], "wrong_type", ["2.5"]),
         ("Ada", "wrong_type", ["[start, end]"]),
     ],
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,17 +109,18 @@ def _listed(value: Any) -> Sequence[object]:
         return [dict(zip(lists, items)) for items in zip(*lists.values())]
     if not isinstance(value, list | tuple):
         raise SampleError(f"found {brief(value)}; {_FORMS}", "wrong_type")
-    return [value] if value and isinstance(value[0], Integral) else value
+    return [value] if value and isinstance(value[0], Real) else value
 
 
 def _checked(given: Any, text: object) -> CharacterSpan:
     quoted = None
     if isinstance(given := _plain(given), Mapping):
-        start, end, label, quoted = *(_first_of(given, keys) for keys in (_STARTS, _ENDS, _LABELS)), given.get("text")
+        start, end, label = (_whole(_first_of(given, keys)) for keys in (_STARTS, _ENDS, _LABELS))
+        quoted = given.get("text")
         if end is None and isinstance(start, Integral) and isinstance(quoted, str):
             end = int(start) + len(quoted)
     elif isinstance(given, list | tuple) and len(given) in (2, 3):
-        start, end, label = (*given, None)[:3]
+        start, end, label = map(_whole, (*given, None)[:3])
     else:
         start = end = label = None
     if not (isinstance(start, Integral) and isinstance(end, Integral)):
@@ -141,6 +142,11 @@ def _checked(given: Any, text: object) -> CharacterSpan:
             "invalid",
         )
     return span
+
+
+def _whole(value: object) -> object:
+    """34.0 as 34. pandas writes whole numbers so in a column that has a gap."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _plain(value: Any) -> Any:

@@ -92,7 +92,7 @@ class Field:
     Loading fills in `name`, `key`, `dtype` and `extras`, and a follower's `pad.side`.
     """
 
-    kind: str = option("text, audio, image, array, sequence_label, label, span, meta, or a registered kind.")
+    kind: str = option("text, audio, image, line_image, array, sequence_label, label, span, meta, or your own.")
     key: Key | Each | tuple[Key, ...] = option("Where the value is in the sample; the field's name by default.", "")
     dtype: Dtype | None = option("The output's dtype. A cast that changes a value is an error.", None)
     finite: bool = option("Make NaN and infinity an error.", False)

@@ -54,6 +54,6 @@ def _spans(value: Any) -> list[tuple[int, int, object]]:
         if np.ndim(start):
             return [span for each in zip(*value.values()) for span in _spans(dict(zip(value, each)))]
         return [(start, value["end"] if "end" in value else start + len(value["text"]), value.get("label"))]
-    if len(value) and isinstance(value[0], int | np.integer):
+    if len(value) and isinstance(value[0], int | float | np.number):
         return [(int(value[0]), value[1], value[2] if len(value) > 2 else None)]
     return [span for each in value for span in _spans(each)]
