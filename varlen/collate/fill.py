@@ -19,6 +19,7 @@ from varlen.errors import SampleError, VarlenError
 from varlen.io.ragged import Ragged
 from varlen.io.source import Source, is_in_memory
 from varlen.kinds.base import Kind
+from varlen.kinds.classes import IGNORED_ID
 from varlen.kinds.lookup import common_type
 from varlen.layout.columns import CONTAINERS, Faults, try_each
 from varlen.layout.place import Placement
@@ -43,7 +44,7 @@ class ArrayWriter:
         self.allocator = Allocator(field.name)
         self._field = field
         self._dtype = storage_dtype("int64" if targets else field.dtype)
-        self._pad = -100 if targets else kind.pad
+        self._pad = IGNORED_ID if targets else kind.pad
         self._out_axis = 1 if targets else field.out_axis
         self._vocab_size = kind.id_limit
         self._ranks = kind.ranks

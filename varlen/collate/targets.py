@@ -14,12 +14,11 @@ from varlen.collate.memory import Allocator
 from varlen.errors import RecipeError
 from varlen.kinds import Kind
 from varlen.kinds.classes import IGNORED_ID
+from varlen.kinds.special_tokens import INT64
 from varlen.layout.place import Placement
 from varlen.layout.plan import Plan
 from varlen.recipe.rules import fits
 from varlen.recipe.text import Targets
-
-_INT64 = np.dtype(np.int64)
 
 
 def _learned(plan: Plan, first: int = 0) -> np.ndarray | None:
@@ -47,7 +46,7 @@ class CausalTargets:
         if (learned := _learned(plan)) is not None:
             chosen = np.zeros(ids.shape, bool)
             chosen[place.mask] = learned
-        targets = self._writer.allocator.full(ids.shape, _INT64, IGNORED_ID)
+        targets = self._writer.allocator.full(ids.shape, INT64, IGNORED_ID)
         np.copyto(targets, ids, "unsafe", chosen)
         if place.row_of is None and not place.left:
             targets[:, :1] = IGNORED_ID
@@ -85,10 +84,10 @@ class MaskedTargets:
         self, ids: np.ndarray, values: Sequence[object], plan: Plan, place: Placement, keys: RowKeys
     ) -> np.ndarray:
         """Mask `ids` in place."""
-        targets = self._allocator.full(ids.shape, _INT64, IGNORED_ID)
+        targets = self._allocator.full(ids.shape, INT64, IGNORED_ID)
         if (learned := _learned(plan)) is None or not learned.any():
             return targets
-        flat = ids[place.mask].astype(_INT64, copy=False)
+        flat = ids[place.mask].astype(INT64, copy=False)
         positions, offsets = place.positions().astype(np.uint64), place.offsets()
         if self._train:
             sample_keys = keys.all()

@@ -15,7 +15,7 @@ Json = dict[str, object]
 
 ASSISTANT, SYSTEM, TOOL, USER = "assistant", "system", "tool", "user"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_ROLES = {
+ROLES = {
     "human": USER,
     "gpt": ASSISTANT,
     "chatgpt": ASSISTANT,
@@ -196,7 +196,7 @@ def _read_message(value: object, learn: bool, open_calls: Sequence[ToolCall]) ->
     if weight not in (0, 1):
         raise SampleError(f"has the weight {brief(weight)}; expected 0 or 1")
     other = {key: item for key, item in stored.items() if key not in _READ}
-    role = _ROLES.get(written.lower(), written)
+    role = ROLES.get(written.lower(), written)
     message = Message(role, None, reasoning, _read_calls(calls) if calls else (), learn and bool(weight), other)
     _set_content(message, content)
     return _observations(message, open_calls) if written == "observation" else [message]

@@ -15,7 +15,7 @@ import numpy as np
 from varlen.errors import SampleError
 from varlen.inspection.suggest.values import Shape, array_shape
 from varlen.io.audio.clips import open_recording
-from varlen.io.images.volumes import open_volume
+from varlen.io.images.volumes import SUFFIXES, open_volume
 from varlen.io.npy import open_npy
 from varlen.io.paths import resolve
 
@@ -123,7 +123,7 @@ def _open_path(path: Path) -> Shape:
     try:
         return Shape("image", open_volume(path, None).shape)
     except SampleError as not_image:
-        if path.is_dir() or path.name.lower().endswith((".nii", ".gz", ".dcm", ".tif", ".tiff", ".png", ".jpg")):
+        if path.is_dir() or any(map(path.name.lower().endswith, SUFFIXES.values())):
             raise not_image from None
     return _recording(path)
 

@@ -16,7 +16,7 @@ from varlen.io.npy import open_npy
 from varlen.io.paths import resolve
 from varlen.io.source import Steps
 
-_SUFFIXES = {
+SUFFIXES = {
     "nifti": nifti.SUFFIXES,
     "dicom": dicom.SUFFIXES,
     "tiff": tiff.SUFFIXES,
@@ -58,7 +58,7 @@ def _format(path: Path) -> str | None:
     with decoding(path, "an image"), path.open("rb") as file:
         head = file.read(132)
     name = path.name.lower()
-    by_name = next((form for form, suffixes in _SUFFIXES.items() if name.endswith(suffixes)), None)
+    by_name = next((form for form, suffixes in SUFFIXES.items() if name.endswith(suffixes)), None)
     if head[128:] == b"DICM" or (by_name is None and dicom.is_dicom(head)):
         return "dicom"
     if by_name == "nifti":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from varlen.features.chat.messages import ROLES
 from varlen.inspection.suggest import names
 from varlen.inspection.suggest.drafts import FieldDraft, Options, RecipeDraft
 from varlen.inspection.suggest.jobs.reading import add_text, paired
@@ -9,7 +10,6 @@ from varlen.inspection.suggest.survey import MOST_NAMES, ColumnSurvey, mostly
 from varlen.inspection.suggest.values import Form
 from varlen.io.tables.cells import number, structure
 
-_ROLES = {"system", "user", "human", "prompter", "assistant", "gpt", "bot", "tool"}
 _LISTS: tuple[Form, ...] = ("strings", "ints", "floats", "frames")
 
 
@@ -224,7 +224,7 @@ def _doubt_loose_turns(draft: RecipeDraft) -> None:
     """A conversation that is not stored as a list of messages would be read as texts that have nothing in common."""
     remedy = "If they are conversations, store each as a list of messages with a role and a content"
     for column in draft.columns:
-        if column.word == "role" and not column.parent and column.names and column.names <= _ROLES:
+        if column.word == "role" and not column.parent and not column.names.isdisjoint(ROLES):
             draft.doubts.append(f"each row seems to be one message, with its {column.key!r}. {remedy}")
     if not draft.complete and not any(field.is_target for field in draft.fields):
         for field in (each for each in draft.fields if each.found == "texts" and not draft.doubts):

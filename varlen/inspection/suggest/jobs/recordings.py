@@ -12,9 +12,9 @@ from varlen.errors import SampleError
 from varlen.inspection.suggest import names
 from varlen.inspection.suggest.drafts import FieldDraft, Options, RecipeDraft
 from varlen.inspection.suggest.survey import ColumnSurvey, mostly
+from varlen.io.audio.segments import END_TOLERANCE
 
 _FASTEST_SPEECH = 40  # characters a second; people reach about 25
-_ROUNDING = 0.05  # seconds by which a manifest's times may be off
 _MOST_CLASSES = 64
 _VOLUMES_READ = 2  # of a column, to see whether it is a segmentation
 _MFCC = {"n_mfcc": 13, "deltas": 2}
@@ -79,12 +79,12 @@ def _segment(
     starts = [_number(offset, row) for row in seconds]
     lengths = [_number(duration, row) for row in seconds]
     if not mostly(
-        [start + length <= whole + _ROUNDING for start, length, whole in zip(starts, lengths, seconds.values())]
+        [start + length <= whole + END_TOLERANCE for start, length, whole in zip(starts, lengths, seconds.values())]
     ):
         if offset and seconds:
             draft.leave_out(offset, "read as seconds, segments pass their recording's end. Convert them", doubt=True)
         return None, None
-    shorter = any(0 < length < 0.9 * whole - _ROUNDING for length, whole in zip(lengths, seconds.values()))
+    shorter = any(0 < length < 0.9 * whole - END_TOLERANCE for length, whole in zip(lengths, seconds.values()))
     return (offset, duration) if offset or shorter else (None, None)
 
 
