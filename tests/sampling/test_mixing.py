@@ -116,10 +116,11 @@ def test_a_label_that_only_rejected_samples_have_needs_no_share(shares):
     assert [(items < 5).sum(), (items == 5).sum(), len(items)] == [3, 3, 6]
 
 
-def test_the_samples_left_over_by_rounding_go_to_the_largest_remainders():
+@pytest.mark.parametrize(("shares", "counts"), [([0.52, 0.19, 0.29], [5, 2, 3]), ([0.58, 0.21, 0.21], [6, 2, 2])])
+def test_the_samples_left_over_by_rounding_go_to_the_largest_remainders(shares, counts):
     groups = np.repeat([0, 1, 2], [4, 3, 3])
-    mixed = planner({"web": 0.52, "code": 0.19, "books": 0.29}, "samples", [1] * 10, groups)
-    assert np.bincount(groups[epoch_of(mixed, 0)]).tolist() == [5, 2, 3]
+    mixed = planner(dict(zip(SHARES, shares)), "samples", [1] * 10, groups)
+    assert np.bincount(groups[epoch_of(mixed, 0)]).tolist() == counts
 
 
 def test_without_shuffling_a_small_share_is_spread_through_the_epoch():

@@ -12,6 +12,7 @@ from varlen.sampling.planner import EpochPlanner
 SPREAD = np.arange(1500) * 7919 % 1000 / 1000
 TAILED = (1 + 400 * SPREAD * SPREAD * SPREAD).astype(np.int32)
 ROWS = 1 + np.arange(1500) * 31 % 5
+BOTH = np.stack([TAILED, TAILED[np.arange(1500) * 37 % 1500]])
 SHARES = {"a": 0.2, "b": 0.8}
 PLANS = {
     "solved rows": ((235 + 235 * SPREAD).astype(np.int32), None, {"pack": 1024, "batch_size": 4}),
@@ -22,6 +23,9 @@ PLANS = {
     "uneven rows, sorted": (TAILED, ROWS, {"batch_size": 40, "max_padding": 0.001}),
     "more rows where wider": (TAILED, 1 + TAILED // 16, {"batch_size": 40, "max_padding": 0.1}),
     "more rows where narrower": (TAILED, 1 + 30 // TAILED, {"max_tokens": 9000, "max_padding": 0.2}),
+    "uneven rows, narrowed": (TAILED, ROWS, {"batch_size": 40, "max_padding": 0.05}),
+    "two fields, sorted by rows": (BOTH, ROWS, {"batch_size": 40, "max_padding": 0}),
+    "two fields, sorted by tokens": (BOTH, ROWS, {"max_tokens": 9000, "max_padding": 0}),
     "mixed tokens, in order": (TAILED, None, {"max_tokens": 3000, "shuffle": False, "mix": Mix(SHARES, "tokens")}),
     "quadratic": (TAILED, None, {"max_tokens": 3000, "quadratic": 200, "max_padding": 0.1}),
     "quadratic and packed": (TAILED, None, {"pack": 512, "batch_size": 2, "quadratic": 200}),
@@ -37,6 +41,9 @@ RECORDED = {
     "uneven rows, sorted": "7b029303fc6d6bd6",
     "more rows where wider": "16dad8feca55b6ed",
     "more rows where narrower": "d6e1be8c4e8055db",
+    "uneven rows, narrowed": "fd89fd1c4c4cc33f",
+    "two fields, sorted by rows": "297894c747463a21",
+    "two fields, sorted by tokens": "c0a068e46b25acaf",
     "mixed tokens, in order": "246e1cadda6a55d4",
     "quadratic": "306c90ac6fe9c38b",
     "quadratic and packed": "468f583af07c5c98",
@@ -47,10 +54,10 @@ RECORDED = {
 
 def digest(name):
     lengths, rows, batching = PLANS[name]
-    widths, groups = lengths[None], (np.arange(1500) >= 1100).astype(int)
-    steps, rows = (widths, None) if rows is None else (widths * rows, rows[None])
+    widths, groups = np.atleast_2d(lengths), (np.arange(1500) >= 1100).astype(int)
+    steps, rows = (widths, None) if rows is None else (widths * rows, np.tile(rows, (len(widths), 1)))
     items = Items(steps, widths, np.zeros(1500, np.uint8), rows, None, groups, ("a", "b"))
-    planner = EpochPlanner(Batching(by=("ids",), **batching), items, [3], version=2)
+    planner = EpochPlanner(Batching(by=("ids", "more")[: len(widths)], **batching), items, [3], version=2)
     return digests.of_json([lists(planner.plan(epoch, 1, 2).batches) for epoch in (0, 1, 7)])
 
 
