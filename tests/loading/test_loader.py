@@ -2,6 +2,7 @@ import gc
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import time
 from itertools import islice
@@ -13,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from tests.sampling.helpers import (
+    ROOT,
     WINDOWS,
     Counting,
     Stream,
@@ -226,14 +228,19 @@ class Lazy:
     __getitem__ = None
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the private memory of forked processes")
-def test_forked_workers_memory_is_flat(request):
-    gc.freeze()  # else a worker's collector copies the pages of what earlier tests left
-    request.addfinalizer(gc.unfreeze)
+def growth_of_forked_workers():
+    gc.freeze()  # else a worker's collector copies the pages of what was imported
     cfg = {"fields": {"ids": {"kind": "text"}, "own": {"kind": "meta"}}, "batching": {"batch_size": 1000}}
     own = [batch["own"][0] for batch in islice(build_loader(cfg, Lazy(), lengths=Lazy.lengths, **FORKED), 300)]
-    # Plans or lengths held as Python lists would add 3 MB or more to each worker. The allocator settles in 60 batches.
-    assert np.median(own[-10:]) - np.median(own[60:70]) < 1.5e6
+    return np.median(own[-10:]) - np.median(own[60:70])  # the allocator settles in 60 batches
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the private memory of forked processes")
+def test_forked_workers_memory_is_flat():
+    # In a new process, since a worker copies each page where it reuses a hole that earlier tests left in the heap.
+    program = f"from {__name__} import growth_of_forked_workers; print(growth_of_forked_workers())"
+    growth = float(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT))
+    assert growth < 1.5e6  # plans or lengths held as Python lists would add 3 MB or more to each worker
 
 
 @pytest.mark.parametrize(
