@@ -61,6 +61,12 @@ def test_batch_size_counts_rows_and_drop_last_whole_pairs():
     assert sorted(map(len, planned(pairs, batch_size=7, drop_last=True))) == [3, 3, 3]
 
 
+@pytest.mark.parametrize(("rows", "samples"), [((1, 1), 7), ((1, 3), 2)])
+def test_fields_that_each_have_fixed_rows_give_full_batches(rows, samples):
+    items = items_of(np.ones((2, 15), int), np.repeat(np.reshape(rows, (2, 1)), 15, axis=1))
+    assert list(map(len, planned(items, batch_size=7, drop_last=True))) == [samples] * (15 // samples)
+
+
 def test_batches_take_as_many_uneven_items_as_fit():
     items = items_of([2, 2, 2, 5, 1, 1] + [1] * 40, [1, 3, 1, 2, 1, 4] + [1] * 40)
     assert planned(items, train=False, batch_size=5)[:3] == [[0, 1, 2], [3, 4], [5, 6]]
