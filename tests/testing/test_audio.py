@@ -71,3 +71,20 @@ def test_steps_that_are_one_place_off_fail(name, key):
     batch[key] = batch[key].roll(1, -1 if name == "whisper" else 1)
     with pytest.raises(AssertionError, match=f"field '{key}'"):
         check_batch(cfg, some, batch, **options)
+
+
+@pytest.mark.parametrize("with_rate", [False, True])
+def test_a_sample_past_float32_is_an_error_only_where_it_is_read(with_rate):
+    def recipe(most):
+        length = {"source": "noise", "anchor": "head", "max": most}
+        return {"on_error": "reject", "fields": {"x": {"kind": "audio", "length": length}}}
+
+    wave = np.array([0.5, 0.25, 1e300])
+    some = [{"x": np.ones(1)}, {"x": (wave, 16000) if with_rate else wave}]
+    for most, kept in (2, [0, 1]), (3, [0]):
+        batch = varlen.build_collator(recipe(most))(some)
+        assert batch.kept == kept
+        check_batch(recipe(most), some, batch)
+    some[1]["x"] = np.array([0.5, 0.25, np.nan])
+    with pytest.raises(AssertionError, match="past float32"):
+        check_batch(recipe(3), [some[0], {"x": wave}], varlen.build_collator(recipe(3))(some))

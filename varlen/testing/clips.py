@@ -39,6 +39,18 @@ def as_frames(field: Field, value: object) -> np.ndarray | None:
     return array
 
 
+def overflows_as_nan(value: object) -> object:
+    """A waveform with NaN for each sample past float32, which the collator refuses only if it reads it. Else None."""
+    if isinstance(value, tuple) and len(value) == 2 and hasattr(value[0], "__len__"):  # it has its rate
+        return None if (masked := overflows_as_nan(value[0])) is None else (masked, value[1])
+    try:
+        samples = to_array(value)
+    except SampleError:
+        return None
+    too_large = np.isfinite(samples) & (np.abs(samples, dtype=np.float64) > np.finfo(np.float32).max)
+    return np.where(too_large, np.nan, samples) if too_large.any() else None
+
+
 def read_clip(contract: Contract, field: Field, sample: object, value: object) -> Reading:
     """The steps of the whole clip, as `contract.variants` says that it was played."""
     segment = None

@@ -227,7 +227,7 @@ def _lead(
         pieces(field, reading)
     expectation.tracks[field.name] = track = ExpectedRow(field, reading, steps, special_ids)
     expectation.waveforms[field.name] = reading.waveform
-    _admit(field, reading.steps, track, expectation)
+    _admit(field, reading.steps, track, expectation, reading.overflows)
 
 
 def _follow(contract: Contract, field: Field, sample: object, expectation: ExpectedSample) -> None:
@@ -238,10 +238,12 @@ def _follow(contract: Contract, field: Field, sample: object, expectation: Expec
         if field.follows not in expectation.values:
             expectation.values[field.name] = np.zeros(0, int)
             return
-        steps = span_tags(field, *_spanned(contract, field, sample), track.reading, contract.pad_value(field))
+        reading = Reading(
+            span_tags(field, *_spanned(contract, field, sample), track.reading, contract.pad_value(field))
+        )
     else:
         reading = read_sequence(contract, field, sample)
-        steps, expectation.waveforms[field.name] = reading.steps, reading.waveform
+    steps, expectation.waveforms[field.name] = reading.steps, reading.waveform
     if field.follows_by_rate:
         steps = fitted(field, steps, track.reading.units, contract.pad_value(field))
     elif len(steps) != track.reading.units:
@@ -249,12 +251,12 @@ def _follow(contract: Contract, field: Field, sample: object, expectation: Expec
     planes = field.traits.spatial_axes and track.field.traits.spatial_axes and len(steps)
     if planes and steps.shape[-2:] != track.reading.steps.shape[-2:]:
         raise SampleError(f"its plane is not that of {field.follows!r}")
-    _admit(field, steps, track, expectation)
+    _admit(field, steps, track, expectation, reading.overflows)
 
 
-def _admit(field: Field, steps: np.ndarray, track: ExpectedRow, expectation: ExpectedSample) -> None:
+def _admit(field: Field, steps: np.ndarray, track: ExpectedRow, expectation: ExpectedSample, overflows: bool) -> None:
     expectation.values[field.name] = steps
-    if why := flaw(field, steps):
+    if why := "its waveform has values past float32" if overflows else flaw(field, steps):
         if not (track.plan.cut or field.crop_or_pad or shifts(track.field)):
             raise SampleError(why)
         expectation.doubtful = True

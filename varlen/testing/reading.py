@@ -13,7 +13,7 @@ from varlen.io.npy import open_npy
 from varlen.io.paths import resolve
 from varlen.io.source import Source
 from varlen.recipe.schema import Field
-from varlen.testing.clips import as_frames, read_clip
+from varlen.testing.clips import as_frames, overflows_as_nan, read_clip
 from varlen.testing.contract import Contract, has_features, is_label, is_line
 from varlen.testing.numbers import to_array
 from varlen.testing.stacks import finish_stack, read_line, read_stack
@@ -26,7 +26,12 @@ def read_sequence(contract: Contract, field: Field, sample: object) -> Reading:
         reading = read_tokens(contract, field, sample)
     elif field.traits.audible:
         frames = as_frames(field, value := contract.value(sample, field))
-        reading = read_clip(contract, field, sample, value) if frames is None else Reading(_steps(frames, field))
+        if frames is not None:
+            reading = Reading(_steps(frames, field))
+        elif (masked := overflows_as_nan(value)) is not None:
+            reading = replace(read_clip(contract, field, sample, masked), overflows=True)
+        else:
+            reading = read_clip(contract, field, sample, value)
     elif field.traits.spatial_axes or is_line(field):
         reading = Reading((read_line if is_line(field) else read_stack)(contract, field, sample))
     else:

@@ -37,6 +37,7 @@ class Reading:
     offsets: np.ndarray | None = None  # each step's characters, where the recipe uses them
     energies: list[np.ndarray] | None = None
     waveform: np.ndarray | None = None  # under features that no transform has changed
+    overflows: bool = False  # the waveform has a sample past float32, which was read as NaN
 
     @property
     def units(self) -> int:
