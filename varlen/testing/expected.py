@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from varlen.errors import Rejection, SampleError
+from varlen.recipe.registry import POLICIES
 from varlen.recipe.schema import Field
 from varlen.testing.contract import IGNORED, MISSING, Alternative, Contract, is_sequence
 from varlen.testing.cutting import AllowedCut, own_places, plan, shifts
@@ -278,17 +279,17 @@ def _check_ctc(contract: Contract, field: Field, expectation: ExpectedSample) ->
 
 def _check_row(contract: Contract, track: ExpectedRow) -> None:
     targets, pack = track.field.targets, contract.recipe.batching.pack
-    if targets and targets.if_none != "keep" and not _teaches(track):
+    if targets and targets.if_none != "keep" and not _teaches(track, contract.train):
         raise (Rejection if targets.if_none == "reject" else SampleError)("it has nothing to learn")
     widest = min(track.size, track.field.length.max or track.size)
     if isinstance(pack, int) and widest > pack:
         raise SampleError(f"its {track.size} steps are wider than a row")
 
 
-def _teaches(track: ExpectedRow) -> bool:
-    """Whether any target is left. No rejection depends on a draw, so one start speaks for all."""
+def _teaches(track: ExpectedRow, train: bool) -> bool:
+    """Whether any target is left. No rejection depends on a draw: one start speaks for all, or the whole sample."""
     kept = track.plan.taking([0, 0])
     if track.field.targets and track.field.targets.objective == "causal":
         return bool((track.causal_targets(kept) != IGNORED).any())
-    reachable = np.concatenate([kept, *(free for free, count, _ in track.plan.choices if count)])
-    return bool(track.learned(kept)[reachable].any())
+    is_drawn = train and POLICIES[track.field.length.chosen].random
+    return bool(track.learned(kept)[slice(None) if is_drawn else kept].any())
