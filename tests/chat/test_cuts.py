@@ -83,6 +83,12 @@ def test_the_oldest_exchanges_go_whole_and_the_system_prompt_stays(name):
         assert collate.stats().fields["x"].cropped == bool(shorter)
 
 
+def test_no_more_exchanges_go_than_must():
+    rest = [*TWO, user("Third?"), assistant("Yes, a third.")]
+    length = crop(size("llama3", rest), anchor="head", cut_first="turns")
+    assert read("llama3", [*ONE, *rest], length=length) == read("llama3", rest)
+
+
 def test_an_exchange_holds_its_calls_and_results():
     sample = {"messages": [*CALLING, result(1), assistant("ANSWER1"), *TWO], "tools": TOOLS}
     length = crop(size("qwen3", sample["messages"], tools=TOOLS) - 1, cut_first="turns")

@@ -103,6 +103,7 @@ def test_energy_keeps_the_loudest_stretch_and_centres_a_lone_sound(power, start)
 def test_energy_is_judged_between_the_kept_ends():
     wave = np.array([9, 9, 0, 0, 0, 1, 2, 0, 0, 0], dtype=np.float32)
     assert lists(one("audio", length=crop(4, anchor="energy", keep_first=2))([wave])) == [[9, 9, 1, 2]]
+    assert lists(one("audio", length=crop(4, anchor="energy", keep_last=2))([wave[::-1]])) == [[2, 1, 9, 9]]
 
 
 def test_a_crop_of_a_huge_array_touches_only_what_it_keeps():

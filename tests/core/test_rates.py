@@ -37,12 +37,13 @@ def test_a_faster_follower_has_the_stretch_under_each_kept_step(length, how):
 
 
 @pytest.mark.parametrize("length", POLICIES, ids=str)
-def test_a_slower_follower_starts_with_its_leader(length):
-    batch = varlen.build_collator(recipe(0.25, length))(samples(0.25))
-    starts = batch["x"][:, ::4]
+@pytest.mark.parametrize("stride", [2, 4])
+def test_a_slower_follower_starts_with_its_leader(length, stride):
+    batch = varlen.build_collator(recipe(1 / stride, length))(samples(1 / stride))
+    starts = batch["x"][:, ::stride]
     scattered = length.get("policy") == "subsample" or "keep_last" in length
-    assert torch.equal(batch["y"], starts // 4 * 4 if scattered else starts)
-    assert torch.equal(batch["n"], (batch["x_lengths"] + 3) // 4)
+    assert torch.equal(batch["y"], starts // stride * stride if scattered else starts)
+    assert torch.equal(batch["n"], (batch["x_lengths"] + stride - 1) // stride)
 
 
 @pytest.mark.parametrize("rate", [4, 0.25])

@@ -41,6 +41,15 @@ def test_each_piece_comes_once_over_all_ranks_within_the_budget(batching, train)
     assert len(batches) == 3 * len(loaders[0])
 
 
+@pytest.mark.parametrize("batching", BATCHINGS[1:], ids=str)
+def test_the_steps_that_every_piece_repeats_count_towards_the_budget(batching):
+    field = {"length": {"policy": "split", "max": 16, "keep_first": 2, "overlap": 3}, "bos": 7, "eos": 8}
+    batches = list(varlen.build_loader(recipe(field, **batching), SAMPLES, train=False))
+    together = varlen.build_collator(recipe(field))(SAMPLES)
+    assert [ids for _, ids in pieces(batches)] == [ids.tolist() for ids in together.unpad("ids")]
+    assert max(batch["ids"].numel() for batch in batches) <= batching.get("max_tokens", 64)
+
+
 @pytest.mark.parametrize("batching", BATCHINGS[1:3], ids=str)
 def test_resume_at_every_batch(batching):
     cfg = recipe(SPLIT, **batching)

@@ -63,6 +63,20 @@ def test_what_alternatives_share_is_cut_once_to_fit_the_longest(prompt, answers,
         assert len(row) - len(own) == min(size, most - len(own))
 
 
+@pytest.mark.parametrize(
+    ("how", "rows"),
+    [
+        ({"anchor": "head"}, [[1, 10, 11, 12], [1, 20, 21, 22]]),
+        ({"anchor": "center"}, [[1, 13, 14, 15], [1, 23, 24, 25]]),
+        ({"anchor": "tail"}, [[1, 16, 17, 18], [1, 24, 25, 26]]),
+        ({"policy": "subsample"}, [[1, 10, 14, 18], [1, 20, 23, 26]]),
+    ],
+)
+def test_a_shorter_alternative_is_cut_where_the_longest_is(how, rows):
+    collate = one(parts=PAIRS, targets={}, length=crop(4, keep_first=1, **how))
+    assert lists(collate([([1], list(range(10, 19)), list(range(20, 27)))])) == rows
+
+
 def test_one_rejected_alternative_rejects_the_sample():
     collate = one(parts=PAIRS, targets={}, length={"source": "outlier", "max": 3})
     batch = collate([([1], [2], [3, 4, 5]), ([1], [], [2]), ([1], [2], [3])])

@@ -88,6 +88,12 @@ def test_each_token_is_a_target_once_and_merging_gives_the_sample_back(
     ]
 
 
+def test_learned_marks_each_step_once_and_no_closing_token_before_the_last_piece():
+    batch = one(length=split(4, overlap=1), eos=99, outputs={"learned": "new"})([[1, 2, 3, 4, 5], [6]])
+    assert lists(batch) == [[1, 2, 3, 99], [3, 4, 5, 99], [6, 99]]
+    assert lists(batch, "new") == [[True, True, True, False], [False, True, True, True], [True, True]]
+
+
 def test_overlaps_are_averaged_and_samples_of_a_plain_collator_are_numbered_as_they_come():
     collate, by_step, by_piece = one("array", length=split(3, overlap=2)), varlen.Merger("x"), varlen.Merger()
     for samples in ([np.zeros(5), None], [np.zeros(2)]):
@@ -162,12 +168,19 @@ def test_only_one_field_splits():
         many(a={"kind": "text", "length": split(4)}, b={"kind": "text", "length": split(4)})
 
 
-@pytest.mark.parametrize(("question", "facts"), [("12345678", ["8 steps", "room for 0"]), ("123456", ["overlap, 2"])])
+@pytest.mark.parametrize(
+    ("question", "facts"),
+    [
+        ("12345678", ["take 8 steps", "room for 0. Raise"]),
+        ("1234567", ["take 7 steps", "room for 1,", "overlap, 2", "Lower it, or raise"]),
+        ("123456", ["take 6 steps", "room for 2,", "overlap, 2"]),
+    ],
+)
 def test_a_question_that_leaves_no_room_is_an_error(question, facts):
     with pytest.raises(varlen.SampleError) as caught:
         one(pair=[0, 1], tokenizer="bytes", length=split(8, overlap=2))([(question, "the context")])
     assert (caught.value.reason, caught.value.field) == ("too_long", "x")
-    assert_names(caught.value, "length.max", *facts)
+    assert_names(caught.value, "first text", "length.max", *facts)
 
 
 @pytest.mark.parametrize(
