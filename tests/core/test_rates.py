@@ -46,6 +46,13 @@ def test_a_slower_follower_starts_with_its_leader(length, stride):
     assert torch.equal(batch["n"], (batch["x_lengths"] + stride - 1) // stride)
 
 
+@pytest.mark.parametrize("fixed", [{"keep_last": 2}, {"protect": "keep"}], ids=str)
+def test_a_crop_does_not_move_off_fixed_steps_to_meet_a_slower_follower(fixed):
+    collate = varlen.build_collator(recipe(0.25, {"source": "noise", "max": 6, "anchor": "tail", **fixed}))
+    batch = collate([{"x": np.arange(15), "y": np.arange(0, 15, 4), "keep": np.arange(15) == 14}])
+    assert (batch["x"].tolist(), batch["y"].tolist()) == ([[9, 10, 11, 12, 13, 14]], [[8, 12]])
+
+
 @pytest.mark.parametrize("rate", [4, 0.25])
 def test_merger_gives_the_follower_back(rate):
     merger, rows = varlen.Merger("y"), samples(rate)

@@ -196,6 +196,12 @@ def test_text_that_spells_a_special_token(gpt2):
     assert lists(one(options={"tokenizer": gpt2})(["<|endoftext|>"])) == [[50256]]
 
 
+def test_a_window_with_nothing_to_mask_is_kept_if_its_sample_has_something(bert):
+    collate = one(targets={"objective": "masked"}, length=window(6), options={"tokenizer": bert})
+    batch = collate([*["[SEP]" * 30 + " word"] * 20, "[SEP]" * 30])
+    assert (batch.size, collate.stats().reasons) == (20, {"no_targets": 1})
+
+
 def test_a_tokenizer_written_in_python():
     from transformers import ByT5Tokenizer
 
