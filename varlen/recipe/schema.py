@@ -174,6 +174,10 @@ class Field:
         """For users, every key is an attribute. Code that is type-checked reads a kind's own keys from `options`."""
         vars(self).update({key: getattr(self.options, key) for key in options(type(self.options))})
 
+    def option(self, key: str) -> Any:
+        """The value of a key that only some kinds have; None in a field of another kind."""
+        return getattr(self.options, key, None)
+
     @property
     def traits(self) -> KindClass:
         """The class of the field's kind."""
