@@ -18,8 +18,6 @@ from varlen.layout.original import in_original_axes
 from varlen.layout.place import Placement
 from varlen.layout.unpadding import as_rows, check_stride, without_padding
 
-_WEIGHT = Contents._fields.index("weight")
-
 
 class LostError(VarlenError, AttributeError):
     """The batch does not know what was asked. Frameworks probe batches with `hasattr`, which this satisfies."""
@@ -34,24 +32,27 @@ class Batch(dict[str, Any]):
     """
 
     _contents: Contents | None = None
+    _weight = 1.0
     _last_listed: weakref.ref[Batch] | None = None  # the batch whose `items` were asked for last
 
     def __init__(
         self,
         outputs: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
         contents: Contents | None = None,
+        weight: float = 1.0,
         /,
         **more: object,
     ) -> None:
         dict.__init__(self, outputs, **more)
-        self._contents = contents or self._contents_of_original()
+        if contents is None and (original := Batch._last_listed and Batch._last_listed()) and self._rebuilds(original):
+            contents, weight = original._contents, original._weight
+        self._contents, self._weight = contents, weight
 
-    def _contents_of_original(self) -> Contents | None:
-        original = Batch._last_listed() if Batch._last_listed else None
-        if original is None or original.keys() != self.keys():
-            return None
-        shared = any(isinstance(self[key], Tensor) and self[key] is original[key] for key in self)
-        return original._contents if shared and all(map(_same_shape, self.values(), original.values())) else None
+    def _rebuilds(self, original: Batch) -> bool:
+        """Whether it has the same keys and shapes, and one of the very same tensors."""
+        pairs = [(value, original.get(key)) for key, value in super().items() if isinstance(value, Tensor)]
+        same_shapes = all(own.shape == getattr(other, "shape", None) for own, other in pairs)
+        return self.keys() == original.keys() and same_shapes and any(own is other for own, other in pairs)
 
     def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
         if not torch.compiler.is_compiling():
@@ -64,7 +65,7 @@ class Batch(dict[str, Any]):
         self.__setstate__(state)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return from_plain_data, (dict(self), self._contents and as_plain_data(self._contents))
+        return from_plain_data, (dict(self), self._contents and as_plain_data(self._contents), self._weight)
 
     @property
     def kept(self) -> list[int]:
@@ -97,17 +98,16 @@ class Batch(dict[str, Any]):
         >>> [(batch.size, batch.weight) for batch in varlen.build_collator(recipe).micro_batches(samples)]
         [(1, 0.25), (3, 0.75)]
         """
-        return contents_of(self, "weight").weight
+        contents_of(self, "weight")
+        return self._weight
 
     @weight.setter
     def weight(self, weight: float) -> None:
-        contents = list(contents_of(self, "weight"))  # a loader sets it for every batch, and `_replace` is slow
-        contents[_WEIGHT] = float(weight)
-        self._contents = Contents._make(contents)
+        self._weight = float(weight)
 
     def _with(self, change: Callable[[Tensor], Tensor]) -> Batch:
         outputs = {key: change(value) if isinstance(value, Tensor) else value for key, value in super().items()}
-        return Batch(outputs, self._contents)
+        return Batch(outputs, self._contents, self._weight)
 
     def copy(self) -> Batch:
         """A shallow copy that still knows its samples."""
@@ -213,19 +213,15 @@ class Batch(dict[str, Any]):
         return [(length, step_numbers(layout.cuts.get(at), length).copy()) for at, length in enumerate(layout.lengths)]
 
 
-def from_plain_data(outputs: dict[str, Any], contents: dict[str, Any] | None) -> Batch:
+def from_plain_data(outputs: dict[str, Any], contents: dict[str, Any] | None, weight: float) -> Batch:
     """Pickled batches name this function, so it stays here."""
-    return Batch(outputs, None if contents is None else contents_from(contents))
+    return Batch(outputs, None if contents is None else contents_from(contents), weight)
 
 
 def _as_tensor(values: object, key: str) -> Tensor:
     if not isinstance(values, Tensor | np.ndarray) or values.ndim == 0:
         raise VarlenError(f"found {brief(values)}; expected a tensor with a value for each step of {key!r}")
     return torch.as_tensor(values)
-
-
-def _same_shape(value: object, other: object) -> bool:
-    return not isinstance(value, Tensor) or (isinstance(other, Tensor) and value.shape == other.shape)
 
 
 def as_filler(batch: Batch) -> Batch:
@@ -235,7 +231,7 @@ def as_filler(batch: Batch) -> Batch:
         name: FieldLayout(Placement([], [0] * layout.place.rows, layout.place.width, False), None, [], {})
         for name, layout in contents.fields.items()
     }
-    return Batch(batch, contents._replace(kept=[], fields=fields, pieces=contents.pieces and [], weight=0.0))
+    return Batch(batch, contents._replace(kept=[], fields=fields, pieces=contents.pieces and []), 0.0)
 
 
 def contents_of(batch: Batch, purpose: str) -> Contents:

@@ -53,11 +53,11 @@ def _reduce(batch: Batch) -> tuple[Callable[..., object], tuple[object, ...]]:
             array = (value.view(torch.int16) if bfloat16 else value).numpy(force=True)
             piped[key] = (*_narrowed(array), array.dtype.char, array.shape, bfloat16)
             values[key] = None
-    return _rebuild, (values, piped, batch._contents)
+    return _rebuild, (values, piped, batch._contents, batch._weight)
 
 
-def _rebuild(values: dict[str, Any], piped: dict[str, Any], contents: Contents | None) -> Batch:
-    batch = Batch(values, contents)
+def _rebuild(values: dict[str, Any], piped: dict[str, Any], contents: Contents | None, weight: float) -> Batch:
+    batch = Batch(values, contents, weight)
     shared = [key for key, value in values.items() if _is_plain(value)]
     if shared and _short_of_descriptors():
         batch.update((key, values[key].clone()) for key in shared)

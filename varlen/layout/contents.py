@@ -65,7 +65,6 @@ class Contents(NamedTuple):
         indices: the data set index of every sample in that list, if it is known.
         given: the length of that list.
         pieces: where a field splits, each entry's number among its sample's pieces, and how many those are.
-        weight: see `Batch.weight`.
         draws: what `Draws.record` gave, from which `check_batch` makes the same random choices.
     """
 
@@ -75,7 +74,6 @@ class Contents(NamedTuple):
     axes: Mapping[str, StepAxis]
     given: int
     pieces: list[tuple[int, int]] | None = None
-    weight: float = 1.0
     draws: tuple[int, Sequence[int] | None] | None = None
 
 
