@@ -14,6 +14,7 @@ from varlen._util.augment import Augment
 from varlen.errors import SampleError, VarlenError, brief
 from varlen.io.source import Source
 from varlen.layout.columns import Column, Faults, plain_column, try_each
+from varlen.layout.planes import Planes
 from varlen.recipe.options import options
 from varlen.recipe.parsing import can_parse
 from varlen.recipe.registry import KINDS, register
@@ -63,6 +64,7 @@ class Kind:
     common_keys: ClassVar[frozenset[str]] = frozenset(options(Field))  # those of a field's shared keys that it takes
 
     step: tuple[int, ...] = ()  # the sizes of one step where no sample tells them, 0 for unknown
+    planes = Planes()  # with `spatial_axes`, how heights and widths are brought to one size
     varies = False  # in training, its values come with `SoundMarks.vary`
 
     def __init__(self, field: Field, setup: Setup) -> None:
