@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, DataLoader
 from tests.tables.files import ROWS, formats, jsonl, parquet, save, table
 from varlen import build_loader
 from varlen.errors import VarlenError
-from varlen.io.tables import DataFile, json_values
+from varlen.io.tables import DataFile, json_rows
 
 FORMATS = formats()
 COMMAS = [{**row, "score": str(row["score"]).replace(".", ",")} for row in ROWS]
@@ -76,7 +76,7 @@ def test_json_rows_and_lines_do_not_depend_on_where_chunks_end(tmp_path, monkeyp
     rows = [{**row, "text": row["text"].replace("\n", " ")} for row in ROWS * 40]
     path = save(tmp_path, "d.json", formats(rows)["json"].replace(b"\n", b"\r\n"))
     lines = list(map(DataFile(path).line, range(200)))
-    monkeypatch.setattr(json_values, "CHUNK", chunk)
+    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
     data = DataFile(path)
     assert list(data) == rows
     assert list(map(data.line, range(200))) == lines

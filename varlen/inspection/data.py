@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset
 
 from varlen.errors import DataError, VarlenError, brief
 from varlen.io.tables import DataFile
-from varlen.io.tables.listing import is_glob, list_files
+from varlen.io.tables.formats import is_glob, list_files
 from varlen.io.tables.rows import BadRow
 from varlen.loading.datasets import SampleReader
 from varlen.recipe.schema import Recipe

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import IO, TYPE_CHECKING, cast
 
 from varlen._util.extras import require
 from varlen.errors import DataError
 from varlen.io.arrow import ArrowTable
+from varlen.io.files import File
 from varlen.io.tables.rows import Row
-from varlen.io.tables.storage import Scratch, StampedFile, is_gzipped
+from varlen.io.tables.storage import Rows, Scratch
 
 if TYPE_CHECKING:
     import pyarrow
@@ -38,17 +38,17 @@ def _decoding(form: str) -> Iterator[None]:
         raise DataError(f"this is not a whole {form} file ({error}). Write or copy it again") from None
 
 
-class ArrowRows:
+class ArrowRows(Rows):
     """An uncompressed Arrow file is mapped in place.
 
     Parquet must decode a whole row group to give one row, so it is unpacked once into an Arrow file.
     So is an Arrow file that is compressed.
     """
 
-    def __init__(self, file: StampedFile, scratch: Scratch, parquet: bool) -> None:
+    def __init__(self, file: File, scratch: Scratch, parquet: bool) -> None:
         self.file, self._table = file, cast("ArrowTable | None", None)
         with _decoding("Arrow"):
-            self._scratch = scratch if parquet or is_gzipped(file.path) or _is_compressed(file.path) else None
+            self._scratch = scratch if parquet or file.is_gzipped or _is_compressed(file) else None
             if self._scratch:
                 self._size = scratch.add(file, _unpack_parquet if parquet else _unpack_arrow)
             else:
@@ -62,15 +62,12 @@ class ArrowRows:
         if self._scratch is None:
             self.file.check()  # a map of a file that was cut short would crash the process
         if self._table is None:
-            data = self._scratch.view(self.file) if self._scratch else _contents(self.file.path)
+            data = self._scratch.view(self.file) if self._scratch else _contents(self.file)
             self._table = ArrowTable(_ipc_reader(data).read_all())
         return self._table
 
     def __len__(self) -> int:
         return self._size
-
-    def line(self, index: int) -> None:
-        return None
 
     def rows(self, indices: Sequence[int]) -> list[object]:
         with _decoding("Arrow or Parquet"):
@@ -83,9 +80,13 @@ def joined_table(files: Iterable[ArrowRows]) -> pyarrow.Table | None:
     return _arrow().concat_tables(tables) if all(each.schema.equals(tables[0].schema) for each in tables) else None
 
 
-def _contents(path: Path) -> pyarrow.Buffer:
+def _contents(stored: File) -> pyarrow.Buffer:
     """The file's map, which stays valid after it is closed; or what a gzipped one holds."""
-    with _arrow().input_stream(str(path), "gzip") if is_gzipped(path) else _arrow().memory_map(str(path)) as file:
+    with (
+        _arrow().input_stream(str(stored.path), "gzip")
+        if stored.is_gzipped
+        else _arrow().memory_map(str(stored.path)) as file
+    ):
         return file.read_buffer()
 
 
@@ -98,19 +99,19 @@ def _ipc_reader(data: pyarrow.Buffer | memoryview) -> pyarrow.RecordBatchReader:
     return arrow.RecordBatchReader.from_batches(reader.schema, map(reader.get_batch, range(reader.num_record_batches)))
 
 
-def _is_compressed(path: Path) -> bool:
+def _is_compressed(stored: File) -> bool:
     """Whether reading the first batch gives buffers outside the map, as Feather's default compression does."""
-    whole = _contents(path)
+    whole = _contents(stored)
     first = next((batch for batch in _ipc_reader(whole) if len(batch)), None)
     buffers = [buffer for column in (first.columns if first else ()) for buffer in column.buffers() if buffer]
     return any(not 0 <= buffer.address - whole.address < whole.size for buffer in buffers)
 
 
-def _unpack_parquet(path: Path, copy: IO[bytes]) -> int:
+def _unpack_parquet(stored: File, copy: IO[bytes]) -> int:
     arrow, parquet = _arrow(), _arrow("pyarrow.parquet")
     with (
         _decoding("Parquet"),
-        arrow.BufferReader(_contents(path)) if is_gzipped(path) else arrow.OSFile(str(path)) as file,
+        arrow.BufferReader(_contents(stored)) if stored.is_gzipped else arrow.OSFile(str(stored.path)) as file,
     ):
         source = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         groups = list(map(source.metadata.row_group, range(source.num_row_groups)))
@@ -134,9 +135,9 @@ def _narrowed(schema: pyarrow.Schema, chunks: Iterable[pyarrow.parquet.ColumnChu
     return schema
 
 
-def _unpack_arrow(path: Path, copy: IO[bytes]) -> int:
+def _unpack_arrow(stored: File, copy: IO[bytes]) -> int:
     with _decoding("Arrow"):
-        reader = _ipc_reader(_contents(path))
+        reader = _ipc_reader(_contents(stored))
         return _write(reader.schema, reader, copy)
 
 

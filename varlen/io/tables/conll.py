@@ -5,15 +5,13 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from varlen._util import limits
 from varlen.errors import DataError
+from varlen.io.files import BLANK, BOM, File, Stretch, decode
 from varlen.io.tables.rows import Row
-from varlen.io.tables.storage import Scratch, StampedFile
-from varlen.io.tables.text import BLANK, BOM, Stretch, TextRows, decode, lines_of
+from varlen.io.tables.storage import Scratch, TextRows
 
-SUFFIXES = (".conll", ".conllu", ".conllx", ".iob", ".iob2", ".bio")
 _UNIVERSAL = ("ids", "tokens", "lemmas", "upos", "xpos", "feats", "heads", "deprels", "deps", "misc")
 _COMMENT = re.compile(r"#[^\t]*=.*|# *new(doc|par)\b.*|# +\S+ +\S+ .*[a-z].*|#(begin|end) .*").fullmatch
 _TAG = re.compile(r"[BIESLU]-\S+|[A-Z][A-Z0-9$_+-]{0,11}|[^\w\s]{1,2}").fullmatch
@@ -30,12 +28,12 @@ def _is_comment(line: str) -> bool:
     return line.startswith("#") and "\t" not in line and bool(_COMMENT(line))
 
 
-def _sentences(path: Path) -> Iterator[Stretch]:
+def _sentences(file: File) -> Iterator[Stretch]:
     def is_gap(line: Stretch) -> bool:
         return not line[2].strip(BLANK) or line[2].lstrip(BOM).startswith("-DOCSTART-")
 
     limit = limits.LINE_BYTES.value
-    for gap, lines in itertools.groupby(lines_of(path), is_gap):
+    for gap, lines in itertools.groupby(file.lines(), is_gap):
         offset, number, first = next(lines)
         texts = [first]
         for start, _, text in () if gap else lines:
@@ -49,7 +47,7 @@ def _sentences(path: Path) -> Iterator[Stretch]:
 class ConllRows(TextRows):
     """A row is a sentence, with a list for each column. The file's first word sets the number of columns."""
 
-    def __init__(self, file: StampedFile, scratch: Scratch, columns: Sequence[str] | None) -> None:
+    def __init__(self, file: File, scratch: Scratch, columns: Sequence[str] | None) -> None:
         super().__init__(file, scratch, _sentences)
         first = next(_word_lines(decode(self.raw([0])[0], self.line(0)), 1), (0, []))[1] if len(self) else []
         self._universal = len(first) == len(_UNIVERSAL) and first[0][:1].isdecimal()
@@ -87,7 +85,7 @@ def _are_spelt_as_tags(cells: Sequence[str]) -> bool:
 
 def refuse_under_another_name(head: str) -> None:
     """Raise `DataError` for what looks like CoNLL, which as text or a table would give a row for each word."""
-    lines = _LINE_END.split(head)[:2000]
+    lines = head.split("\n")[:2000]
     blocks = [
         [_cells(line) for line in block if not _is_comment(line)]
         for filled, block in itertools.groupby(lines[:-1] or lines, lambda line: bool(line.strip()))

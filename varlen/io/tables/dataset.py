@@ -10,17 +10,18 @@ import itertools
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from varlen.errors import DataError
+from varlen.errors import DataError, SampleError
+from varlen.io.files import File
+from varlen.io.paths import resolve
 from varlen.io.tables.arrow import ArrowRows, joined_table
-from varlen.io.tables.formats import open_rows
+from varlen.io.tables.formats import Paths, list_files, open_rows
 from varlen.io.tables.json_rows import JsonRows
-from varlen.io.tables.listing import Paths, list_files, with_absolute_paths
-from varlen.io.tables.needs import file_keys, required_columns
-from varlen.io.tables.rows import BadRow, ReadOptions, Rows, fold, read_options
-from varlen.io.tables.storage import Scratch, StampedFile, naming, stamp
+from varlen.io.tables.rows import BadRow, ReadOptions, fold, required_columns
+from varlen.io.tables.storage import Rows, Scratch
 from varlen.io.tables.table import TableRows, infer_columns
 from varlen.io.tables.tokens import joined_tokens
 from varlen.recipe.loading import Config, load_recipe
@@ -72,18 +73,17 @@ class DataFile:
         separator: int | None = None,
     ) -> None:
         recipe = None if recipe is None else load_recipe(recipe)
-        keys = frozenset() if recipe is None else required_columns(recipe)
-        options = read_options(columns, rows, keys, quoted, dtype, separator)
-        self._names = list_files(path)
-        self.paths = tuple(Path(os.path.abspath(os.path.expanduser(name))) for name in self._names)
+        options = ReadOptions(required_columns(recipe), columns, quoted, rows, dtype, separator)
+        files = list(map(File, list_files(path)))
+        self.paths = tuple(file.path for file in files)
         self.path = self.paths[0]
         self.root = Path(os.path.commonpath([each.parent for each in self.paths]))
         scratch, self._files = Scratch(), list[Rows]()
-        for name, each in zip(self._names, self.paths):
-            with naming(name):
-                self._files.append(open_rows(StampedFile(each, stamp(each)), scratch, options))
+        for file in files:
+            with file.naming_errors():
+                self._files.append(open_rows(file, scratch, options))
         infer_columns([file for file in self._files if isinstance(file, TableRows)])
-        self._tokens = joined_tokens(self._files, self._names)
+        self._tokens = joined_tokens(self._files)
         self._file_keys: tuple[str, ...] = ()
         self._in_mix = False
         if recipe is not None:
@@ -94,8 +94,8 @@ class DataFile:
             self._refuse_strangers()
 
     def __repr__(self) -> str:
-        more = f" and {len(self._names) - 1:,} more" if len(self._names) > 1 else ""
-        return f"DataFile({self._names[0]!r}{more}, {len(self):,} rows)"
+        more = f" and {len(self._files) - 1:,} more" if len(self._files) > 1 else ""
+        return f"DataFile({self._files[0].file.name!r}{more}, {len(self):,} rows)"
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -131,7 +131,7 @@ class DataFile:
         file = self._files[number]
         line = file.line(within)
         shared = any(file.line(other) == line for other in (within - 1, within + 1) if 0 <= other < len(file))
-        parts = [self._names[number]] if len(self._files) > 1 else []
+        parts = [file.file.name] if len(self._files) > 1 else []
         if line is not None:
             parts.append(f"line {line}")
         if line is None or shared:
@@ -140,9 +140,6 @@ class DataFile:
 
     def _for_recipe(self, recipe: Recipe) -> DataFile:
         """The same rows, with a table's columns typed by the recipe."""
-        if isinstance(self._files[0], JsonRows):
-            with naming(self._names[0]):
-                self._files[0].refuse_if_outer(required_columns(recipe))
         typed = copy.copy(self)
         typed._follow(recipe)
         return typed
@@ -150,12 +147,12 @@ class DataFile:
     def _with_absolute_paths(self, recipe: Recipe) -> DataFile:
         """The same rows, for a mix with files of other folders, where no one root serves all."""
         rooted = copy.copy(self)
-        rooted._file_keys, rooted._in_mix = file_keys(recipe), True
+        rooted._file_keys, rooted._in_mix = _file_keys(recipe), True
         return rooted
 
     def _follow(self, recipe: Recipe) -> None:
-        self._files = [file.typed_by(recipe) if isinstance(file, TableRows) else file for file in self._files]
-        self._file_keys = file_keys(recipe) if any(path.parent != self.root for path in self.paths) else ()
+        self._files = [file.for_recipe(recipe) for file in self._files]
+        self._file_keys = _file_keys(recipe) if any(path.parent != self.root for path in self.paths) else ()
 
     def _is_table(self) -> bool:
         """Whether the files are delimited text, whose cells have no types of their own."""
@@ -168,7 +165,7 @@ class DataFile:
         """The same JSON files, opened with each `rows=` that leads further inside their rows."""
         for rows in self._files[0].inner_paths() if isinstance(self._files[0], JsonRows) else ():
             with contextlib.suppress(DataError):
-                yield rows, DataFile(self._names, rows=rows)
+                yield rows, DataFile([each.file.name for each in self._files], rows=rows)
 
     def _arrow_table(self) -> pyarrow.Table | None:
         """All rows as one memory-mapped table, if the files are Parquet or Arrow with one schema."""
@@ -182,9 +179,7 @@ class DataFile:
         """Raise `DataError` if a file, or that of one of these rows, was written or removed since it was opened."""
         every = indices is None or len(self._files) == 1
         for number in range(len(self._files)) if every else {self._locate(index)[0] for index in indices}:  # type: ignore[union-attr]
-            if not (file := self._files[number].file).is_unchanged():  # asked for every batch
-                with naming(self._names[number]):
-                    file.check()
+            self._files[number].file.check()
 
     def _locate(self, index: int) -> tuple[int, int]:
         """The number of a row's file, and the row's index in that file."""
@@ -195,13 +190,14 @@ class DataFile:
         return number, index % size - self._starts[number]
 
     def _read(self, number: int, indices: list[int]) -> list[object]:
-        with naming(self._names[number]):
+        file = self._files[number].file
+        with file.naming_errors():
             rows = self._files[number].rows(indices)
-        name, folders = self._names[number], [self.paths[number].parent]
+        name, folders = file.name, [file.path.parent]
         if self._in_mix:
             folders.append(self.root)
         for key in self._file_keys:
-            rows = [with_absolute_paths(row, key, folders, self._in_mix) for row in rows]
+            rows = [_with_absolute_paths(row, key, folders, self._in_mix) for row in rows]
         return [BadRow(DataError(row.cause, row.line, name)) if isinstance(row, DataError) else row for row in rows]
 
     def _refuse_strangers(self) -> None:
@@ -212,12 +208,12 @@ class DataFile:
             if row is None or isinstance(row, BadRow):
                 continue
             keys = set(map(fold, row)) if isinstance(row, dict) else {type(row).__name__}
-            first = first or (self._names[number], keys)
+            first = first or (file.file.name, keys)
             if not keys & first[1]:
                 raise DataError(
                     f"its rows have no column in common with those of {first[0]}. "
                     "Give a list of the data's files, or a glob that matches only them",
-                    path=self._names[number],
+                    path=file.file.name,
                 )
 
 
@@ -227,9 +223,38 @@ def _raised(row: object) -> object:
     return row
 
 
+def _file_keys(recipe: Recipe) -> tuple[str, ...]:
+    """The keys whose values may be the paths of files."""
+    return tuple(str(key) for field in recipe.fields.values() for key in field.path_keys)
+
+
+def _with_absolute_paths(value: object, key: str, folders: Sequence[Path], always: bool) -> object:
+    """The value, with each relative path under `key` made absolute, from the first of `folders` that has its file.
+
+    Data files in different folders have no one root, and the same relative path may name a file in each. With `always`,
+    a missing file's path starts at the last folder, so that no file elsewhere is taken for it.
+    """
+    again = partial(_with_absolute_paths, folders=folders, always=always)
+    if isinstance(value, str):
+        for folder in folders:
+            with contextlib.suppress(SampleError):
+                return str(resolve(value, folder))
+        # A kind may take text that is no path.
+        return str(folders[-1] / value) if always and os.path.splitext(value)[1][1:].isalnum() else value
+    name, _, rest = key.partition(".") if not isinstance(value, dict) or key not in value else (key, "", "")
+    if isinstance(value, list) and value and (name == "*" or (not key and isinstance(value[0], str))):
+        return [again(item, rest) for item in value]
+    if isinstance(value, list) and name.isdecimal() and int(name) < len(value):
+        value[int(name)] = again(value[int(name)], rest)
+    elif isinstance(value, dict) and name in value:  # a table's row also finds a name in another spelling
+        own = name if name in set(value) else next(each for each in value if fold(each) == fold(name))
+        value[own] = again(value[own], rest)
+    return value
+
+
 def _fingerprint(files: list[Rows], options: ReadOptions) -> str:
     """For one file read as it is, this is the text that caches of version 1 hold."""
-    others = [each for each in (options.quoted, options.dtype, options.separator) if each is not None]
+    others = [str(each) for each in (options.quoted, options.dtype, options.separator) if each is not None]
     if len(files) == 1 and not (options.columns or options.rows or others):
         return files[0].file.stamp
     facts = [(file.file.path.name, file.file.stamp) for file in files], options.columns, options.rows, *others

@@ -1,4 +1,4 @@
-"""What every format gives: rows, and errors that name a line."""
+"""The rows that every format gives, and what a caller may say about where they are."""
 
 from __future__ import annotations
 
@@ -6,62 +6,14 @@ import contextlib
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import numpy as np
 
 from varlen.errors import DataError, SampleError, VarlenError, brief
-from varlen.io.tables.storage import StampedFile
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """What the caller says about a file's layout."""
-
-    columns: tuple[str, ...] | None = None  # the names for a table without a header
-    rows: str | None = None  # the path to a JSON file's rows
-    keys: frozenset[str] = frozenset()  # the folded names of the columns that the recipe reads
-    quoted: bool | None = None  # whether quotes around a table's cells are syntax
-    dtype: str | None = None  # of a token file that has no header
-    separator: int | None = None  # the id that ends a document in a token file
-
-
-def read_options(
-    columns: Sequence[str] | None, rows: str | None, keys: frozenset[str], quoted: object, dtype: Any, separator: Any
-) -> ReadOptions:
-    """`DataFile`'s arguments, checked."""
-    names = tuple(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else ()
-    if columns is not None and not 0 < len(names) == len({name for name in names if isinstance(name, str) and name}):
-        raise VarlenError(f"columns is {brief(columns)}. Give a list with a different name for each column")
-    if rows is not None and not (isinstance(rows, str) and rows):
-        raise VarlenError(f"rows is {brief(rows)}. Give the key of a JSON file's list of rows, such as 'training'")
-    if not isinstance(quoted, bool | None):
-        raise VarlenError(f"quoted is {brief(quoted)}. Give True or False")
-    if separator is not None and (not np.issubdtype(type(separator), np.integer) or separator < 0):
-        raise VarlenError(f"separator is {brief(separator)}. Give the id of the token that ends a document")
-    if dtype is not None:
-        with contextlib.suppress(TypeError, ValueError, SyntaxError):
-            dtype = np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype)
-        if not isinstance(dtype, np.dtype) or dtype.kind not in "iu":
-            raise VarlenError(f"dtype is {brief(dtype)}. Give the tokens' integer type, such as 'uint16' or 'uint32'")
-    type_name, end = (None if dtype is None else str(dtype)), (None if separator is None else int(separator))
-    return ReadOptions(names or None, rows, keys, quoted, type_name, end)
-
-
-class Rows(Protocol):
-    """One format's view of one file."""
-
-    file: StampedFile
-
-    def __len__(self) -> int: ...
-
-    def rows(self, indices: Sequence[int]) -> list[object]:
-        """The rows, with a `DataError` in the place of each that cannot be parsed."""
-
-    def line(self, index: int) -> int | None:
-        """The line on which a row starts, where the format has lines."""
+from varlen.recipe.schema import Recipe
 
 
 @functools.lru_cache(maxsize=4096)
@@ -75,18 +27,16 @@ class Row(dict[str, object]):
 
     __slots__ = ()
 
-    def _match(self, key: object) -> str | None:
-        matches = [name for name in self if fold(name) == fold(key)] if isinstance(key, str) else []
-        return matches[0] if len(matches) == 1 else None
+    def _matches(self, key: object) -> list[str]:
+        return [name for name in self if fold(name) == fold(key)] if isinstance(key, str) else []
 
     def __missing__(self, key: str) -> object:
-        name = self._match(key)
-        if name is None:
+        if len(names := self._matches(key)) != 1:
             raise KeyError(key)
-        return self[name]
+        return self[names[0]]
 
     def __contains__(self, key: object) -> bool:
-        return dict.__contains__(self, key) or self._match(key) is not None
+        return dict.__contains__(self, key) or len(self._matches(key)) == 1
 
     def get(self, key: str, default: object = None) -> object:
         return self[key] if key in self else default  # noqa: SIM401
@@ -98,14 +48,58 @@ class BadRow(Mapping[str, object]):
     def __init__(self, error: DataError) -> None:
         self.error = error
 
-    def _fail(self) -> NoReturn:
+    def _fail(self, *key: object) -> NoReturn:
         raise SampleError(str(self.error), "corrupt_file")
 
-    def __getitem__(self, key: str) -> object:
-        self._fail()
+    __getitem__ = __iter__ = __len__ = _fail
 
-    def __iter__(self) -> Iterator[str]:
-        self._fail()
 
-    def __len__(self) -> int:
-        self._fail()
+def required_columns(recipe: Recipe | None) -> frozenset[str]:
+    """The folded names that every row must have, by which the header or the rows of a file are recognised."""
+    fields = [field for field in recipe.fields.values() if field.traits.dtype and not field.optional] if recipe else []
+    keys = [key for field in fields for each in field.inputs if not each.optional for key in each.keys]
+    return frozenset(fold(str(key)).partition(".")[0] for key in keys)
+
+
+_PURPOSES = {
+    "columns": "a table without a header",
+    "quoted": "a table",
+    "rows": "a JSON file",
+    "dtype": "a token file",
+    "separator": "a token file",
+}
+
+
+@dataclass
+class ReadOptions:
+    """`DataFile`'s arguments, checked."""
+
+    keys: frozenset[str]  # the recipe's `required_columns`
+    columns: Any
+    quoted: bool | None
+    rows: str | None
+    dtype: Any
+    separator: int | None
+
+    def __post_init__(self) -> None:
+        if (columns := self.columns) is not None:
+            self.columns = tuple(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else ()
+            if not 0 < len(self.columns) == len({name for name in self.columns if isinstance(name, str) and name}):
+                raise VarlenError(f"columns is {brief(columns)}. Give a list with a different name for each column")
+        if self.rows is not None and not (isinstance(self.rows, str) and self.rows):
+            raise VarlenError(f"rows is {brief(self.rows)}. Give the key of a JSON file's list, such as 'training'")
+        if not isinstance(self.quoted, bool | None):
+            raise VarlenError(f"quoted is {brief(self.quoted)}. Give True or False")
+        if self.separator is not None and (not np.issubdtype(type(self.separator), np.integer) or self.separator < 0):
+            raise VarlenError(f"separator is {brief(self.separator)}. Give the id of the token that ends a document")
+        if (dtype := self.dtype) is not None:
+            with contextlib.suppress(TypeError, ValueError, SyntaxError):
+                self.dtype = np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype)
+            if not isinstance(self.dtype, np.dtype) or self.dtype.kind not in "iu":
+                raise VarlenError(f"dtype is {brief(dtype)}. Give the tokens' integer type, such as 'uint16'")
+
+    def allow_only(self, form: str, *names: str) -> None:
+        """Refuse the arguments that a file of this `form` would ignore."""
+        for name, purpose in _PURPOSES.items():
+            if getattr(self, name) is not None and name not in names:
+                raise DataError(f"{name}= (--{name}) is for {purpose}, and this is {form}. Leave it out")

@@ -1,84 +1,27 @@
-"""Random access to the bytes of many files, from any thread or process, without keeping them open."""
+"""Random access to the rows of many files, from any thread or process, without keeping the files open."""
 
 from __future__ import annotations
 
 import contextlib
-import gzip
 import mmap
-import os
 import tempfile
 import weakref
-import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, TypeVar, cast
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import IO, TypeVar
 
 from varlen.errors import DataError
+from varlen.io.files import File, Stretch, decode, encode
+from varlen.io.tables.rows import Row
+from varlen.recipe.schema import Recipe
 
 _ALIGNMENT = 64  # of each copy's start, as Arrow's buffers need
 
 Result = TypeVar("Result")
-Unpack = Callable[[Path, IO[bytes]], Result]
+Unpack = Callable[[File, IO[bytes]], Result]
 """Writes a file's content in a form that allows random access."""
-
-
-def _unreadable(error: OSError, path: object) -> DataError:
-    return DataError(f"the file cannot be read ({error.strerror}). Check its path", path=path)
-
-
-@contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Add the file's name to an error."""
-    try:
-        yield
-    except DataError as error:
-        raise DataError(error.cause, error.line, error.path or name) from None
-    except OSError as error:
-        raise _unreadable(error, name) from None
-
-
-def is_gzipped(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
-
-
-@contextlib.contextmanager
-def unzipped(path: Path) -> Iterator[IO[bytes]]:
-    """The open file, decompressed if its first bytes say gzip, whatever its name says."""
-    try:
-        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
-            yield cast("IO[bytes]", file)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise DataError(f"the gzip stream is cut short or damaged ({error}). Copy the file again") from None
-
-
-def stamp(path: Path) -> str:
-    """A text that changes when the file is written."""
-    status = os.stat(path)
-    return f"{status.st_size}-{status.st_mtime_ns}"
-
-
-@dataclass(frozen=True)
-class StampedFile:
-    """A file as it was when the data set was opened."""
-
-    path: Path
-    stamp: str
-
-    def is_unchanged(self) -> bool:
-        try:
-            return stamp(self.path) == self.stamp
-        except OSError:
-            return False
-
-    def check(self) -> None:
-        """Raise `DataError` if the file has been written since."""
-        try:
-            if stamp(self.path) != self.stamp:
-                raise DataError("the file has changed since it was opened. Open it again", path=self.path)
-        except OSError as error:
-            raise _unreadable(error, self.path) from None
+FindRows = Callable[[File], Iterable[Stretch]]
 
 
 class Scratch:
@@ -88,16 +31,16 @@ class Scratch:
     worker writes its own when it first reads.
     """
 
-    def __init__(self, sources: dict[StampedFile, Unpack] | None = None) -> None:
+    def __init__(self, sources: dict[File, Unpack] | None = None) -> None:
         self._sources = sources or {}
-        self._places: dict[StampedFile, slice] = {}
+        self._places: dict[File, slice] = {}
         self._file: IO[bytes] | None = None
         self._mapped = memoryview(b"")
 
-    def __reduce__(self) -> tuple[type[Scratch], tuple[dict[StampedFile, Unpack]]]:
+    def __reduce__(self) -> tuple[type[Scratch], tuple[dict[File, Unpack]]]:
         return Scratch, (self._sources,)
 
-    def add(self, source: StampedFile, unpack: Unpack[Result]) -> Result:
+    def add(self, source: File, unpack: Unpack[Result]) -> Result:
         """Write the file's copy, and return what `unpack` returns."""
         self._sources[source] = unpack
         source.check()
@@ -108,7 +51,7 @@ class Scratch:
             # Never 0 bytes, since an empty file cannot be mapped.
             self._file.write(bytes(_ALIGNMENT - self._file.tell() % _ALIGNMENT))
             start = self._file.tell()
-            result = unpack(source.path, self._file)
+            result = unpack(source, self._file)
             self._file.flush()
         except OSError as error:
             raise DataError(
@@ -118,7 +61,7 @@ class Scratch:
         self._places[source] = slice(start, self._file.tell())
         return result
 
-    def view(self, source: StampedFile) -> memoryview:
+    def view(self, source: File) -> memoryview:
         """The file's copy, memory-mapped."""
         if source not in self._places:
             for each, unpack in self._sources.items():
@@ -132,3 +75,81 @@ class Scratch:
 def _discard(file: IO[bytes]) -> None:
     with contextlib.suppress(OSError):  # closing flushes, and a full disk has been reported already
         file.close()
+
+
+class Rows:
+    """One format's view of one file."""
+
+    file: File
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def rows(self, indices: Sequence[int]) -> list[object]:
+        """The rows, with a `DataError` in the place of each that cannot be parsed."""
+        raise NotImplementedError
+
+    def line(self, index: int) -> int | None:
+        """The line on which a row starts, where the format has lines."""
+        return None
+
+    def for_recipe(self, recipe: Recipe) -> Rows:
+        """The same rows, as the recipe needs them."""
+        return self
+
+
+class TextRows(Rows):
+    """The rows that `find` gives, of which only the places are held: 24 bytes a row.
+
+    Plain UTF-8 is read in place, unless `rewritten` says that the rows are not the file's own text. As it stands,
+    each row is `{"text": ...}`; the formats with a syntax replace `parse`.
+    """
+
+    def __init__(
+        self, file: File, scratch: Scratch, find: FindRows = File.filled_lines, rewritten: bool = False
+    ) -> None:
+        in_place = not rewritten and not file.is_gzipped and file.encoding == "utf-8"
+        self.file, self._scratch = file, None if in_place else scratch
+        self._spans = _spans(find, file) if in_place else scratch.add(file, partial(_spans, find))
+
+    def __len__(self) -> int:
+        return len(self._spans) // 3
+
+    def line(self, index: int) -> int:
+        return self._spans[3 * index + 2]
+
+    def raw(self, indices: Iterable[int]) -> list[bytes]:
+        spans = [self._spans[3 * index : 3 * index + 2] for index in indices]
+        if self._scratch:
+            copy = self._scratch.view(self.file)
+            return [bytes(copy[start : start + size]) for start, size in spans]
+        pieces = []
+        with open(self.file.path, "rb", buffering=0) as source:
+            for start, size in spans:
+                source.seek(start)
+                pieces.append(source.read(size))
+        self.file.check()
+        return pieces
+
+    def rows(self, indices: Sequence[int]) -> list[object]:
+        rows: list[object] = []
+        for line, data in zip(map(self.line, indices), self.raw(indices)):
+            try:
+                rows.append(self.parse(decode(data, line), line))
+            except DataError as error:
+                rows.append(error)
+        return rows
+
+    def parse(self, text: str, line: int) -> object:
+        return Row(text=text.rstrip("\r\n"))
+
+
+def _spans(find: FindRows, file: File, copy: IO[bytes] | None = None) -> array[int]:
+    """Each row's first byte, its size and its line. With a `copy`, the rows are written there and found there."""
+    spans, written = array("q"), 0
+    for offset, line, text in find(file):
+        data = encode(text)
+        spans.extend((written if copy else offset, len(data), line))
+        if copy:
+            written += copy.write(data)
+    return spans

@@ -7,47 +7,38 @@ from collections.abc import Sequence
 import numpy as np
 
 from varlen.errors import DataError
-from varlen.io.tables.rows import ReadOptions, Row, Rows
-from varlen.io.tables.storage import StampedFile, stamp
-from varlen.io.tokens.formats import read_layout
-from varlen.io.tokens.table import COLUMN, TokenFile, TokenTable
+from varlen.io.files import File
+from varlen.io.tables.rows import ReadOptions, Row
+from varlen.io.tables.storage import Rows
+from varlen.io.tokens.formats import read_tokens
+from varlen.io.tokens.table import COLUMN, TokenTable
 
 
-class TokenRows:
-    """A row for each document. They are read from the one table that `joined_tokens` makes of all the files."""
+class TokenRows(Rows):
+    """A row for each document, from row `first` of `table` on."""
 
-    table: TokenTable
-    first: int  # the table's row of this file's first document
-
-    def __init__(self, file: StampedFile, options: ReadOptions) -> None:
-        self.layout = read_layout(file.path, options.dtype, options.separator)
-        self.file = StampedFile(self.layout.path, stamp(self.layout.path))
-        self._size = len(self.layout.bounds) - 1
+    def __init__(self, file: File, options: ReadOptions) -> None:
+        self.table, self.first = read_tokens(file, options.dtype, options.separator), 0
+        self.file, self._size = self.table.files[0].file, self.table.size
 
     def __len__(self) -> int:
         return self._size
-
-    def line(self, index: int) -> None:
-        return None
 
     def rows(self, indices: Sequence[int]) -> list[object]:
         return [Row({COLUMN: ids}) for ids in self.table.documents(self.first + np.array(indices, np.int64))]
 
 
-def joined_tokens(files: Sequence[Rows], names: Sequence[str]) -> TokenTable | None:
-    """The table of token files, or None for files of other formats."""
+def joined_tokens(files: Sequence[Rows]) -> TokenTable | None:
+    """Make token files share one table, and return it. None for files of other formats."""
     shards = [file for file in files if isinstance(file, TokenRows)]
     if not shards:
         return None
-    if len(shards) < len(files):
-        other = next(name for name, file in zip(names, files) if not isinstance(file, TokenRows))
-        raise DataError("this is listed with token files, and is none. Use a glob that matches only them", path=other)
-    bounds = [shard.layout.bounds for shard in shards]
-    mapped = [TokenFile(*shard.layout[:3], shard.file.check) for shard in shards]
-    table = TokenTable(mapped, [each[-1] for each in bounds], bounds)
-    first = 0
+    if others := [rows.file.name for rows in files if not isinstance(rows, TokenRows)]:
+        raise DataError(
+            "this is listed with token files, and is none. Use a glob that matches only them", path=others[0]
+        )
+    table, first = TokenTable.joined([shard.table for shard in shards]), 0
     for shard in shards:
         shard.table, shard.first = table, first
         first += len(shard)
-        del shard.layout  # the table has its own bounds
     return table

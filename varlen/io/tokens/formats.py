@@ -7,16 +7,18 @@ Megatron's `.idx`, little-endian: a header; each sequence's length (int32); each
 
 from __future__ import annotations
 
+import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 
 from varlen.errors import DataError
+from varlen.io.files import File
+from varlen.io.tokens.table import TokenFile, TokenTable
 
-SUFFIXES = (".bin", ".idx", ".npy")
 _INDEX_HEADER = struct.Struct("<9sQBQQ")  # the magic, the version, the dtype's code, sequences, documents + 1
 _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_DTYPES = dict(enumerate(("u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"), 1))
@@ -25,35 +27,25 @@ _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 _CHUNK = 1 << 18  # numbers that are read at a time
 
 
-class TokenLayout(NamedTuple):
-    """The tokens start at byte `offset` of the file at `path`. Document `i` is those from `bounds[i]` to the next."""
-
-    path: Path
-    offset: int
-    dtype: np.dtype
-    bounds: np.ndarray
-
-
-def index_of(path: Path) -> Path | None:
-    """The Megatron index that the path names, or that lies beside it."""
-    index = path.with_suffix(".idx")
-    return index if path == index or (path.suffix.lower() == ".bin" and index.exists()) else None
-
-
-def read_layout(path: Path, dtype: str | None, separator: int | None) -> TokenLayout:
-    if index := index_of(path):
+def read_tokens(file: File, dtype: np.dtype | None, separator: int | None) -> TokenTable:
+    """The documents of one token file. Megatron's may be named by its index or its tokens."""
+    path, index, suffix = file.path, file.path.with_suffix(".idx"), file.path.suffix.lower()
+    if suffix == ".gz":
+        raise DataError("a token file is mapped, so it cannot be gzipped. Unpack it")
+    if suffix != ".npy" and index.exists():
         if separator is not None:
             raise DataError(f"separator= (--separator) is for a file without an index, and this has {index.name}")
-        layout = _megatron(index)
+        offset, (found, bounds) = 0, _megatron(index)
+        file = File(os.path.splitext(file.name)[0] + ".bin")
     else:
-        with path.open("rb") as file:
-            offset, found, count = _npy(file) if path.suffix.lower() == ".npy" else _bin(file, dtype)
+        with path.open("rb") as opened:
+            offset, found, count = _npy(opened) if suffix == ".npy" else _bin(opened, dtype)
             _check_size(path, offset + count * found.itemsize, f"its header promises {count:,} tokens")
-            file.seek(offset)
-            layout = TokenLayout(path, offset, found, _separated(file, found, count, separator))
-    if dtype is not None and np.dtype(dtype) != layout.dtype:
-        raise DataError(f"dtype= (--dtype) is {dtype}, but the file says that it holds {layout.dtype}. Leave it out")
-    return layout
+            opened.seek(offset)
+            bounds = _separated(opened, found, count, separator)
+    if dtype is not None and dtype != found:
+        raise DataError(f"dtype= (--dtype) is {dtype}, but the file says that it holds {found}. Leave it out")
+    return TokenTable([TokenFile(file, offset, found, bounds[-1])], bounds)
 
 
 def _check_size(path: Path, promised: int, promise: str) -> None:
@@ -68,7 +60,8 @@ def _chunks(file: IO[bytes], dtype: np.dtype | str, count: int) -> Iterator[tupl
         yield first, np.fromfile(file, dtype, min(_CHUNK, count - first))
 
 
-def _megatron(index: Path) -> TokenLayout:
+def _megatron(index: Path) -> tuple[np.dtype, np.ndarray]:
+    """The dtype of the tokens, and the bounds of the documents."""
     with index.open("rb") as file:
         magic, version, code, sequences, documents = _INDEX_HEADER.unpack(
             file.read(_INDEX_HEADER.size).ljust(_INDEX_HEADER.size, b"\xff")
@@ -99,7 +92,7 @@ def _megatron(index: Path) -> TokenLayout:
             f"{tokens.name} has {size:,} bytes, and {index.name} describes {starts[-1] * dtype.itemsize:,}: the .bin "
             "is truncated, or the index belongs to another file. Copy both again"
         )
-    return TokenLayout(tokens, 0, dtype, bounds)
+    return dtype, bounds
 
 
 def _document_bounds(file: IO[bytes], starts: np.ndarray, count: int) -> np.ndarray | None:
@@ -132,7 +125,7 @@ def _npy(file: IO[bytes]) -> tuple[int, np.dtype, int]:
     return file.tell(), dtype, shape[0]
 
 
-def _bin(file: IO[bytes], dtype: str | None) -> tuple[int, np.dtype, int]:
+def _bin(file: IO[bytes], dtype: np.dtype | None) -> tuple[int, np.dtype, int]:
     """The offset, dtype and number of the tokens."""
     magic, _, count, rest = _LLMC_HEADER.unpack(file.read(_LLMC_HEADER.size).ljust(_LLMC_HEADER.size, b"\xff"))
     if magic in _LLMC_DTYPES:
@@ -147,13 +140,13 @@ def _bin(file: IO[bytes], dtype: str | None) -> tuple[int, np.dtype, int]:
             f"it has no .idx beside it, and no header (its first four bytes, {magic}, are not llm.c's magic number). "
             "For bare tokens, pass their type, such as dtype='uint16' (--dtype uint16) for nanoGPT's files"
         )
-    count, left = divmod(file.seek(0, 2), np.dtype(dtype).itemsize)
+    count, left = divmod(file.seek(0, 2), dtype.itemsize)
     if left:
         raise DataError(
             f"its {file.tell():,} bytes are no whole number of {dtype} tokens: the file is truncated, or dtype= "
             "(--dtype) is not the type that it was written with"
         )
-    return 0, np.dtype(dtype), count
+    return 0, dtype, count
 
 
 def _separated(file: IO[bytes], dtype: np.dtype, count: int, separator: int | None) -> np.ndarray:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import mmap
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from operator import getitem, sub
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from varlen.io.arrow.table import ArrowTable, Numbers, Take
+from varlen.io.files import File
 from varlen.io.ragged import Ragged
 
 COLUMN = "input_ids"
@@ -20,12 +20,12 @@ _MOST_MAPS = os.sysconf("SC_OPEN_MAX") // 4 if hasattr(os, "sysconf") else 1024 
 
 
 class TokenFile(NamedTuple):
-    """The tokens start at byte `offset`. `check` raises an error if the file has changed."""
+    """Its `size` tokens start at byte `offset`."""
 
-    path: Path
+    file: File
     offset: int
     dtype: np.dtype
-    check: Callable[[], None]
+    size: int
 
 
 class _Maps(dict[int, memoryview]):
@@ -41,12 +41,12 @@ class _Maps(dict[int, memoryview]):
     def __missing__(self, number: int) -> memoryview:
         if len(self) >= _MOST_MAPS:
             self._maps.pop(self.popitem()[0], None)
-        path, offset, dtype, check = self.files[number]
-        check()
-        with path.open("rb") as file:
-            if file.read(1):
-                self._maps[number] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self[number] = tokens = np.frombuffer(self._maps.get(number, b""), dtype, offset=offset).data
+        file, offset, dtype, size = self.files[number]
+        file.check()
+        if size:
+            with file.path.open("rb") as opened:
+                self._maps[number] = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        self[number] = tokens = np.frombuffer(memoryview(self._maps.get(number, b""))[offset:], dtype).data
         return tokens
 
     def check(self, numbers: Iterable[int]) -> None:
@@ -54,27 +54,22 @@ class _Maps(dict[int, memoryview]):
         if (now := time.monotonic()) > self._checked + 1:
             self._checked = now
             for number in self:
-                self.files[number].check()
+                self.files[number].file.check()
         for number in numbers:
             if (data := self._maps.get(number)) and data.size() < len(data):
-                self.files[number].check()
+                self.files[number].file.check()
 
 
 class TokenTable(ArrowTable):
-    """The documents of several files, end to end. `bounds` has those of each file, or of each run of files.
+    """The documents of several files, end to end.
 
     Attributes:
         bounds: document `i` is the tokens from `bounds[i]` to `bounds[i + 1]`, counted through all the files.
     """
 
-    def __init__(self, files: Sequence[TokenFile], sizes: Sequence[int], bounds: Sequence[np.ndarray]) -> None:
-        self._firsts = np.cumsum([0, *sizes])  # of each file's tokens
-        self.bounds = bounds[0]
-        if len(bounds) > 1:
-            self.bounds, at = np.zeros(sum(map(len, bounds)) - len(bounds) + 1, np.int64), 0
-            for own in bounds:
-                np.add(own, self.bounds[at], out=self.bounds[at : at + len(own)])
-                at += len(own) - 1
+    def __init__(self, files: Sequence[TokenFile], bounds: np.ndarray) -> None:
+        self.files, self.bounds = files, bounds
+        self._firsts = np.cumsum([0, *(file.size for file in files)])  # of each file's tokens
         dtypes = {file.dtype for file in files}
         self._maps, self._is_mixed = _Maps(files), len(dtypes) > 1
         self.dtype = np.result_type(*dtypes) if self._is_mixed else files[0].dtype
@@ -82,9 +77,13 @@ class TokenTable(ArrowTable):
 
     @classmethod
     def joined(cls, tables: Sequence[TokenTable]) -> TokenTable:
-        files = [file for table in tables for file in table._maps.files]
-        sizes = [size for table in tables for size in np.diff(table._firsts)]
-        return tables[0] if len(tables) == 1 else cls(files, sizes, [table.bounds for table in tables])
+        if len(tables) == 1:
+            return tables[0]
+        bounds, at = np.zeros(sum(table.size for table in tables) + 1, np.int64), 0
+        for table in tables:
+            np.add(table.bounds, bounds[at], out=bounds[at : at + table.size + 1])
+            at += table.size
+        return cls([file for table in tables for file in table.files], bounds)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_readers": {}}

@@ -19,8 +19,8 @@ from varlen._util.arrays import as_array
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError
 from varlen.io.arrow import RowBatch
+from varlen.io.files import stamp
 from varlen.io.paths import resolve
-from varlen.io.tables.storage import stamp
 from varlen.kinds.lookup import common_type
 
 
