@@ -28,7 +28,8 @@ from PIL import Image
 
 from tests.media.media import dicom, enhanced, noise, save, series, sound_file, voxels
 from varlen.errors import MissingExtraError, SampleError
-from varlen.io.audio.clips import open_at_speeds, open_recording
+from varlen.io.audio.clips import Clip, open_recording
+from varlen.io.audio.segments import Segment
 from varlen.io.images.volumes import open_volume
 
 AUDIO = (".wav", ".flac", ".ogg", ".mp3")
@@ -89,7 +90,7 @@ def oversized_files(folder):
 
 def read(path):
     audio = path.suffix in AUDIO
-    source = open_at_speeds(lambda: open_recording(path, None, 16000), 16000)(1) if audio else open_volume(path, None)
+    source = Clip(lambda: open_recording(path, None, 16000), 16000, Segment()) if audio else open_volume(path, None)
     return source.shape, source.read()
 
 

@@ -14,7 +14,8 @@ import torch
 import varlen
 from tests.media.media import collated, cut, noise, refused, sound_file
 from varlen.errors import MissingExtraError
-from varlen.io.audio.clips import open_at_speeds, open_recording
+from varlen.io.audio.clips import Clip, open_recording
+from varlen.io.audio.segments import Segment
 
 MONO = noise(900)
 PCM = (MONO * 32768).astype(np.int16)
@@ -23,7 +24,7 @@ SUFFIXES = [".wav", ".flac", ".ogg", ".mp3"]
 
 
 def clip(value, sample_rate=16000):
-    return open_at_speeds(lambda: open_recording(value, None, sample_rate), sample_rate)(1)
+    return Clip(lambda: open_recording(value, None, sample_rate), sample_rate, Segment())
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ import soundfile
 
 import varlen
 from tests.media.media import noise, sound_file
-from varlen.io.audio import base, files
-from varlen.io.audio.clips import open_at_speeds, open_recording
+from varlen.io.audio import clips, files
+from varlen.io.audio.clips import Clip, open_recording
 from varlen.io.audio.segments import Segment
 
 
 def clip(value, offset=None, duration=None, speed=1.0):
-    return open_at_speeds(lambda: open_recording(value, None, 16000), 16000, Segment.parse(offset, duration))(speed)
+    return Clip(lambda: open_recording(value, None, 16000), 16000, Segment.parse(offset, duration), speed=speed)
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_a_late_window_of_a_lossy_file_is_found_by_seeking(tmp_path, monkeypatch
 def test_a_long_recording_is_never_whole_at_its_own_rate(tmp_path, monkeypatch):
     path = sound_file(tmp_path / "long.wav", noise(30 * 44100, 2), 44100)
     expected = librosa.load(path, sr=16000)[0]
-    monkeypatch.setattr(base, "_BLOCK", 1 << 15)
+    monkeypatch.setattr(clips, "_BLOCK", 1 << 15)
     tracemalloc.start()
     samples = clip(path).read()
     peak = tracemalloc.get_traced_memory()[1]

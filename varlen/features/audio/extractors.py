@@ -6,7 +6,7 @@ The extractor sees only the samples under the steps that are kept, as it would i
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from typing import TYPE_CHECKING
 
@@ -14,10 +14,8 @@ import numpy as np
 import torch
 
 from varlen.errors import RecipeError, SampleError
-from varlen.features.audio.base import Featurizer
 from varlen.features.audio.spectrogram import Framing, MelSpectrogram
-from varlen.io.audio.base import Clip, zero_extended
-from varlen.io.audio.waveforms import Waveform
+from varlen.io.audio.clips import Clip, zero_extended
 from varlen.io.source import PaddedSource, Steps
 from varlen.recipe.clock import Clock
 
@@ -25,9 +23,12 @@ if TYPE_CHECKING:
     from transformers import SequenceFeatureExtractor
 
 
-class Extractor(Featurizer):
+class Extractor(ABC):
     """What a feature extractor computes, and how its model wants a batch."""
 
+    clock: Clock
+    step_shape: tuple[int, ...] = ()  # `(features,)` for frames
+    first_centre = 0  # the sample on which the first step is centred
     fixed_steps: int | None = None  # the width to which the extractor pads and cuts every clip, if it has one
     features_first = False  # whether the model takes `[B, F, T]`
     overhang = 0  # samples past its own hop that the last step needs
@@ -85,15 +86,15 @@ class _Whisper(Extractor):
         hop, self.step_shape = extractor.hop_length, (extractor.feature_size,)
         self.clock = Clock(self.sample_rate, hop, hop - 1)
         self.fixed_steps, self._samples = extractor.nb_max_frames, extractor.n_samples
-        framing = Framing.centred(extractor.n_fft, hop, reflect=True)
+        framing = Framing(extractor.n_fft, hop, extractor.n_fft // 2, extractor.n_fft // 2, "reflect")
         window = torch.hann_window(extractor.n_fft, dtype=torch.float32, device="cpu").numpy()
-        self._spectrogram = MelSpectrogram(framing, window, extractor.mel_filters)
+        self._spectrogram = MelSpectrogram(framing, window, extractor.mel_filters, "torchaudio")
 
     def extract(self, samples: np.ndarray) -> np.ndarray:
-        n_fft, width = self._spectrogram.n_fft, max(self.fixed_steps, self.clock.count(len(samples)))
+        n_fft, width = self._spectrogram.framing.length, max(self.fixed_steps, self.clock.count(len(samples)))
         sounding = min(self.clock.count(len(samples) + n_fft // 2 + 1), width)
         padded = zero_extended(samples, min(sounding * self.clock.hop + n_fft, max(self._samples, len(samples))))
-        levels = self._spectrogram.log_power(Waveform(padded, self.sample_rate), 0, sounding)
+        levels = self._spectrogram.log_power(padded, 0, sounding)
         levels *= np.float32(1 / (4 * math.log(10)))
         levels += 1
         silence = math.log10(self._spectrogram.least_power) / 4 + 1
@@ -105,8 +106,6 @@ class _Whisper(Extractor):
 
 class _Wav2Vec2(Extractor):
     """The waveform itself, with zero mean and unit variance if the model was trained so."""
-
-    step_shape = ()
 
     def __init__(self, extractor: SequenceFeatureExtractor) -> None:
         super().__init__(extractor)

@@ -30,6 +30,18 @@ class Mel:
     snip_edges: bool = option("For kaldi: only windows that lie within the clip. Lhotse's default is false.", True)
     normalize: bool | MeanAndStd = option("Zero mean and unit variance over the clip, or by given values.", False)
 
+    @property
+    def floor(self) -> float | None:
+        """`top_db`, with the backend's own filled in."""
+        if self.top_db == "backend":
+            return 80.0 if self.backend == "librosa" else None
+        return self.top_db
+
+    def sizes(self, rate: int) -> tuple[int, int, int]:
+        """`n_fft`, `win_length` and `hop_length`, with their defaults at this rate."""
+        length = self.win_length or self.n_fft or max(int(rate * 0.025), 2)
+        return self.n_fft or length, length, self.hop_length or max(rate // 100, 1)
+
 
 @dataclass(frozen=True)
 class MfccOptions:
@@ -43,3 +55,8 @@ class MfccOptions:
     deltas: int = option("Orders of differences appended to each frame.", 0, most=2)
     top_db: float | None = option("The floor, in dB under the clip's loudest value; null for none.", 80.0)
     normalize: bool | MeanAndStd = option("Zero mean and unit variance over the clip, or by given values.", False)
+
+    @property
+    def mel(self) -> Mel:
+        """The log-mel frames of which the coefficients are taken."""
+        return Mel(**{key: value for key, value in vars(self).items() if key not in ("n_mfcc", "deltas")})

@@ -4,189 +4,125 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
 from varlen._util.extras import require
 from varlen._util.limits import CLIP_BYTES
-from varlen.errors import RecipeError
-from varlen.features.audio import deltas
-from varlen.features.audio.backends import MelSettings, build_spectrogram
-from varlen.features.audio.base import Featurizer
+from varlen.features.audio.backends import build_spectrogram
 from varlen.features.audio.options import MeanAndStd, Mel, MfccOptions
 from varlen.features.audio.spectrogram import matmul_on_one_thread
-from varlen.io.audio.base import Clip
+from varlen.io.audio.clips import Clip, Stretches
 from varlen.io.guards import check_size
-from varlen.io.source import Source, Steps
+from varlen.recipe.rules import Rules
 
 _DECIBELS = 10 / math.log(10)  # in one unit of a power's natural logarithm
 _FLAT = 1e-3  # a feature that varies less than this over a clip holds only rounding error
 _LONG = 6000  # frames, past which a clip's statistics are remembered, so that its next window need not read it all
 _MOST_REMEMBERED = 4096
+_DELTA_REACH = 8  # no delta depends on a frame that is further away than this
+
+Statistics = dict[str, Any]
+"""All that a frame needs to know about the rest of its clip: the `floor` of its log power, its `mean` and its `std`."""
 
 
-class ClipStatistics(NamedTuple):
-    """All that a frame needs to know about the rest of its clip."""
+class SpectralFrames:
+    """Log-mel frames, or their DCT with its deltas. A clip is computed alone, so they cannot depend on the batch."""
 
-    floor: float | None  # the least log power
-    mean: np.ndarray | None
-    std: np.ndarray | None
-
-
-class LogMel(Featurizer):
-    """Log-mel frames: in decibels, or for Kaldi and HiFi-GAN as a natural logarithm."""
-
-    what = "log-mel"
-    context = 0  # frames on each side that `_project` looks at
-
-    def __init__(self, settings: MelSettings, width: int, normalize: bool | MeanAndStd, where: str) -> None:
-        self._spectrogram = build_spectrogram(settings, where)
+    def __init__(self, options: Mel | MfccOptions, rate: int, where: str) -> None:
+        """`where` is the recipe's key, for messages."""
+        self._mel, rules = options.mel if isinstance(options, MfccOptions) else options, Rules(where, {})
+        self._spectrogram = build_spectrogram(self._mel, rate, rules)
+        width, self._deltas, self._dct = options.n_mels, 0, None
+        if isinstance(options, MfccOptions):
+            width, self._deltas = options.n_mfcc * (1 + options.deltas), options.deltas
+            dct = require("scipy.fft", "audio", "MFCC").dct(np.eye(options.n_mels), norm="ortho")
+            self._dct = (dct[:, : options.n_mfcc] * _DECIBELS).astype(np.float32)
         framing = self._spectrogram.framing
-        self.step_shape, self.clock = (width,), settings.clock
-        self.first_centre = framing.length // 2 - framing.lead
-        self._backend, self._top_db = settings.backend, settings.top_db
-        self._by_clip = normalize is True
-        self._given = ClipStatistics(None, None, None)
-        if isinstance(normalize, MeanAndStd):
-            self._given = ClipStatistics(None, *_given_moments(normalize, width, f"{where}.normalize"))
-        self._remembered: dict[Hashable, ClipStatistics] = {}
+        self.step_shape, self.clock, self._top_db = (width,), framing.clock(rate), self._mel.floor
+        self.first_centre = framing.length // 2 - framing.lead  # the sample on which the first frame is centred
+        self._given: Statistics = {}
+        self._remembered: dict[Hashable, Statistics] = {}
+        if isinstance(options.normalize, MeanAndStd):
+            for name in ("mean", "std"):
+                self._given[name] = values = np.array(getattr(options.normalize, name), np.float32)
+                cause = f"found {values.size} numbers for {width} features. Give one number, or {width}"
+                rules.need(values.shape in ((), (width,)), f"normalize.{name}", cause)
+            cause = "a deviation of 0 cannot be divided by. Give 1 for a feature that never varies"
+            rules.need(self._given["std"].all(), "normalize.std", cause)
 
-    def steps(self, clip: Clip) -> Source:
-        count = self.clock.count(len(clip))
-        size = 4 * count * max(*self.step_shape, self._spectrogram.n_mels)
-        check_size(CLIP_BYTES, f"a clip of {count:,} {self.what} frames", size)
-        return _Frames(self, clip, count)
+    def steps(self, clip: Clip) -> Stretches:
+        """The clip's frames. Nothing is decoded until they are taken."""
+        count, what = self.clock.count(len(clip)), "log-mel" if self._dct is None else "MFCC"
+        check_size(
+            CLIP_BYTES, f"a clip of {count:,} {what} frames", 4 * count * max(*self.step_shape, self._mel.n_mels)
+        )
+        return Stretches((count, *self.step_shape), partial(self._frames, clip, count))
 
-    def frames(self, clip: Clip, start: int, stop: int) -> np.ndarray:
+    def _frames(self, clip: Clip, count: int, start: int, stop: int) -> np.ndarray:
         """Frames `start` to `stop`, equal to those of the whole clip. As little is decoded as the options allow."""
-        count, statistics = self.clock.count(len(clip)), self._given
-        if self._by_clip or self._top_db is not None:
+        statistics = dict(self._given)
+        if self._mel.normalize is True or self._top_db is not None:
             key = clip.identity() if count > _LONG and stop - start < count else None
             if key is None:
-                return self._compute(clip, 0, count, None)[0][start:stop]
+                return self._compute(clip, 0, count, statistics)[start:stop]
             if key not in self._remembered:
                 if len(self._remembered) >= _MOST_REMEMBERED:
                     del self._remembered[next(iter(self._remembered))]
-                self._remembered[key] = self._compute(clip, 0, count, None)[1]
-            statistics = self._remembered[key]
-        first, last = max(start - self.context, 0), min(stop + self.context, count)
-        return self._compute(clip, first, last, statistics)[0][start - first : stop - first]
+                self._compute(clip, 0, count, statistics)
+            statistics = self._remembered.setdefault(key, statistics)
+        context = _DELTA_REACH if self._deltas else 0
+        first, last = max(start - context, 0), min(stop + context, count)
+        return self._compute(clip, first, last, statistics)[start - first : stop - first]
 
-    def _compute(
-        self, clip: Clip, start: int, stop: int, known: ClipStatistics | None
-    ) -> tuple[np.ndarray, ClipStatistics]:
-        """The frames, and the statistics used: those `known`, or else those of these very frames."""
-        floor, mean, std = known or self._given
-        levels = self._spectrogram.log_power(clip, start, stop)
-        with np.errstate(all="ignore"):
-            if known is None and self._top_db is not None:
-                floor = float(levels.max()) - self._top_db / _DECIBELS
-            if floor is not None:
-                np.maximum(levels, floor, out=levels)
-            frames = self._project(levels)
-            if known is None and self._by_clip:
-                mean = frames.mean(axis=0, dtype=np.float64).astype(np.float32)
-                frames -= mean
-                std = np.sqrt(np.square(frames).mean(axis=0, dtype=np.float64)).astype(np.float32)
-                std[std < _FLAT] = np.inf
-            elif mean is not None:
-                frames -= mean
-            if std is not None:
-                frames /= std
-        return frames, ClipStatistics(floor, mean, std)
-
-    def _project(self, levels: np.ndarray) -> np.ndarray:
-        """From the natural logarithm of mel power to features. `levels` may be overwritten."""
-        if self._backend in ("librosa", "torchaudio"):
-            levels *= np.float32(_DECIBELS)
-        return levels
-
-
-class Cepstrum(LogMel):
-    """MFCC frames: the DCT of log-mel frames, and its deltas."""
-
-    what = "MFCC"
-
-    def __init__(self, settings: MelSettings, options: MfccOptions, where: str) -> None:
-        super().__init__(settings, options.n_mfcc * (1 + options.deltas), options.normalize, where)
-        dct = require("scipy.fft", "audio", "MFCC").dct(np.eye(options.n_mels), norm="ortho")
-        self._dct = (dct[:, : options.n_mfcc] * _DECIBELS).astype(np.float32)
-        self._deltas = options.deltas
-        self.context = deltas.REACH if options.deltas else 0
-
-    def _project(self, levels: np.ndarray) -> np.ndarray:
-        frames = np.empty((len(levels), self._dct.shape[1]), np.float32)
-        matmul_on_one_thread(levels, self._dct, frames)
-        if not self._deltas:
-            return frames
-        return (deltas.fitted_deltas if self._backend == "librosa" else deltas.repeated_deltas)(frames, self._deltas)
-
-
-class _Frames(Source):
-    def __init__(self, features: LogMel, clip: Clip, count: int) -> None:
-        self._features, self._clip = features, clip
-        self.shape = (count, *features.step_shape)
-
-    def take(self, steps: Steps) -> np.ndarray:
-        if isinstance(steps, slice):
-            start, stop, _ = steps.indices(len(self))
-        else:
-            start, stop = (int(steps[0]), int(steps[-1]) + 1) if len(steps) else (0, 0)
-        if start >= stop:
-            return np.zeros((0, *self.shape[1:]), np.float32)
-        frames = self._features.frames(self._clip, start, stop)
-        return frames if isinstance(steps, slice) else frames[steps - start]
-
-
-def mel_settings(options: Mel, rate: int) -> MelSettings:
-    win_length = options.win_length or options.n_fft or max(int(rate * 0.025), 2)
-    default_floor = 80.0 if options.backend == "librosa" else None
-    return MelSettings(
-        backend=options.backend,
-        rate=rate,
-        n_mels=options.n_mels,
-        n_fft=options.n_fft or win_length,
-        win_length=win_length,
-        hop_length=options.hop_length or max(rate // 100, 1),
-        fmin=(20.0 if options.backend == "kaldi" else 0.0) if options.fmin is None else options.fmin,
-        fmax=rate / 2 if options.fmax is None else options.fmax,
-        top_db=default_floor if options.top_db == "backend" else options.top_db,
-        snip_edges=options.snip_edges,
-    )
-
-
-def mfcc_settings(options: MfccOptions, rate: int) -> MelSettings:
-    return MelSettings(
-        backend=options.backend,
-        rate=rate,
-        n_mels=options.n_mels,
-        n_fft=options.n_fft,
-        win_length=options.n_fft,
-        hop_length=options.hop_length,
-        fmin=options.fmin,
-        fmax=rate / 2 if options.fmax is None else options.fmax,
-        top_db=options.top_db,
-    )
-
-
-def build_mel(options: Mel, rate: int, where: str) -> LogMel:
-    """The featurizer for a field's `mel`. `where` is that key, for messages."""
-    return LogMel(mel_settings(options, rate), options.n_mels, options.normalize, where)
-
-
-def build_mfcc(options: MfccOptions, rate: int, where: str) -> Cepstrum:
-    """The featurizer for a field's `mfcc`."""
-    return Cepstrum(mfcc_settings(options, rate), options, where)
-
-
-def _given_moments(given: MeanAndStd, width: int, where: str) -> tuple[np.ndarray, np.ndarray]:
-    mean, std = np.array(given.mean, np.float32), np.array(given.std, np.float32)
-    for name, values in (("mean", mean), ("std", std)):
-        if values.shape not in ((), (width,)):
-            raise RecipeError(
-                f"{where}.{name}: found {values.size} numbers for {width} features. Give one number, or {width}"
+    @np.errstate(all="ignore")
+    def _compute(self, clip: Clip, start: int, stop: int, statistics: Statistics) -> np.ndarray:
+        """The frames under these `statistics`. Those that it lacks are taken from these very frames, and added."""
+        frames = self._spectrogram.log_power(clip, start, stop)
+        if self._top_db is not None:
+            np.maximum(
+                frames, statistics.setdefault("floor", float(frames.max()) - self._top_db / _DECIBELS), out=frames
             )
-    if not std.all():
-        raise RecipeError(f"{where}.std: a deviation of 0 cannot be divided by. Give 1 for a feature that never varies")
-    return mean, std
+        if self._dct is not None:
+            frames = matmul_on_one_thread(frames, self._dct, np.empty((len(frames), self._dct.shape[1]), np.float32))
+        elif self._mel.backend in ("librosa", "torchaudio"):  # Kaldi and HiFi-GAN keep the natural logarithm
+            frames *= np.float32(_DECIBELS)
+        if self._deltas:
+            frames = _with_deltas(frames, self._deltas, self._mel.backend)
+        if self._mel.normalize:
+            if "mean" not in statistics:
+                mean = frames.mean(axis=0, dtype=np.float64).astype(np.float32)
+                std = np.sqrt(np.square(frames - mean).mean(axis=0, dtype=np.float64)).astype(np.float32)
+                statistics.update(mean=mean, std=np.where(std < _FLAT, np.float32(np.inf), std))
+            frames -= statistics["mean"]
+            frames /= statistics["std"]
+        return frames
+
+
+def _with_deltas(frames: np.ndarray, orders: int, backend: str) -> np.ndarray:
+    """The frames, each with the differences between its neighbours appended."""
+    parts, count = [frames], len(frames)
+    for order in range(1, orders + 1):
+        if backend == "torchaudio":  # the slope over five frames with the ends repeated, and then the slope of that
+            parts.append(_slide(_derivative(5, 1), parts[-1].take(np.arange(-2, count + 2), axis=0, mode="clip")))
+        else:  # a fit over nine frames, or over all of a shorter clip. The ends take the nearest fit
+            width = min(9, count)
+            fitted = _slide(_derivative(width, order), frames)
+            parts.append(fitted.take(np.arange(count) - width // 2, axis=0, mode="clip"))
+    return np.concatenate(parts, axis=1)
+
+
+def _slide(weights: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    """The weighted sum over each window of `len(weights)` contiguous frames."""
+    count, size = len(frames) - len(weights) + 1, frames.shape[1]
+    shifted = np.ndarray((len(weights), count * size), frames.dtype, frames, strides=frames.strides)
+    return np.einsum("w,wx->x", weights, shifted).reshape(count, size)
+
+
+@cache
+def _derivative(width: int, order: int) -> np.ndarray:
+    """The weights of `width` frames that give this derivative of the polynomial fitted to them."""
+    savgol_coeffs = require("scipy.signal", "audio", "mfcc.deltas").savgol_coeffs
+    return np.array(savgol_coeffs(width, order, deriv=order, use="dot") if order < width else [0] * width, np.float32)

@@ -1,78 +1,197 @@
-"""Any form of audio as a mono float32 waveform at the recipe's rate."""
+"""From any form of audio to what a field hears of it: a mono float32 waveform at the recipe's rate."""
 
 from __future__ import annotations
 
 import io
+import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping
+from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 
+from varlen._util.extras import require
 from varlen._util.limits import CLIP_BYTES
 from varlen.errors import SampleError, brief
-from varlen.io.audio.base import Clip, Recording
 from varlen.io.audio.files import AudioFile
-from varlen.io.audio.resampling import resample
-from varlen.io.audio.segments import Excerpt, Segment, Unopened
+from varlen.io.audio.recordings import FORMS, Recording, Waveform
+from varlen.io.audio.segments import Segment, rate_of
 from varlen.io.audio.soundtrack import Soundtrack
-from varlen.io.audio.waveforms import FORMS, Waveform
 from varlen.io.guards import check_size, decoding, named
 from varlen.io.images.files import video_container
 from varlen.io.paths import resolve
+from varlen.io.source import Source, Steps
 
-_FILES = (str, os.PathLike, bytes, bytearray)
+_BLOCK = 1 << 22  # samples decoded at once, so that a long recording is never whole in memory at its file's rate
+_END_TOLERANCE = 0.05  # seconds of silence by which a segment may pass its recording's end, since manifests round
+_MOST_RATIO = 1000  # soxr's time and memory grow with the ratio of rates, and no real pair comes near this
+_FILTER_REACH = 512  # samples, at the lower rate, past which soxr's filter has no weight
+_FILES = (str, os.PathLike, bytes, bytearray, memoryview)
 
 
-def open_at_speeds(
-    opener: Callable[[], Recording], sample_rate: int, segment: Segment | None = None
-) -> Callable[[float], Clip]:
-    """A function from a speed to a recording, or its `segment`, at that speed and at `sample_rate`.
+class Stretches(Source):
+    """Float32 steps of which `between(start, stop)` computes any stretch that is not empty."""
 
-    Only a file's header is read here, and not even that if the segment has a duration.
+    def __init__(self, shape: tuple[int, ...], between: Callable[[int, int], np.ndarray]) -> None:
+        self.shape, self._between = shape, between
+
+    def take(self, steps: Steps) -> np.ndarray:
+        if isinstance(steps, slice):
+            start, stop, _ = steps.indices(self.shape[0])
+            return self._between(start, stop) if start < stop else np.zeros((0, *self.shape[1:]), np.float32)
+        first, last = (int(steps[0]), int(steps[-1])) if len(steps) else (0, -1)
+        return self.take(slice(first, last + 1))[steps - first]
+
+
+class Clip(Stretches):
+    """The mean of a recording's `channels` over a `segment`, as `librosa.load` gives it at `rate`.
+
+    A `speed` of 1.1 plays it a tenth faster and higher, as sox and Kaldi do. `change` then gets all the samples, once,
+    when the first are taken. Without it, only the samples around those taken are decoded.
+
+    If the segment has a duration, the recording is not opened until then either. Rounding at the file's own rate can
+    make the real clip a sample or two longer or shorter than that, and the stated length wins.
     """
 
-    def opened() -> Clip:
-        clip = opener() if segment is None else Excerpt(opener(), segment)
-        if clip.channels * len(clip) > CLIP_BYTES.value // 4:
-            check_size(CLIP_BYTES, f"{named(clip.name)}, decoded,", 4 * len(clip) * clip.channels)
-        return clip
+    _recording: Recording
 
-    if segment is None or (duration := segment.duration) is None:
-        return partial(resample, opened(), sample_rate)
-    return lambda speed: Unopened(lambda: resample(opened(), sample_rate, speed), duration / speed, sample_rate)
+    def __init__(
+        self,
+        opener: Callable[[], Recording],
+        rate: int,
+        segment: Segment,
+        channels: tuple[int, ...] | None = None,
+        speed: float = 1.0,
+        change: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> None:
+        self._opener, self._rate, self._segment, self._channels = opener, rate, segment, channels
+        self._speed, self._change = speed, change
+        if segment.duration is None:
+            self.shape = (self._open(),)
+        else:
+            self.shape = (round(segment.duration / speed * rate),)
+            check_size(CLIP_BYTES, f"a segment of {segment.duration:g} s", 4 * len(self))
+
+    def _open(self) -> int:
+        """Find the segment in the recording, and return its length at the clip's rate."""
+        recording, (offset, duration) = self._opener(), self._segment
+        total, end = recording.length / recording.rate, offset + (duration or 0)
+        self._first, self._old_rate = round(offset * recording.rate), round(recording.rate * self._speed, 6)
+        self._count = recording.length - self._first if duration is None else round(duration * recording.rate)
+        if self._channels and max(self._channels) >= recording.channels:
+            raise SampleError(
+                f"channel {max(self._channels)} was asked for, but the channels of {named(recording.name)} are "
+                f"numbered from 0 to {recording.channels - 1}. Choose one of those, or set channel: mean",
+                "out_of_range",
+            )
+        if end > total + _END_TOLERANCE or offset > total:
+            stretch = f"from {offset:g} s" + ("" if duration is None else f" to {end:g} s")
+            raise SampleError(
+                f"the segment {stretch} is past the end of {named(recording.name)}, which lasts {total:g} s. "
+                "Give an offset and a duration (not an end time) in seconds, within the recording",
+                "out_of_range",
+            )
+        if not 1 / _MOST_RATIO <= self._old_rate / self._rate <= _MOST_RATIO:
+            raise SampleError(
+                f"{named(recording.name)} is at {recording.rate:,} Hz, too far from {self._rate:,} Hz to resample. "
+                "Check its rate and the recipe's sample_rate",
+                "too_large",
+            )
+        length, decoded = math.ceil(self._count * (self._rate / self._old_rate)), self._count * recording.channels
+        if 4 * max(length, decoded) > CLIP_BYTES.value:
+            check_size(CLIP_BYTES, f"{named(recording.name)}, decoded,", 4 * decoded)
+            check_size(CLIP_BYTES, f"{named(recording.name)}, resampled to {self._rate:,} Hz,", 4 * length)
+        self._recording = recording
+        return length
+
+    def _opened(self) -> Recording:
+        if not hasattr(self, "_recording"):
+            self._open()
+        return self._recording
+
+    def identity(self) -> Hashable | None:
+        """A key that only clips with the same samples share, or None if there is no cheap one."""
+        file = None if self._change else self._opened().identity()
+        return file and (file, self._rate, self._segment, self._channels, self._speed)
+
+    def _between(self, start: int, stop: int) -> np.ndarray:
+        return self._changed[start:stop] if self._change else self._decode(start, stop)
+
+    @cached_property
+    def _changed(self) -> np.ndarray:
+        return np.asarray(self._change(self._decode(0, len(self))), np.float32)  # type: ignore[misc]
+
+    def _decode(self, start: int, stop: int) -> np.ndarray:
+        self._opened()
+        if stop - start <= _BLOCK:
+            return self._mono(start, stop) if self._old_rate == self._rate else self._resampled(start, stop)
+        samples = np.empty(stop - start, np.float32)
+        for first in range(start, stop, _BLOCK):
+            samples[first - start : first - start + _BLOCK] = self._decode(first, min(first + _BLOCK, stop))
+        return samples
+
+    def _resampled(self, start: int, stop: int) -> np.ndarray:
+        ratio = self._old_rate / self._rate
+        reach = _FILTER_REACH * max(ratio, 1)
+        first_old = first_new = 0
+        if start * ratio > reach:
+            # Begin where an old and a new sample coincide, so that the new ones fall where they do in the whole.
+            old, new = (Fraction(str(self._old_rate)) / self._rate).as_integer_ratio()
+            periods = int(start * ratio - reach) // old
+            first_old, first_new = periods * old, periods * new
+        samples = self._mono(first_old, min(math.ceil(stop * ratio + reach), self._count))
+        soxr = require("soxr", "audio", "Resampling")
+        samples = soxr.resample(np.ascontiguousarray(samples), self._old_rate, self._rate, quality="HQ")
+        return zero_extended(samples[start - first_new :], stop - start)  # soxr rounds the length, librosa rounds up
+
+    def _mono(self, start: int, stop: int) -> np.ndarray:
+        """These samples of the segment, at the recording's rate."""
+        end = min(self._first + self._count, self._recording.length)
+        samples = self._recording.read(min(self._first + start, end), min(self._first + stop, end))
+        if samples.ndim > 1:
+            samples = _mean(samples[:, list(self._channels)] if self._channels else samples)
+        return zero_extended(samples, stop - start)
 
 
-def open_recording(value: object, root: Path | None, default_rate: int) -> Recording:
+def _mean(samples: np.ndarray) -> np.ndarray:
+    """The mean of the channels. NumPy's own is ten times slower over so short an axis as two."""
+    if samples.shape[1] == 1:
+        return samples[:, 0]
+    with np.errstate(invalid="ignore", over="ignore"):
+        return (samples[:, 0] + samples[:, 1]) / 2 if samples.shape[1] == 2 else samples.mean(axis=1)
+
+
+def zero_extended(samples: np.ndarray, length: int) -> np.ndarray:
+    """Exactly `length` samples: the first of `samples`, and zeros where it has too few."""
+    missing = length - len(samples)
+    return np.concatenate([samples, np.zeros(missing, np.float32)]) if missing > 0 else samples[:length]
+
+
+def open_recording(value: Any, root: Path | None, default_rate: int) -> Recording:
     """All of the audio that `value` holds or names, at its own rate, or at `default_rate` if it has none."""
-    if isinstance(value, (str, os.PathLike)):
-        return _open_file(resolve(value, root))
-    if isinstance(value, (bytes, bytearray, memoryview)):
-        return _open_file(bytes(value))
+    if isinstance(value, _FILES):
+        return _open_file(resolve(value, root) if isinstance(value, str | os.PathLike) else bytes(value))
     if hasattr(value, "as_py"):  # an Arrow scalar
         return open_recording(value.as_py(), root, default_rate)
-    if isinstance(value, (np.ndarray, torch.Tensor)):
+    if isinstance(value, list | tuple) and len(value) == 2 and not _is_scalar(value[0]) and _is_scalar(value[1]):
+        return Waveform(value[0], rate_of(value[1]))
+    if isinstance(value, list | tuple) or (hasattr(value, "__array__") and not _is_scalar(value)):
         return Waveform(value, default_rate, bare=True)
-    if isinstance(value, (list, tuple)):
-        if len(value) == 2 and not _is_scalar(value[0]) and _is_scalar(value[1]):
-            return Waveform(value[0], _rate(value[1]))
-        return Waveform(value, default_rate, bare=True)
+    if hasattr(value, "get_all_samples"):  # datasets 4 gives a decoder, whose header has no exact length
+        with decoding("the audio decoder's clip", "audio"):
+            samples = value.get_all_samples()
+        return Waveform(samples.data, rate_of(samples.sample_rate))
     if isinstance(value, Mapping):
         if value.get("array") is not None:
             rate = value.get("sampling_rate", value.get("sample_rate"))
-            return Waveform(value["array"], default_rate if rate is None else _rate(rate))
+            return Waveform(value["array"], default_rate if rate is None else rate_of(rate))
         for key in ("bytes", "path"):
             if isinstance(value.get(key), _FILES):
                 return open_recording(value[key], root, default_rate)
-    elif hasattr(value, "get_all_samples"):  # datasets 4 gives a decoder, whose header has no exact length
-        with decoding("the audio decoder's clip", "audio"):
-            samples = value.get_all_samples()
-        return Waveform(samples.data, _rate(samples.sample_rate))
-    elif hasattr(value, "__array__") and not _is_scalar(value):
-        return Waveform(value, default_rate, bare=True)
     raise SampleError(f"found {brief(value)}. Give {FORMS}", "wrong_type")
 
 
@@ -91,10 +210,3 @@ def _open_file(content: Path | bytes) -> Recording:
 
 def _is_scalar(value: object) -> bool:
     return value is None or isinstance(value, numbers.Number) or getattr(value, "ndim", None) == 0
-
-
-def _rate(value: object) -> float:
-    rate = value.item() if hasattr(value, "item") and getattr(value, "ndim", None) == 0 else value
-    if isinstance(rate, bool) or not isinstance(rate, (int, float)) or not 0 < rate < 2**32:
-        raise SampleError(f"the sample rate is {brief(value)}. Give a positive number of Hz", "wrong_type")
-    return rate

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Callable
 from typing import TYPE_CHECKING, BinaryIO
 
 if TYPE_CHECKING:
@@ -26,11 +25,10 @@ _UNKNOWN_LENGTH = 2**63 - 1
 _STREAMED = 0x7F000000  # a writer that cannot seek back leaves a size of at least this in the header
 _BYTE_ORDER = {b"RIFF": "little", b"RIFX": "big", b"FORM": "big"}
 _TAG_OR_FILLER = re.compile(rb"ID3|TAG|[A-Za-z][A-Za-z0-9 ]{3}|\0{8}")
-_OPENINGS = {"OGG": rb"OggS\0\x02\0{8}", "FLAC": rb"fLaC[\0\x80]\0\0\x22"}
 _LONGEST_MP3_FRAME = 1441
 
 
-def flaw_in_header(file: SoundFile, reopen: Callable[[], BinaryIO]) -> str | None:
+def flaw_in_header(file: SoundFile, stream: BinaryIO) -> str | None:
     """What is wrong with the file, as the end of a sentence that names it; None if its header agrees with it."""
     log = file.extra_info.partition("Length :")[2]  # after the file's name, which may hold any word
     if (short := _SHORT_CHUNK.search(log)) and int(short[2]) < int(short[1]) < _STREAMED:
@@ -39,25 +37,17 @@ def flaw_in_header(file: SoundFile, reopen: Callable[[], BinaryIO]) -> str | Non
         return "is truncated: it ends in the middle of its sound"
     if file.frames == _UNKNOWN_LENGTH:
         return "does not state its length: it is truncated, or was written to a pipe"
-    if file.format == "FLAC":
-        return None
-    with reopen() as stream:
-        start = stream.read(8192)
-        counts = re.findall(_LOGGED_COUNT[file.format], log) if file.format in _LOGGED_COUNT else []
-        if file.format == "NIST":
-            counts = _SPHERE_COUNT.findall(start)[:1]
-        if counts and file.frames < int(counts[-1]):
-            return f"is truncated: it has {file.frames:,} samples of the {int(counts[-1]):,} promised"
-        if file.frames == 0 and _UNFINISHED_WAV.search(start):
-            return "was never finished: it has sound, but its header says none"
-        if start[:4] in _BYTE_ORDER:
-            return _flaw_after_container(stream, start, file.format, log)
-        return _flaw_in_mp3(stream) if file.format == "MP3" else None
-
-
-def is_joined(content: bytes, form: str) -> bool:
-    """Whether the bytes of an OGG or FLAC file open more than one stream."""
-    return len(re.findall(_OPENINGS[form], content)) > 1
+    start = stream.read(8192)
+    counts = re.findall(_LOGGED_COUNT[file.format], log) if file.format in _LOGGED_COUNT else []
+    if file.format == "NIST":
+        counts = _SPHERE_COUNT.findall(start)[:1]
+    if counts and file.frames < int(counts[-1]):
+        return f"is truncated: it has {file.frames:,} samples of the {int(counts[-1]):,} promised"
+    if file.frames == 0 and _UNFINISHED_WAV.search(start):
+        return "was never finished: it has sound, but its header says none"
+    if start[:4] in _BYTE_ORDER:
+        return _flaw_after_container(stream, start, file.format, log)
+    return _flaw_in_mp3(stream) if file.format == "MP3" else None
 
 
 def xing_header(stream: BinaryIO) -> tuple[int, bytes] | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from varlen._util.extras import require
 from varlen.errors import SampleError
-from varlen.io.audio.base import Recording
+from varlen.io.audio.recordings import Recording
 from varlen.io.guards import corrupt, decoding, named
 from varlen.io.images.files import MemoryFile
 from varlen.io.images.video import open_container
@@ -35,15 +35,13 @@ class Soundtrack(Recording):
             if stream.duration and container.format.name != "avi":
                 end = (stream.start_time or 0) + stream.duration
             else:
-                end = max(
-                    (packet.pts + packet.duration for packet in container.demux(stream) if packet.size), default=0
-                )
-            self.shape = (max(self._sample_at(float(end * stream.time_base)), 0),)
+                end = max((each.pts + each.duration for each in container.demux(stream) if each.size), default=0)
+            self.length = max(self._sample_at(float(end * stream.time_base)), 0)
 
     def _sample_at(self, seconds: float) -> int:
         return round((seconds - self._zero) * self.rate)
 
-    def all_channels(self, start: int, stop: int) -> np.ndarray:
+    def read(self, start: int, stop: int) -> np.ndarray:
         samples, reached = np.zeros((stop - start, self.channels), np.float32), 0
         with self._opened() as (container, stream):
             # Time stamps in milliseconds, as Matroska has them, cannot tell the very sample at which a seek lands.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -15,14 +15,12 @@ from varlen._util.arrays import as_array
 from varlen._util.augment import augmented
 from varlen._util.draws import RowKeys, mix
 from varlen.errors import RecipeError, SampleError, brief
-from varlen.features.audio.base import Featurizer
-from varlen.features.audio.spectral import build_mel, build_mfcc
-from varlen.io.audio.base import Channels, Clip, Recording
-from varlen.io.audio.clips import open_at_speeds, open_recording
-from varlen.io.audio.segments import Segment
-from varlen.io.audio.waveforms import Changed
+from varlen.features.audio.extractors import Extractor
+from varlen.features.audio.spectral import SpectralFrames
+from varlen.io.audio.clips import Clip, Stretches, open_recording
+from varlen.io.audio.recordings import Recording, is_frames
+from varlen.io.audio.segments import Segment, channel_numbers
 from varlen.io.source import Source
-from varlen.kinds.audio.channels import channel_numbers, check_equal_lengths, is_frames
 from varlen.kinds.audio.options import AudioOptions, ChannelKey
 from varlen.kinds.base import Kind, Setup, register_kind
 from varlen.layout.columns import Column, Faults, try_each
@@ -30,8 +28,8 @@ from varlen.layout.marks import UNMARKED, Drawn, SoundMarks
 from varlen.recipe.schema import Field
 
 _RANK = attrgetter("ndim")
-Player = Callable[[float], Clip]  # gives a clip at a speed
-Change = Callable[[np.ndarray], np.ndarray]
+Player = Callable[..., Clip]  # gives a clip at a speed, and after a change
+Featurizer = Extractor | SpectralFrames
 
 
 @register_kind("audio")
@@ -45,12 +43,10 @@ class Audio(Kind):
 
     def __init__(self, field: Field, setup: Setup) -> None:
         super().__init__(field, setup)
-        options, where = self.options, f"fields.{field.name}"
+        options = self.options
         self._featurizer: Featurizer | None = options.extractor
-        if options.mfcc:
-            self._featurizer = build_mfcc(options.mfcc, options.sample_rate, f"{where}.mfcc")
-        elif options.mel:
-            self._featurizer = build_mel(options.mel, options.sample_rate, f"{where}.mel")
+        if spectral := options.mfcc or options.mel:
+            self._featurizer = SpectralFrames(spectral, options.sample_rate, f"fields.{field.name}.{options.features}")
         self.processor = options.extractor and options.extractor.original
         self.step = self._featurizer.step_shape if self._featurizer else (0,)
         self._speeds = (setup.train and options.speed) or (1.0,)
@@ -61,8 +57,8 @@ class Audio(Kind):
                 f"transforms.{field.name}: its extractor pads the features itself, which a transform would undo. "
                 f'Use augment={{"{field.name}": f}}, or "{field.name}.waveform" for the clip'
             )
+        self._has_several = len(field.inputs) > 1
         self._reads_energy = field.length.anchor == "energy"
-        self._times = [key for key in ("offset", "duration") if getattr(options, key) is not None]
         self._stacks_channels = options.channel == "all" or isinstance(field.key, tuple)
         if self._stacks_channels:
             channels = len(field.key) if isinstance(field.key, tuple) else 0
@@ -95,34 +91,34 @@ class Audio(Kind):
 
     def _read_one(self, value: Any) -> Drawn:
         """`value` has an item for each of the field's inputs, if there are several."""
-        options, segment = self.options, None
-        from_sample = isinstance(options.channel, ChannelKey)
-        clips = list(value) if self._times or from_sample or _lists_several(self.field) else [value]
-        channel = clips.pop() if from_sample else None if isinstance(options.channel, str) else options.channel
-        if self._times:
-            times = dict(zip(self._times, clips[-len(self._times) :]))
-            clips, segment = clips[: -len(times)], Segment.parse(times.get("offset"), times.get("duration"))
-        if self._is_frames(clips[0]):
-            return self._read_frames(clips[0])
-        openers = [partial(self._open, clip, channel_numbers(channel)) for clip in clips]
+        options, values = self.options, list(value) if self._has_several else [value]
+        channel = values.pop() if isinstance(options.channel, ChannelKey) else options.channel
+        duration = None if options.duration is None else values.pop()
+        segment = Segment.parse(None if options.offset is None else values.pop(), duration)
+        if self._is_frames(values[0]):
+            return self._read_frames(values[0])
+        openers: list[Callable[[], Recording]] = [partial(self._open, each) for each in values]
+        if self.varies or options.channel == "all":  # several clips are made of each recording
+            openers = list(map(cache, openers))
         if options.channel == "all":
-            recording = openers[0]()
-            openers = [partial(recording.choose, (number,)) for number in range(recording.channels)]
-        players = [open_at_speeds(opener, options.sample_rate, segment) for opener in openers]
+            heard = [(openers[0], (number,)) for number in range(openers[0]().channels)]
+        else:
+            heard = [(opener, None if options.channel == "mean" else channel_numbers(channel)) for opener in openers]
+        players: list[Player] = [partial(Clip, opener, options.sample_rate, segment, each) for opener, each in heard]
         if not self.varies:
             return self._steps(players, self._speeds[0])
         longest = self._steps(players, min(self._speeds)).value
         shortest = self._steps(players, max(self._speeds)).value if len(self._speeds) > 1 else longest
         return Drawn(longest, SoundMarks(vary=partial(self._vary, players), shortest=len(shortest)))
 
-    def _open(self, value: object, channels: tuple[int, ...] | None) -> Recording:
+    def _open(self, value: object) -> Recording:
         options = self.options
         if options.file:
             if isinstance(value, bool) or not isinstance(value, str | numbers.Integral):
                 cause = f"found {brief(value)}, but file: {options.file} expects a name or a number"
                 raise SampleError(f"{cause}. Remove file to give paths or waveforms", "wrong_type")
             value = options.file.replace("{}", str(value))
-        return open_recording(value, self.root, options.input_rate or options.sample_rate).choose(channels)
+        return open_recording(value, self.root, options.input_rate or options.sample_rate)
 
     def _read_frames(self, value: object) -> Drawn:
         if self._needs_clip:
@@ -142,22 +138,26 @@ class Audio(Kind):
         change = partial(augmented, self._augment_waveform, dtype=np.dtype(np.float32), key=key, name=name)
         return self._steps(players, speed, change)
 
-    def _steps(self, players: list[Player], speed: float, change: Change | None = None) -> Drawn:
+    def _steps(self, players: list[Player], speed: float, change: Callable[..., Any] | None = None) -> Drawn:
         """The value that has a channel for each of `players`."""
         featurizer = self._featurizer
-        clips = [Changed(play(speed), change) if change else play(speed) for play in players]
+        clips = [play(speed, change) for play in players]
         channels = [featurizer.steps(clip) for clip in clips] if featurizer else clips
-        if self._stacks_channels:
-            check_equal_lengths(clips)
-        steps = self._transformed(Channels(channels) if self._stacks_channels else channels[0])
+        if self._stacks_channels and len(set(map(len, clips))) > 1:
+            lengths = " and ".join(f"{len(clip):,}" for clip in clips)
+            cause = f"its clips have {lengths} samples, and channels must be equally long"
+            raise SampleError(f"{cause}. Pad or trim them to one length", "wrong_shape")
+        steps = self._transformed(_stacked(channels) if self._stacks_channels else channels[0])
         if not self._reads_energy:
             return Drawn(steps, UNMARKED)
         energy = partial(_power_under, clips, featurizer, len(steps)) if featurizer else partial(_step_power, steps)
         return Drawn(steps, SoundMarks(energy=energy))
 
 
-def _lists_several(field: Field) -> bool:
-    return isinstance(field.key, tuple) and len(field.key) > 1
+def _stacked(channels: Sequence[Source]) -> Source:
+    """Waveforms or frames of one length, as the channels of one value: `[T, C]` or `[T, C, F]`."""
+    shape = (len(channels[0]), len(channels), *channels[0].shape[1:])
+    return Stretches(shape, lambda start, stop: np.stack([each.take(slice(start, stop)) for each in channels], axis=1))
 
 
 def _step_power(steps: np.ndarray | Source) -> np.ndarray:
@@ -168,7 +168,7 @@ def _step_power(steps: np.ndarray | Source) -> np.ndarray:
 
 def _power_under(clips: list[Clip], featurizer: Featurizer, count: int) -> np.ndarray:
     """The waveform's power under each of `count` frames, whose own squares would be largest in silence."""
-    power, clock = _step_power(Channels(clips)), featurizer.clock
+    power, clock = _step_power(_stacked(clips)), featurizer.clock
     # Frames are centred a hop apart, unless a transform has stretched them.
     hop = clock.hop if abs(clock.count(len(power)) - count) <= 1 else len(power) / count
     edges = np.clip((np.arange(count + 1) - 0.5) * hop + featurizer.first_centre, 0, len(power)).astype(np.int64)

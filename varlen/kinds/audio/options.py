@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from varlen.errors import RecipeError
+from varlen.features.audio.backends import framing_of
 from varlen.features.audio.extractors import Extractor, build_extractor
 from varlen.features.audio.options import Mel, MfccOptions
-from varlen.features.audio.spectral import mel_settings, mfcc_settings
 from varlen.features.processors import load_processor
 from varlen.recipe.clock import PENDING, Clock
 from varlen.recipe.keys import Input, Key
@@ -62,10 +62,8 @@ class AudioOptions(KindOptions):
         )
 
     def _clock(self, field: Field) -> Clock | None:
-        if self.mfcc:
-            return mfcc_settings(self.mfcc, self.sample_rate).clock
-        if self.mel:
-            return mel_settings(self.mel, self.sample_rate).clock
+        if mel := self.mfcc.mel if self.mfcc else self.mel:
+            return framing_of(mel, self.sample_rate).clock(self.sample_rate)
         if self.features or (field.has_preset and not field.shape):  # which may get its processor beside the recipe
             return self.extractor.clock if self.extractor else PENDING
         return None if field.shape else Clock(self.sample_rate)
@@ -93,14 +91,10 @@ class AudioOptions(KindOptions):
         if fixed:
             cause = f"{extractor.name} fixes the width, which a follower takes from its leader. Let this field lead"
             rules.need(field.follows is None, "follows", cause)
-            keys = ["pad.value", "pad.multiple_of", *(["pad.to"] if field.pad.to != "max" else [])]
-            if field.pad.side != "right":
-                keys.append("pad.side")
-            if field.pad.mode != "constant":
-                keys.append("pad.mode")
-            rules.only_if(
-                False, keys, f"with outputs: huggingface, where {extractor.name} pads to {fixed} steps itself"
-            )
+            own = {"value": None, "multiple_of": None, "to": "max", "side": "right", "mode": "constant"}
+            others = [f"pad.{key}" for key, value in own.items() if rules.value(f"pad.{key}") != value]
+            cause = f"with outputs: huggingface, where {extractor.name} pads to {fixed} steps itself"
+            rules.only_if(False, others, cause)
             return replace(field, pad=replace(field.pad, to="max"), fixed_width=fixed)
         if field.pad.value is None and extractor.padding:
             field = replace(field, pad=replace(field.pad, value=extractor.padding))
@@ -133,9 +127,8 @@ class AudioOptions(KindOptions):
         cause = "each clip in a list of keys is one channel. Choose a number or mean, or name one key"
         rules.need(not (listed and self.channel == "all"), "channel", cause)
         cause = "a model's extractor takes one channel. Choose one with channel, or use mel or waveforms"
-        rules.need(
-            features != "processor" or not (listed or self.channel == "all"), "key" if listed else "channel", cause
-        )
+        is_mono = not listed and self.channel != "all"
+        rules.need(is_mono or features != "processor", "key" if listed else "channel", cause)
         states_rate = bool(rules.value("sample_rate") or self.input_rate)
         return replace(field, options=replace(self, states_rate=states_rate))
 
@@ -167,9 +160,8 @@ def _follow_clip(field: Field, own: AudioOptions, leader: Field, led: AudioOptio
         inherited["channel"] = led.channel
     if same_clip and not own.features and rules.value("sample_rate") is None:
         inherited["sample_rate"] = led.sample_rate
-    if (
-        same_clip and own.input_rate is None and not (own.mfcc and led.mfcc)
-    ):  # two fields of MFCC each take a bare waveform at their own rate
+    # Two fields of MFCC each take a bare waveform at their own rate.
+    if same_clip and own.input_rate is None and not (own.mfcc and led.mfcc):
         inherited["input_rate"] = led.input_rate or led.sample_rate
     own = replace(own, speed=led.speed, **inherited)
     clock, led_clock = own._clock(field), leader.clock
