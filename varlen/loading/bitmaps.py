@@ -60,6 +60,6 @@ def decode(text: str, size: int) -> np.ndarray:
     return bits
 
 
-def absent(bits: np.ndarray, size: int) -> np.ndarray:
+def absent(text: str, size: int) -> np.ndarray:
     """True for each of `size` items that is not in the set."""
-    return np.unpackbits(~bits, count=size).view(bool)
+    return np.unpackbits(~decode(text, size), count=size).view(bool)

@@ -14,15 +14,20 @@ from varlen.collate.compiling import Augments, Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError, nearest
 from varlen.forms import ColumnGuard
-from varlen.loading.datasets import size_of
+from varlen.loading.datasets import SampleReader, size_of
 from varlen.loading.lengths import Lengths, as_lengths
 from varlen.loading.loader import Loader
 from varlen.loading.measuring import as_read_by, measure_dataset, with_extra
 from varlen.loading.migrations.recipes import without_overlap
 from varlen.loading.mixing import check_mixable, with_groups
 from varlen.loading.ranks import Ranks
-from varlen.loading.sources import DatasetSource, ReplicatedStream, ShardedStream, Source
+from varlen.loading.rows import TokenFileStore
+from varlen.loading.sources.base import Source
 from varlen.loading.sources.concat import ConcatSource, token_table
+from varlen.loading.sources.dataset import SampleSource
+from varlen.loading.sources.replicated import ReplicatedStream
+from varlen.loading.sources.sharded import ShardedStream
+from varlen.loading.store import Store
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
 from varlen.sampling.budget import budget_of
@@ -128,7 +133,7 @@ def _open_source(
         raise VarlenError("buffer_size is for an IterableDataset. Leave it out: this data set is planned as a whole")
     options = {name: dataloader_options[name] for name in _MEASURING_OPTIONS if name in dataloader_options}
     if lengths is None and (table := token_table(pipeline, dataset)):
-        return ConcatSource(pipeline, table, ranks, dataset)
+        return ConcatSource(pipeline, table, ranks, dataset, TokenFileStore(pipeline, table))
     is_fresh = lengths is None and cache is None
     if lengths is None:
         lengths = measure_dataset(pipeline, dataset, cache, ranks, **options)
@@ -142,8 +147,8 @@ def _open_source(
     if not is_fresh:
         lengths = with_extra(pipeline, dataset, lengths, ranks, options)
     lengths = with_groups(pipeline, dataset, lengths, options)
-    source, guard = ConcatSource if pipeline.concat else DatasetSource, None if is_fresh else ColumnGuard(pipeline)
-    return source(pipeline, lengths, ranks, dataset, guard)
+    store = Store(pipeline, SampleReader(dataset), lengths._tokens, None if is_fresh else ColumnGuard(pipeline))
+    return (ConcatSource if pipeline.concat else SampleSource)(pipeline, lengths, ranks, dataset, store)
 
 
 def _check_options(options: Mapping[str, object]) -> None:

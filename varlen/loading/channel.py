@@ -191,7 +191,7 @@ class Exchange:
     """
 
     def __init__(self, channel: Channel, name: str, early: int) -> None:
-        self._channel, self._name, self._early = channel, name, early
+        self.channel, self._name, self._early = channel, name, early
         self._rounds, self._key = 0, ""
 
     @property
@@ -199,7 +199,7 @@ class Exchange:
         return self._rounds <= self._early
 
     def tell(self, *numbers: int) -> None:
-        channel, store = self._channel, self._channel.store
+        channel, store = self.channel, self.channel.store
         if self._rounds == self._early:
             channel.passes[self._name] += 1
             self._name += f"/pass{channel.passes[self._name]}"
@@ -219,7 +219,7 @@ class Exchange:
 
     def result(self) -> list[list[int]]:
         """The sums and the maxima of the round that was told last."""
-        channel, store, key = self._channel, self._channel.store, f"{self._key}/result"
+        channel, store, key = self.channel, self.channel.store, f"{self._key}/result"
         seconds = store.timeout.total_seconds()  # type: ignore[attr-defined]
         if not channel.wait(lambda: store.check([key]), seconds):
             raise channel.fail(

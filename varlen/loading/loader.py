@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, SequentialSampler
 
@@ -22,7 +23,9 @@ from varlen.loading.migrations.states import position_after
 from varlen.loading.plan import Delivery
 from varlen.loading.position import Pass, Position
 from varlen.loading.sampler import BatchSampler
-from varlen.loading.sources import DatasetSource, ShardedStream, Source
+from varlen.loading.sources.base import Source
+from varlen.loading.sources.dataset import DatasetSource
+from varlen.loading.sources.sharded import ShardedStream
 from varlen.loading.weights import Weigher
 from varlen.loading.workers import Workers
 from varlen.recipe.schema import Recipe
@@ -94,8 +97,8 @@ class Loader(Workers, PreparedForAccelerate):
                 weigher = Weigher(pipeline, spec.rank.world_size, channel, channel and spec.place, self.sharded)
                 with closing(source.deliveries(spec, run, channel)) as deliveries:
                     for delivery in deliveries:
-                        if len(delivery.rejected):
-                            pipeline.counters.add_rejected(count_reasons(delivery.rejected))
+                        if delivery.rejected:
+                            pipeline.counters.add_rejected(count_reasons(np.frombuffer(delivery.rejected, np.uint8)))
                         if delivery.repeated or delivery.dropped:
                             self.repeated += delivery.repeated
                             self.dropped += delivery.dropped

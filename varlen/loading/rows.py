@@ -1,196 +1,104 @@
-"""`batching.packing: concat`: a block whose items are rows of a tape of documents, and one rank's part of it."""
+"""`batching.packing: concat`: a block whose items are the rows of a tape of documents."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import accumulate, chain
-from typing import NamedTuple, cast
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
-from varlen.batch import Batch
+from varlen._util.draws import Draws
 from varlen.collate.concat import Parts
+from varlen.collate.groups import GroupRows
+from varlen.collate.pipeline import Pipeline
 from varlen.collate.terms import LossTerms
+from varlen.collate.work import Work
+from varlen.io.tokens.table import TokenTable
 from varlen.loading import bitmaps
-from varlen.loading.block import Block, finish
-from varlen.loading.plan import Delivery
-from varlen.loading.position import BufferMark, Delivered, Position
-from varlen.loading.ranks import Rank
+from varlen.loading.block import Block, Request, Tally
 from varlen.loading.store import Store
-from varlen.loading.token_store import TokenFileStore
 from varlen.recipe.batching import Batching
-from varlen.sampling.batches import ranges
-from varlen.sampling.rows import Round, RowDealer, Tape
-
-_AHEAD = 4096  # rows whose documents are looked up together
-_SAMPLED = 16384  # rows from which an epoch's mean loss terms are told
+from varlen.sampling.rows import LengthsOf, RowPlan, Tape
 
 
-class RowRequest(NamedTuple):
-    """A batch of rows, with an entry in each list for each part of a document. See `Spans`.
+class TokenFileStore(Store):
+    """Token files whose documents the recipe takes as they are, so that only a batch's own tokens are read."""
 
-    Attributes:
-        sources: the length that each document was measured at. For a `TokenFileStore`, its file, in which `starts`
-            and `stops` then count.
-    """
+    def __init__(self, pipeline: Pipeline, table: TokenTable) -> None:
+        super().__init__(pipeline)
+        self.table, [self._member] = table, pipeline.fields.values()
 
-    epoch: int
-    indices: list[int]
-    numbers: list[int]
-    rows: list[int]
-    sources: list[int]
-    starts: list[int]
-    stops: list[int]
+    def __reduce__(self) -> tuple[object, ...]:
+        return TokenFileStore, (self.pipeline, self.table)
 
-    def collate(self, store: Store) -> Batch:
-        pipeline, lengths = store.pipeline, self.sources
-        if isinstance(store, TokenFileStore):
-            return store.collate(*self)
-        name, width = pipeline.recipe.batching.by[0], cast(int, pipeline.recipe.batching.pack)
-        # The store keeps a document that is in many rows, instead of reading it for each.
-        uses = [length // width for length in lengths] if max(lengths, default=0) >= 2 * width else []
-        parts = Parts(range(len(lengths)), self.numbers, self.rows, list(map(slice, self.starts, self.stops)))
-        return finish(pipeline, store.read(self.indices, self.epoch, uses), parts, {name: lengths})
+    def read(self, indices: Sequence[int], epoch: int, located: Sequence[Any] = ()) -> Work:
+        """`located` has the files, starts and stops of the documents' parts."""
+        work = Work(len(indices), indices, Draws(self.pipeline.recipe.seed, epoch, indices))
+        column = self._member.kind.read_column(self.table.read(*located), {np.ndarray})
+        work.groups[self._member.name] = GroupRows([column])
+        return work
 
 
-@dataclass
-class RowBlock:
-    """The attributes that it shares with `Block` mean the same.
+@dataclass(kw_only=True)
+class RowBlock(Block):
+    """The rows are always delivered in their order, so a state only counts them.
 
     Attributes:
         lengths: gives the tokens of some of the tape's documents.
         learned: the share of the tokens that a loss mask leaves.
-        documents: for a stream, the same buffer as a block of samples.
+        batching, world_size: of the ranks that share the block.
     """
 
-    tape: Tape
-    lengths: Callable[[np.ndarray], np.ndarray]
     store: Store
-    rejected: np.ndarray
-    learned: float = 1
-    documents: Block | None = None
-    repeated: int = 0
-    mark: BufferMark | None = None
-    last: bool = True
+    tape: Tape
+    lengths: LengthsOf
+    learned: float
+    batching: Batching
+    world_size: int
 
-    def requests(self, batches: Sequence[range], epoch: int) -> Callable[[int], RowRequest]:
-        """What gives the request for each range of rows. All are looked up together, since a call to NumPy is slow."""
-        sizes = list(map(len, batches))
-        spans = self.tape.spans(ranges(np.array([each.start for each in batches]), np.array(sizes)))
-        bounds = spans.rows.searchsorted(list(accumulate(sizes, initial=0))).tolist()
-        if isinstance(self.store, TokenFileStore):
-            located = self.store.table.locate(*spans[:3])
+    def plan(self, epoch: int, before: str) -> tuple[RowPlan, Tally]:
+        due = range(bitmaps.count(before, len(self.tape)), len(self.tape))
+        plan = RowPlan(self.batching, self.world_size, self.store.pipeline.train, due, self.last, self._terms)
+        return plan, lambda batches, micro_batches: bitmaps.prefix(plan.first_row(batches, micro_batches))
+
+    def requests(self, batches: Sequence[np.ndarray], epoch: int) -> list[Request]:
+        """All the rows are looked up together, since a call to NumPy is slow."""
+        spans, store = self.tape.spans(np.concatenate(batches)), self.store
+        bounds = spans.rows.searchsorted(list(accumulate(map(len, batches), initial=0))).tolist()
+        if isinstance(store, TokenFileStore):
+            located = store.table.locate(spans.documents, spans.starts, spans.stops)
         else:
             located = self.lengths(spans.documents), spans.starts, spans.stops
-        own = self.documents.indices if self.documents else None
-        columns = np.stack([spans.documents if own is None else own[spans.documents], *spans[3:], *located])
-        return lambda at: RowRequest(epoch, *columns[:, bounds[at] : bounds[at + 1]].tolist())
+        documents = spans.documents if self.indices is None else self.indices[spans.documents]
+        columns = np.stack([documents, spans.numbers, spans.rows, *located])
+        return [self._request(epoch, *columns[:, start:stop].tolist()) for start, stop in pairwise(bounds)]
 
-    def terms(self, first: int, stop: int) -> float:
-        """The measured loss terms of these rows."""
-        cutter, counter = self.tape.cutter, LossTerms(self.store.pipeline.recipe)
-        if cutter.isolate and not (cutter.shift and counter.field):
-            spans = self.tape.spans(np.arange(first, stop))
-            sizes = spans.stops - spans.starts - cutter.shift
+    def _request(self, epoch: int, indices: list[int], numbers: list[int], rows: list[int], *where: Any) -> Request:
+        if isinstance(self.store, TokenFileStore):
+            return Request(indices, epoch, {}, Parts(range(len(rows)), numbers, rows), where)
+        (lengths, starts, stops), width = where, self.tape.cutter.width
+        # The store keeps a document that is in many rows, instead of reading it for each.
+        uses = [length // width for length in lengths] if max(lengths, default=0) >= 2 * width else []
+        parts = Parts(range(len(rows)), numbers, rows, list(map(slice, starts, stops)))
+        return Request(indices, epoch, {self.batching.by[0]: lengths}, parts, uses)
+
+    def _terms(self, rows: np.ndarray) -> float:
+        """The measured loss terms of these consecutive rows."""
+        tape, counter = self.tape, LossTerms(self.store.pipeline.recipe)
+        if tape.cutter.isolate and not (tape.cutter.shift and counter.field):
+            spans = tape.spans(rows)
+            sizes = spans.stops - spans.starts - tape.cutter.shift
         else:
-            sizes = np.full(stop - first, cutter.width)
-            sizes[-1:] -= self.tape.padding if stop == len(self.tape) else 0
+            sizes = np.where(rows == len(tape) - 1, tape.cutter.width - tape.padding, tape.cutter.width)
         return self.learned * float(counter.from_lengths(sizes).sum())
 
 
-class _FirstRows(NamedTuple):
-    """So many rows have been delivered."""
-
-    rows: int
-
-    def resolve(self) -> Delivered:
-        return Delivered(bitmaps.prefix(self.rows))
-
-
-class RowPlan:
-    """What one rank has still to do in a block of rows, as `BlockPlan` says it of a block of samples."""
-
-    def __init__(
-        self, block: RowBlock, epoch: int, rank: Rank, delivered: Delivered | None, batching: Batching
-    ) -> None:
-        self.block, self._epoch, self._rank, self._train = block, epoch, rank, block.store.pipeline.train
-        self._dealer = dealer = RowDealer(batching, rank.world_size, self._train)
-        done = bitmaps.count(delivered.items, len(block.tape)) if delivered else 0
-        self._origin, self._stop = dealer.extent(done, len(block.tape), block.last)
-        self.numbers = range(-(-(self._stop - self._origin) // dealer.size) if done < self._stop else 0)
-        self._first, self._skip = dealer.resumed(self._origin, done, max(self._stop, done + 1))
-        self._ahead = range(0)  # the global batches whose rows have been looked up
-
-    def _round(self, number: int) -> Round:
-        if not number:
-            return self._first
-        first = self._origin + number * self._dealer.size
-        return self._dealer.round(first, min(first + self._dealer.size, self._stop))
-
-    def _own_rows(self, this: Round) -> list[range]:
-        """Those of each micro-batch. In training, a rank that has none gets a filler, for which any row serves."""
-        rank, spare = self._rank.rank, range(this.first, this.first + self._train)
-        return [range(this.start(at, rank), this.start(at, rank + 1)) or spare for at in range(this.micro_batches)]
-
-    def _look_ahead(self, number: int) -> None:
-        self._ahead = self.numbers[number : number + 1 + _AHEAD * self._rank.world_size // self._dealer.size]
-        self._rounds = list(map(self._round, self._ahead))
-        own = list(map(self._own_rows, self._rounds))
-        self._firsts = list(accumulate(map(len, own), initial=0))
-        self._request = self.block.requests(list(chain.from_iterable(own)), self._epoch)
-
-    @cached_property
-    def _mean_terms(self) -> float:
-        """Those of one rank's batch, on average over the block."""
-        rows = len(self.block.tape)
-        batches = -(-rows // self._dealer.size) * self._rank.world_size
-        return self.block.terms(0, min(rows, _SAMPLED)) * max(rows / _SAMPLED, 1) / batches
-
-    def _global_terms(self, first: int, stop: int) -> float:
-        return self.block.terms(first, stop) / self._rank.world_size
-
-    def part(self, number: int | None) -> tuple[list[RowRequest], Delivery]:
-        block, epoch, dropped = self.block, self._epoch, len(self.block.tape) - self._stop
-        if number is None:
-            end = Position(epoch, True, None, block.mark)
-            rejected = (
-                block.rejected[self._rank.rank :: self._rank.world_size] if not self._origin else block.rejected[:0]
-            )
-            return [], Delivery([end], rejected=rejected, repeated=block.repeated, dropped=dropped)
-        if number not in self._ahead:
-            self._look_ahead(number)
-        fillers: tuple[int, ...] = ()
-        at = number - self._ahead.start
-        this = self._rounds[at]
-        requests = list(map(self._request, range(self._firsts[at], self._firsts[at + 1])))
-        if self._train and this.rows < len(requests) * self._rank.world_size:
-            turns = range(self._rank.rank, len(requests) * self._rank.world_size, self._rank.world_size)
-            fillers = tuple(at for at, turn in enumerate(turns) if turn >= this.rows)
-        stop = this.first + this.rows
-        positions: list[Position | None] = [
-            Position(epoch, False, _FirstRows(this.start(taken)), block.mark) for taken in range(1, len(requests))
-        ]
-        positions.append(Position(epoch, stop == self._stop and block.last, _FirstRows(stop), block.mark))
-        # Counting a global batch's terms takes time for each rank, so it is left to those who need them.
-        terms = partial(self._global_terms, this.first, stop) if self._dealer.is_global else self._mean_terms
-        delivery = Delivery(positions, [], terms, fillers, 0 if number else self._skip)
-        if count := len(block.rejected):  # they are spread evenly over the rows
-            low, high = count * this.first // self._stop, count * stop // self._stop
-            delivery.rejected = block.rejected[
-                low + (self._rank.rank - low) % self._rank.world_size : high : self._rank.world_size
-            ]
-        if stop == self._stop:
-            delivery.repeated, delivery.dropped = block.repeated, dropped
-        return requests, delivery
-
-    def digest(self) -> str:
-        """The rows follow from the recipe and the lengths alone, which the ranks compare besides."""
-        return f"{self._origin}-{self._stop}"
-
-    def left_after(self, number: int | None) -> tuple[int, int]:
-        if number is None:
-            return 0, 0
-        this = self._round(number)
-        return len(self.numbers) - number - 1, self._stop - this.first - this.rows
+def learned_share(pipeline: Pipeline, lengths: np.ndarray, terms: np.ndarray | None) -> float:
+    """Of the tokens that could be targets, the share that measuring found to be."""
+    counter = LossTerms(pipeline.recipe)
+    if terms is None or counter.field is None:
+        return 1
+    possible = counter.from_lengths(lengths).sum(dtype=np.float64)
+    return float(terms.sum(dtype=np.float64, where=lengths > 0) / possible) if possible else 1

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 from torch.utils.data import Sampler
 
 from varlen._util.internals import calling_lightning_trainer
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import RecipeError
+from varlen.loading.block import SampleBlock
 from varlen.loading.lengths import Lengths, as_lengths
 from varlen.loading.ranks import Ranks
-from varlen.loading.sources import DatasetSource
+from varlen.loading.sources.dataset import DatasetSource, SampleSource
 from varlen.recipe.loading import Config, load_recipe
+from varlen.sampling.epochs import EpochPlan
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -46,7 +49,7 @@ def build_sampler(
     pipeline = Pipeline(load_recipe(cfg), tokenizer=tokenizer, processor=processor, train=train)
     _refuse_what_needs_a_loader(pipeline)
     lengths = as_lengths(pipeline, lengths, knows_tokenizer=tokenizer is not None, reads=False)
-    return BatchSampler(DatasetSource(pipeline, lengths, Ranks(rank, world_size)))
+    return BatchSampler(SampleSource(pipeline, lengths, Ranks(rank, world_size)))
 
 
 def _refuse_what_needs_a_loader(pipeline: Pipeline) -> None:
@@ -97,16 +100,16 @@ class BatchSampler(Sampler[list[int]]):
                 return
             with source.new_pass(this.start) as (spec, channel):
                 rest = source.agreed_plan(spec, channel)
-                plan, selected = rest.plan, rest.block.selected
+                plan, selected = cast(EpochPlan, rest.plan), cast(SampleBlock, rest.block).selected
                 # Indices cannot say that a batch is a filler, so the item that stands in for an empty one is a repeat.
                 fillers = int((plan.batches.sizes == 0).sum()) if source.pipeline.train else 0
                 self.repeated, self.dropped = plan.repeated + fillers, plan.dropped
                 for number in rest.numbers:
-                    self._progress.advance(this, rest.position_after(number))
-                    for items in rest.micro_batches(number)[0]:
-                        yield (items if selected is None else selected[items]).tolist()
-                if not rest.numbers:
-                    self._progress.advance(this, rest.part(None)[1].end)
+                    self._progress.advance(this, rest.position(number + 1))
+                    [items] = plan.micro_batches(number, spec.rank.rank)
+                    if fillers and not len(items):
+                        items = np.array([plan.filler(number)])
+                    yield (items if selected is None else selected[items]).tolist()
 
     @property
     def epoch(self) -> int:

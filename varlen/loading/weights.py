@@ -20,27 +20,25 @@ def with_fillers(pipeline: Pipeline, deliveries: Iterable[Delivery]) -> Generato
     A batch whose samples were all rejected as it was collated borrows the tensors of the pass's first batch that has
     some, and waits for that one if it must.
     """
-    if not pipeline.train:
-        yield from deliveries
-        return
     spare: Batch | None = None
     waiting: list[Delivery] = []
     for delivery in deliveries:
-        if spare is None:
-            spare = next((as_filler(batch) for batch in delivery.batches if batch.size), None)
-        elif not delivery.fillers and all(map(_SIZE, delivery.batches)):
+        if not pipeline.train or (spare is not None and all(map(_SIZE, delivery.batches))):
             yield delivery
             continue
         waiting.append(delivery)
         if spare is None:
-            continue
-        for held in waiting:
-            for at, batch in enumerate(held.batches):
-                if not batch.size or at in held.fillers:
-                    held.batches[at] = as_filler(batch) if batch.size else spare.copy()
+            spare = next((as_filler(batch) for batch in delivery.batches if _has_rows(batch)), None)
+        while spare is not None and waiting:
+            held = waiting.pop(0)
+            held.batches = [batch if _has_rows(batch) else spare.copy() for batch in held.batches]
             yield held
-        waiting = []
     yield from waiting
+
+
+def _has_rows(batch: Batch) -> bool:
+    """A filler has rows and no samples. Its weight is 0 from the start, where the collator gives any other batch 1."""
+    return bool(batch.size) or not batch.weight
 
 
 class Weigher:
@@ -53,35 +51,36 @@ class Weigher:
     def __init__(
         self, pipeline: Pipeline, world_size: int, channel: Channel | None, name: object, sharded: bool
     ) -> None:
-        self._terms, self._world_size, self._channel = LossTerms(pipeline.recipe), world_size, channel
+        self._count, self._world_size, self._sharded = LossTerms(pipeline.recipe).count, world_size, sharded
         self._is_global = bool(pipeline.train and pipeline.recipe.batching.global_batch)
         self._exchange = Exchange(channel, f"{name}/terms", 1) if channel and self._is_global else None
-        self._sharded = sharded
+        self._sharing_a_block = 1 if sharded else world_size
 
     def weigh(self, delivery: Delivery) -> None:
-        """Also takes out the micro-batches that were handed over before a resume."""
         batches = delivery.batches
-        if not self._is_global and len(batches) == 1 and not delivery.skip:
-            terms = delivery.measured_terms()
-            batches[0].weight = self._terms.count(batches[0]) / terms if terms else 0
-            return
-        counts = list(map(self._terms.count, batches))
-        mean, most = None, len(batches) - delivery.skip
-        if self._exchange and self._channel:
-            self._exchange.tell(sum(counts), most)
-            # While some rank has not come, this may be one rank's look at the first batch, which must not hang.
-            if self._sharded or self._channel.everyone_came or not self._exchange.is_early:
-                sums, maxima = self._exchange.result()
-                mean, most = sums[0] / self._world_size, maxima[1]
-        elif self._is_global and self._world_size == 1:
-            mean = sum(counts)
-        mean = delivery.measured_terms() if mean is None else mean
-        for batch, count in zip(batches, counts):
-            batch.weight = count / mean if mean else 0
-        if delivery.skip:
-            del batches[: delivery.skip], delivery.positions[: delivery.skip]
+        for batch in batches:
+            batch.weight = self._count(batch)
+        mean = self._agree(delivery) if self._is_global else None
+        if mean is None:
+            mean = delivery.terms() / self._sharing_a_block
+        for batch in batches:
+            batch.weight = batch.weight / mean if mean else 0.0
+
+    def _agree(self, delivery: Delivery) -> float | None:
+        """The terms that a rank has on average, if all can be reached. The ranks get equally many micro-batches."""
+        batches, positions, exchange = delivery.batches, delivery.positions, self._exchange
+        own = sum(batch.weight for batch in batches)
+        del batches[: delivery.skip], positions[: delivery.skip]
+        if exchange is None:
+            return own if self._world_size == 1 else None
+        exchange.tell(int(own), len(batches))
+        # While some rank has not come, this may be one rank's look at the first batch, which must not hang.
+        if exchange.is_early and not (self._sharded or exchange.channel.everyone_came):
+            return None
+        sums, maxima = exchange.result()
         # The parts of a sharded stream may need unlike numbers of micro-batches. The fillers come before the last
         # one, so that a state saved among them still says that the global batch is not over.
-        for _ in range(most - len(batches)):
+        for _ in range(maxima[1] - len(batches)):
             batches.insert(-1, as_filler(batches[-1]))
-            delivery.positions.insert(-1, None)
+            positions.insert(-1, None)
+        return sums[0] / self._world_size

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial, reduce
-from typing import NamedTuple
+from functools import cache, cached_property, partial, reduce
 
 import numpy as np
 
@@ -22,6 +21,7 @@ LengthsOf = Callable[[np.ndarray], np.ndarray]
 """Gives the tokens of some documents; 0 for one that is rejected."""
 
 _CHUNK = 1 << 16
+_SAMPLED = 16384  # rows from which an epoch's mean loss terms are told
 
 
 def permuted(numbers: np.ndarray, count: int, key: Sequence[int]) -> np.ndarray:
@@ -147,81 +147,105 @@ def _cycle(
     return documents, _bounds(cutter, documents, lengths)
 
 
-class Round(NamedTuple):
-    """The rows of one global batch from `first` on, dealt in turn to each rank's first micro-batch, then its second.
-
-    So the rows that have been delivered are always the first so many.
-    """
-
-    first: int
-    rows: int
-    micro_batches: int
-    world_size: int
-
-    def start(self, micro_batch: int, rank: int = 0) -> int:
-        """The first row of a micro-batch, which is also the end of the one before."""
-        each, more = divmod(self.rows, self.micro_batches * self.world_size)
-        turn = micro_batch * self.world_size + rank
-        return self.first + turn * each + min(turn, more)
-
-
-class RowDealer:
-    """Cuts rows into global batches by arithmetic, so a rank's work does not grow with the ranks.
-
-    Attributes:
-        size: the rows of a whole global batch. Without `batching.global_batch`, of one batch on each rank.
-    """
-
-    def __init__(self, batching: Batching, world_size: int, train: bool) -> None:
-        assert isinstance(batching.pack, int)
-        limits = batching.batch_size, batching.max_tokens and batching.max_tokens // batching.pack
-        self._most = min(filter(None, limits), default=0)
-        self._fixed = batching.global_batch.micro_batches if batching.global_batch else None
-        rows, self._world_size = batching.global_rows, world_size
-        if rows and not train:
-            self._most = self._most or -(-rows // ((self._fixed or 1) * world_size))
-            rows = self._fixed = None
-        elif rows:
-            self._check(batching, rows)
-        self.is_global, self.size = bool(rows), rows or self._most * world_size
-        self._drops = batching.drop_last and train
-
-    def _check(self, batching: Batching, rows: int) -> None:
-        world_size, fixed, width = self._world_size, self._fixed or 1, int(batching.pack or 1)
-        if rows < world_size * fixed:
-            key, unit = ("tokens", width) if batching.global_batch and batching.global_batch.tokens else ("samples", 1)
-            raise RecipeError(
-                f"batching.global_batch.{key}: that is {rows} rows of {width} tokens, too few for {world_size} ranks "
-                f"to get a row in each of {fixed} micro-batches. Set it to {world_size * fixed * unit} or more"
-            )
-        if self._fixed and self._most and (needed := -(-rows // (self._most * world_size))) > fixed:
-            raise RecipeError(
-                f"batching.global_batch.micro_batches: {rows} rows do not fit in {fixed} micro-batches of "
-                f"{self._most} rows on each of {world_size} ranks. Set it to {needed} or more"
-            )
-
-    def extent(self, delivered: int, total: int, is_last: bool) -> tuple[int, int]:
-        """Where the global batches begin that follow so many rows, and where they end.
-
-        An optimizer step keeps its rows on any number of ranks.
-        """
-        origin = delivered - delivered % self.size if self.is_global else delivered
-        return origin, total - (total - origin) % self.size if self._drops and is_last else total
-
-    def counts(self, total: int) -> tuple[int, int]:
-        """The global batches of a whole epoch, and each rank's micro-batches in them."""
-        full, rest = divmod(self.extent(0, total, True)[1], self.size)
-        last = self.round(0, rest).micro_batches if rest else 0
-        return full + bool(rest), full * self.round(0, self.size).micro_batches + last
-
-    def round(self, first: int, stop: int) -> Round:
-        micro_batches = self._fixed or -(-(stop - first) // (self._most * self._world_size))
-        return Round(first, stop - first, micro_batches, self._world_size)
-
-    def resumed(self, origin: int, delivered: int, total: int) -> tuple[Round, int]:
-        """The global batch at `origin`, and how many of its micro-batches are done. Other ranks deal its rest anew."""
-        whole = self.round(origin, min(origin + self.size, total))
-        starts = list(map(whole.start, range(whole.micro_batches)))
-        return (
-            (whole, starts.index(delivered)) if delivered in starts else (self.round(delivered, origin + whole.rows), 0)
+def rows_per_step(batching: Batching, world_size: int, train: bool) -> int:
+    """The rows of a whole global batch. Without `batching.global_batch`, of one batch on each rank."""
+    rows, most = batching.global_rows, _most_rows(batching)
+    if not (rows and batching.global_batch):
+        return most * world_size
+    fixed, width = batching.global_batch.micro_batches or 1, int(batching.pack or 1)
+    if not train:
+        return (most or -(-rows // (fixed * world_size))) * world_size
+    if rows < world_size * fixed:
+        key, unit = ("tokens", width) if batching.global_batch.tokens else ("samples", 1)
+        raise RecipeError(
+            f"batching.global_batch.{key}: that is {rows} rows of {width} tokens, too few for {world_size} ranks "
+            f"to get a row in each of {fixed} micro-batches. Set it to {world_size * fixed * unit} or more"
         )
+    if batching.global_batch.micro_batches and most and (needed := -(-rows // (most * world_size))) > fixed:
+        raise RecipeError(
+            f"batching.global_batch.micro_batches: {rows} rows do not fit in {fixed} micro-batches of "
+            f"{most} rows on each of {world_size} ranks. Set it to {needed} or more"
+        )
+    return rows
+
+
+def _most_rows(batching: Batching) -> int:
+    """Those of one batch, or 0 without a budget."""
+    limits = batching.batch_size, batching.max_tokens and batching.max_tokens // int(batching.pack or 1)
+    return min(filter(None, limits), default=0)
+
+
+class RowPlan:
+    """An `EpochPlan` for the rows that are `due`. It is arithmetic, so a rank's work does not grow with the ranks.
+
+    A global batch's rows go to each rank's first micro-batch, then to its second. So the rows that have been delivered
+    are always the first so many.
+
+    Args:
+        is_last: the epoch ends with these rows, so that `drop_last` applies.
+        terms_in: gives the measured loss terms of some rows.
+    """
+
+    repeated = 0
+
+    def __init__(
+        self,
+        batching: Batching,
+        world_size: int,
+        train: bool,
+        due: range,
+        is_last: bool,
+        terms_in: Callable[[np.ndarray], float],
+    ) -> None:
+        self._size, self._most = rows_per_step(batching, world_size, train), _most_rows(batching)
+        self._world_size, self._terms_in = world_size, terms_in
+        self._global = batching.global_batch if train else None
+        # An optimizer step keeps its rows on any number of ranks.
+        self._origin = due.start - due.start % self._size if self._global else due.start
+        self.dropped = (due.stop - self._origin) % self._size if batching.drop_last and train and is_last else 0
+        self._due, self._total = range(due.start, due.stop - self.dropped), due.stop
+
+    def __len__(self) -> int:
+        return -(-(self._due.stop - self._origin) // self._size) if self._due else 0
+
+    def items(self, number: int) -> range:
+        first = self._origin + number * self._size
+        return range(max(first, self._due.start), min(first + self._size, self._due.stop))
+
+    def micro_batches(self, number: int, rank: int) -> list[np.ndarray]:
+        rows = self.items(number)
+        turns = self._turns(rows)
+        own = range(rank, turns, self._world_size)
+        return [np.arange(_share(rows, turns, turn), _share(rows, turns, turn + 1)) for turn in own]
+
+    def first_row(self, number: int, micro_batch: int) -> int:
+        """The first row of that micro-batch on any rank, or the end of the rows."""
+        rows = self.items(number)
+        return _share(rows, self._turns(rows), micro_batch * self._world_size) if rows else self._due.stop
+
+    def _turns(self, rows: range) -> int:
+        """The micro-batches of all ranks together."""
+        if not self._global:
+            return self._world_size
+        return (self._global.micro_batches or -(-len(rows) // (self._most * self._world_size))) * self._world_size
+
+    def filler(self, number: int) -> int:
+        return self.items(number).start
+
+    def terms(self, number: int) -> float:
+        return self._terms_in(np.array(self.items(number))) if self._global else self._mean_terms
+
+    @cached_property
+    def _mean_terms(self) -> float:
+        sampled = min(self._total, _SAMPLED)
+        return self._terms_in(np.arange(sampled)) * self._total / sampled / -(-self._total // self._size)
+
+    def digest(self) -> str:
+        """The rows follow from the recipe and the lengths alone, which the ranks compare besides."""
+        return str(self._due)
+
+
+def _share(rows: range, turns: int, turn: int) -> int:
+    """Where one of so many even shares of the rows begins."""
+    each, more = divmod(len(rows), turns)
+    return rows.start + turn * each + min(turn, more)

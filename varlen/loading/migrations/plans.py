@@ -15,7 +15,7 @@ import numpy as np
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.loading import bitmaps, digests
-from varlen.loading.block import Block
+from varlen.loading.block import SampleBlock
 from varlen.loading.position import Delivered
 from varlen.recipe.batching import Batching
 from varlen.sampling.assignment import RankAssigner
@@ -32,7 +32,7 @@ _TRIALS = (0, 1, 2, 3)
 _DIGEST_OF_KNOWN_PLANS = "657fabb635dd47f3"
 
 
-def delivered_in(block: Block, pipeline: Pipeline, epoch: int, earlier: Mapping[str, Any]) -> Delivered:
+def delivered_in(block: SampleBlock, pipeline: Pipeline, epoch: int, earlier: Mapping[str, Any]) -> Delivered:
     """`earlier` has, for each world size that the epoch has had, that size and the batches that each rank took."""
     if _known_plans() != _DIGEST_OF_KNOWN_PLANS:
         raise VarlenError(

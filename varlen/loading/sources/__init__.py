@@ -3,10 +3,3 @@
 A stream is cut into buffers, and each is a block. A *reader* is a process that iterates it: each worker, or the
 loader's own process if it has none.
 """
-
-from varlen.loading.sources.base import Source
-from varlen.loading.sources.dataset import DatasetSource
-from varlen.loading.sources.replicated import ReplicatedStream
-from varlen.loading.sources.sharded import ShardedStream
-
-__all__ = ["DatasetSource", "ReplicatedStream", "ShardedStream", "Source"]

@@ -5,61 +5,43 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any
 
-import numpy as np
+from torch.utils.data import IterableDataset
 
 from varlen._util import internals
 from varlen.io.in_memory import all_rows
 from varlen.loading.copies import own_copy
-from varlen.loading.datasets import SampleReader
 from varlen.loading.failures import add_note
 from varlen.loading.position import StreamMark
 from varlen.loading.sources import hugging_face
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from varlen.loading.sources.hugging_face import Reader
 
 
-class Rows(NamedTuple):
-    """Samples that were read together, and the stream's own state from `skip` samples before them, if it has one."""
+@dataclass
+class NamedStream:
+    """A stream, or in a mix also a data set. One that is read alone has no name, and one not mixed no share.
 
-    samples: Sequence[object]
-    source: object = None
-    skip: int = 0
-
-
-class Resumable(Protocol):
-    def state_dict(self) -> object: ...
-
-    def load_state_dict(self, state: object, /) -> None: ...
-
-
-class StreamOwner:
-    """A stream with a state of its own has one position, which overlapping passes hand to each other.
+    A stream with a state of its own has one position, which overlapping passes hand to each other.
 
     Attributes:
-        cursor: the pass that read last.
-        fresh: the stream's state before any pass read it.
+        owner: the pass that read it last, and `fresh` its state before any did.
     """
 
-    def __init__(self) -> None:
-        self.cursor: Cursor | None = None
-        self.fresh: object = None
+    name: str
+    data: Any
+    share: float | None
+    owner: Cursor | None = None
+    fresh: object = None
 
-    def take_over(self, cursor: Cursor, stream: Resumable) -> None:
-        if self.cursor is None:
-            self.fresh = copy.deepcopy(stream.state_dict())
-        else:
-            stream.load_state_dict(copy.deepcopy(self.fresh))
-        self.cursor = cursor
+    def __reduce__(self) -> tuple[object, ...]:
+        return NamedStream, (self.name, self.data, self.share)
 
-    def release(self, cursor: Cursor, stream: Resumable, rewind: bool) -> None:
-        if self.cursor is cursor:
-            self.cursor = None
-            if rewind:
-                stream.load_state_dict(self.fresh)
+    @property
+    def splits_itself(self) -> bool:
+        return isinstance(self.data, IterableDataset) and not hugging_face.is_hugging_face(self.data)
 
 
 class Cursor:
@@ -68,70 +50,65 @@ class Cursor:
     A stream with a state of its own goes straight there. Any other is read again up to there.
 
     Args:
-        stream: a `datasets` stream must be a copy that no other pass uses.
-        whole: hide the worker from the stream, so that it does not split itself.
-        may_be_empty: there are other readers, so that this one may have no samples.
-        table_rows: read Arrow tables of so many rows, if the stream has them.
+        part: what this pass reads of the stream. That of a `datasets` stream is a copy that no other pass uses.
+        reader: None unless the stream is sharded.
+        table_rows: read Arrow tables of so many rows, if the part has them.
     """
 
     def __init__(
-        self,
-        stream: Any,
-        owner: StreamOwner,
-        mark: StreamMark,
-        *,
-        whole: bool,
-        table_rows: int | None,
-        may_be_empty: bool = False,
+        self, stream: NamedStream, part: Any, mark: StreamMark, reader: Reader | None, table_rows: int | None = None
     ) -> None:
-        self._stream, self._table_rows = stream, table_rows
-        self._is_hugging_face = hugging_face.is_hugging_face(stream)
-        self._whole = whole or self._is_hugging_face
-        if self._is_hugging_face:
-            self._stateful = hugging_face.can_resume(stream)
+        self._stream, self._part, self._reader, self._table_rows = stream, part, reader, table_rows
+        if hugging_face.is_hugging_face(part):
+            self._is_stateful = hugging_face.can_resume(part)
         else:
-            self._stateful = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
-        self._owner = owner if self._stateful and not self._is_hugging_face else None
-        self._may_be_empty = may_be_empty
-        self.exhausted = False
-        self._tables: Iterator[pa.Table] | None = None
-        self._state: object = None  # the stream's own, from `_skip` samples before `_place`
-        self._skip = 0
-        self._place = mark.start - mark.lap_start
-        if mark.source is not None and self._stateful:
+            self._is_stateful = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+        self.exhausted, self._place = False, mark.start - mark.lap_start
+        if mark.source is not None and self._is_stateful:
             self._open(mark.source, mark.skip)
-        else:
-            self._open(None, self._place)
+        else:  # a data set's part begins at the mark
+            self._open(None, self._place if isinstance(stream.data, IterableDataset) else 0)
 
-    def read(self, count: int) -> Rows:
-        """The next `count` samples, or the next table. Fewer come at the stream's end."""
-        if self._owner and self._owner.cursor is not self:
+    def read(self, count: int) -> tuple[Sequence[object], object, int]:
+        """The next `count` samples or the next table; and the stream's own state, from so many samples before them."""
+        if self._is_shared and self._stream.owner is not self:
             self._open(None, self._place)
+        state, skip = self._state, 0 if self._state is None else self._to_skip
         with self._reading():
             samples = self._next_table() if self._tables else self._next_rows(count)
-        chunk = Rows(samples, self._state, self._skip)
         self._place += len(samples)
-        self._state, self._skip = copy.deepcopy(self._stream.state_dict()) if self._stateful else None, 0
-        return chunk
+        self._state: object = copy.deepcopy(self._part.state_dict()) if self._is_stateful else None
+        return samples, state, skip
 
     def close(self) -> None:
         """Leave the stream ready for a whole pass, though this one was restored or given up."""
-        if self._owner:
-            self._owner.release(self, self._stream, rewind=not self.exhausted)
+        if self._stream.owner is self:
+            self._stream.owner = None
+            if not self.exhausted:
+                self._part.load_state_dict(self._stream.fresh)
+
+    @property
+    def _is_shared(self) -> bool:
+        return self._is_stateful and self._stream.splits_itself
 
     def _open(self, state: object, skip: int) -> None:
-        if self._owner:
-            self._owner.take_over(self, self._stream)
-        self._state, self._skip, self._to_skip = state, 0 if state is None else skip, skip
+        stream, part = self._stream, self._part
+        if self._is_shared:
+            if stream.owner is None:
+                stream.fresh = copy.deepcopy(part.state_dict())
+            else:
+                part.load_state_dict(copy.deepcopy(stream.fresh))
+            stream.owner = self
+        self._state, self._to_skip = state, skip
         with self._reading():
-            rows = self._table_rows if self._is_hugging_face else None  # a reader with no part has an empty tuple
-            self._tables = hugging_face.tables(self._stream, rows) if rows else None
+            self._tables = hugging_face.tables(part, self._table_rows) if self._table_rows else None
             if state is not None:
-                self._stream.load_state_dict(copy.deepcopy(state))
-            self._rows: Iterator[object] = iter(() if self._tables else self._stream)
+                part.load_state_dict(copy.deepcopy(state))
+            self._rows: Iterator[object] = iter(() if self._tables else part)
 
     def _reading(self) -> AbstractContextManager[None]:
-        return internals.worker_info_as(None) if self._whole else nullcontext()
+        """Hide the worker from the stream, unless it is to split itself."""
+        return nullcontext() if self._reader and self._stream.splits_itself else internals.worker_info_as(None)
 
     def _next_rows(self, count: int) -> list[object]:
         skip, self._to_skip = self._to_skip, 0
@@ -140,7 +117,8 @@ class Cursor:
             samples.extend(map(own_copy, islice(self._rows, skip, skip + count)))
         except Exception as error:
             # WebDataset says this in a reader for which no shard is left.
-            if not (self._may_be_empty and self._place == 0 and str(error).startswith("No samples found")):
+            may_be_empty = self._reader and self._reader.total > 1 and self._place == 0
+            if not (may_be_empty and str(error).startswith("No samples found")):
                 add_note(error, f"varlen: while reading sample {self._place + len(samples)} of the stream")
                 raise
         self.exhausted = len(samples) < count
@@ -154,22 +132,3 @@ class Cursor:
                 return all_rows(table.slice(skip))
         self.exhausted = True
         return []
-
-
-class DatasetAsStream:
-    """A data set with `len()` in a mix with streams: its samples at `indices`, as a stream that can resume."""
-
-    def __init__(self, reader: SampleReader, indices: np.ndarray, ahead: int) -> None:
-        self._reader, self._indices, self._ahead, self._place = reader, indices, ahead, 0
-
-    def __iter__(self) -> Iterator[object]:
-        while self._place < len(self._indices):
-            for sample in self._reader.fetch(self._indices[self._place : self._place + self._ahead].tolist()):
-                self._place += 1
-                yield sample
-
-    def state_dict(self) -> int:
-        return self._place
-
-    def load_state_dict(self, state: int) -> None:
-        self._place = state

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import repeat
-
-import numpy as np
 
 from varlen.batch import as_filler
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.loading.channel import Channel
-from varlen.loading.plan import Delivery
+from varlen.loading.plan import Delivery, ReaderStatus
 from varlen.loading.position import Position, ShardPosition
 from varlen.loading.sources.base import PassSpec
-from varlen.loading.sources.stream import Answer, ReaderTask
+from varlen.loading.sources.stream import ReaderTask
 from varlen.loading.workers import Run
 
 
@@ -34,8 +33,8 @@ class RankPart:
         self.position = self._read_to = start
         # A global batch may be short of one rank's share, so then nothing is repeated unless that was asked for.
         self._fills = bool(pipeline.recipe.batching.global_batch) and not is_uneven_written(pipeline)
-        self._latest: dict[int, tuple[int, int]] = {}  # by worker, the batches and items left in its buffer
-        self._rejected: list[np.ndarray] = []
+        self._latest: dict[int, ReaderStatus] = {}  # by worker
+        self._rejected = b""
         self._fingerprints: set[str] = set()
         self._answers = run(self._tasks(spec, start))
         self._ahead = None if start.lap else self._next()
@@ -46,7 +45,7 @@ class RankPart:
     @property
     def batches_left(self) -> int:
         """How many more of its own the rank is known to have. If it is 0, there are none."""
-        return 0 if self._ahead is None else 1 + sum(batches for batches, _ in self._latest.values())
+        return 0 if self._ahead is None else 1 + sum(each.batches_left for each in self._latest.values())
 
     @property
     def items_left(self) -> int:
@@ -54,60 +53,55 @@ class RankPart:
         dropped = self._read_to.dropped - self.position.dropped
         if self._ahead is None:
             return dropped
-        ahead = sum(batch.size for batch in self._ahead.delivery.batches)
-        return dropped + ahead + sum(items for _, items in self._latest.values())
+        ahead = sum(batch.size for batch in self._ahead.batches)
+        return dropped + ahead + sum(each.items_left for each in self._latest.values())
 
     def nothing(self) -> Delivery:
         """A delivery without a batch, which counts the rejections that no other has."""
-        return Delivery([Position(self._epoch, shard=self.position)], rejected=self._take_rejected())
+        rejected, self._rejected = self._rejected, b""
+        return Delivery([], [Position(self._epoch, shard=self.position)], rejected=rejected)
 
     def take(self) -> Delivery:
-        before, answer = self.position, self._ahead
-        if answer is None and not self._pipeline.train:
+        before, own = self.position, self._ahead
+        if own is None and not self._pipeline.train:
             self.position = before._replace(taken=before.taken + 1)
-            return self.nothing().with_batches([self._pipeline.collate([], indices=[], epoch=self._epoch, report=[])])
-        if answer is None:
-            answer = self._next() or self._next_lap()
+            empty = self._pipeline.collate([], indices=[], epoch=self._epoch, report=[])
+            return replace(self.nothing(), batches=[empty])
+        if own is None:
+            own = self._next() or self._next_lap()
             if self._fills:
-                own = answer.delivery
                 own.batches, own.positions, own.skip = [as_filler(own.batches[0])], [own.end], 0
-            repeats = sum(batch.size for batch in answer.delivery.batches)
+            repeats = sum(batch.size for batch in own.batches)
             self._read_to = self._read_to._replace(repeated=self._read_to.repeated + repeats)
-        else:
-            self._rejected.append(answer.delivery.rejected)
         self.position = after = self._read_to._replace(taken=before.taken + 1)
         # Within a global batch, it is still the same reader's turn.
-        within = after._replace(taken=before.taken, turn=answer.worker, repeated=before.repeated)
-        shards = [_with_reader(within, answer.worker, own) for own in answer.delivery.positions[:-1] if own] + [after]
-        delivery = answer.delivery
-        delivery.positions = [Position(self._epoch, shard=shard) for shard in shards]
+        within = after._replace(taken=before.taken, turn=own.reader.worker, repeated=before.repeated)
+        shards = [_with_reader(within, within.turn, each) for each in own.positions[:-1] if each] + [after]
+        own.positions = [Position(self._epoch, shard=shard) for shard in shards]
         self._ahead = None if after.lap else self._next()
-        delivery.rejected, delivery.repeated, delivery.dropped = self._take_rejected(), 0, 0
-        return delivery
+        own.rejected = (b"" if after.lap else own.rejected) + self.nothing().rejected
+        own.repeated = own.dropped = 0
+        return own
 
-    def _take_rejected(self) -> np.ndarray:
-        parts, self._rejected = self._rejected, []
-        return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.uint8), *parts])
-
-    def _next(self) -> Answer | None:
-        """The next answer with a batch in this lap, or None at its end."""
+    def _next(self) -> Delivery | None:
+        """The next delivery with a batch in this lap, or None at its end."""
         while not all(reader.ended for reader in self._read_to.readers):
-            answer: Answer = next(filter(None, self._answers))
-            delivery, shard = answer.delivery, _with_reader(self._read_to, answer.worker, answer.delivery.end)
-            self._read_to = shard._replace(turn=(answer.worker + 1) % answer.workers)
+            delivery: Delivery = next(filter(None, self._answers))
+            worker, workers, *_, fingerprint = delivery.reader
+            shard = _with_reader(self._read_to, worker, delivery.end)._replace(turn=(worker + 1) % workers)
             if not shard.lap:
-                if delivery.repeated or delivery.dropped:
-                    repeated, dropped = shard.repeated + delivery.repeated, shard.dropped + delivery.dropped
-                    self._read_to = self._read_to._replace(repeated=repeated, dropped=dropped)
-                self._latest[answer.worker] = answer.batches_left, answer.items_left
-                self._rejected += [] if delivery.batches else [delivery.rejected]
-                if answer.fingerprint:
-                    self._check_unique(answer.fingerprint)
+                repeated, dropped = shard.repeated + delivery.repeated, shard.dropped + delivery.dropped
+                shard, self._latest[worker] = shard._replace(repeated=repeated, dropped=dropped), delivery.reader
+                if not delivery.batches:
+                    self._rejected += delivery.rejected
+                if fingerprint:
+                    self._check_unique(fingerprint)
+            self._read_to = shard
             if delivery.batches:
-                return answer
+                return delivery
         return None
 
-    def _next_lap(self) -> Answer:
+    def _next_lap(self) -> Delivery:
         shard = self._read_to
         self._read_to = shard._replace(readers=(Position(self._epoch),) * len(shard.readers), turn=0, lap=shard.lap + 1)
         if (answer := self._next()) is None:

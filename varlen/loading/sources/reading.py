@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,34 +21,15 @@ from varlen.loading.mixing import in_dataset
 from varlen.loading.plan import BlockPlan
 from varlen.loading.position import BufferMark, Position, StreamMark
 from varlen.loading.ranks import Rank
-from varlen.loading.rows import RowBlock, RowPlan
 from varlen.loading.sources import hugging_face
 from varlen.loading.sources.buffers import Buffering
-from varlen.loading.sources.concat import RowBuffering
-from varlen.loading.sources.cursor import Cursor, DatasetAsStream, StreamOwner
+from varlen.loading.sources.cursor import Cursor, NamedStream
 from varlen.loading.sources.feeds import Feed
 from varlen.loading.sources.hugging_face import Reader
 from varlen.loading.sources.sizing import BufferSizer
 from varlen.loading.workers import chunk_size
 from varlen.recipe.batching import Batching
 from varlen.sampling.order import hash_order
-
-
-@dataclass
-class NamedStream:
-    """A stream, or in a mix also a data set. One that is read alone has no name, and one not mixed no share."""
-
-    name: str
-    data: Any
-    share: float | None
-    owner: StreamOwner = field(default_factory=StreamOwner)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return NamedStream, (self.name, self.data, self.share)
-
-    @property
-    def splits_itself(self) -> bool:
-        return isinstance(self.data, IterableDataset) and not hugging_face.is_hugging_face(self.data)
 
 
 @dataclass
@@ -61,16 +43,12 @@ class Reading:
     rank: Rank
     reader: Reader | None
 
-    def plans(self) -> Generator[BlockPlan | RowPlan, None, None]:
-        epoch, rank = self.start.epoch, Rank(0, 1) if self.reader else self.rank
-        done = self.start.delivered.resolve() if self.start.delivered else None
-        with closing(self._blocks(self.start.buffer)) as blocks:
+    def plans(self) -> Generator[BlockPlan, None, None]:
+        start, rank = self.start, Rank(0, 1) if self.reader else self.rank
+        with closing(self._blocks(start.buffer)) as blocks:
             for block in blocks:
-                if isinstance(block, RowBlock):
-                    yield RowPlan(block, epoch, rank, done, self._batching)
-                else:
-                    yield BlockPlan(block, epoch, rank, done, self.pipeline)
-                done = None
+                yield BlockPlan(block, start, rank, self.pipeline)
+                start = Position(start.epoch)
 
     def in_its_stream(self, error: SampleError) -> SampleError:
         """The error with the sample's place in this reader's part of its stream, instead of its index in the job."""
@@ -86,7 +64,7 @@ class Reading:
             return replace(batching, global_batch=None) if batching.batch_size or batching.max_tokens else batching
         return batching.share(*self.rank) if self.reader else batching
 
-    def _blocks(self, mark: BufferMark | None) -> Generator[Block | RowBlock, None, None]:
+    def _blocks(self, mark: BufferMark | None) -> Generator[Block, None, None]:
         """The buffers from the one at `mark` on."""
         pipeline, reader, epoch = self.pipeline, self.reader, self.start.epoch
         size = self.buffer_size or min(each.kind.stream_buffer for each in pipeline.fields.values())
@@ -99,9 +77,8 @@ class Reading:
                 title, open_at = f"the stream {stream.name!r}" if stream.name else "the stream", partial(self._open, at)
                 feeds.append(Feed(pipeline, title, open_at, own, at * total + number, len(marks) * total, stream.share))
                 stack.callback(feeds[-1].close)
-            buffering = Buffering(pipeline, feeds, sizer, epoch, number)
-            if pipeline.concat:
-                buffering = RowBuffering(pipeline, feeds, sizer, epoch, number, mark.offset if mark else 0)
+            needs_fingerprint = bool(reader) and mark is None and any(each.splits_itself for each in self.streams)
+            buffering = Buffering(pipeline, feeds, sizer, epoch, number, mark.offset if mark else 0, needs_fingerprint)
             block = buffering.next_block(mark.size if mark else None)
             if mark is None or (block.mark and block.mark.check.startswith(mark.check)):
                 yield block
@@ -119,35 +96,30 @@ class Reading:
     def _open(self, number: int, mark: StreamMark) -> Cursor:
         """A cursor over one stream, or the reader's part of it, in the order of this epoch and lap."""
         pipeline, reader, stream = self.pipeline, self.reader, self.streams[number]
-        data, owner, table_rows = stream.data, stream.owner, None
-        turn: int | None = mix(self.start.epoch, mark.lap) >> 34 if mark.lap else self.start.epoch
+        data, epoch, chunk = stream.data, self.start.epoch, chunk_size(pipeline)
+        turn: int | None = mix(epoch, mark.lap) >> 34 if mark.lap else epoch  # the epoch to shuffle it for
         if not (pipeline.train and pipeline.recipe.batching.shuffle):
             turn = None
         if stream.splits_itself:
             _set_epoch(data, turn)
-        elif isinstance(data, IterableDataset):
-            table_rows = None if hugging_face.format_shows(data, pipeline) else chunk_size(pipeline)
-            data = self._hugging_face_part(stream, turn if hugging_face.is_rowwise(data, interleaved=True) else None)
-        else:
+            return Cursor(stream, data, mark, reader)
+        if not isinstance(data, IterableDataset):
             size = size_of(data)
             order = np.arange(size) if turn is None else hash_order(size, pipeline.recipe.seed, turn, number)
             if reader:  # in training, a data set that is too small for all readers is repeated
                 order = order[reader.number % (size or 1) if pipeline.train else reader.number :: reader.total]
-            data, owner = DatasetAsStream(SampleReader(data), order, chunk_size(pipeline)), StreamOwner()
-        may_be_empty = reader is not None and reader.total > 1
-        return Cursor(data, owner, mark, whole=reader is None, table_rows=table_rows, may_be_empty=may_be_empty)
-
-    def _hugging_face_part(self, stream: NamedStream, turn: int | None) -> object:
-        """`turn` is the epoch to shuffle it for, or None to leave its order."""
-        if self.reader is None:
-            part = hugging_face.whole(stream.data, self.rank.world_size)
+            chunks = (order[at : at + chunk].tolist() for at in range(mark.start - mark.lap_start, len(order), chunk))
+            return Cursor(stream, chain.from_iterable(map(SampleReader(data).fetch, chunks)), mark, reader)
+        turn = turn if hugging_face.is_rowwise(data, interleaved=True) else None
+        if reader is None:
+            part = hugging_face.whole(data, self.rank.world_size)
         else:
-            deal = [self.pipeline.recipe.seed, self.start.epoch] if self.start.epoch and turn is not None else None
-            part = hugging_face.part(stream.data, self.reader, deal, every_worker=stream.share is not None)
+            deal = [pipeline.recipe.seed, epoch] if epoch and turn is not None else None
+            part = hugging_face.part(data, reader, deal, every_worker=stream.share is not None)
         if part is None:
-            return ()
+            return Cursor(stream, (), mark, reader)
         part.set_epoch(stream.data.epoch if turn is None else turn)
-        return part
+        return Cursor(stream, part, mark, reader, None if hugging_face.format_shows(data, pipeline) else chunk)
 
 
 def _set_epoch(stream: Any, epoch: int | None) -> None:

@@ -34,18 +34,17 @@ class ReplicatedStream(StreamSource):
         self._advised = False
 
     def deliveries(self, spec: PassSpec, run: Run, channel: Channel | None) -> Generator[Delivery, None, None]:
-        with closing(run(repeat(ReaderTask(spec)))) as answers:
+        with closing(run(repeat(ReaderTask(spec)))) as deliveries:
             before: BufferMark | None = None
-            for answer in answers:
-                mark = answer.delivery.end.buffer if answer else None
+            for delivery in deliveries:
+                mark = delivery.end.buffer if delivery else None
                 if mark is None or (before and not _follows(before, mark)):
                     raise VarlenError(
                         "the stream gave two workers different samples, so some would be lost and others repeated. "
                         "It must give the same samples wherever it is read: give its shuffling a seed"
                     )
-                delivery = answer.delivery
                 if before is None:
-                    self._advise(spec.rank.world_size * answer.workers)
+                    self._advise(spec.rank.world_size * delivery.reader.workers)
                     self._refuse_used_up(spec, bool(delivery.batches))
                 if channel and (before is None or before.start != mark.start):
                     channel.compare(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
+from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import get_worker_info
@@ -15,18 +15,16 @@ from torch.utils.data import get_worker_info
 from varlen._util import internals
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError, VarlenError
-from varlen.loading.block import Block
 from varlen.loading.channel import Channel
 from varlen.loading.failures import add_note
 from varlen.loading.mixing import NamedStreams
-from varlen.loading.plan import BlockPlan, Delivery, global_batches
+from varlen.loading.plan import BlockPlan, Delivery, ReaderStatus
 from varlen.loading.position import Position, whole_number
 from varlen.loading.ranks import Ranks
-from varlen.loading.rows import RowBlock, RowPlan
 from varlen.loading.sources.base import PassSpec, Source
-from varlen.loading.sources.buffers import fingerprint
+from varlen.loading.sources.cursor import NamedStream
 from varlen.loading.sources.hugging_face import Reader
-from varlen.loading.sources.reading import NamedStream, Reading
+from varlen.loading.sources.reading import Reading
 from varlen.loading.weights import with_fillers
 from varlen.loading.workers import Job
 from varlen.sampling.mixing import shares_of
@@ -37,23 +35,6 @@ class ReaderTask(NamedTuple):
 
     spec: PassSpec
     lap: int | None = 0
-
-
-class Answer(NamedTuple):
-    """A reader's part of one global batch.
-
-    Attributes:
-        worker, workers: which of this rank's readers it is from.
-        batches_left, items_left: what is planned in its buffer after this one.
-        fingerprint: with a reader's first answer, what tells its part from another's, if the stream splits itself.
-    """
-
-    delivery: Delivery
-    worker: int
-    workers: int
-    batches_left: int
-    items_left: int
-    fingerprint: str | None
 
 
 class StreamJob(Job):
@@ -67,7 +48,7 @@ class StreamJob(Job):
         mixing = pipeline.recipe.batching.mix if pipeline.train else None
         shares = shares_of(mixing, list(named), np.ones(len(named))).tolist() if mixing else [None] * len(named)
         self.streams = [NamedStream(*each, share) for each, share in zip(named.items(), shares) if share != 0]
-        self._passes: dict[int, tuple[int, Generator[Answer, None, None]]] = {}  # each one's lap and answers
+        self._passes: dict[int, tuple[int, Generator[Delivery, None, None]]] = {}  # each one's lap and answers
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_passes": {}}
@@ -80,7 +61,7 @@ class StreamJob(Job):
         with internals.worker_info_as(SimpleNamespace(id=0, num_workers=1, seed=seed, dataset=self.dataset)):
             return init(0)
 
-    def run(self, task: ReaderTask) -> Answer | None:
+    def run(self, task: ReaderTask) -> Delivery | None:
         """None is the answer past the reader's end."""
         spec, lap = task
         if lap is None:
@@ -96,7 +77,7 @@ class StreamJob(Job):
         if number in self._passes:
             self._passes.pop(number)[1].close()
 
-    def _answers(self, spec: PassSpec, lap: int) -> Generator[Answer, None, None]:
+    def _answers(self, spec: PassSpec, lap: int) -> Generator[Delivery, None, None]:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         start, reader = spec.start, None
@@ -106,16 +87,9 @@ class StreamJob(Job):
         if start.ended:
             return
         reading = Reading(self._pipeline, self.streams, self._buffer_size, start, spec.rank, reader)
-        is_first = self._sharded and start.buffer is None and any(each.splits_itself for each in self.streams)
         try:
             with closing(reading.plans()) as plans:
-                planned = global_batches(plans) if reader else islice(global_batches(plans), worker, None, workers)
-                collated: deque[tuple[BlockPlan | RowPlan, int | None]] = deque()  # `with_fillers` may run ahead
-                for delivery in with_fillers(self._pipeline, _collate(planned, collated.append)):
-                    plan, number = collated.popleft()
-                    left = plan.left_after(number) if reader else (0, 0)
-                    yield Answer(delivery, worker, workers, *left, _fingerprint(plan.block) if is_first else None)
-                    is_first = False
+                yield from with_fillers(self._pipeline, self._collated(plans, worker, workers))
         except Exception as error:
             if reader:
                 add_note(error, f"varlen: in the part of the stream of rank {reader.rank}, worker {worker}")
@@ -125,18 +99,20 @@ class StreamJob(Job):
                 raise named from error.__cause__
             raise
 
-
-def _collate(planned: Iterator[tuple[Any, int | None]], note: Callable[[Any], None]) -> Iterator[Delivery]:
-    for plan, number in planned:
-        requests, delivery = plan.part(number)
-        delivery.terms = delivery.measured_terms()
-        delivery.batches = [request.collate(plan.block.store) for request in requests]
-        note((plan, number))
-        yield delivery
-
-
-def _fingerprint(block: Block | RowBlock) -> str | None:
-    return fingerprint(cast(Block, block.documents) if isinstance(block, RowBlock) else block)
+    def _collated(self, plans: Iterator[BlockPlan], worker: int, workers: int) -> Iterator[Delivery]:
+        """Unless the stream is sharded, the workers take turns at the global batches."""
+        first, step = (0, 1) if self._sharded else (worker, workers)
+        for rest in plans:
+            sizes = deque(len(rest.plan.items(number)) for number in rest.numbers if self._sharded)
+            items_left, block = sum(sizes), rest.block
+            for delivery in rest.deliveries(first, step):
+                items_left -= sizes.popleft() if sizes else 0
+                delivery.reader = ReaderStatus(worker, workers, len(sizes), items_left, block.fingerprint)
+                delivery.terms = partial(float, delivery.terms())  # the plan stays in the worker
+                delivery.batches = [request.collate(block.store) for request in delivery.batches]
+                block.fingerprint = None
+                yield delivery
+            first = (first - rest.turns) % step
 
 
 class StreamSource(Source):
