@@ -81,9 +81,10 @@ def test_a_sampler_needs_no_tokenizer_but_notices_another_in_the_recipe():
 
 def test_lengths_that_version_1_pickled_are_accepted():
     cfg = recipe({"tokenizer": "bytes"}, batch_size=8)
-    made_for = digests.version1.of_fields(varlen.load_recipe(cfg))
+    made_for = digests.of_fields(varlen.load_recipe(cfg), ("pad", "outputs"))
     old = varlen.Lengths.__new__(varlen.Lengths)
-    vars(old).update(_by_field={"ids": np.array(list(map(len, TEXTS)))}, _codes=np.zeros(400, "u1"), _made_for=made_for)
+    by_field = {"ids": np.array(list(map(len, TEXTS)))}
+    old.__setstate__({"_by_field": by_field, "_codes": np.zeros(400, "u1"), "_made_for": made_for})
     assert contents(varlen.build_loader(cfg, TEXTS, lengths=old)) == contents(varlen.build_loader(cfg, TEXTS))
 
 

@@ -20,7 +20,7 @@ import varlen
 from tests.loading.helpers import FRESH, run_ranks
 from tests.released.samples import datasets
 from tests.sampling.helpers import Counting, contents, recipe
-from varlen.loading.cache import token_files, tokens
+from varlen.loading.cache import token_files
 
 TEXTS = [f"text {index} " + "é" * (index % 40) for index in range(300)]
 CFG = recipe({"eos": 0}, batch_size=16)
@@ -157,7 +157,7 @@ def test_a_damaged_token_file_costs_a_warning_and_is_mended(tmp_path, damage, re
 def test_a_token_file_that_is_damaged_during_a_run_changes_no_batch(
     tmp_path, monkeypatch, loaded_under, holder, keep, recwarn
 ):
-    monkeypatch.setattr(tokens, "_LOADED_UNDER", loaded_under)
+    monkeypatch.setattr(token_files, "_LOADED_UNDER", loaded_under)
     loader = varlen.build_loader(CFG, holder(TEXTS), tokenizer=Tallying(), cache=tmp_path)
     assert rows(loader) == expected(TEXTS)
     [path] = tmp_path.glob("tokens-*")
@@ -167,16 +167,27 @@ def test_a_token_file_that_is_damaged_during_a_run_changes_no_batch(
     assert ["damaged" in str(each.message) for each in recwarn] == ([] if loaded_under else [True])
 
 
-@pytest.mark.parametrize("method", ["__init__", "add", "finish"])
+@pytest.mark.parametrize("step", [(token_files, "_write_header"), (token_files, "chain"), (np, "save")])
 @pytest.mark.parametrize("cached", [False, True])
-def test_a_full_disk_costs_a_warning_and_leaves_nothing(tmp_path, monkeypatch, method, cached):
+def test_a_full_disk_costs_a_warning_and_leaves_nothing(tmp_path, monkeypatch, step, cached):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(token_files.TokenWriter, method, full)
+    monkeypatch.setattr(*step, full)
     with pytest.warns(UserWarning, match="No space left.*tokenize again"):
         loader = varlen.build_loader(CFG, TEXTS * 3, tokenizer=Tallying(), cache=tmp_path if cached else None)
     assert rows(loader) == expected(TEXTS * 3)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_data_sets_own_os_error_is_not_taken_for_a_full_disk(tmp_path):
+    class Failing(Counting):
+        def __getitem__(self, index):
+            return self.samples[index] if index < 299 else open(tmp_path / "gone")
+
+    (data := Failing(TEXTS)).cache_key = "v1"
+    with pytest.raises(FileNotFoundError, match="gone"):
+        varlen.measure(CFG, data, tokenizer=Tallying(), cache=tmp_path)
     assert not list(tmp_path.iterdir())
 
 
@@ -195,7 +206,7 @@ def test_the_temporary_file_goes_with_the_loader(tmp_path, monkeypatch, named):
 
 
 def test_memory_grows_by_the_index_and_not_by_the_tokens(monkeypatch):
-    monkeypatch.setattr(tokens, "_LOADED_UNDER", 0)
+    monkeypatch.setattr(token_files, "_LOADED_UNDER", 0)
 
     class Generated:
         def __init__(self, size):

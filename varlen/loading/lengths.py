@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from varlen._util.pickles import open_earlier_pickles
 from varlen.collate.measuring import Measured, measure_lengths
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import REASONS, VarlenError, brief, nearest
 from varlen.loading import digests
 from varlen.loading.cache.token_files import TokenFile
 from varlen.loading.cache.tokens import TokenStore
-from varlen.recipe.options import FrozenMap
 from varlen.recipe.registry import POLICIES
 
 if TYPE_CHECKING:
@@ -23,9 +23,8 @@ if TYPE_CHECKING:
 
 LONGEST = 2**31 - 1
 
-# The names of the arrays that `split` and `each` add, as caches store them. See `Measured`.
-_PIECES, _PIECE_LENGTHS, _ROWS, _LONGEST_ROW = "pieces", "piece_lengths", "rows.", "longest."
-_EXTRA = "extra."
+# The names of arrays, or how they start, as caches store them. See `Measured`.
+_PIECES, _PIECE_LENGTHS, _ROWS, _LONGEST_ROW, EXTRA = "pieces", "piece_lengths", "rows.", "longest.", "extra."
 
 
 class Signature(NamedTuple):
@@ -52,61 +51,35 @@ class Groups(NamedTuple):
     field: str | None = None
 
 
+@dataclass(eq=False, repr=False)
 class Lengths:
     """Each sample's lengths, and whether it will be rejected.
 
     `lengths[field]` is an int32 array: the real steps that each sample will have in a batch, after
     the policy and with special tokens, and added up over its pieces or alternatives. It is 0 for a
     rejected sample. `len()` counts the samples.
+
+    Attributes:
+        fields: the sequence fields that were measured.
     """
 
-    # Lengths that varlen 0.1 or 0.2 pickled lack some of these.
-    _tokens: TokenStore | None = None  # what measuring tokenized
+    fields: tuple[str, ...]
+    _arrays: Mapping[str, np.ndarray]  # as a cache stores them. "lengths" has a row for each field
+    _made_for: str  # `digests.of_fields` of the recipe
     _signature: Signature | None = None
     _groups: Groups | None = None
-    _details: Mapping[str, np.ndarray] = FrozenMap()
-    _extra: Mapping[str, np.ndarray] = FrozenMap()  # see `Measured.extra`
+    _tokens: TokenStore | None = None  # what measuring tokenized
 
-    def __init__(
-        self,
-        by_field: Mapping[str, np.ndarray],
-        codes: np.ndarray,
-        made_for: str,
-        details: Mapping[str, np.ndarray] = _details,
-        extra: Mapping[str, np.ndarray] = _extra,
-    ) -> None:
-        self._extra = dict(extra)
-        self._by_field = {name: lengths.astype(np.int32, copy=False) for name, lengths in by_field.items()}
-        self._codes, self._made_for = codes, made_for
-        self._details = {name: array.astype(np.int32, copy=False) for name, array in details.items()}
-
-    def __copy__(self) -> Lengths:
-        lengths = object.__new__(Lengths)
-        vars(lengths).update(vars(self))
-        return lengths
-
-    def __getstate__(self) -> dict[str, object]:
-        """Plain data, so that a pickle depends on no other class of varlen."""
-        tokens = self._tokens
-        files = tokens and [(str(file.path), file.name, file.temporary) for file in tokens.files]
-        return {
-            "version": 1,
-            "arrays": (self.fields, self._to_arrays(), self._made_for),
-            "signature": self._signature and tuple(self._signature),
-            "groups": self._groups and tuple(self._groups),
-            "tokens": tokens and (files, sorted(tokens.fields)),
-        }
+    def __reduce__(self) -> tuple[object, ...]:
+        """Plain data, so that a pickle depends on no class of varlen."""
+        tokens, notes = self._tokens, [each and tuple(each) for each in (self._signature, self._groups)]
+        files = tokens and ([(str(file.path), file.name, file.temporary) for file in tokens.files], tokens.fields)
+        return from_plain_data, (self.fields, self._arrays, self._made_for, *notes, files)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "version" not in state:  # the attributes themselves, as varlen 0.1 and 0.2 pickled them
-            vars(self).update(state)
-            return
-        vars(self).update(vars(Lengths._from_arrays(*state["arrays"])))
-        self._signature = state["signature"] and Signature(*state["signature"])
-        self._groups = state["groups"] and Groups(*state["groups"])
-        if state["tokens"]:
-            files, fields = state["tokens"]
-            self._tokens = TokenStore([TokenFile(Path(path), *more) for path, *more in files], frozenset(fields))
+        """Only pickles of earlier releases come here."""
+        open_earlier_pickles()  # which replaces this method
+        self.__setstate__(state)
 
     def __len__(self) -> int:
         return len(self._codes)
@@ -122,11 +95,6 @@ class Lengths:
         return f"Lengths({len(self)} samples, fields={list(self.fields)}, rejected={self.reasons})"
 
     @property
-    def fields(self) -> tuple[str, ...]:
-        """The sequence fields that were measured."""
-        return tuple(self._by_field)
-
-    @property
     def rejected(self) -> np.ndarray:
         """True for each sample that the recipe rejects."""
         return self._codes > 0
@@ -136,89 +104,70 @@ class Lengths:
         """How many samples are rejected, for each reason."""
         return count_reasons(self._codes)
 
-    def _with_tokens(self, tokens: TokenStore | None) -> Lengths:
-        if tokens is not None:
-            tokens.open()
-        lengths = copy.copy(self)
-        lengths._tokens = tokens
-        return lengths
+    @property
+    def _codes(self) -> np.ndarray:
+        return self._arrays["reasons"]
 
-    def _with_extra(self, extra: Mapping[str, np.ndarray]) -> Lengths:
-        lengths = copy.copy(self)
-        lengths._extra = extra
-        return lengths
+    @cached_property
+    def _by_field(self) -> dict[str, np.ndarray]:
+        return dict(zip(self.fields, self._arrays["lengths"]))
 
-    def _with_groups(self, groups: Groups) -> Lengths:
-        lengths = copy.copy(self)
-        lengths._groups = groups
-        return lengths
-
-    def _signed_by(self, pipeline: Pipeline, passed: bool) -> Lengths:
-        lengths = copy.copy(self)
-        encoders, transforms = digests.of_encoders(pipeline), digests.of_transforms(pipeline)
-        lengths._signature = Signature(encoders, passed, digests.of_tokens(pipeline), transforms)
-        return lengths
+    @property
+    def _details(self) -> dict[str, np.ndarray]:
+        """What `split` and `each` add."""
+        starts = _ROWS, _LONGEST_ROW, _PIECES, _PIECE_LENGTHS
+        return {name: array for name, array in self._arrays.items() if name.startswith(starts)}
 
     @property
     def _pieces(self) -> np.ndarray | None:
         """Where a field splits, how many pieces each sample has. A rejected sample counts as one."""
-        return self._details.get(_PIECES)
+        return self._arrays.get(_PIECES)
+
+    def _with_groups(self, groups: Groups) -> Lengths:
+        return replace(self, _groups=groups)
 
     def _measured(self) -> Measured:
         """The inverse of `lengths_of`, without the raw lengths."""
-        details = self._details
-
-        def by_field(prefix: str) -> dict[str, np.ndarray]:
-            return {name.removeprefix(prefix): array for name, array in details.items() if name.startswith(prefix)}
-
-        rows, longest, pieces = by_field(_ROWS), by_field(_LONGEST_ROW), (self._pieces, details.get(_PIECE_LENGTHS))
-        return Measured(self._by_field, {}, self._codes, rows, longest, *pieces, extra=dict(self._extra))
+        rows, longest, extra = (
+            {name.removeprefix(start): array for name, array in self._arrays.items() if name.startswith(start)}
+            for start in (_ROWS, _LONGEST_ROW, EXTRA)
+        )
+        pieces = self._pieces, self._arrays.get(_PIECE_LENGTHS)
+        return Measured(self._by_field, {}, self._codes, rows, longest, *pieces, extra=extra)
 
     def _agrees_at(self, indices: Sequence[int], other: Lengths) -> bool:
         """Whether `other` holds what these lengths have at `indices`."""
-        return (
-            (self.fields, self._details.keys()) == (other.fields, other._details.keys())
-            and np.array_equal(self._codes[indices], other._codes)
-            and all(np.array_equal(self[field][indices], other[field]) for field in self.fields)
-            and all(np.array_equal(own[indices], other._details[name]) for name, own in self._by_sample().items())
+        by_sample = {"lengths", "reasons", *self._details} - {_PIECE_LENGTHS}
+        return (self.fields, self._details.keys()) == (other.fields, other._details.keys()) and all(
+            np.array_equal(self._arrays[name].take(indices, axis=-1), other._arrays[name]) for name in by_sample
         )
 
-    def _by_sample(self) -> dict[str, np.ndarray]:
-        return {name: array for name, array in self._details.items() if name != _PIECE_LENGTHS}
-
-    def _to_arrays(self) -> dict[str, np.ndarray]:
-        table = np.array([self[name] for name in self.fields], dtype="<i4").reshape(len(self.fields), len(self))
-        extra = {_EXTRA + name: array for name, array in self._extra.items()}
-        return {"lengths": table, "reasons": self._codes, **self._details, **extra}
-
-    @classmethod
-    def _from_arrays(cls, fields: Sequence[str], arrays: Mapping[str, np.ndarray], made_for: str) -> Lengths:
-        """The inverse of `_to_arrays`. Raises `ValueError` for arrays that it cannot have given."""
-        table, codes = arrays["lengths"], arrays["reasons"]
-        details = {name: arrays[name] for name in arrays if name not in ("header", "lengths", "reasons")}
-        extra = {name.removeprefix(_EXTRA): details.pop(name) for name in list(details) if name.startswith(_EXTRA)}
-        if codes.ndim != 1 or table.shape != (len(fields), len(codes)) or codes.dtype != np.uint8:
-            raise ValueError("the arrays do not fit together")
-        for name, array in details.items():
-            if array.shape != (details[_PIECES].sum() if name == _PIECE_LENGTHS else len(codes),):
+    def _validate(self, size: int) -> None:
+        """Raise `ValueError` unless measuring `size` samples can have given these arrays."""
+        shapes = {"lengths": (len(self.fields), size), _PIECE_LENGTHS: (np.sum(self._arrays.get(_PIECES, 0)),)}
+        for name in "lengths", "reasons", *self._details:
+            if self._arrays[name].shape != shapes.get(name, (size,)) or self._arrays[name].min(initial=0) < 0:
                 raise ValueError(f"{name} does not fit the other arrays")
-        if any(each.min(initial=0) < 0 for each in (table, *details.values())) or codes.max(initial=0) >= len(REASONS):
-            raise ValueError("the arrays hold values out of range")
-        return cls(dict(zip(fields, table)), codes, made_for, details, extra)
+        if self._codes.dtype != np.uint8 or self._codes.max(initial=0) >= len(REASONS):
+            raise ValueError("a reason is unknown")
 
-    @classmethod
-    def _concatenate(cls, parts: Sequence[Lengths]) -> Lengths:
+    @staticmethod
+    def _concatenate(parts: Sequence[Lengths]) -> Lengths:
         """The lengths of several data sets under one recipe, end to end."""
         first, *others = parts
         if not others:
             return first
-        by_field = {name: np.concatenate([part[name] for part in parts]) for name in first.fields}
-        details = {name: np.concatenate([part._details[name] for part in parts]) for name in first._details}
-        shared = [name for name in first._extra if all(name in part._extra for part in parts)]
-        extra = {name: np.concatenate([part._extra[name] for part in parts]) for name in shared}
-        lengths = cls(by_field, np.concatenate([part._codes for part in parts]), first._made_for, details, extra)
+        names = [name for name in first._arrays if all(name in part._arrays for part in others)]
+        arrays = {name: np.concatenate([part._arrays[name] for part in parts], axis=-1) for name in names}
         stores = [part._tokens for part in parts if part._tokens]
-        return lengths._with_tokens(stores[0].joined_with(stores[1:])) if stores else lengths
+        tokens = TokenStore([file for store in stores for file in store.files], stores[0].fields) if stores else None
+        return Lengths(first.fields, arrays, first._made_for, _tokens=tokens)
+
+
+def from_plain_data(fields: Any, arrays: Any, made_for: str, signature: Any, groups: Any, tokens: Any) -> Lengths:
+    """Pickles name this function, so it keeps its name and its arguments."""
+    store = tokens and TokenStore([TokenFile(*file) for file in tokens[0]], tokens[1])
+    return Lengths(fields, arrays, made_for, signature and Signature(*signature), groups and Groups(*groups), store)
 
 
 def count_reasons(codes: np.ndarray) -> dict[str, int]:
@@ -228,24 +177,20 @@ def count_reasons(codes: np.ndarray) -> dict[str, int]:
 
 def lengths_of(measured: Measured, made_for: str) -> Lengths:
     """`made_for` is `digests.of_fields` of the recipe."""
-    details = {f"{_ROWS}{name}": rows for name, rows in measured.rows.items()}
-    details |= {f"{_LONGEST_ROW}{name}": longest for name, longest in measured.longest.items()}
-    if measured.pieces is not None and measured.piece_lengths is not None:
-        details |= {_PIECES: measured.pieces, _PIECE_LENGTHS: measured.piece_lengths}
-    longest = max((own.max(initial=0) for own in measured.lengths.values()), default=0)
-    if longest > LONGEST and measured.pieces is None:
+    fields, size = tuple(measured.lengths), len(measured.reasons)
+    table = np.array(list(measured.lengths.values()), np.int64).reshape(len(fields), size)
+    if table.max(initial=0) > LONGEST and measured.pieces is None:
         raise VarlenError(
-            f"a sample has {longest:,} steps, and measuring counts up to {LONGEST:,}. For a token file, pass "
+            f"a sample has {table.max():,} steps, and measuring counts up to {LONGEST:,}. For a token file, pass "
             "separator= to DataFile; or pass it to build_loader with the recipe token_files, which needs no measuring"
         )
-    lengths = {name: np.minimum(own, LONGEST) for name, own in measured.lengths.items()}
-    return Lengths(lengths, measured.reasons, made_for, details, measured.extra)
-
-
-def joined(pipeline: Pipeline, parts: Sequence[Measured]) -> Lengths:
-    """The results of one or more calls of `measure_samples`, end to end."""
-    made_for = digests.of_fields(pipeline.recipe)
-    return Lengths._concatenate([lengths_of(part, made_for) for part in parts])
+    counts = {"lengths": np.minimum(table, LONGEST, out=table)}
+    counts |= {_ROWS + name: rows for name, rows in measured.rows.items()}
+    counts |= {_LONGEST_ROW + name: longest for name, longest in measured.longest.items()}
+    if measured.pieces is not None and measured.piece_lengths is not None:
+        counts |= {_PIECES: measured.pieces, _PIECE_LENGTHS: measured.piece_lengths}
+    arrays = {name: array.astype("<i4") for name, array in counts.items()} | {"reasons": measured.reasons}
+    return Lengths(fields, arrays | {EXTRA + name: array for name, array in measured.extra.items()}, made_for)
 
 
 def as_lengths(
@@ -255,35 +200,32 @@ def as_lengths(
 
     A sampler `reads` no sample, so it has no transforms, and need not be passed the tokenizer that `measure` was.
     """
-    if isinstance(given, Lengths):
-        if given._made_for not in (digests.of_fields(pipeline.recipe), digests.version1.of_fields(pipeline.recipe)):
-            raise VarlenError("these lengths were measured with other fields. Call measure with this recipe")
-        if not pipeline.train and given.reasons.get("too_long") and _rejects_only_in_training(pipeline):
+    recipe, by = pipeline.recipe, pipeline.recipe.batching.by
+    if not isinstance(given, Lengths):
+        if len(by) != 1:
             raise VarlenError(
-                "these lengths leave out samples that are too long, which evaluation must not lose. "
-                "Call measure with train=False"
+                f"one array cannot give the lengths of batching.by, which has {len(by)} fields. Pass measure's result"
             )
-        if (signature := given._signature) is None:
-            return given
-        if knows_tokenizer or not signature.passed:
-            for name, digest in digests.of_encoders(pipeline).items():
-                if signature.encoders.get(name, digest) != digest:
-                    raise VarlenError(
-                        f"these lengths were measured with another {name}. Call measure with the one used here"
-                    )
-        if reads and signature.transforms not in (None, transforms := digests.of_transforms(pipeline)):
-            [(field, _), *_] = sorted(transforms.items() ^ dict(signature.transforms or {}).items())
-            raise VarlenError(
-                f"these lengths were measured with another transform for {field!r}, or only one of the two has one. "
-                "Pass the same transforms= to measure and to build_loader"
-            )
-        return given if signature.reading == digests.of_tokens(pipeline) else given._with_tokens(None)
-    by = pipeline.recipe.batching.by
-    if len(by) != 1:
+        return lengths_of(measure_lengths(pipeline, by[0], _checked(given)), digests.of_fields(recipe))
+    if given._made_for not in (digests.of_fields(recipe), digests.of_fields(recipe, ("pad", "outputs"))):  # as in 0.1
+        raise VarlenError("these lengths were measured with other fields. Call measure with this recipe")
+    if not pipeline.train and given.reasons.get("too_long") and _rejects_only_in_training(pipeline):
         raise VarlenError(
-            f"one array cannot give the lengths of batching.by, which has {len(by)} fields. Pass measure's result"
+            "these lengths leave out samples that are too long, which evaluation must not lose. "
+            "Call measure with train=False"
         )
-    return joined(pipeline, [measure_lengths(pipeline, by[0], _checked(given))])
+    if (signature := given._signature) is None:
+        return given
+    for name, digest in digests.of_encoders(pipeline).items() if knows_tokenizer or not signature.passed else ():
+        if signature.encoders.get(name, digest) != digest:
+            raise VarlenError(f"these lengths were measured with another {name}. Call measure with the one used here")
+    if reads and signature.transforms not in (None, transforms := digests.of_transforms(pipeline)):
+        field, _ = min(transforms.items() ^ dict(signature.transforms or {}).items())
+        raise VarlenError(
+            f"these lengths were measured with another transform for {field!r}, or only one of the two has one. "
+            "Pass the same transforms= to measure and to build_loader"
+        )
+    return given if signature.reading == digests.of_tokens(pipeline) else replace(given, _tokens=None)
 
 
 def _rejects_only_in_training(pipeline: Pipeline) -> bool:

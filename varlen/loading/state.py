@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError, brief
 from varlen.loading import bitmaps, digests
-from varlen.loading.digests.hashing import chosen_keys
+from varlen.loading.digests import chosen_keys
 from varlen.loading.position import BufferMark, Delivered, Position, ShardPosition, StreamMark, whole_number
 
 VERSION = 3

@@ -29,8 +29,8 @@ from varlen.forms import ColumnGuard
 from varlen.io.arrow import RowBatch
 from varlen.io.ragged import Ragged
 from varlen.kinds.lookup import common_type
-from varlen.kinds.reader import ColumnMemo
 from varlen.layout.columns import Column
+from varlen.loading.cache.tokens import TokenStore
 from varlen.loading.datasets import SampleReader
 
 MOST_BYTES = 512 << 20
@@ -112,7 +112,7 @@ class Store:
         self,
         pipeline: Pipeline,
         reader: SampleReader | None = None,
-        tokens: ColumnMemo | None = None,
+        tokens: TokenStore | None = None,
         guard: ColumnGuard | None = None,
     ) -> None:
         self.pipeline, self._reader, self._tokens, self._guard = pipeline, reader, tokens, guard
@@ -121,6 +121,8 @@ class Store:
         self._long: dict[int, ReadSamples] = {}
         self._epoch, self._size = 0, 0
         self._overflow = _Overflow()
+        if tokens:
+            _ = tokens.index  # opens the files here, so that forked workers share them
         if reader and isinstance(no_rows := reader.fetch([]), RowBatch):
             pipeline.read(no_rows, [], 0)  # opens the columns here, so that forked workers need not in every epoch
 

@@ -6,68 +6,54 @@ data is measured again. The digests here must never change.
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from varlen._util import internals
 from varlen.collate.pipeline import Pipeline
-from varlen.kinds.lookup import common_type
 from varlen.loading import digests
-from varlen.loading.cache.lengths_file import Cached
+from varlen.loading.cache.contents import given_values
 from varlen.loading.cache.records import digest
-from varlen.loading.digests.objects import behavior_of
-from varlen.loading.measuring.measurer import Measurer
+from varlen.loading.measurer import Measurer
 from varlen.loading.migrations.recipes import without_gained_keys
 
 
-class OlderCaches:
-    """What earlier releases would have written for the measurer's data. `key` is that of today's cache."""
-
-    def __init__(self, measurer: Measurer, key: str) -> None:
-        self._measurer = measurer
-        self.keys = {1: f"{_recipe_v1(measurer.pipeline)}-{internals.dataset_fingerprint(measurer.dataset)}", 2: key}
-
-    def names(self) -> list[str]:
-        """Their names in a folder."""
-        facts = [[self.keys[2], self._measurer.name, self._contents()], self.keys[1]]
-        return [f"lengths-{self._measurer.size}-{digests.of_json(each)}.npz" for each in facts]
-
-    def vouch_for(self, cached: Cached) -> bool:
-        reader = self._measurer.reader
-        is_known = (reader.in_memory or reader.tells_changes) and not self._measurer.contents.files
-        return is_known and (not cached.contents or cached.contents == self._contents())
-
-    def _contents(self) -> str:
-        measurer = self._measurer
-        chunks = map(measurer.reader.fetch, measurer.chunks(range(measurer.size)))
-        return _contents_v2(measurer.pipeline, chunks) if measurer.reader.in_memory else ""
+def earlier_names(measurer: Measurer, key: str) -> list[str]:
+    """What earlier releases would have called the cache in a folder. `key` is today's, and that of version 2."""
+    facts = [[key, measurer.name, _contents_v2(measurer)], _key_v1(measurer)]
+    return [f"lengths-{measurer.size}-{digests.of_json(each)}.npz" for each in facts]
 
 
-def _recipe_v1(pipeline: Pipeline) -> str:
-    recipe = pipeline.recipe
+def upgrade_header(header: dict[str, Any], today: dict[str, Any], measurer: Measurer) -> dict[str, Any] | None:
+    """The header in the terms of `today`, which a fresh cache would have. None if the data may have changed."""
+    is_known = (measurer.reader.in_memory or measurer.reader.tells_changes) and not today["files"]
+    if not is_known or (header.get("contents") and header["contents"] != _contents_v2(measurer)):
+        return None
+    key = today["key"] if header["version"] == 1 and header.get("key") == _key_v1(measurer) else header.get("key")
+    return {**today, "key": key, "samples": header["samples"]}
+
+
+def _key_v1(measurer: Measurer) -> str:
+    pipeline, recipe = measurer.pipeline, measurer.pipeline.recipe
     fields = {name: field for name, field in recipe.to_dict()["fields"].items() if field}
     for name, tokenizer in pipeline.tokenizers.items():
-        fields[name]["tokenizer"] = behavior_of(tokenizer)
+        fields[name]["tokenizer"] = digests.behavior_of(tokenizer)
     for name, transform in pipeline.transforms.items():
         fields[name]["transform"] = getattr(transform, "__qualname__", type(transform).__qualname__)
-    return digests.of_json(
-        [list(fields), without_gained_keys(fields), recipe.on_error, recipe.batching.pack, pipeline.train]
-    )
+    facts = [list(fields), without_gained_keys(fields), recipe.on_error, recipe.batching.pack, pipeline.train]
+    return f"{digests.of_json(facts)}-{internals.dataset_fingerprint(measurer.dataset)}"
 
 
-def _contents_v2(pipeline: Pipeline, chunks: Iterable[Sequence[object]]) -> str:
-    """Changes with every text, and with the size of every other value."""
-    total = hashlib.sha256()
-    for samples in chunks:
-        form = common_type(samples)
-        for name, member in pipeline.fields.items():
-            for which, each in enumerate(member.reader.inputs):
-                for key in range(len(each.keys)):
-                    for value in member.reader.given(samples, form, which, key):
-                        total.update((digest(value, b"") if name in pipeline.tokenizers else None) or _size(value))
-    return total.hexdigest()[:16]
+def _contents_v2(measurer: Measurer) -> str:
+    """Changes with every text of a data set in memory, and with the size of every other value."""
+    return digests.of_bytes(measurer.map(_texts_and_sizes)) if measurer.reader.in_memory else ""
 
 
-def _size(value: object) -> bytes:
-    size = (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
-    return f"{size if value is not None else None};".encode()
+def _texts_and_sizes(pipeline: Pipeline, samples: Sequence[object]) -> bytes:
+    parts = []
+    for field, _, fetch in given_values(pipeline, samples):
+        for value in fetch():
+            size = (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
+            text = digest(value, b"") if field.name in pipeline.tokenizers else None
+            parts.append(text or f"{size if value is not None else None};".encode())
+    return b"".join(parts)

@@ -12,6 +12,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from varlen.batch import Batch
 from varlen.layout.contents import Contents, FieldLayout, StepAxis
 from varlen.loading import Lengths
@@ -68,10 +70,19 @@ def _set_batch(batch: Batch, state: dict[str, Any]) -> None:
         batch._contents = Contents(state["_kept"], state["_indices"], fields, axes, max(state["_kept"], default=-1) + 1)
 
 
+def _set_lengths(lengths: Lengths, state: dict[str, Any]) -> None:
+    by_field, codes = state["_by_field"], state["_codes"]
+    table = np.array(list(by_field.values()), "<i4").reshape(len(by_field), len(codes))
+    arrays = {"lengths": table, "reasons": codes, **state.get("_details", {})}
+    notes = map(state.get, ("_signature", "_groups", "_tokens"))  # 0.1 had none of these
+    Lengths.__init__(lengths, tuple(by_field), arrays, state["_made_for"], *notes)
+
+
 _StandIn.Options = _StandIn
 for _path, _names in _PICKLED_NAMES.items():
     for _name in _names.split():
         vars(_module(f"varlen.{_path}")).setdefault(_name, _StandIn)
 vars(sys.modules.setdefault("varlen.batching.lengths", ModuleType("varlen.batching.lengths")))["Lengths"] = Lengths
 Batch.__setstate__ = _set_batch  # type: ignore[method-assign, assignment]
+Lengths.__setstate__ = _set_lengths  # type: ignore[method-assign, assignment]
 Recipe.__setstate__ = _set_recipe  # type: ignore[attr-defined]

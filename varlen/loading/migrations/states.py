@@ -12,8 +12,7 @@ from typing import Any
 
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
-from varlen.loading.digests import behavior_of, of_json
-from varlen.loading.digests.hashing import chosen_keys
+from varlen.loading.digests import behavior_of, chosen_keys, of_json
 from varlen.loading.migrations.recipes import FORMER_BUDGETS, without_gained_keys
 from varlen.loading.position import Delivered, Position, whole_number
 from varlen.loading.state import REMEDY, VERSION, Identity, damaged

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from varlen.collate.pipeline import Pipeline
 from varlen.loading import digests
 from varlen.loading.channel import Channel
-from varlen.loading.digests.hashing import chosen_keys
+from varlen.loading.digests import chosen_keys
 from varlen.loading.migrations.states import upgrade_state
 from varlen.loading.plan import Delivery
 from varlen.loading.position import Position, Progress

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,10 +14,11 @@ from varlen.collate.items import items_of
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError
 from varlen.io.tables import DataFile
+from varlen.loading import digests
+from varlen.loading.cache.lengths_file import measure_with_cache
 from varlen.loading.datasets import MapDataset
-from varlen.loading.lengths import Lengths
-from varlen.loading.measuring.caching import measure_with_cache
-from varlen.loading.measuring.measurer import Measurer
+from varlen.loading.lengths import EXTRA, Lengths, Signature
+from varlen.loading.measurer import Measurer
 from varlen.loading.mixing import DatasetAndRoot, NamedDatasets, by_name, cache_for, in_dataset, joined, with_groups
 from varlen.loading.ranks import Ranks
 from varlen.recipe.loading import Config, load_recipe
@@ -61,7 +63,9 @@ def measure(
     pipeline = Pipeline(recipe, tokenizer, root, transforms, train, processor=processor, augment=augment)
     lengths = measure_dataset(pipeline, dataset, cache, num_workers=num_workers)
     lengths = with_groups(pipeline, dataset, lengths, {"num_workers": num_workers})
-    return lengths._signed_by(pipeline, passed=tokenizer is not None or processor is not None)
+    encoders, passed = digests.of_encoders(pipeline), tokenizer is not None or processor is not None
+    signature = Signature(encoders, passed, digests.of_tokens(pipeline), digests.of_transforms(pipeline))
+    return replace(lengths, _signature=signature)
 
 
 def as_read_by(recipe: Recipe, dataset: MapDataset, root: Root | None) -> tuple[MapDataset, Root | None]:
@@ -91,8 +95,8 @@ def measure_dataset(
             except SampleError as error:
                 raise in_dataset(error, name) from error.__cause__
         return Lengths._concatenate(parts)
-    measurer = Measurer(pipeline, dataset, ranks or Ranks(None, None), name, options)
-    return measurer.measure_all().lengths if cache is None else measure_with_cache(measurer, cache)
+    measurer, ranks = Measurer(pipeline, dataset, options, name), ranks or Ranks(None, None)
+    return measurer.measure_all(ranks)[0] if cache is None else measure_with_cache(measurer, ranks, cache)
 
 
 def with_extra(
@@ -102,15 +106,16 @@ def with_extra(
 
     Loss terms are not worth measuring for, as they only scale the weights: some samples tell their share of the tokens.
     """
-    keys = extra_keys(pipeline.recipe)
-    missing = {attribute for attribute, name in keys.items() if name not in lengths._extra}
+    keys, measured = extra_keys(pipeline.recipe), lengths._measured()
+    missing = {attribute for attribute, name in keys.items() if name not in measured.extra}
     if missing - {"terms"}:
-        return lengths._with_extra(measure_dataset(pipeline, dataset, None, ranks, "", **options)._extra)
-    if not missing or (guessed := items_of(pipeline, lengths._measured()).terms) is None or not len(guessed):
+        extra = measure_dataset(pipeline, dataset, None, ranks, "", **options)._measured().extra
+    elif missing and (guessed := items_of(pipeline, measured).terms) is not None and len(guessed):
+        chunks = Measurer(pipeline, dataset, options).measure_some(256)
+        probes = Lengths._concatenate([chunk.lengths for chunk in chunks])._measured()
+        counted = probes.extra.pop(keys["terms"]).sum(dtype=np.float64)
+        unmasked = np.sum(items_of(pipeline, probes).terms, dtype=np.float64)  # type: ignore[arg-type]
+        extra = {keys["terms"]: (guessed * (counted / unmasked if unmasked else 1)).astype(np.float32)}
+    else:
         return lengths
-    measurer = Measurer(pipeline, dataset, ranks, "", options)
-    probes = Lengths._concatenate([chunk.lengths for chunk in measurer.measure_some(measurer.spread_indices(256))])
-    others = {name: array for name, array in probes._extra.items() if name != keys["terms"]}
-    unmasked = np.sum(items_of(pipeline, probes._measured()._replace(extra=others)).terms, dtype=np.float64)  # type: ignore[arg-type]
-    share = probes._extra[keys["terms"]].sum(dtype=np.float64) / unmasked if unmasked else 1
-    return lengths._with_extra({**lengths._extra, keys["terms"]: (guessed * share).astype(np.float32)})
+    return replace(lengths, _arrays={**lengths._arrays, **{EXTRA + name: each for name, each in extra.items()}})
