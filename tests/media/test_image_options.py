@@ -9,21 +9,14 @@ import varlen
 from tests.helpers import crop, import_monai, many, one, window
 from tests.media.media import collated, refused, voxels
 from tests.media.scans import saved
-from varlen.io.images.stack import ArrayStack
+from varlen.io.images.stack import Stack
 
 COLOURS = voxels(2, 48, 64, 3)
 
 
-class Watched(ArrayStack):
-    """Notes the shape of each read."""
-
-    def __init__(self, array):
-        super().__init__(array)
-        self.reads = []
-
-    def crop(self, *box):
-        self.reads.append(super().crop(*box).shape)
-        return super().crop(*box)
+def watched(array, reads):
+    """A stack that notes the shape of each read."""
+    return Stack.of(array).map(lambda box: reads.append(box.shape) or box)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float64"])
@@ -46,7 +39,8 @@ def test_standardizing_is_by_the_whole_channel_whatever_is_cut():
 
 
 def test_only_the_patch_is_read_and_nothing_while_measuring():
-    scan, mask = Watched(voxels(9, 8, 7)), Watched(voxels(9, 8, 7) // 60)
+    reads = []
+    scan, mask = watched(voxels(9, 8, 7), reads), watched(voxels(9, 8, 7) // 60, reads)
     patch = {"length": window(3), "crop_or_pad": [4, 5], "plane": {"policy": "window"}, "channels": 1}
     fields = {
         "scan": {"kind": "image", "intensity": [0, 9], **patch},
@@ -55,7 +49,7 @@ def test_only_the_patch_is_read_and_nothing_while_measuring():
     samples = [{"scan": scan, "mask": mask}]
     varlen.measure({"fields": fields | {"scan": fields["scan"] | {"foreground": {"of": "mask"}}}}, samples)
     assert many(**fields)(samples)["scan"].shape == (1, 3, 1, 4, 5)
-    assert scan.reads == mask.reads == [(3, 4, 5)]
+    assert reads == [(3, 4, 5)] * 2
 
 
 def test_colour_slices_in_every_form_come_out_as_from_files(tmp_path):

@@ -6,7 +6,6 @@ import pytest
 
 from tests.media.media import voxels
 from tests.media.scans import OBLIQUE, ORIENTATIONS, reoriented, saved
-from varlen.io.images.views import turned
 from varlen.io.images.volumes import open_volume
 
 
@@ -16,7 +15,7 @@ def test_any_box_in_any_orientation(tmp_path, shape):
     for codes in ORIENTATIONS:
         image = reoriented(nibabel.Nifti1Image(voxels(*shape), OBLIQUE), codes)
         expected = np.moveaxis(np.asarray(image.dataobj), (0, 1), (-2, -1))
-        stack = turned(stored, stored.geometry.turn_to_codes(codes))
+        stack = stored.turned(stored.geometry.turn_to_codes(codes))
         assert stack.shape == expected.shape
         assert np.allclose(stack.geometry.affine, image.affine[:, [2, 0, 1, 3]], atol=1e-4)
         for steps in (slice(1, 3), np.array([0, 1, 4]), slice(0, 0), np.zeros(0, int)):

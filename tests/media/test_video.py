@@ -85,14 +85,14 @@ def test_segments_and_limits_in_seconds(clips):
 
 
 def test_a_batch_decodes_only_from_the_key_frame_before_what_it_keeps(clips, monkeypatch):
-    decoded, frames = [], reader.Video._frames
+    decoded, frames = [], reader._frames
 
     def watched(*arguments):
         for number, frame in frames(*arguments):
             decoded.append(number)
             yield number, frame
 
-    monkeypatch.setattr(reader.Video, "_frames", watched)
+    monkeypatch.setattr(reader, "_frames", watched)
     for name in ("b_frames.mp4", "no_frame_count.mkv"):
         assert varlen.measure({"fields": {"x": {"kind": "image"}}}, [{"x": clips[name]}])["x"].tolist() == [60]
     assert decoded == []

@@ -88,7 +88,9 @@ class Kind:
         """The column of what `read` gave, which has `types`. Plain containers stay as they are, for fill to check."""
         if self._takes_as_given and (column := plain_column(values, types)):
             return column
-        return self._read_singly(values)
+        faults: Faults = {}
+        arrays = try_each(self._read_one, values, faults, [])
+        return Column(arrays, list(map(len, arrays)), None, faults)
 
     def follow(self, column: Column, leader: Column) -> Column:
         """A follower's column, once its leader's is known and before their lengths are compared."""
@@ -103,16 +105,9 @@ class Kind:
         """The class that reads a field with these options, where they change the kind's traits."""
         return cls
 
-    def _read_singly(self, values: Sequence[object]) -> Column:
-        faults: Faults = {}
-        arrays = try_each(
-            lambda value: self._transformed(self._axis_first(self._open_value(value))), values, faults, []
-        )
-        return Column(arrays, list(map(len, arrays)), None, faults)
-
-    def _open_value(self, value: Any) -> object:
-        """The array or `Source` that a value stands for, such as a path."""
-        return value
+    def _read_one(self, value: Any) -> Any:
+        """One value that is no plain container, or that has to be changed, as a value of a column."""
+        return self._transformed(self._axis_first(value))
 
     def _axis_first(self, value: object) -> np.ndarray | Source:
         axis = self.field.axis

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from varlen._util.arrays import as_array
 from varlen.errors import SampleError, VarlenError
 from varlen.io.images.geometry import NO_TURN, AxisTurn
-from varlen.io.images.stack import ArrayStack, Stack
-from varlen.io.images.views import Cropped
+from varlen.io.images.stack import Stack
 from varlen.io.source import Source
 from varlen.layout.columns import Column, Faults
 from varlen.layout.truncation import Split, Tiling
@@ -138,7 +137,7 @@ def cropped(column: Column, boxes: Sequence[Box]) -> Column:
     for at, (value, box) in enumerate(zip(values, boxes)):
         if box.is_cut and column.lengths[at]:
             if isinstance(value, Source):
-                values[at] = Cropped(value if isinstance(value, Stack) else ArrayStack(value.read()), *box.source[1:])
+                values[at] = (value if isinstance(value, Stack) else Stack.of(value.read())).cropped(*box.source[1:])
             else:
                 values[at] = as_array(value)[box.source]
     return Column(values, column.lengths, column.marks, None, column.absent, column.counts)

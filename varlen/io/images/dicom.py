@@ -1,141 +1,141 @@
-"""DICOM series and multi-frame files, by pydicom."""
+"""A DICOM series: the order of its frames, whether they make one whole stack, and where that lies."""
 
 from __future__ import annotations
 
-import zlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, cast
+from itertools import groupby
 
 import numpy as np
 
-from varlen._util.extras import require
-from varlen._util.limits import VOLUME_BYTES
-from varlen.errors import MissingExtraError
-from varlen.io.guards import check_size, check_volume, check_whole, corrupt, decoding, named, unsupported
-from varlen.io.images.dicom_frame import DEFLATED, DicomFrame
-from varlen.io.images.dicom_order import in_order, series_geometry
-from varlen.io.images.files import File, MemoryFile
+from varlen.errors import SampleError
+from varlen.io.guards import check_volume, named, unsupported
+from varlen.io.images.dicom_file import Frame, decode, read_frames
+from varlen.io.images.files import File
+from varlen.io.images.geometry import TOLERANCE, Geometry, grid
 from varlen.io.images.stack import Stack
-from varlen.io.source import Steps
 
-if TYPE_CHECKING:
-    from pydicom import Dataset
-    from pydicom.dataelem import RawDataElement
-
-_PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_AXIAL = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0)
+_SAME_PLACE = 1e-5  # mm
+_SAME_DIRECTION = 0.02  # between direction cosines: about a degree
+_SAME_SPACING = 0.05  # as a share of the spacing
 
 
-class DicomSeries(Stack):
+def open_series(paths: Sequence[File], origin: File | str, indices: bool, whole: bool = False) -> Stack:
     """The frames of one series, by rising position, each with the values that its own header defines.
 
     `origin` names the series in messages. With `whole`, a gap that a lost slice would leave is an error.
-    With `indices`, PALETTE COLOR gives those instead of its colours.
     """
+    if not (frames := [frame for path in paths for frame in read_frames(path, whole, indices)]):
+        raise unsupported(origin, "holds no DICOM image. Give the folder of a series")
+    frames = _in_order(frames, origin, whole)
+    shape, dtype = (len(frames), *frames[0].shape), np.result_type(*{frame.dtype for frame in frames})
+    check_volume(origin, shape, dtype)
 
-    def __init__(self, paths: Sequence[File], origin: File | str, whole: bool = False, indices: bool = False) -> None:
-        frames = [frame for path in paths for frame in _frames(path, whole, indices)]
-        if not frames:
-            raise unsupported(origin, "holds no DICOM image. Give the folder of a series")
-        self._frames = in_order(frames, origin, whole)
-        self.dtype = np.result_type(*{frame.dtype for frame in frames})
-        self.shape = (len(frames), *frames[0].shape)
-        self.alpha, self._white = False, frames[0].white
-        check_volume(origin, self.shape, self.dtype)
-        with np.errstate(all="ignore"):
-            self.geometry = series_geometry(self._frames)
+    def slices(numbers: list[int]) -> Iterator[np.ndarray]:
+        for _, of_one_file in groupby((frames[number] for number in numbers), lambda frame: frame.path):
+            yield from decode(list(of_one_file))
 
-    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
-        places = np.arange(len(self))[steps].tolist()
-        out = np.empty(
-            (len(places), *self.shape[1:-2], rows.stop - rows.start, columns.stop - columns.start), self.dtype
-        )
-        by_file = defaultdict(list)
-        for target, place in zip(out, places):
-            by_file[self._frames[place].path].append((self._frames[place], target))
-        for path, wanted in by_file.items():
-            with decoding(path, "DICOM"), np.errstate(invalid="ignore", over="ignore"):
-                decoded = _pixels(path, [frame.place for frame, _ in wanted], wanted[0][0].seekable)
-                for (frame, target), pixels in zip(wanted, decoded, strict=True):
-                    frame.write(target, pixels, rows, columns)
-        return out
+    return Stack.of_file(origin, shape, dtype, slices, alpha=False, white=frames[0].white, geometry=_geometry(frames))
 
 
-def _read(path: File, defer_size: int | None = None) -> Dataset:
-    pydicom = require("pydicom", "image", "Reading DICOM")
-    source = path.open("rb") if isinstance(path, MemoryFile) else str(path)  # deferred values are read by name
-    dataset = pydicom.dcmread(source, force=True, defer_size=defer_size)
-    if "TransferSyntaxUID" not in dataset.file_meta:  # an old file, without the meta header
-        dataset.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
-    return dataset
-
-
-def _pixels(path: File, places: list[int], seekable: bool) -> Iterator[np.ndarray]:
-    pixels = require("pydicom.pixels", "image", "Reading DICOM")
-    if seekable:
-        with path.open("rb") as file:
-            yield from pixels.iter_pixels(file, indices=places)
+def _in_order(frames: list[Frame], origin: File | str, whole: bool) -> list[Frame]:
+    """Sort by position along the slice normal; without positions by instance number, else as given."""
+    _check_alike(frames, origin)
+    positioned = frames[0].position is not None
+    if positioned:
+        orientation = frames[0].orientation or _AXIAL
+        depths = np.array([frame.position for frame in frames]) @ np.cross(orientation[:3], orientation[3:])
+    elif _numbered(frames):
+        depths = np.array([frame.number for frame in frames], float)
     else:
-        yield from pixels.iter_pixels(_read(path), indices=places)
+        return sorted(frames, key=lambda frame: frame.number or 0)
+    if np.ptp(depths) < _SAME_PLACE and len({frame.path for frame in frames}) == 1:
+        return frames  # one position for the whole file: a film, or frames in the order stored
+    order = np.argsort(depths, kind="stable")
+    frames, gaps = [frames[place] for place in order], np.diff(depths[order])
+    if gaps.min() < _SAME_PLACE:
+        raise SampleError(
+            f"{named(origin)} has two slices at one position, {_pair(frames, gaps.argmin())}. "
+            "Remove the copy, or give each echo or time point as a series of its own",
+            "wrong_shape",
+        )
+    holes = _holes(frames, gaps, positioned) if whole else np.empty(0, int)
+    if len(holes):
+        raise SampleError(
+            f"{named(origin)} has a missing slice between {_pair(frames, holes[0])}. "
+            "Restore it, or give the slices as a list of files to accept the gap",
+            "missing_file",
+        )
+    return frames
 
 
-def _frames(path: File, skip_others: bool, indices: bool) -> list[DicomFrame]:
-    """What the header says of each frame. Pixels are skipped, not read."""
-    with decoding(path, "DICOM"):
-        _check_inflated_size(path)
-        dataset = _read(path, defer_size=1024)
-        key = next((key for key in _PIXELS if key in dataset), None)
-        if key is None:
-            if skip_others and _is_no_image(dataset):
-                return []
-            raise corrupt(path, "has no pixel data: it is truncated, or is not an image")
-        if "MOSAIC" in (dataset.get("ImageType") or ()):
-            raise unsupported(path, "is a Siemens mosaic of many slices. Convert the series to NIfTI, as dcm2niix does")
-        count = int(dataset.get("NumberOfFrames") or 1)
-        dtype = require("pydicom.pixels.utils", "image", "Reading DICOM").pixel_dtype(dataset, key != _PIXELS[0])
-        check_volume(path, (count, dataset.SamplesPerPixel, dataset.Rows, dataset.Columns), dtype)
-        _check_pixels(path, dataset, key, count)
-        return [DicomFrame(path, dataset, place, dtype.newbyteorder("="), indices) for place in range(count)]
+@np.errstate(all="ignore")
+def _geometry(frames: list[Frame]) -> Geometry | None:
+    """The grid of frames that are in order; None if they lack a position, an orientation or a pixel spacing."""
+    first = frames[0]
+    if first.position is None or first.orientation is None or first.spacing is None:
+        return None
+    to_ras = np.array([-1.0, -1.0, 1.0])  # DICOM's coordinates grow to the left and the back
+    positions = np.array([frame.position for frame in frames]) * to_ras
+    along_row, along_column = np.reshape(first.orientation, (2, 3)) * to_ras
+    normal = np.cross(along_row, along_column)
+    step = (positions[-1] - positions[0]) / (len(frames) - 1) if len(frames) > 1 else normal
+    affine = np.eye(4)
+    affine[:3] = np.transpose([step, along_column * first.spacing[0], along_row * first.spacing[1], positions[0]])
+    upright_and_even = positions[0] + np.outer(np.arange(len(frames)), normal * (step @ normal))
+    regular = np.abs(positions - upright_and_even).max() <= TOLERANCE * min(first.spacing)
+    return grid(affine, (len(frames), *first.shape[-2:]), positions=None if regular else positions)
 
 
-def _is_no_image(dataset: Dataset) -> bool:
-    """Whether this is a DICOMDIR, a report or the like, as opposed to a slice that has lost its pixels."""
-    kind = dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID")
-    if not kind or "Rows" in dataset or len(dataset) == 0:
-        return False
-    return kind.is_private or ("Storage" in kind.name and "Image" not in kind.name)
+def _check_alike(frames: list[Frame], origin: File | str) -> None:
+    first = frames[0]
+    for frame in frames:
+        turn = max(abs(a - b) for a, b in zip(frame.orientation or _AXIAL, first.orientation or _AXIAL))
+        if frame.series != first.series:
+            fault = f"{len({frame.series for frame in frames})} series"
+        elif frame.shape != first.shape:
+            fault = f"slices of shapes {first.shape} and {frame.shape}"
+        elif (frame.position is None) != (first.position is None):
+            fault = "slices with a position and slices without"
+        elif any(abs(a - b) > 1e-3 * abs(b) for a, b in zip(frame.spacing or (), first.spacing or ())):
+            fault = f"slices with the pixel spacings {first.spacing} and {frame.spacing}"
+        elif turn > _SAME_DIRECTION:
+            fault = "slices of different orientations, such as a localizer"
+        else:
+            continue
+        raise SampleError(
+            f"{named(origin)} holds {fault}: compare {_pair([first, frame], 0)}. "
+            "Give each stack a folder of its own, or list the files of one",
+            "wrong_shape",
+        )
 
 
-def _check_pixels(path: File, dataset: Dataset, key: str, count: int) -> None:
-    """That the pixels are all there, or, if compressed, that something installed can decode them."""
-    pixels = require("pydicom.pixels", "image", "Reading DICOM")
-    syntax = dataset.file_meta.TransferSyntaxUID
-    element = cast("RawDataElement", dataset.get_item(key, keep_deferred=True))
-    if syntax.is_compressed:
-        decoder = pixels.get_decoder(syntax)
-        if not decoder.is_available:
-            raise MissingExtraError(
-                f"{named(path)} has pixels compressed as {syntax.name}, which pydicom needs a plugin for. "
-                f"Install one of: {'; '.join(decoder.missing_dependencies)}"
-            )
-        if not 0 < 8 * count <= path.stat().st_size:  # each frame takes an item's tag at the least
-            raise corrupt(path, f"is too small for the {count:,} frames that it promises")
-        return
-    promised = pixels.utils.get_expected_length(dataset)
-    if not 0 < promised <= element.length < promised + max(promised // count, 2):
-        raise corrupt(path, f"has {element.length:,} bytes of pixels, and its header promises {promised:,}")
-    if syntax != DEFLATED:
-        check_whole(path, element.value_tell + promised)
+def _holes(frames: list[Frame], gaps: np.ndarray, positioned: bool) -> np.ndarray:
+    """The gaps where a slice is missing. Scanners do change the spacing, so unevenness alone proves nothing.
+
+    Where instance numbers count the slices, a hole is a skipped number at a gap unlike the usual one. Where
+    they do not, it is a lone gap that is a multiple of the even spacing around it.
+    """
+    if positioned and _numbered(frames):
+        steps = np.diff([frame.number or 0 for frame in frames])
+        if (steps > 0).all() or (steps < 0).all():
+            skips = abs(steps) > 1
+            if not skips.all():
+                return np.flatnonzero(skips & (abs(gaps / np.median(gaps[~skips]) - 1) > _SAME_SPACING))
+    ratios = gaps / np.sort(gaps)[(len(gaps) - 1) // 2]
+    multiple = abs(ratios - ratios.round()) < _SAME_SPACING
+    even = multiple & (ratios.round() == 1)
+    # A gap at either end has one neighbour to judge by, so it takes a longer even run.
+    around = np.pad(even, 1, constant_values=even.sum() >= 4)
+    return np.flatnonzero(multiple & (ratios > 1.5) & around[:-2] & around[2:])
 
 
-def _check_inflated_size(path: File) -> None:
-    """pydicom inflates a deflated file whole to read its header, so its size is counted first."""
-    with path.open("rb") as file:
-        head = file.read(1024)
-        if DEFLATED.encode() not in head:
-            return
-        file.seek(144 + int.from_bytes(head[140:144], "little"))  # the end of the meta header
-        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
-        while not inflater.eof and (piece := file.read(1 << 14)):
-            size += len(inflater.decompress(piece))
-            check_size(VOLUME_BYTES, f"the start of {named(path)}, inflated,", size)
+def _numbered(frames: list[Frame]) -> bool:
+    return len({frame.number for frame in frames} - {None}) == len(frames)
+
+
+def _pair(frames: list[Frame], place: int | np.integer) -> str:
+    one, other = frames[place], frames[place + 1]
+    if one.path == other.path:
+        return f"frames {one.place + 1} and {other.place + 1} of {one.path.name!r}"
+    return f"{one.path.name!r} and {other.path.name!r}"

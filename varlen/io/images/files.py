@@ -42,16 +42,11 @@ class MemoryFile:
 File = Path | MemoryFile
 
 
-def format_by_name(name: str) -> str | None:
-    name = name.lower()
-    return next((form for form, suffixes in SUFFIXES.items() if name.endswith(suffixes)), None)
-
-
 def format_of(file: File) -> str | None:
     """A file's format by its first bytes, else by its name. DICOM files often have no extension."""
     with decoding(file, "an image"), file.open("rb") as stream:
         head = stream.read(348)
-    by_name = format_by_name(file.name)
+    by_name = next((form for form, suffixes in SUFFIXES.items() if file.name.lower().endswith(suffixes)), None)
     if head[128:132] == b"DICM":
         return "dicom"
     if by_name == "nifti":

@@ -23,6 +23,11 @@ class AxisTurn(NamedTuple):
     axes: tuple[int, ...] = (0, 1, 2)
     flips: tuple[bool, ...] = (False, False, False)
 
+    @classmethod
+    def to_front(cls, axis: int) -> AxisTurn:
+        """The turn that moves `axis` before the other two."""
+        return cls((axis % 3, *(other for other in range(3) if other != axis % 3)))
+
     def then(self, other: AxisTurn) -> AxisTurn:
         """The one turn that does this one and then `other`."""
         flips = tuple(self.flips[axis] != flip for axis, flip in zip(other.axes, other.flips))

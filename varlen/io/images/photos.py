@@ -11,7 +11,7 @@ from torch import Tensor
 from varlen.errors import SampleError
 from varlen.io.images.pictures import pillow
 from varlen.io.images.stack import Stack
-from varlen.io.images.views import Mapped, in_range
+from varlen.io.images.views import in_range
 from varlen.io.images.volumes import Opener, picture_in
 
 if TYPE_CHECKING:
@@ -33,14 +33,14 @@ def open_photo(value: object, opener: Opener, channels: int | None, fractions: b
         first, last = (size in (1, 3, 4, channels) for size in (stack.shape[1], stack.shape[3]))
         if (last and not (first and isinstance(value, Tensor))) or stack.shape[3] == 2 < stack.shape[1] - 2:
             stack = opener._replace(channels_last=True).slice(value)
-    own = stack.shape[1] if len(stack.shape) == 4 else 1
+    own = stack.channels
     if channels is None:
         if own > 1:
             raise SampleError(
                 f"the mask has {own} channels; expected one class for each pixel. Save it in grey or with a palette",
                 "wrong_shape",
             )
-        return Mapped(stack, lambda pixels: pixels[:, 0], (1, *stack.shape[-2:])) if len(stack.shape) == 4 else stack
+        return stack.map(lambda pixels: pixels[:, 0], shape=stack.size) if len(stack.shape) == 4 else stack
     if not stack.shape[-2] or (own != channels and not (0 < own <= 4 and channels in (1, 3))):
         raise SampleError(
             f"found the shape {stack.shape[1:]}; expected one picture, [height, width] or [channels, height, width]. "
@@ -55,14 +55,13 @@ def on_white(stack: Stack, channels: int, fractions: bool = False) -> Stack:
 
     What is computed is rounded to the stored dtype, or with `fractions` given in float32.
     """
-    own, white = stack.shape[1] if len(stack.shape) == 4 else 1, stack.white
+    stack, own, white = stack.with_channel_axis(), stack.channels, stack.white
     stretch = 255 / white if white < 255 and stack.dtype.kind != "f" else 1
     dtype = np.dtype(np.float32 if fractions else np.uint8 if stretch > 1 else stack.dtype)
-    if (own, dtype, stretch, len(stack.shape)) == (channels, stack.dtype, 1, 4):
+    if (own, dtype, stretch) == (channels, stack.dtype, 1):
         return stack
 
-    def paint(stored: np.ndarray) -> np.ndarray:
-        pixels = stored if stored.ndim == 4 else stored[:, None]
+    def paint(pixels: np.ndarray) -> np.ndarray:
         if own != channels and own in (2, 4):
             opacity = 1 if stack.alpha is False else pixels[:, -1:].astype(np.float32) / white
             pixels = pixels[:, :-1] * opacity + white * (1 - opacity)
@@ -74,7 +73,7 @@ def on_white(stack: Stack, channels: int, fractions: bool = False) -> Stack:
             pixels = np.rint(pixels)
         return np.broadcast_to(pixels.astype(dtype, copy=False), (len(pixels), channels, *pixels.shape[2:]))
 
-    return Mapped(stack, paint, (len(stack), channels, *stack.shape[-2:]), dtype, round(white * stretch))
+    return stack.map(paint, shape=(len(stack), channels, *stack.shape[-2:]), dtype=dtype, white=round(white * stretch))
 
 
 class Photo:

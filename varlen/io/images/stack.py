@@ -1,49 +1,71 @@
-"""What every stack of slices offers, in a file or in memory: its shape, its geometry and any box of its voxels."""
+"""A stack of slices, in a file or in memory: its shape, its geometry and any box of its voxels."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from varlen.errors import SampleError
-from varlen.io.guards import check_volume
+from varlen.io.guards import check_volume, corrupt
 from varlen.io.images.geometry import NO_TURN, AxisTurn, Geometry
 from varlen.io.source import Source, Steps
 
 
+@dataclass(eq=False)
 class Stack(Source):
-    """`[S, H, W]` or `[S, C, H, W]`, of which only the shape is known so far.
+    """`[S, H, W]` or `[S, C, H, W]`, of which only the header is known. A stack made from it is as lazy.
 
     Attributes:
-        dtype: the type in which the values are stored.
+        crop: reads a box, given as the `Steps` of its slices, rows and columns. At most one of them is an array.
+        alpha: whether the last channel is an opacity; None for an array, which does not say.
+        white: the value of a white pixel. Where no header gives it, floats go up to 1, and signed or wide
+            integers are taken for widened bytes.
         geometry: where the voxels lie, if the header says.
         from_file: the turn that led from the axes that the format's own library gives to the stack's.
-        upright: the turn after which it lies as a viewer shows it.
-        alpha: whether the last channel is an opacity; None for an array, which does not say.
         scaled_from: the height and width that it had, if it was scaled.
         reshaped: a transform has changed its size.
     """
 
+    shape: tuple[int, ...]
     dtype: np.dtype
+    crop: Callable[..., np.ndarray]
+    alpha: bool | None = None
+    white: int = 0
     geometry: Geometry | None = None
     from_file: AxisTurn = NO_TURN
-    upright: AxisTurn = NO_TURN
-    alpha: bool | None = None
     scaled_from: tuple[int, ...] | None = None
-    reshaped = False
-    is_video = False
-    _white: int | None = None  # where the header gives it
+    reshaped: bool = False
+    is_video: bool = False
+    in_memory: bool = False
 
-    @property
-    def white(self) -> int:
-        """The value of a white pixel. Floats go up to 1, and signed or wide integers are taken for widened bytes."""
-        if self._white is None and self.dtype.kind in "iu":
-            return 65535 if self.dtype.name == "uint16" else 255
-        return self._white or 1
+    def __post_init__(self) -> None:
+        if not self.white:
+            self.white = 1 if self.dtype.kind not in "iu" else 65535 if self.dtype.name == "uint16" else 255
+
+    @classmethod
+    def of(cls, array: np.ndarray, **facts: Any) -> Stack:
+        """An array as a stack. `facts` are further attributes."""
+        return cls(array.shape, array.dtype, lambda steps, *plane: array[(steps, ..., *plane)], **facts)
+
+    @classmethod
+    def of_file(
+        cls, origin: object, shape: tuple[int, ...], dtype: np.dtype, decode: Callable[..., Iterable], **facts: Any
+    ) -> Stack:
+        """A file that is read by whole slices, which `decode` gives for a list of their rising numbers."""
+
+        def crop(steps: Steps, rows: Steps, columns: Steps) -> np.ndarray:
+            if not (numbers := np.arange(shape[0])[steps].tolist()):
+                return np.empty((0, *shape[1:]), dtype)[..., rows, columns]
+            check_volume(origin, (len(numbers), *shape[1:]), dtype)
+            slices = list(decode(numbers))
+            if others := {each.shape for each in slices} - {shape[1:]}:
+                raise corrupt(origin, f"has pixels of shape {others.pop()}, and promises {shape[1:]}")
+            kept = [each[..., rows, columns] for each in slices]
+            return (np.stack(kept) if len(kept) > 1 else kept[0][None]).astype(dtype, copy=False)
+
+        return cls(shape, dtype, crop, **facts)
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -51,57 +73,56 @@ class Stack(Source):
         return (self.shape[0], *self.shape[-2:])
 
     @property
+    def channels(self) -> int:
+        return self.shape[1] if len(self.shape) == 4 else 1
+
+    @property
     def original_size(self) -> tuple[int, ...]:
         """The height and width before any scaling."""
         return self.scaled_from or self.shape[-2:]
 
-    @abstractmethod
-    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
-        """Read these rows and columns, each `slice(start, stop)` within bounds, of these slices."""
-
     def take(self, steps: Steps) -> np.ndarray:
         return self.crop(steps, slice(0, self.shape[-2]), slice(0, self.shape[-1]))
 
+    def map(self, function: Callable[[np.ndarray], np.ndarray], **changes: Any) -> Stack:
+        """`function` of whatever box is read. `changes` are the attributes that it changes, such as the dtype."""
+        return replace(self, crop=lambda *box: function(self.crop(*box)), **changes)
 
-class ArrayStack(Stack):
-    """An array in memory. One that a transform made of the stack `like` remembers how that one lay."""
+    def with_channel_axis(self) -> Stack:
+        if len(self.shape) == 4:
+            return self
+        return self.map(lambda values: values[:, None], shape=(len(self), 1, *self.shape[1:]))
 
-    def __init__(self, array: np.ndarray, like: Stack | None = None, from_file: AxisTurn = NO_TURN) -> None:
-        self.geometry, self.from_file = (None, from_file) if like is None else (like.geometry, like.from_file)
-        self._array = array
-        self.shape, self.dtype = array.shape, array.dtype
+    def cropped(self, *plane: slice) -> Stack:
+        """Only these rows and columns."""
 
-    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
-        return self._array[..., rows, columns][steps]
+        def crop(steps: Steps, *inner: slice) -> np.ndarray:
+            moved = (slice(own.start + part.start, own.start + part.stop) for own, part in zip(plane, inner))
+            return self.crop(steps, *moved)
+
+        shape = (*self.shape[:-2], *(side.stop - side.start for side in plane))
+        return replace(self, shape=shape, crop=crop, geometry=None)
+
+    def turned(self, turn: AxisTurn) -> Stack:
+        """The stack with its axes transposed and flipped."""
+        if turn == NO_TURN:
+            return self
+        size = [self.size[axis] for axis in turn.axes]
+
+        def crop(*box: Steps) -> np.ndarray:
+            stored = [_mirrored(part, side) if flip else part for part, side, flip in zip(box, size, turn.flips)]
+            return turn.apply(self.crop(*(stored[axis] for axis in turn.inverse().axes)))
+
+        shape, geometry = (size[0], *self.shape[1:-2], *size[1:]), self.geometry and self.geometry.turned(turn)
+        return replace(self, shape=shape, crop=crop, geometry=geometry, from_file=self.from_file.then(turn))
+
+    def aligned(self, geometry: Geometry, name: str, resampled: bool = False) -> Stack:
+        """The stack in the axes of another, which has `geometry` and is called `name`. See `Geometry.turn_to`.
+
+        Without a geometry of its own, it is taken to be stored as the other is, and gets the turn that the other got.
+        """
+        return self.turned(self.geometry.turn_to(geometry, name, resampled) if self.geometry else geometry.turn)
 
 
-class SliceList(Stack):
-    """A slice for each of `items`, which `open_slice` opens. Of names, only the first and the kept are opened."""
-
-    def __init__(self, items: Sequence[Any], open_slice: Callable[[Any], Stack]) -> None:
-        self._items, self._open = items, open_slice
-        self._first = first = open_slice(items[0])
-        self.shape, self.dtype = (len(items), *first.shape[1:]), first.dtype
-        self.alpha, self._white = first.alpha, first.white
-        if not isinstance(items[0], str):
-            self.dtype = np.result_type(*{self._slice(at).dtype for at in range(len(items))})
-
-    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
-        places = np.arange(len(self))[steps].tolist()
-        check_volume(f"the slices from {self._name(0)} on", (len(places), *self.shape[1:]), self.dtype)
-        kept = [self._slice(at).crop(slice(0, 1), rows, columns) for at in places]
-        return np.concatenate(kept) if kept else np.zeros((0, *self.shape[1:]), self.dtype)[..., rows, columns]
-
-    def _slice(self, at: int) -> Stack:
-        own, first = self._open(self._items[at]) if at else self._first, self._first
-        # Arrays of several dtypes hold numbers on one scale. Pictures of several depths do not.
-        if own.shape != first.shape or (own.alpha is not None and own.white != first.white):
-            raise SampleError(
-                f"{self._name(at)} is {own.dtype} {own.shape[1:]}, and {self._name(0)} is {first.dtype} "
-                f"{first.shape[1:]}. Give slices of one size, depth and colour mode, with no other picture among them",
-                "wrong_shape",
-            )
-        return own
-
-    def _name(self, at: int) -> str:
-        return repr(str(self._items[at])) if isinstance(self._items[at], str | Path) else f"slice {at}"
+def _mirrored(steps: Steps, size: int) -> Steps:
+    return slice(size - steps.stop, size - steps.start) if isinstance(steps, slice) else size - 1 - steps[::-1]

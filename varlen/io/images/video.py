@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 import math
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -20,7 +20,6 @@ from varlen.io.guards import check_volume, check_whole, corrupt, decoding, named
 from varlen.io.images.files import File, video_container
 from varlen.io.images.geometry import NO_TURN, AxisTurn
 from varlen.io.images.stack import Stack
-from varlen.io.source import Steps
 
 _END_TOLERANCE = 0.05  # seconds by which a segment may pass the end, since manifests round
 _BOXES = (b"ftyp", b"moov", b"moof", b"mdat", b"free", b"wide", b"sidx", b"uuid")  # of MP4 and MOV
@@ -41,7 +40,7 @@ class _Timeline(NamedTuple):
     times: np.ndarray
     end: int  # of the last frame
     tick: float  # in seconds
-    keys: np.ndarray | None  # the key frames' numbers; None where frames are found only by counting from the start
+    keys: list[int]  # the key frames' numbers; none where frames are found only by counting from the start
     size: tuple[int, int]
     turn: AxisTurn
 
@@ -66,71 +65,57 @@ def _chosen(file: File, timeline: _Timeline, frames: Frames) -> np.ndarray:
     return np.searchsorted(starts, offset + np.arange(count) / fps + rounding, side="right") - 1
 
 
-class Video(Stack):
-    """`[T, 3, H, W]`, of the chosen `frames`."""
+def open_video(file: File, frames: Frames) -> Stack:
+    """`[T, 3, H, W]`, of the chosen `frames`, as a player shows them."""
+    with decoding(file, "a video"):
+        status = file.stat() if isinstance(file, Path) else None
+        timeline = _timeline_on_disk(file, status.st_size, status.st_ctime_ns) if status else _timeline(file)
+    check_volume(file, (3, *timeline.size), _UINT8)  # the limit may have changed since the timeline was cached
+    chosen, (height, width) = _chosen(file, timeline, frames), timeline.size
 
-    dtype, alpha, is_video = _UINT8, False, True
+    def decode(places: list[int]) -> list[np.ndarray]:
+        numbers, found = chosen[places].tolist(), {}
+        with decoding(file, "a video"), _opened(file) as (container, stream):
+            to_rgb = require("av.video.reformatter", "video", "Reading a video").VideoReformatter().reformat
+            for _, group in itertools.groupby(dict.fromkeys(numbers), functools.partial(bisect, timeline.keys)):
+                decoded = _frames(container, stream, timeline, wanted := list(group))
+                for number in wanted:
+                    at, frame = next((each for each in decoded if each[0] >= number or each[1].is_corrupt), (-1, None))
+                    if frame is None or frame.is_corrupt or at != number:
+                        raise corrupt(file, f"is truncated or damaged: frame {number} cannot be decoded")
+                    found[number] = np.moveaxis(to_rgb(frame, width, height, "rgb24").to_ndarray(), 2, 0)
+        return [found[number] for number in numbers]
 
-    def __init__(self, file: File, frames: Frames) -> None:
-        with decoding(file, "a video"):
-            status = file.stat() if isinstance(file, Path) else None
-            timeline = _timeline_on_disk(file, status.st_size, status.st_ctime_ns) if status else _timeline(file)
-        check_volume(file, (3, *timeline.size), _UINT8)  # the limit may have changed since the timeline was cached
-        self._file, self._timeline, self._numbers = file, timeline, _chosen(file, timeline, frames)
-        self.shape, self.upright = (len(self._numbers), 3, *timeline.size), timeline.turn
+    shape = (len(chosen), 3, height, width)
+    return Stack.of_file(file, shape, _UINT8, decode, alpha=False, is_video=True).turned(timeline.turn)
 
-    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
-        numbers, (height, width) = self._numbers[steps], self._timeline.size
-        shape = (len(numbers), rows.stop - rows.start, columns.stop - columns.start, 3)
-        check_volume(self._file, shape, self.dtype)
-        out = np.empty(shape, self.dtype)
-        with decoding(self._file, "a video"), _opened(self._file) as (container, stream):
-            to_rgb = require("av.video.reformatter", "video", "Reading a video").VideoReformatter()
-            for wanted in self._by_key_frame(numbers):
-                for number, frame in self._frames(container, stream, wanted):
-                    if frame.is_corrupt or number > min(wanted):
-                        break
-                    if number in wanted:
-                        pixels = to_rgb.reformat(frame, width, height, "rgb24").to_ndarray()
-                        out[numbers == number] = pixels[rows, columns]
-                        wanted.remove(number)
-                    if not wanted:
-                        break
-                if wanted:
-                    raise corrupt(self._file, f"is truncated or damaged: frame {min(wanted)} cannot be decoded")
-        return np.moveaxis(out, -1, 1)
 
-    def _by_key_frame(self, numbers: np.ndarray) -> list[set[int]]:
-        keys = self._timeline.keys
-        owners = np.zeros(len(numbers)) if keys is None else keys.searchsorted(numbers, side="right")
-        return [set(numbers[owners == owner].tolist()) for owner in np.unique(owners)]
-
-    def _frames(self, container: Any, stream: Any, wanted: set[int]) -> Iterator[tuple[int, Any]]:
-        """Numbered frames, from the key frame before the `wanted` ones on."""
-        times, keys = self._timeline.times, self._timeline.keys
-        if keys is None:
-            yield from enumerate(container.decode(stream))
-            return
-        halfway = (times[:-1] + times[1:]) / 2  # an index may round, so the nearest time counts
-        number_at = functools.partial(bisect.bisect, halfway.data)
-        # Containers seek by the time of decoding, which can overshoot. Then an earlier key frame is tried.
-        for start in (*times[keys[keys <= min(wanted)]][::-1].tolist(), int(times[0]) - 2**40):
-            container.seek(start, stream=stream)
-            packets = container.demux(stream)
-            key = next((packet for packet in packets if packet.is_keyframe), None)
-            if key is not None and number_at(key.pts) <= min(wanted):
-                break
-        else:
-            return
-        codec, first = stream.codec_context, key.pts
-        skips = codec.name == "h264"  # whose unwanted frames need no decoding if no other depends on them
-        for packet in itertools.chain([key], packets):
-            time = packet.pts  # None at the end
-            if skips:
-                codec.skip_frame = "DEFAULT" if time is None or number_at(time) in wanted else "NONREF"
-            if time is None or time >= first:  # an earlier one depends on frames before the key frame
-                for frame in packet.decode():
-                    yield number_at(frame.pts), frame
+def _frames(container: Any, stream: Any, timeline: _Timeline, wanted: list[int]) -> Iterator[tuple[int, Any]]:
+    """Numbered frames, from the key frame before the `wanted` ones on."""
+    times, keys = timeline.times, timeline.keys
+    if not keys:
+        yield from enumerate(container.decode(stream))
+        return
+    halfway = (times[:-1] + times[1:]) / 2  # an index may round, so the nearest time counts
+    number_at = functools.partial(bisect, halfway.data)
+    # Containers seek by the time of decoding, which can overshoot. Then an earlier key frame is tried.
+    for start in (*times[keys[: bisect(keys, wanted[0])]][::-1].tolist(), int(times[0]) - 2**40):
+        container.seek(start, stream=stream)
+        packets = container.demux(stream)
+        key = next((packet for packet in packets if packet.is_keyframe), None)
+        if key is not None and number_at(key.pts) <= wanted[0]:
+            break
+    else:
+        return
+    codec, first, needed = stream.codec_context, key.pts, set(wanted)
+    skips = codec.name == "h264"  # whose unwanted frames need no decoding if no other depends on them
+    for packet in itertools.chain([key], packets):
+        time = packet.pts  # None at the end
+        if skips:
+            codec.skip_frame = "DEFAULT" if time is None or number_at(time) in needed else "NONREF"
+        if time is None or time >= first:  # an earlier one depends on frames before the key frame
+            for frame in packet.decode():
+                yield number_at(frame.pts), frame
 
 
 @contextmanager
@@ -203,7 +188,7 @@ def _timeline(file: File) -> _Timeline:
             step = int(times[1] - times[0])
             if (np.diff(times) == step).all() and flags[0] == flags.max() == 1 and stream.duration == step * len(times):
                 times += first.pts - times[0]  # a constant rate, with nothing edited out
-                return _Timeline(times, times[-1] + step, tick, np.flatnonzero(flags), size, turn)
+                return _Timeline(times, times[-1] + step, tick, np.flatnonzero(flags).tolist(), size, turn)
         rows = [_facts(first), *(_facts(packet) for packet in packets if packet.size)]
         times, durations, is_key, hidden, sizes = np.array(rows).T
         # AVI has no times for reordered frames, and DivX leaves tiny packets in it that hold no frame.
@@ -212,12 +197,12 @@ def _timeline(file: File) -> _Timeline:
     if counted or len(np.unique(times)) < len(times):
         with _opened(file) as (container, stream):
             times = np.sort([frame.pts for frame in container.decode(stream)])
-        return _Timeline(times, times[-1] + max(durations[-1], 1), tick, None, size, turn)
+        return _Timeline(times, times[-1] + max(durations[-1], 1), tick, [], size, turn)
     last = durations[shown][times[shown].argmax()]
     keys, times = np.sort(times[is_key > 0]), np.sort(times[shown])
     last = last or (times[-1] - times[-2] if len(times) > 1 else 1)
     keys = np.unique(times.searchsorted(keys).clip(0, len(times) - 1))
-    return _Timeline(times, times[-1] + last, tick, keys, size, turn)
+    return _Timeline(times, times[-1] + last, tick, keys.tolist(), size, turn)
 
 
 def _facts(packet: Any) -> tuple[int, ...]:

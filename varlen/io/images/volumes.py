@@ -14,12 +14,11 @@ import numpy as np
 
 from varlen._util.arrays import as_array
 from varlen.errors import SampleError, brief
-from varlen.io.guards import corrupt, decoding, named, unsupported
+from varlen.io.guards import check_volume, corrupt, decoding, named, unsupported
 from varlen.io.images import dicom, nifti, pictures, tiff, video
-from varlen.io.images.files import File, MemoryFile, format_by_name, format_of
+from varlen.io.images.files import SUFFIXES, File, MemoryFile, format_of
 from varlen.io.images.geometry import AxisTurn
-from varlen.io.images.stack import ArrayStack, SliceList, Stack
-from varlen.io.images.views import turned
+from varlen.io.images.stack import Stack
 from varlen.io.in_memory import is_instance
 from varlen.io.npy import open_npy
 from varlen.io.paths import resolve
@@ -28,6 +27,7 @@ from varlen.io.source import Steps
 _KEYS = ("bytes", "image", "path", "url", "image_url", "base64")  # where a mapping holds its file
 _DIGITS = re.compile(r"([0-9]+)")
 _SLICE_FORMATS = ("picture", "tiff", "npy")
+_SLICE_SUFFIXES = tuple(suffix for form in _SLICE_FORMATS for suffix in SUFFIXES[form])
 
 
 class Opener(NamedTuple):
@@ -51,61 +51,72 @@ class Opener(NamedTuple):
 
     def stack(self, value: Any) -> Stack | None:
         """None for an array, a tensor or nested lists, whose axes the caller knows."""
-        value = _unwrapped(value)
-        if isinstance(value, str | os.PathLike):
-            value = resolve(value, self.root)
-            if value.is_dir():
-                return self._folder(value)
+        value = self._resolved(_unwrapped(value))
+        if isinstance(value, Path) and value.is_dir():
+            return self._replace(root=value)._folder(value)
         if isinstance(value, File) or is_instance(value, "PIL.Image", "Image"):
-            return self._upright(value)
+            return self._file(value, as_slice=False)
         if is_instance(value, "nibabel.analyze", "AnalyzeImage"):
-            return nifti.NiftiStack(value)
+            return nifti.nifti_stack(value)
         if not isinstance(value, list | tuple) or not value or isinstance(value[0], list | tuple):
             return None
         return self._list(value)
 
     def slice(self, value: Any) -> Stack:
         """One picture, in any form, as a stack of one slice."""
-        value = _unwrapped(value)
-        if isinstance(value, str | os.PathLike):
-            value = resolve(value, self.root)
-        if not isinstance(value, File) and not is_instance(value, "PIL.Image", "Image"):
-            return self._array_slice(value)
-        stack = self._upright(value, as_slice=True)
-        if len(stack) != 1:
+        value = self._resolved(_unwrapped(value))
+        if isinstance(value, File) or is_instance(value, "PIL.Image", "Image"):
+            if len(stack := self._file(value, as_slice=True)) == 1:
+                return stack
             raise SampleError(
                 f"{named(value)} has {len(stack)} slices or frames where one slice, or one picture, is expected. Give "
                 "a volume or video by itself, in a field of kind: image. For volumes as channels, set key: [t1, t2]",
                 "wrong_shape",
             )
-        return stack
-
-    def _array_slice(self, value: Any) -> Stack:
         if not isinstance(value, list | tuple) and not hasattr(value, "shape"):
             message = "expected a picture: a path, a file's bytes, a PIL image, an array or a tensor"
             raise SampleError(f"found {brief(value)}; {message}", "wrong_type")
-        array = as_array(value)
-        if array.ndim not in (2, 3):
-            raise SampleError(
-                f"found the shape {array.shape}; expected one picture, [height, width] or [channels, height, width]",
-                "wrong_shape",
-            )
-        return ArrayStack((np.moveaxis(array, -1, 0) if self.channels_last and array.ndim == 3 else array)[None])
+        return Stack.of(self._arranged(as_array(value), "the array", as_slice=True))
 
-    def _upright(self, file: Any, as_slice: bool = False) -> Stack:
+    def _resolved(self, value: Any) -> Any:
+        return resolve(value, self.root) if isinstance(value, str | os.PathLike) else value
+
+    def _file(self, file: Any, as_slice: bool) -> Stack:
         """A file or a PIL image, as a viewer shows it."""
-        form = format_of(file) if isinstance(file, File) else "picture"
-        if form == "nifti":
-            return nifti.open_nifti(file)
-        if form == "dicom":
-            return dicom.DicomSeries([file], file, indices=self.indices)
-        if form == "npy":
-            return _NpyStack(file, bool(self.channels_last), None if as_slice else self.axis)
-        if form == "tiff":
-            stack: Stack = tiff.TiffStack(file, as_slice, self.indices)
-        else:
-            stack = video.Video(file, self.frames) if form == "video" else pictures.PillowStack(file, self.indices)
-        return turned(stack, stack.upright)
+        match format_of(file) if isinstance(file, File) else "picture":
+            case "nifti":
+                return nifti.open_nifti(file)
+            case "dicom":
+                return dicom.open_series([file], file, self.indices)
+            case "npy":
+                return self._npy(file, as_slice)
+            case "tiff":
+                return tiff.open_tiff(file, as_slice, self.indices)
+            case "video":
+                return video.open_video(file, self.frames)
+        return pictures.open_picture(file, self.indices)
+
+    def _npy(self, file: File, as_slice: bool) -> Stack:
+        def stack_of(array: np.ndarray) -> Stack:
+            from_file = AxisTurn.to_front(self.axis if array.ndim == 3 and not as_slice else 0)
+            return Stack.of(self._arranged(array, named(file), as_slice), from_file=from_file)
+
+        if isinstance(file, MemoryFile):
+            with decoding(file, "a .npy array"):
+                return stack_of(as_array(np.load(file.open("rb"))))
+        stored = open_npy(file)
+        stack = stack_of(np.broadcast_to(np.zeros((), stored.dtype), stored.shape))  # all but the values
+        stack.crop = lambda *box: stored.select(lambda array: stack_of(array).crop(*box))
+        return stack
+
+    def _arranged(self, array: np.ndarray, name: str, as_slice: bool) -> np.ndarray:
+        """A view of a whole stack, or of one slice, with its slices first and its channels second."""
+        stack, axis = (array[None], 0) if as_slice else (array, self.axis)
+        if stack.ndim not in (3, 4) or not -stack.ndim <= axis < stack.ndim:
+            wanted = "one picture, [H, W] or [C, H, W]" if as_slice else "[S, H, W] or [S, C, H, W], with S along axis"
+            raise SampleError(f"{name} has the shape {array.shape}; expected {wanted}", "wrong_shape")
+        stack = np.moveaxis(stack, axis, 0) if axis else stack
+        return np.moveaxis(stack, -1, 1) if self.channels_last and stack.ndim == 4 else stack
 
     def _list(self, given: Sequence[Any]) -> Stack:
         """Paths go in the order of their names, and anything else as it is given."""
@@ -114,49 +125,76 @@ class Opener(NamedTuple):
             for stray in (each for each in items if not isinstance(each, str | os.PathLike)):
                 raise SampleError(f"found {brief(stray)} in a list of slice files. Give paths only", "wrong_type")
             items = sorted(map(os.fspath, items), key=_natural)
-            if self._named_as_slices(items, self.root):
-                return SliceList(items, self.slice)
-        items = [resolve(item, self.root) if isinstance(item, str) else item for item in items]
-        formats = {format_of(item) if isinstance(item, File) else "array" for item in items}
-        if "dicom" not in formats:
-            return SliceList(items, self.slice)
-        origin = items[0].parent if isinstance(items[0], Path) else "the list"
+        if "dicom" not in (formats := set(self._formats(items))):
+            return self._slices(items)
+        files = list(map(self._resolved, items))
+        origin = files[0].parent if isinstance(files[0], Path) else "the list"
         if formats - {"dicom", None}:
             raise unsupported(origin, "mixes DICOM with other formats. List the files of one stack only")
-        return dicom.DicomSeries(items, origin, indices=self.indices)
-
-    def _named_as_slices(self, names: Sequence[str], folder: Path | None) -> bool:
-        """Whether the names and the first file tell that these are slices, so that no other need be opened yet."""
-        by_name = all(format_by_name(suffix) in _SLICE_FORMATS for suffix in {name[-5:] for name in names})
-        return by_name and format_of(resolve(names[0], folder)) != "dicom"
+        return dicom.open_series(files, origin, self.indices)
 
     def _folder(self, folder: Path) -> Stack:
         """The slices directly in a folder. Hidden files, subfolders and files of other kinds are skipped."""
         with decoding(folder, "a folder"), os.scandir(folder) as entries:
             # A broken link stays in, to be reported.
             names = [each.name for each in entries if each.is_file() or not os.path.exists(each)]
-        formats = {name: format_by_name(name) for name in sorted(names, key=_natural) if not name.startswith(".")}
-        slices = [name for name, form in formats.items() if form in _SLICE_FORMATS]
-        trusted = set(slices if slices and self._named_as_slices(slices, folder) else ())
-        formats = {name: form if name in trusted else format_of(folder / name) for name, form in formats.items()}
-        slices = [name for name, form in formats.items() if form in _SLICE_FORMATS]
-        series = [name for name, form in formats.items() if form == "dicom"]
-        if len(series) >= len(slices):
-            slices = series  # the rest are previews
-        elif series:
+        names = sorted((name for name in names if not name.startswith(".")), key=_natural)
+        formats = dict(zip(names, self._formats(names)))
+        slices = [name for name in names if formats[name] in _SLICE_FORMATS]
+        series = [name for name in names if formats[name] == "dicom"]
+        if 0 < len(series) < len(slices):  # fewer pictures than that are previews
             raise unsupported(folder, "mixes DICOM with other formats. Give each stack a folder of its own")
-        if not slices:
+        if not (series or slices):
             raise SampleError(
                 f"the folder {named(folder)} holds no DICOM or picture slices. "
                 "Give the folder that they are directly in, or the file of a volume or video",
                 "missing_file",
             )
-        for name in (name for name, form in formats.items() if form is None):
-            if _DIGITS.sub("0", name) in {_DIGITS.sub("0", each) for each in slices}:
+        for name in (name for name in names if formats[name] is None):
+            if _DIGITS.sub("0", name) in {_DIGITS.sub("0", each) for each in series or slices}:
                 raise corrupt(folder / name, "is named like the slices beside it, but is not an image")
         if series:
-            return dicom.DicomSeries([folder / name for name in series], folder, whole=True, indices=self.indices)
-        return SliceList(slices, self._replace(root=folder).slice)
+            return dicom.open_series([folder / name for name in series], folder, self.indices, whole=True)
+        return self._slices(slices)
+
+    def _formats(self, items: Sequence[Any]) -> list[str | None]:
+        """Each item's format. Names that pictures have are believed, unless the first such file is DICOM."""
+
+        def look_at(item: Any) -> str | None:
+            return format_of(file) if isinstance(file := self._resolved(item), File) else "picture"
+
+        believed = [isinstance(item, str) and item.lower().endswith(_SLICE_SUFFIXES) for item in items]
+        if any(believed) and look_at(items[believed.index(True)]) == "dicom":
+            return list(map(look_at, items))
+        return ["picture" if is_believed else look_at(item) for item, is_believed in zip(items, believed)]
+
+    def _slices(self, items: Sequence[Any]) -> Stack:
+        """A slice for each item. Of names, only the first and the kept are opened."""
+        first = self.slice(items[0])
+
+        def name(at: int) -> str:
+            return repr(str(items[at])) if isinstance(items[at], str | Path) else f"slice {at}"
+
+        def opened(at: int) -> Stack:
+            own = self.slice(items[at]) if at else first
+            # Arrays of several dtypes hold numbers on one scale. Pictures of several depths do not.
+            if own.shape != first.shape or (own.alpha is not None and own.white != first.white):
+                raise SampleError(
+                    f"{name(at)} is {own.dtype} {own.shape[1:]}, and {name(0)} is {first.dtype} {first.shape[1:]}. "
+                    "Give slices of one size, depth and colour mode, with no other picture among them",
+                    "wrong_shape",
+                )
+            return own
+
+        def crop(steps: Steps, *plane: Steps) -> np.ndarray:
+            numbers = np.arange(len(items))[steps].tolist()
+            check_volume(f"the slices from {name(0)} on", (len(numbers), *first.shape[1:]), dtype)
+            return np.concatenate(
+                [opened(at).crop(slice(0, 1), *plane) for at in numbers] or [first.crop(steps, *plane)]
+            )
+
+        dtype = np.result_type(*{opened(at).dtype for at in range(1 if isinstance(items[0], str) else len(items))})
+        return Stack((len(items), *first.shape[1:]), dtype, crop, first.alpha, first.white)
 
 
 def open_volume(value: object, root: Path | None) -> Stack:
@@ -217,34 +255,3 @@ def _natural(name: str) -> tuple[list[int | str], str]:
     parts: list[Any] = _DIGITS.split((name.rpartition(".")[0] or name).casefold())
     parts[1::2] = map(int, parts[1::2])
     return parts, name
-
-
-class _NpyStack(Stack):
-    """A `.npy` file that holds a stack along `axis` or, if that is None, one slice of a stack."""
-
-    def __init__(self, file: File, channels_last: bool, axis: int | None) -> None:
-        as_slice = axis is None
-        if isinstance(file, Path):
-            stored: Any = open_npy(file)
-            self._select = stored.select
-        else:
-            with decoding(file, "a .npy array"):
-                stored = as_array(np.load(file.open("rb")))
-            self._select = lambda part: part(stored)
-        self._stored = shape = (1, *stored.shape) if as_slice else stored.shape
-        if len(shape) not in (3, 4) or not -len(shape) <= (axis or 0) < len(shape):
-            remedy = (
-                "Save a slice as [H, W] or [C, H, W]" if as_slice else "Save [S, H, W] or [S, C, H, W], or set axis"
-            )
-            raise SampleError(f"{named(file)} has shape {stored.shape}. {remedy}", "wrong_shape")
-        axes = list(range(len(shape)))
-        axes.insert(0, axes.pop(axis or 0))
-        if len(shape) == 3:
-            self.from_file = AxisTurn(tuple(axes))
-        elif channels_last:
-            axes.insert(1, axes.pop())
-        self._axes = axes
-        self.shape, self.dtype = tuple(shape[axis] for axis in self._axes), stored.dtype
-
-    def crop(self, steps: Steps, rows: slice, columns: slice) -> np.ndarray:
-        return self._select(lambda array: array.reshape(self._stored).transpose(self._axes)[..., rows, columns][steps])

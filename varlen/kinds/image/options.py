@@ -12,7 +12,7 @@ import numpy as np
 
 from varlen.errors import SampleError
 from varlen.io.images.stack import Stack
-from varlen.io.images.views import Mapped, Standardized, in_range, windowed
+from varlen.io.images.views import in_range, standardized, windowed
 from varlen.kinds.classes import IGNORED_ID, ClassOptions
 from varlen.kinds.image.sizes import Size
 from varlen.recipe.clock import Clock
@@ -48,11 +48,11 @@ class Normalize:
 
     def lazily(self, stack: Stack, augments: bool, white: float = 1) -> Stack:
         """The stack normalized as it is read, unless that has to wait because the field `augments`."""
-        channels = stack.shape[1] if len(stack.shape) == 4 else 1
+        channels = stack.channels
         for count in {np.size(self.mean), np.size(self.std)} - {1, channels}:
             cause = f"found the shape {stack.shape}, with {channels} channels, and normalize has numbers for {count}"
             raise SampleError(f"{cause}. Give it one for each channel, or one for all", "wrong_shape")
-        return stack if augments else Mapped(stack, partial(self.apply, white=white))
+        return stack if augments else stack.map(partial(self.apply, white=white))
 
     def apply(self, values: np.ndarray, white: float = 1) -> np.ndarray:
         """`values`, whose channels come second, normalized as if they had been divided by `white` first."""
@@ -102,11 +102,9 @@ class PixelOptions(KindOptions):
         dtype = np.dtype(np.float64 if field.dtype == "float64" else np.float32)
         if self.intensity == "full_range":
             return in_range(stack, np.dtype(np.uint8) if field.dtype == "uint8" else dtype)
-        if self.intensity == "standardize":
-            return Standardized(stack, dtype)
-        return (
-            windowed(stack, self.intensity[0], self.intensity[1], dtype) if isinstance(self.intensity, tuple) else stack
-        )
+        if isinstance(self.intensity, tuple):
+            return windowed(stack, self.intensity[0], self.intensity[1], dtype)
+        return standardized(stack, dtype) if self.intensity == "standardize" else stack
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,12 +206,9 @@ class StackOptions(PlaneOptions):
 
     def sample_inputs(self, field: Field) -> tuple[Input, ...]:
         times = [Input(key, optional=True, positional=False) for key in (self.offset, self.duration) if key is not None]
-        if isinstance(field.key, tuple):
-            return (
-                *(Input(key, remedy="remove it from the list of channels", paths=True) for key in field.key),
-                *times,
-            )
-        return (*super().sample_inputs(field), *times)
+        if not isinstance(field.key, tuple):
+            return (*super().sample_inputs(field), *times)
+        return (*(Input(key, remedy="remove it from the list of channels", paths=True) for key in field.key), *times)
 
     def resolve_field(self, field: Field, rules: Rules) -> Field:
         rules.need(field.key != (), "key", "the list is empty. Name a key for each channel")

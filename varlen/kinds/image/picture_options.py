@@ -1,4 +1,4 @@
-"""The recipe keys of pictures, and those that SigLIP 2's processor decides."""
+"""The recipe keys of line images and pictures, and those that SigLIP 2's processor decides."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from varlen.errors import RecipeError
 from varlen.features.processors import load_processor
-from varlen.kinds.image.options import Normalize, PlaneOptions
+from varlen.kinds.image.options import Normalize, PixelOptions, PlaneOptions
 from varlen.recipe.clock import PENDING
 from varlen.recipe.options import derived, option
 from varlen.recipe.rules import Rules
@@ -17,6 +17,16 @@ from varlen.recipe.schema import Field, Recipe
 _BILINEAR = 2  # Pillow's number for it
 _SIGLIP_PATCHES = 256  # the processor's own default, which its users override when they call it
 _OF_SEQUENCES = ["length", "pad.side", "pad.to", "pad.multiple_of", "pad.mode", "attention", "follow_rate"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LineOptions(PixelOptions):
+    height: int | None = option("Scale each picture to this height, keeping its proportions.", None, least=1)
+
+    def resolve_field(self, field: Field, rules: Rules) -> Field:
+        rules.need(self.channels in (None, 1, 3), "channels", "expected 1 for grey or 3 for colour")
+        replace(self, channels=self.channels or 1).check_values(field, rules)
+        return field if rules.value("out_axis") is not None else replace(field, out_axis=-1)
 
 
 @dataclass(frozen=True, kw_only=True)
