@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from varlen._util import internals
+from varlen._util.internals import StreamStages
 
 
 def test_torch_tensor_length():
@@ -104,40 +105,38 @@ def values(stream):
     return [row["x"] for row in stream]
 
 
-def test_datasets_stream_stages():
+def test_datasets_stream_kinds():
     changed = stream().shuffle(seed=0).skip(1).take(3).map(lambda row, _: row, with_indices=True)
-    assert {"Take", "Skip", "BufferShuffled", "Counting"} <= internals.stream_stages(changed) - internals.stream_stages(
-        stream()
-    )
+    assert {"Take", "Skip", "BufferShuffled", "Counting"} <= StreamStages(changed).kinds - StreamStages(stream()).kinds
 
 
 def test_datasets_stream_shard_lists():
-    assert len(internals.stream_shard_lists(stream().map(dict))["shards"]) == stream().num_shards
+    assert len(StreamStages(stream().map(dict)).shard_lists()["shards"]) == stream().num_shards
 
 
 def test_datasets_stream_with_shards():
-    assert values(internals.stream_with_shards(stream().map(dict), [1])) == values(
-        stream().shard(stream().num_shards, 1)
-    )
+    original = stream().map(dict)
+    assert values(StreamStages(original).with_shards([1])) == values(stream().shard(stream().num_shards, 1))
+    assert values(original) == list(range(8))
 
 
 def test_datasets_stream_generators():
-    draws = [internals.stream_generators(stream().shuffle(seed=seed).map(dict))[0].random() for seed in (0, 0, 1)]
+    draws = [StreamStages(stream().shuffle(seed=seed).map(dict)).generators[0].random() for seed in (0, 0, 1)]
     assert draws[0] == draws[1] != draws[2]
 
 
 def test_datasets_stream_split():
-    assert [internals.stream_split(each) for each in (stream(), split(stream()))] == [None, (1, 2)]
+    assert [StreamStages(each).split for each in (stream(), split(stream()))] == [None, (1, 2)]
 
 
 def test_datasets_stream_counts_rows_after_split():
-    assert internals.stream_counts_rows_after_split(split(stream()).take(2))
-    assert not internals.stream_counts_rows_after_split(split(stream().take(2)))
+    assert StreamStages(split(stream()).take(2)).counts_rows_after_split
+    assert not StreamStages(split(stream().take(2))).counts_rows_after_split
 
 
 def test_datasets_stream_copy():
     original = split(stream().map(dict))
-    kept, undone = (internals.stream_copy(original, keep) for keep in (True, False))
+    kept, undone = (StreamStages(original).copy(keep) for keep in (True, False))
     assert (values(kept), values(undone)) == (values(original), list(range(8)))
     kept.set_epoch(3)
     assert (kept.epoch, original.epoch) == (3, 0)
@@ -146,25 +145,25 @@ def test_datasets_stream_copy():
 def test_datasets_stream_with_shards_shuffled():
     import numpy as np
 
-    shuffled = values(internals.stream_with_shards_shuffled(stream(), np.random.default_rng(0)))
+    shuffled = values(StreamStages(stream()).with_shards_shuffled(np.random.default_rng(0)))
     assert shuffled != sorted(shuffled) == list(range(8))
     assert shuffled[1::2] == [first + 1 for first in shuffled[::2]]
 
 
 def test_datasets_stream_every_nth():
-    assert values(internals.stream_every_nth(stream(), 3, 1)) == [1, 4, 7]
+    assert values(StreamStages(stream()).every_nth(3, 1)) == [1, 4, 7]
 
 
 def test_datasets_stream_format():
-    assert [internals.stream_format(each) for each in (stream(), stream().with_format("torch"))] == [None, "torch"]
+    assert [StreamStages(each).format for each in (stream(), stream().with_format("torch"))] == [None, "torch"]
 
 
 def test_datasets_stream_has_tables():
-    assert internals.stream_has_tables(stream()) and not internals.stream_has_tables(stream().map(dict))
+    assert StreamStages(stream()).has_tables and not StreamStages(stream().map(dict)).has_tables
 
 
 def test_datasets_stream_tables():
     first, second = stream(), stream()
-    assert next(internals.stream_tables(first, 3))["x"].to_pylist() == [0, 1, 2]
+    assert next(StreamStages(first).tables(3))["x"].to_pylist() == [0, 1, 2]
     second.load_state_dict(first.state_dict())
-    assert [table["x"].to_pylist() for table in internals.stream_tables(second, 3)] == [[3, 4, 5], [6, 7]]
+    assert [table["x"].to_pylist() for table in StreamStages(second).tables(3)] == [[3, 4, 5], [6, 7]]

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     import datasets
     import numpy as np
     from datasets import IterableDataset
-    from numpy.random import Generator
     from pyarrow import Table as ArrowTable
     from tqdm import tqdm
     from transformers import ProcessorMixin
@@ -117,95 +116,70 @@ def calling_lightning_trainer() -> Any:
     return frame.f_locals["self"].trainer if frame and is_fit_loop else None
 
 
-# A stream of the `datasets` library is a tree of stages, such as a file reader under a map under a shuffle.
+class StreamStages:
+    """Looks into a stream of the `datasets` library: a tree of stages, such as a reader under a map under a shuffle.
+
+    Attributes:
+        kinds: those of its stages, such as `Take`. A map that sees row numbers, or drops rows by them, is `Counting`.
+        generators: those of its shuffles and interleavings.
+        split: the rank and world size that `split_dataset_by_node` was given, if it was called.
+        counts_rows_after_split: whether `take` or `skip` came after that, and so counts for each node.
+        format: what `with_format` was given.
+        has_tables: it gets its rows as Arrow tables, and has not been given a state that counts single rows.
+    """
+
+    def __init__(self, stream: IterableDataset) -> None:
+        self._stream, stages = stream, [stream._ex_iterable]
+        for stage in stages:
+            stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
+        self.kinds = {type(stage).__name__.removesuffix("ExamplesIterable") for stage in stages}
+        if any(getattr(stage, name, False) for stage in stages for name in ("with_indices", "drop_last_batch")):
+            self.kinds.add("Counting")
+        self.generators = [stage.generator for stage in stages if getattr(stage, "generator", None)]
+        self.split = stream._distributed and (stream._distributed.rank, stream._distributed.world_size)
+        self.counts_rows_after_split = not all(getattr(stage, "split_when_sharding", True) for stage in stages)
+        self.format = stream._formatting and stream._formatting.format_type
+        self.has_tables = bool(stream._ex_iterable.iter_arrow) and not stream._starting_state_dict
+        self._readers = [stage for stage in stages if hasattr(stage, "kwargs")]
+
+    def shard_lists(self) -> dict[str, list[Any]]:
+        """By name, the lists with an entry for each shard, such as `files`. None, if it joins several streams."""
+        arguments, shards = self._readers[0].kwargs if len(self._readers) == 1 else {}, self._stream.num_shards
+        return {name: each for name, each in arguments.items() if isinstance(each, list) and len(each) == shards}
+
+    def copy(self, keep_split: bool = True) -> IterableDataset:
+        """A copy with a position and an epoch of its own, with or without the effect of `split_dataset_by_node`."""
+        stream, own = self._stream, object.__new__(type(self._stream))
+        vars(own).update(vars(stream), _ex_iterable=_copied_stage(stream._ex_iterable), _epoch=stream.epoch)
+        own._distributed = stream._distributed if keep_split else None
+        return own
+
+    def with_shards(self, shards: list[int]) -> IterableDataset:
+        """A copy with only these shards, of a stream that has `shard_lists`."""
+        [reader] = StreamStages(own := self.copy())._readers
+        reader.kwargs = reader.kwargs | {name: [each[at] for at in shards] for name, each in self.shard_lists().items()}
+        return own
+
+    def with_shards_shuffled(self, generator: np.random.Generator) -> IterableDataset:
+        """A copy with its shards in another order, and no shuffle buffer added."""
+        own = self.copy()
+        own._ex_iterable = own._ex_iterable.shuffle_data_sources(generator)
+        return own
+
+    def every_nth(self, step: int, offset: int) -> IterableDataset:
+        """The rows `offset`, `offset + step` and so on."""
+        return self._stream if step == 1 else self._stream._step(step, offset)
+
+    def tables(self, rows: int) -> Iterator[ArrowTable]:
+        """`stream.with_format("arrow").iter(rows)`, except that the stream's own epoch and state stay in use."""
+        self._stream._formatting = self._stream.with_format("arrow")._formatting
+        return self._stream.iter(rows)
 
 
-def _stages_of(stream: IterableDataset) -> list[Any]:
-    stages = [stream._ex_iterable]
-    for stage in stages:
-        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
-    return stages
-
-
-def stream_stages(stream: IterableDataset) -> set[str]:
-    """The kinds of its stages, such as `Take`. A map that sees row numbers, or drops rows by them, is `Counting`."""
-    counts = [
-        getattr(stage, name, False) for stage in _stages_of(stream) for name in ("with_indices", "drop_last_batch")
-    ]
-    kinds = {type(stage).__name__.removesuffix("ExamplesIterable") for stage in _stages_of(stream)}
-    return kinds | {"Counting"} if any(counts) else kinds
-
-
-def stream_shard_lists(stream: IterableDataset) -> dict[str, list[Any]]:
-    """By name, the lists with an entry for each shard, such as `files`. There are none if it joins several streams."""
-    readers = [stage for stage in _stages_of(stream) if hasattr(stage, "kwargs")]
-    arguments = readers[0].kwargs if len(readers) == 1 else {}
-    return {name: each for name, each in arguments.items() if isinstance(each, list) and len(each) == stream.num_shards}
-
-
-def stream_with_shards(stream: IterableDataset, shards: list[int]) -> IterableDataset:
-    """A copy with only these shards, of a stream that has `stream_shard_lists`."""
-    own = stream_copy(stream, keep_split=True)
-    [reader] = [stage for stage in _stages_of(own) if hasattr(stage, "kwargs")]
-    chosen = {name: [each[shard] for shard in shards] for name, each in stream_shard_lists(stream).items()}
-    reader.kwargs = {**reader.kwargs, **chosen}
+def _copied_stage(stage: Any) -> Any:
+    own = copy.copy(stage)
+    if hasattr(own, "ex_iterable"):
+        own.ex_iterable = _copied_stage(own.ex_iterable)
+    elif hasattr(own, "ex_iterables"):
+        own.ex_iterables = list(map(_copied_stage, own.ex_iterables))
     return own
-
-
-def stream_generators(stream: IterableDataset) -> list[Generator]:
-    """The random generators of the stream's shuffles and interleavings."""
-    return [stage.generator for stage in _stages_of(stream) if getattr(stage, "generator", None)]
-
-
-def stream_split(stream: IterableDataset) -> tuple[int, int] | None:
-    """The rank and world size that `split_dataset_by_node` was given, if it was called."""
-    return stream._distributed and (stream._distributed.rank, stream._distributed.world_size)
-
-
-def stream_counts_rows_after_split(stream: IterableDataset) -> bool:
-    """Whether `take` or `skip` came after `split_dataset_by_node`, so that it counts for each node."""
-    return not all(getattr(stage, "split_when_sharding", True) for stage in _stages_of(stream))
-
-
-def stream_copy(stream: IterableDataset, keep_split: bool) -> IterableDataset:
-    """A copy with a position and an epoch of its own, with or without the effect of `split_dataset_by_node`."""
-    own = object.__new__(type(stream))
-    vars(own).update(vars(stream), _ex_iterable=copy.copy(stream._ex_iterable), _epoch=stream.epoch)
-    own._distributed = stream._distributed if keep_split else None
-    stages = [own._ex_iterable]
-    for stage in stages:
-        if hasattr(stage, "ex_iterable"):
-            stage.ex_iterable = copy.copy(stage.ex_iterable)
-            stages.append(stage.ex_iterable)
-        elif hasattr(stage, "ex_iterables"):
-            stage.ex_iterables = list(map(copy.copy, stage.ex_iterables))
-            stages += stage.ex_iterables
-    return own
-
-
-def stream_with_shards_shuffled(stream: IterableDataset, generator: Generator) -> IterableDataset:
-    """A copy with its shards in another order, and no shuffle buffer added."""
-    own = stream_copy(stream, keep_split=True)
-    own._ex_iterable = own._ex_iterable.shuffle_data_sources(generator)
-    return own
-
-
-def stream_every_nth(stream: IterableDataset, step: int, offset: int) -> IterableDataset:
-    """The rows `offset`, `offset + step` and so on."""
-    return stream._step(step, offset)
-
-
-def stream_format(stream: IterableDataset) -> str | None:
-    """What `with_format` was given."""
-    return stream._formatting and stream._formatting.format_type
-
-
-def stream_has_tables(stream: IterableDataset) -> bool:
-    """Whether the stream gets its rows as Arrow tables, and has not been given a state that counts single rows."""
-    return bool(stream._ex_iterable.iter_arrow) and not stream._starting_state_dict
-
-
-def stream_tables(stream: IterableDataset, rows: int) -> Iterator[ArrowTable]:
-    """`stream.with_format("arrow").iter(rows)`, except that the stream's own epoch and state stay in use."""
-    stream._formatting = stream.with_format("arrow")._formatting
-    return stream.iter(rows)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError, brief
@@ -21,6 +21,14 @@ _UNCHANGED = "Pass what state_dict() gave, unchanged"
 # A field's keys that say how a batch is presented, or name a file or model that is loaded.
 _FREE_KEYS = ("outputs", "attention", "out_axis", "pad", "tokenizer", "processor")
 _LONGEST_VALUE = 60
+# The parts of a position, by their names in a state.
+_PARTS = {
+    "delivered": Delivered,
+    "buffer": BufferMark,
+    "streams": StreamMark,
+    "shard": ShardPosition,
+    "readers": Position,
+}
 
 
 class Identity(NamedTuple):
@@ -68,7 +76,8 @@ def _flattened(section: Mapping[str, object], path: str) -> Iterator[tuple[str, 
 
 def write_state(position: Position, identity: Identity) -> dict[str, Any]:
     known = {name: value for name, value in identity._asdict().items() if value is not None}
-    return {"version": VERSION, **known, "settings": dict(identity.settings), **_write_position(position)}
+    where = {"epoch": position.epoch, "ended": position.ended} | ({} if position.ended else _written(position))
+    return {"version": VERSION, **known, "settings": dict(identity.settings), **where}
 
 
 def version_of(state: object) -> int:
@@ -89,7 +98,8 @@ def damaged(error: Exception) -> VarlenError:
 def read_state(state: Mapping[str, Any], identity: Identity) -> Position:
     """The position in a state of today's version, if it is one in the same recipe and data."""
     try:
-        position = _read_position(state)
+        parts = {name: state[name] for name in _PARTS if name in state}
+        position = _read(Position, {"epoch": state["epoch"], "ended": bool(state["ended"]), **parts})
         saved = Identity(dict(state["settings"]), state["source"], state.get("samples"), state.get("lengths"))
     except (KeyError, TypeError, ValueError, AttributeError, VarlenError) as error:
         raise damaged(error) from None
@@ -120,45 +130,27 @@ def _change(key: str, saved: object, now: object) -> str:
     return f"{key} has changed" if is_digest else f"{key} was {saved} and is now {now}"
 
 
-def _write_position(position: Position) -> dict[str, object]:
-    written: dict[str, object] = {"epoch": position.epoch, "ended": position.ended}
-    if position.ended:
-        return written
-    if position.delivered:
-        written["delivered"] = _without_defaults(position.delivered.resolve())
-    if mark := position.buffer:
-        written["buffer"] = {**_without_defaults(mark), "streams": list(map(_without_defaults, mark.streams))}
-    if shard := position.shard:
-        written["shard"] = {**shard._asdict(), "readers": list(map(_write_position, shard.readers))}
+def _written(record: Any) -> dict[str, object]:
+    """A position or a part of one, without the values that are its defaults."""
+    written = {
+        name: value for name, value in record._asdict().items() if value != record._field_defaults.get(name, ...)
+    }
+    for name in written.keys() & _PARTS:
+        part = written[name].resolve() if name == "delivered" else written[name]
+        written[name] = list(map(_written, part)) if type(part) is tuple else _written(part)
     return written
 
 
-def _without_defaults(values: Delivered | StreamMark | BufferMark) -> dict[str, object]:
-    return {name: value for name, value in values._asdict().items() if value != values._field_defaults.get(name, ...)}
-
-
-def _read_position(state: Mapping[str, Any]) -> Position:
-    position = Position(whole_number("epoch", state["epoch"]), bool(state["ended"]))
-    if "delivered" in state:
-        delivered = Delivered(**_checked(state["delivered"], "batches", "micro_batches", "rejected"))
-        if not (bitmaps.TEXT.fullmatch(delivered.items) and bitmaps.TEXT.fullmatch(delivered.before)):
+def _read(kind: Any, section: Mapping[str, Any]) -> Any:
+    """The inverse of `_written`."""
+    values = dict(section)
+    for name, value in section.items():
+        if part := _PARTS.get(name):
+            values[name] = tuple(_read(part, each) for each in value) if type(value) is list else _read(part, value)
+        elif name in ("items", "before") and not bitmaps.TEXT.fullmatch(value):
             raise ValueError("its list of delivered samples cannot be read")
-        position = position._replace(delivered=delivered)
-    if "buffer" in state:
-        mark = state["buffer"]
-        offset = whole_number("offset", mark.get("offset", 0))
-        streams = tuple(StreamMark(**_checked(each, "start", "skip", "lap", "lap_start")) for each in mark["streams"])
-        position = position._replace(
-            buffer=BufferMark(streams, whole_number("size", mark["size"], 1), mark["check"], offset)
-        )
-    if "shard" in state:
-        numbers = _checked(state["shard"], "rank", "world_size", "taken", "turn", "lap", "repeated", "dropped")
-        shard = ShardPosition(**{**numbers, "readers": tuple(map(_read_position, numbers["readers"]))})
-        if shard.turn >= len(shard.readers):
-            raise ValueError("its parts do not fit together")
-        position = position._replace(shard=shard)
-    return position
-
-
-def _checked(section: Mapping[str, Any], *counts: str) -> dict[str, Any]:
-    return {name: whole_number(name, value) if name in counts else value for name, value in section.items()}
+        elif get_type_hints(kind)[name] is int:
+            whole_number(name, value, least=1 if name == "size" else 0)
+    if kind is ShardPosition and values.get("turn", 0) >= len(values["readers"]):
+        raise ValueError("its parts do not fit together")
+    return kind(**values)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from varlen._util import internals
+from varlen._util.internals import StreamStages
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.loading.ranks import Rank
@@ -57,33 +57,44 @@ def is_rowwise(stream: IterableDataset, interleaved: bool = False) -> bool:
     `take`, `skip`, `add_column` and a map `with_indices` count rows, and so would mean other ones. `interleaved` also
     allows `interleave_datasets`, which may be reshuffled, though on a part of its shards it would stop elsewhere.
     """
-    return internals.stream_stages(stream) <= (_ROWWISE | _INTERLEAVING if interleaved else _ROWWISE)
+    return StreamStages(stream).kinds <= (_ROWWISE | _INTERLEAVING if interleaved else _ROWWISE)
 
 
 def can_resume(stream: IterableDataset) -> bool:
     """The state of a shuffled stream leaves out the samples in its shuffle buffer."""
-    return "BufferShuffled" not in internals.stream_stages(stream)
+    return "BufferShuffled" not in StreamStages(stream).kinds
 
 
 def whole(stream: IterableDataset, world_size: int) -> IterableDataset:
     """A copy for one pass over all the rows, without a split among these ranks, which would be a second one."""
-    if world_size == 1 or not _is_split(stream, world_size):
-        return internals.stream_copy(stream, keep_split=True)
-    if internals.stream_counts_rows_after_split(stream):
+    stages = StreamStages(stream)
+    if world_size == 1 or _node(stream, world_size) is None:
+        return stages.copy()
+    if stages.counts_rows_after_split:
         raise VarlenError(
             "the stream has take or skip after split_dataset_by_node, so each rank has rows of its own, and "
             "build_loader would split them again. Pass sharded=True"
         )
-    return internals.stream_copy(stream, keep_split=False)
+    return stages.copy(keep_split=False)
 
 
 def check_split(stream: IterableDataset, own: Rank) -> None:
-    split = internals.stream_split(stream)
-    if own.world_size > 1 and _is_split(stream, own.world_size) and split and split[0] != own.rank:
+    if own.world_size > 1 and (node := _node(stream, own.world_size)) not in (None, own.rank):
         raise VarlenError(
-            f"the stream was split for node {split[0]}, and this loader is rank {own.rank}. "
+            f"the stream was split for node {node}, and this loader is rank {own.rank}. "
             "Pass the stream as it was before split_dataset_by_node"
         )
+
+
+def _node(stream: IterableDataset, world_size: int) -> int | None:
+    """The node that `split_dataset_by_node` has split the stream for, if it has."""
+    node, nodes = StreamStages(stream).split or (None, world_size)
+    if nodes != world_size:
+        raise VarlenError(
+            f"the stream is already split among {nodes} nodes, and build_loader splits it among "
+            f"{world_size} ranks. Pass the stream as it was before split_dataset_by_node"
+        )
+    return node
 
 
 def part(stream: IterableDataset, reader: Reader, deal: list[int] | None, every_worker: bool) -> IterableDataset | None:
@@ -93,29 +104,22 @@ def part(stream: IterableDataset, reader: Reader, deal: list[int] | None, every_
         deal: seeds a new deal of the shards to the ranks.
         every_worker: workers for which there is no shard share one, instead of staying idle.
     """
-    rank, world_size, worker, workers = reader
-    split = internals.stream_split(stream)
-    if split and (world_size == 1 or not is_rowwise(stream)):  # it gives this rank's rows already
-        own = internals.stream_copy(stream, keep_split=True)
-        if workers == 1 or not is_rowwise(stream):
-            return _every_nth(own, workers, worker)
-        rank, world_size = split
-        if internals.stream_copy(stream, keep_split=False).num_shards != own.num_shards * world_size:
-            return _every_nth(own, workers, worker)
-        stream = internals.stream_copy(stream, keep_split=False).shard(world_size, rank, contiguous=False)
-        sharing, turn = 1, 0
-    elif is_rowwise(stream):
-        stream, sharing, turn = _rank_part(
-            _with_enough_shards(internals.stream_copy(stream, False), reader), reader, deal
-        )
+    stages, (_, world_size, worker, workers) = StreamStages(stream), reader
+    own, unsplit, sharing, turn = stages.copy(), stages.copy(keep_split=False), 1, 0
+    if not is_rowwise(stream):
+        return StreamStages(own).every_nth(*((workers, worker) if stages.split else (reader.total, reader.number)))
+    if not stages.split or world_size > 1:
+        own, sharing, turn = _rank_part(_with_enough_shards(unsplit, reader), reader, deal)
+    elif workers > 1 and unsplit.num_shards == own.num_shards * stages.split[1]:  # its node has whole shards
+        own = unsplit.shard(stages.split[1], stages.split[0], contiguous=False)
     else:
-        return _every_nth(internals.stream_copy(stream, keep_split=False), reader.total, reader.number)
-    if every_worker and stream.num_shards < workers:
-        return _every_nth(stream, sharing * workers, turn * workers + worker)
-    workers = min(workers, stream.num_shards)
+        return StreamStages(own).every_nth(workers, worker)
+    if every_worker and own.num_shards < workers:
+        return StreamStages(own).every_nth(sharing * workers, turn * workers + worker)
+    workers = min(workers, own.num_shards)
     if worker >= workers:
         return None
-    return _every_nth(stream.shard(workers, worker, contiguous=False) if workers > 1 else stream, sharing, turn)
+    return StreamStages(own.shard(workers, worker, contiguous=False) if workers > 1 else own).every_nth(sharing, turn)
 
 
 def _rank_part(stream: IterableDataset, reader: Reader, deal: list[int] | None) -> tuple[IterableDataset, int, int]:
@@ -124,7 +128,7 @@ def _rank_part(stream: IterableDataset, reader: Reader, deal: list[int] | None) 
     if world_size == 1:
         return stream, 1, 0
     if deal:
-        stream = internals.stream_with_shards_shuffled(stream, np.random.default_rng(deal))
+        stream = StreamStages(stream).with_shards_shuffled(np.random.default_rng(deal))
     sizes = _shard_sizes(stream)
     if len(sizes) >= world_size and not _is_even([sum(sizes[each::world_size]) for each in range(world_size)]):
         # The largest shard goes to the rank that has least, and so on. Shards of like size keep their random order.
@@ -134,7 +138,7 @@ def _rank_part(stream: IterableDataset, reader: Reader, deal: list[int] | None) 
             heapq.heappush(loads, (load + sizes[shard], taker))
             shards += [shard] if taker == rank else []
         if _is_even([load for load, _ in loads]) or (world_size > _MOST_SHARING and min(loads)[0]):
-            return internals.stream_with_shards(stream, sorted(shards)), 1, 0
+            return StreamStages(stream).with_shards(sorted(shards)), 1, 0
         return stream, world_size, rank
     # With fewer shards than ranks, several ranks read the same ones.
     groups = world_size if stream.num_shards >= world_size else math.gcd(stream.num_shards, world_size)
@@ -150,7 +154,7 @@ def _is_even(parts: list[int]) -> bool:
 
 def _shard_sizes(stream: IterableDataset) -> list[int]:
     """Each shard's rows or bytes, where that can be told without reading it. Otherwise none."""
-    lists = internals.stream_shard_lists(stream)
+    lists = StreamStages(stream).shard_lists()
     if "shards" in lists and all(hasattr(shard, "num_rows") for shard in lists["shards"]):
         return [shard.num_rows for shard in lists["shards"]]
     files = lists.get("files") or lists.get("base_files") or []
@@ -169,23 +173,23 @@ def _shard_sizes(stream: IterableDataset) -> list[int]:
 
 def shuffle_seeds(stream: IterableDataset) -> list[object]:
     """What decides the order of the stream's rows and shards, which must be the same on all ranks."""
-    return [generator.bit_generator.state for generator in internals.stream_generators(stream)]
+    return [generator.bit_generator.state for generator in StreamStages(stream).generators]
 
 
 def tables(stream: IterableDataset, rows: int) -> Iterator[pa.Table] | None:
     """The stream as Arrow tables of so many rows, or None where they would not hold the samples that it yields."""
     # `datasets` shuffles tables in another order than rows, after which `take` and `skip` would mean other rows.
-    if not internals.stream_has_tables(stream) or not (is_rowwise(stream, interleaved=True) or can_resume(stream)):
+    if not StreamStages(stream).has_tables or not (is_rowwise(stream, interleaved=True) or can_resume(stream)):
         return None
     if not (stream.features and all(map(_is_plain, stream.features.values()))):
         return None
-    return internals.stream_tables(stream, rows)
+    return StreamStages(stream).tables(rows)
 
 
 def format_shows(stream: IterableDataset, pipeline: Pipeline) -> bool:
     """Whether the stream has a format such as `torch`, which a transform or a `meta` field would see."""
     hands_on = pipeline.transforms or not all(field.dtype for field in pipeline.recipe.fields.values())
-    return bool(hands_on) and internals.stream_format(stream) not in (None, "arrow")
+    return bool(hands_on) and StreamStages(stream).format not in (None, "arrow")
 
 
 def _is_plain(feature: object) -> bool:
@@ -198,16 +202,6 @@ def _is_plain(feature: object) -> bool:
     return name in ("Value", "ClassLabel")
 
 
-def _is_split(stream: IterableDataset, world_size: int) -> bool:
-    split = internals.stream_split(stream)
-    if split and split[1] != world_size:
-        raise VarlenError(
-            f"the stream is already split among {split[1]} nodes, and build_loader splits it among "
-            f"{world_size} ranks. Pass the stream as it was before split_dataset_by_node"
-        )
-    return split is not None
-
-
 def _with_enough_shards(stream: IterableDataset, reader: Reader) -> IterableDataset:
     """Parquet files are cut into their row groups where whole ones cannot be dealt evenly."""
     shards = stream.num_shards
@@ -215,7 +209,3 @@ def _with_enough_shards(stream: IterableDataset, reader: Reader) -> IterableData
     if uneven and (shards < reader.world_size or shards <= _FEW_FILES) and hasattr(stream, "reshard"):
         return stream.reshard()
     return stream
-
-
-def _every_nth(stream: IterableDataset, step: int, offset: int) -> IterableDataset:
-    return stream if step == 1 else internals.stream_every_nth(stream, step, offset)
