@@ -13,6 +13,7 @@ import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+import varlen
 from varlen.integrations.lightning import DataModule
 from varlen.integrations.transformers import Trainer
 
@@ -53,6 +54,16 @@ def with_trainer(folder, source, checkpoint=None, steps=STEPS):
     return trainer.model.seen
 
 
+def with_shipped(folder, spread, checkpoint=None, steps=-1, recipe="long_classification", **settings):
+    """One epoch of a recipe whose budget was 8,192 tokens in 0.2.0, on texts of which about 16 fill that."""
+    samples = [{"text": [1000 + index] * (510 - index % 3 * spread), "label": 0} for index in range(176)]
+    settings |= {"num_train_epochs": 1, "max_steps": steps, "save_steps": STEP}
+    args = transformers.TrainingArguments(str(folder), use_cpu=True, disable_tqdm=True, **settings)
+    trainer = Trainer(Module(), args, train_dataset=samples, recipe=recipe)
+    trainer.train(checkpoint and str(checkpoint))
+    return sorted(token - 1000 for batch in trainer.model.seen for token in batch)
+
+
 def with_lightning(folder, source, checkpoint=None):
     lightning.seed_everything(SEED, verbose=False)
     saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=3, save_top_k=-1)
@@ -73,4 +84,9 @@ if __name__ == "__main__":
             seen = with_lightning(folder, source)
             states = torch.load(folder / "step=3.ckpt")["loops"]["fit_loop"]["state_dict"]["combined_loader"]
             found[f"lightning {source}"] = {"states": states, "rest": seen[3:]}
+    for spread in (70, 20) if varlen.__version__ != "0.1.0" else ():
+        with tempfile.TemporaryDirectory() as name:
+            taken = with_shipped(name, spread, steps=STEP)
+            files = {file.name: json.loads(file.read_text()) for file in Path(name).glob("*/*.json")}
+            found[f"trainer shipped {spread}"] = {"files": files, "taken": taken}
     Path(sys.argv[1]).write_text(json.dumps(found) + "\n")

@@ -85,6 +85,35 @@ def test_a_trainers_checkpoint_of_an_earlier_release_goes_on_and_so_does_its_nex
     assert first + rest == saved["rest"]
 
 
+def with_released_files(folder, name):
+    saved = recorded("0.2.0", name)
+    for file, content in saved["files"].items():
+        (folder / f"checkpoint-{released.STEP}" / file).write_text(json.dumps(content))
+    return saved, folder / f"checkpoint-{released.STEP}"
+
+
+def test_an_earlier_checkpoint_of_a_shipped_recipe_is_read_by_the_budget_of_then(tmp_path):
+    """Its epoch had 10 batches, and has 11 today."""
+    released.with_shipped(tmp_path, 70, steps=released.STEP)
+    saved, checkpoint = with_released_files(tmp_path, "trainer shipped 70")
+    assert sorted(saved["taken"] + released.with_shipped(tmp_path, 70, checkpoint)) == list(range(176))
+    for settings, words in (
+        ({"gradient_accumulation_steps": 2}, "gradient_accumulation_steps of that time"),
+        ({"train_sampling_strategy": "sequential"}, "ignored train_sampling_strategy"),
+    ):
+        with pytest.raises(varlen.VarlenError, match=words):
+            released.with_shipped(tmp_path, 70, checkpoint, **settings)
+
+
+def test_an_earlier_checkpoint_that_fits_two_budgets_is_refused_and_the_remedy_works(tmp_path):
+    released.with_shipped(tmp_path, 20, steps=released.STEP)
+    saved, checkpoint = with_released_files(tmp_path, "trainer shipped 20")
+    with pytest.raises(varlen.VarlenError, match=r"batching: \{batch_size: null, max_tokens: 8192"):
+        released.with_shipped(tmp_path, 20, checkpoint)
+    cfg = varlen.load_recipe("long_classification", ["batching.batch_size=null", "batching.max_tokens=8192"])
+    assert sorted(saved["taken"] + released.with_shipped(tmp_path, 20, checkpoint, recipe=cfg)) == list(range(176))
+
+
 @each_release
 @each_source
 def test_a_lightning_checkpoint_of_an_earlier_release_goes_on(tmp_path, monkeypatch, version, source):

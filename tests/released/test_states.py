@@ -65,7 +65,7 @@ def test_a_count_of_released_batches_of_split_texts_is_one_in_their_pieces():
     field = {"kind": "text", "targets": {}, "length": {"policy": "split", "max": 4}}
     recipe = {"fields": {"ids": field}, "batching": {"batch_size": 1, "shuffle": False}}
     loader = varlen.build_loader(recipe, [list(range(8))])
-    loader._skip(0, 1)
+    loader._skip(0, 1, of=2)
     assert [batch["ids"].tolist() for batch in loader] == [[[4, 5, 6, 7]]]
 
 

@@ -172,11 +172,11 @@ class Loader(Workers, PreparedForAccelerate):
     def _state_at(self, position: Position) -> dict[str, Any]:
         return self._source.state_at(position)
 
-    def _skip(self, epoch: int, batches: int, version: int = 2, world_size: int | None = None) -> None:
-        """Stand so many batches into an epoch of varlen 0.1 or 0.2, for a checkpoint that has only that count."""
-        world_size = world_size or self._ranks.current().world_size
+    def _skip(self, epoch: int, batches: int, of: int, version: int = 2) -> None:
+        """Stand so many batches into an epoch `of` varlen 0.1 or 0.2, for a checkpoint that has only these counts."""
         self._read_from(self._source_for({"version": version}))
-        self._progress.restore(position_after(epoch, batches, version, world_size))
+        self._progress.restore(position_after(epoch, batches, of, version, self._ranks.current().world_size))
+        self._steps_left()  # raises if the counts do not fit
 
     def _steps_left(self) -> int:
         source, start = self._dataset_source(), self._progress.start

@@ -56,9 +56,8 @@ class SpectralFrames:
     def steps(self, clip: Clip) -> Stretches:
         """The clip's frames. Nothing is decoded until they are taken."""
         count, what = self.clock.count(len(clip)), "log-mel" if self._dct is None else "MFCC"
-        check_size(
-            CLIP_BYTES, f"a clip of {count:,} {what} frames", 4 * count * max(*self.step_shape, self._mel.n_mels)
-        )
+        if (size := 4 * count * max(*self.step_shape, self._mel.n_mels)) > CLIP_BYTES.value:
+            check_size(CLIP_BYTES, f"a clip of {count:,} {what} frames", size)
         return Stretches((count, *self.step_shape), partial(self._frames, clip, count))
 
     def _frames(self, clip: Clip, count: int, start: int, stop: int) -> np.ndarray:
@@ -82,9 +81,8 @@ class SpectralFrames:
         """The frames under these `statistics`. Those that it lacks are taken from these very frames, and added."""
         frames = self._spectrogram.log_power(clip, start, stop)
         if self._top_db is not None:
-            np.maximum(
-                frames, statistics.setdefault("floor", float(frames.max()) - self._top_db / _DECIBELS), out=frames
-            )
+            floor = statistics.setdefault("floor", float(frames.max()) - self._top_db / _DECIBELS)
+            np.maximum(frames, floor, out=frames)
         if self._dct is not None:
             frames = matmul_on_one_thread(frames, self._dct, np.empty((len(frames), self._dct.shape[1]), np.float32))
         elif self._mel.backend in ("librosa", "torchaudio"):  # Kaldi and HiFi-GAN keep the natural logarithm

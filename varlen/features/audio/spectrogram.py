@@ -43,9 +43,8 @@ class Framing(NamedTuple):
         else:  # as `np.pad`, whose own time is a large part of a short clip's
             skip = int(self.edges == "reflect")
             padded = np.concatenate([inner[skip : skip + before][::-1], inner, inner[::-1][skip : skip + after]])
-        return np.ndarray(
-            (stop - start, self.length), np.float32, padded, 4 * (first + before - low), (4 * self.hop, 4)
-        )
+        covered = padded[first + before - low :]
+        return np.ndarray((stop - start, self.length), np.float32, covered, strides=(4 * self.hop, 4))
 
 
 class MelSpectrogram:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import islice
-from math import ceil, isclose
+from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,13 +11,16 @@ from accelerate.utils import gather_object
 
 from varlen.errors import VarlenError
 from varlen.integrations._ranks import load_own_state, read_state
+from varlen.integrations._trainer.arguments import changed
 from varlen.integrations.accelerate import optimizer_steps
 from varlen.loading.loader import Loader
+from varlen.loading.migrations.recipes import former_budgets
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
 STATE_KEY = "varlen"
+_ONCE_IGNORED = ("max_length", "truncation_mode", "pad_to_multiple_of", "dataset_text_field", "train_sampling_strategy")
 
 
 class Checkpoint:
@@ -50,6 +53,12 @@ class Checkpoint:
         if all(gather_object([file.exists()])):
             loader.load_state_dict(read_state(file)["loader"])
             return
+        _refuse_once_ignored(loader, args, is_first_release=True)
+        if len(former_budgets(loader.recipe)) > 1:
+            raise VarlenError(
+                "it only counts batches, and this shipped recipe had another budget then. Resume with the recipe's "
+                "file of that release"
+            )
         left = self.global_step
         while left and (
             taken := sum(1 for _ in islice(optimizer_steps(loader, args.gradient_accumulation_steps), left))
@@ -60,13 +69,19 @@ class Checkpoint:
     def _migrate_data_set(self, loader: Loader, args: TrainingArguments) -> None:
         """These releases kept only the Trainer's count of steps, and 0.2.0 also the version of its planner."""
         file, accumulation = self._folder / "varlen_plan.json", args.gradient_accumulation_steps
-        version = max(gather_object([read_state(file)["version"] if file.exists() else 1]))
-        steps_per_epoch = ceil(self.global_step / self._trainer_state["epoch"] - 1e-9)
-        # Today's planner may need a few batches more or fewer, but not another multiple.
-        if not isclose(steps_per_epoch, ceil(len(loader) / accumulation), rel_tol=0.1, abs_tol=1):
-            raise VarlenError(
-                "it holds no state of the loader, and its count of steps does not fit these batches. Resume with the "
-                "same data, number of processes and gradient_accumulation_steps, and the recipe's batching of that time"
-            )
-        epoch, steps = divmod(self.global_step, steps_per_epoch)
-        loader._skip(epoch, steps * accumulation, version)
+        version = max(gather_object([read_state(file)["version"] if file.exists() else 0]))
+        epochs = self._trainer_state["epoch"]  # the whole ones, and the share of the last one's batches that were taken
+        epoch, steps = divmod(self.global_step, ceil(self.global_step / epochs - 1e-9))
+        if batches := steps * accumulation:
+            _refuse_once_ignored(loader, args, is_first_release=not version)
+        loader._skip(epoch, batches, batches and round(batches / (epochs - epoch)), version or 1)
+
+
+def _refuse_once_ignored(loader: Loader, args: TrainingArguments, is_first_release: bool) -> None:
+    """A count of batches means other samples once an argument is followed that the release passed over."""
+    ignored = [*_ONCE_IGNORED, "data_seed"] if is_first_release else [*_ONCE_IGNORED]
+    if is_first_release or loader.recipe.batching.max_tokens:
+        ignored.append("dataloader_drop_last")
+    for name, value in changed(args).items():
+        if name in ignored and value not in (None, "group_by_length"):
+            raise VarlenError(f"the release of varlen that saved it ignored {name}={value!r}. Remove that argument")

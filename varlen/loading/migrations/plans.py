@@ -6,6 +6,7 @@ changes, and its old code must then move here.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.loading import bitmaps, digests
 from varlen.loading.block import SampleBlock
+from varlen.loading.migrations.recipes import former_budgets
 from varlen.loading.position import Delivered
 from varlen.recipe.batching import Batching
 from varlen.sampling.assignment import RankAssigner
@@ -33,13 +35,37 @@ _DIGEST_OF_KNOWN_PLANS = "657fabb635dd47f3"
 
 
 def delivered_in(block: SampleBlock, pipeline: Pipeline, epoch: int, earlier: Mapping[str, Any]) -> Delivered:
-    """`earlier` has, for each world size that the epoch has had, that size and the batches that each rank took."""
+    """`earlier` has, for each world size that the epoch has had, that size and the batches that each rank took.
+
+    It has either the `budget` of then, or the `rounds` that the epoch had, by which that budget is found.
+    """
     if _known_plans() != _DIGEST_OF_KNOWN_PLANS:
         raise VarlenError(
             "this checkpoint is from varlen 0.2 or earlier, and counts batches in an order that this version of NumPy "
             "does not reproduce. Load it once with the NumPy that saved it, take a batch, and save it again"
         )
-    batching = replace(pipeline.recipe.batching, **earlier.get("budget", {}))
+    budgets = [earlier["budget"]] if "budget" in earlier else former_budgets(pipeline.recipe)
+    fitting = [(each, found) for each in budgets if (found := _replay(block, pipeline, epoch, earlier, each))]
+    if not fitting:
+        raise VarlenError(
+            f"it is from varlen 0.2 or earlier, and counts the batches of an epoch that had {earlier['rounds']}, which "
+            "this recipe and data do not give. Resume with the data, the batching, the number of processes and the "
+            "gradient_accumulation_steps of that time. They can change once you have saved a new checkpoint"
+        )
+    if any(found != fitting[0][1] for _, found in fitting):
+        keys = ", ".join(f"{key}: {json.dumps(value)}" for key, value in fitting[-1][0].items())
+        raise VarlenError(
+            "it is from varlen 0.2 or earlier and only counts batches, and the budget of this shipped recipe has "
+            f"changed since. If the run had the shipped budget, write it into the recipe: batching: {{{keys}}}"
+        )
+    return fitting[0][1]
+
+
+def _replay(
+    block: SampleBlock, pipeline: Pipeline, epoch: int, earlier: Mapping[str, Any], former: Mapping[str, Any]
+) -> Delivered | None:
+    """What was delivered under the `former` budget. None if its epoch has another number of rounds than is known."""
+    batching = replace(pipeline.recipe.batching, **former)
     train, history = pipeline.train, earlier["taken"]
     if not train:
         padding = 0 if batching.evaluate == "by_length" else 1
@@ -64,6 +90,8 @@ def delivered_in(block: SampleBlock, pipeline: Pipeline, epoch: int, earlier: Ma
 
     assigner = RankAssigner(batching.drop_last, batching.uneven or "repeat", train)
     rounds = assigner.rounds(count, size, history[0][0])
+    if rounds != earlier.get("rounds", rounds):
+        return None
     wanted = rounds * history[0][0]
     batches = own.build(epoch, min(wanted, own.count) if mix and own.full_only else wanted, count)
     if mix or not (batching.shuffle or (not train and batching.evaluate == "by_length")):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from itertools import product
 from typing import Any
 
 from varlen.loading.state import VERSION, version_of
@@ -19,17 +20,35 @@ _GAINED = [
     r'"channel": \{"key": "channel"\}, ',  # lhotse_fbank
 ]
 
-_BY_TOKENS = {"batch_size": None, "batch_unit": "rows"}
-FORMER_BUDGETS: list[dict[str, Any]] = [
-    {},
-    *({**_BY_TOKENS, "max_tokens": tokens} for tokens in (8192, 16384, 32000, 32768)),
-    {**_BY_TOKENS, "max_seconds": 200.0, "max_tokens": 20_000},  # lhotse_fbank and nemo_fbank
-    {**_BY_TOKENS, "max_seconds": 100.0, "max_tokens": 1_600_000},  # wav2vec2_ctc
-    {"batch_size": 32, "max_tokens": None},  # tagging
-    _BY_TOKENS,  # a program that overrode the budget has kept its own
-    {"max_tokens": None},
-]
-"""The keys of `batching` that give back what a shipped recipe had. A state's digest tells which it was saved with."""
+_EARLIER_BUDGETS: dict[str, dict[str, Any]] = {
+    "preferences chat_preferences multiple_choice clinic long_reviews long_classification": {"max_tokens": 8192},
+    "lhotse_fbank nemo_fbank": {"max_seconds": 200.0, "max_tokens": 20_000},
+    "wav2vec2_ctc": {"max_seconds": 100.0, "max_tokens": 1_600_000},
+    "retrieval": {"max_tokens": 32768},
+    "speech_ctc": {"max_tokens": 32000},
+    "text_lines": {"max_tokens": 16384},
+    "tagging": {"batch_size": 32},
+}
+_NO_BUDGET = {"batch_size": None, "max_tokens": None, "max_seconds": None, "batch_unit": "rows"}
+
+
+def former_budgets(recipe: Recipe, of_any: bool = False) -> list[dict[str, Any]]:
+    """The budgets that a program which has this recipe today may have had under 0.2. Its own is the first.
+
+    A key with a shipped recipe's value of today had that recipe's earlier value, unless the program overrode it. The
+    shipped recipe is told by its `default_names` or else its fields. With `of_any`, every one is taken to be it.
+    """
+    budgets = [own := {key: getattr(recipe.batching, key) for key in _NO_BUDGET}]
+    for names, earlier in _EARLIER_BUDGETS.items():
+        for shipped in map(load_recipe, names.split()):
+            if of_any or (recipe.default_names or {*recipe.fields}) == (shipped.default_names or {*shipped.fields}):
+                kept = {key: value for key, value in own.items() if value != getattr(shipped.batching, key)}
+                then = _NO_BUDGET | earlier | kept
+                for values in product(*((own[key], then[key]) for key in own)):
+                    budget = dict(zip(own, values))
+                    if budget not in budgets and (budget["batch_size"] or budget["max_tokens"]):
+                        budgets.append(budget)
+    return budgets
 
 
 def without_gained_keys(fields: dict[str, Any]) -> dict[str, Any]:

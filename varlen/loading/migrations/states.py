@@ -13,21 +13,24 @@ from typing import Any
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.loading.digests import behavior_of, chosen_keys, of_json
-from varlen.loading.migrations.recipes import FORMER_BUDGETS, without_gained_keys
+from varlen.loading.migrations.recipes import former_budgets, without_gained_keys
 from varlen.loading.position import Delivered, Position, whole_number
 from varlen.loading.state import REMEDY, VERSION, Identity, damaged
 
 _STREAMS = ("stream", "sharded stream")
 
 
-def position_after(epoch: int, batches: int, version: int, world_size: int) -> Position:
-    return Position(epoch, delivered=Delivered(earlier={"version": version, "taken": [[world_size, batches]]}))
+def position_after(epoch: int, batches: int, of: int, version: int, world_size: int) -> Position:
+    """For a checkpoint that tells only that each rank has taken so many batches `of` those of its epoch."""
+    earlier = {"version": version, "taken": [[world_size, batches]], "rounds": of}
+    return Position(epoch, delivered=Delivered(earlier=earlier) if batches else Delivered())
 
 
 def upgrade_state(state: Mapping[str, Any], pipeline: Pipeline, identity: Identity) -> dict[str, Any]:
     """The same position as a state of today's version."""
     saved, readings = str(state.get("recipe")), (dict, without_gained_keys)
-    budget = next((each for each in FORMER_BUDGETS if saved in _recipe_digests(pipeline, readings, each)), None)
+    budgets = former_budgets(pipeline.recipe, of_any=True)
+    budget = next((each for each in budgets if saved in _recipe_digests(pipeline, readings, each)), None)
     try:
         position = _position(state, budget)
     except (KeyError, TypeError, AttributeError, IndexError, VarlenError) as error:
