@@ -14,9 +14,9 @@ from varlen.kinds.base import Kind, register_kind
 class Array(Kind):
     """Takes arrays as they are, and the paths of `.npy` files."""
 
-    def _read_one(self, value: object) -> object:
+    def _column_value(self, value: object) -> object:
         if not isinstance(value, str | os.PathLike):
-            return super()._read_one(value)
+            return super()._column_value(value)
         if not os.fspath(value).lower().endswith(".npy"):
             raise SampleError(
                 f"found {brief(os.fspath(value), 200)}, and the only files that an array field reads are .npy files. "
@@ -24,4 +24,4 @@ class Array(Kind):
                 "wrong_type",
             )
         stored = open_npy(resolve(value, self.root))
-        return super()._read_one(stored.read() if self.field.axis else stored)
+        return super()._column_value(stored.read() if self.field.axis else stored)

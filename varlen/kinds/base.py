@@ -89,7 +89,7 @@ class Kind:
         if self._takes_as_given and (column := plain_column(values, types)):
             return column
         faults: Faults = {}
-        arrays = try_each(self._read_one, values, faults, [])
+        arrays = try_each(self._column_value, values, faults, [])
         return Column(arrays, list(map(len, arrays)), None, faults)
 
     def follow(self, column: Column, leader: Column) -> Column:
@@ -105,7 +105,7 @@ class Kind:
         """The class that reads a field with these options, where they change the kind's traits."""
         return cls
 
-    def _read_one(self, value: Any) -> Any:
+    def _column_value(self, value: Any) -> Any:
         """One value that is no plain container, or that has to be changed, as a value of a column."""
         return self._transformed(self._axis_first(value))
 

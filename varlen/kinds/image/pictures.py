@@ -57,7 +57,7 @@ class LineImage(Pixels):
         self.step = (self.options.channels or 1, self.options.height or 0)
         self._opener = Opener(self.root, bool(self.options.channels_last))
 
-    def _read_one(self, value: object) -> Any:
+    def _column_value(self, value: object) -> Any:
         picture = open_photo(value, self._opener, self.step[0], fractions=True)
         (height, width), wanted = picture.shape[-2:], self.options.height
         if wanted and wanted != height:

@@ -118,7 +118,7 @@ class Planar(Pixels):
         try_each(draw, range(len(stacks.lengths)), faults, None)
         return replace(truncation, cuts=cuts, faults=faults, corners=corners)
 
-    def _read_one(self, value: Any) -> Any:
+    def _column_value(self, value: Any) -> Any:
         return self._opened(value) if self.field.follows else self._finished(self._opened(value))
 
     def _finished(self, value: Value) -> Any:
