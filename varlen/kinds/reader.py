@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain, repeat
-from typing import Any, Protocol, TypeVar
+from itertools import chain, count, repeat
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -23,7 +23,7 @@ from varlen.layout.marks import UNMARKED, Marks
 from varlen.recipe.keys import Each, Input, Key
 from varlen.recipe.schema import Field
 
-_T = TypeVar("_T")
+_Read = Callable[[Sequence[Any], set[type]], Column]  # a kind's `read_column`, or a memo's
 _NOTHING = frozenset({type(None), Missing})
 _USUAL = frozenset({list, np.ndarray, Tensor, str, int})  # no value of these types can be a gap
 
@@ -49,26 +49,22 @@ class FieldReader:
     """Reads one field. In a tuple its keys are the items from `slot` on. With `bare`, a sample may be the value."""
 
     def __init__(self, kind: Kind, slot: int, bare: bool) -> None:
-        self.kind = kind
-        self._field = field = kind.field
-        self.inputs = field.inputs
-        *starts, self._protect_slot = accumulate(
-            (len(each.keys) * each.positional for each in self.inputs), initial=slot
-        )
-        # For each key of each input: the key, its slot in a tuple, and whether a sample may be its value.
-        self._lookups = [
-            [(key, start + at, bare) if each.positional else (key, None, False) for at, key in enumerate(each.keys)]
-            for start, each in zip(starts, self.inputs)
-        ]
-        self._bare = bare
+        self.kind, self._field, self.inputs = kind, kind.field, kind.field.inputs
+        field, slots = kind.field, count(slot)
         self._has_read = type(kind).read is not Kind.read
-        self._numbers = Numbers.WIDE_INTEGERS if kind.audible else Numbers.STORED  # narrow integers would be PCM
+        numbers = Numbers.WIDE_INTEGERS if kind.audible else Numbers.STORED  # narrow integers would be PCM
         if self._has_read or not field.dtype:
-            self._numbers = Numbers.PYTHON
+            numbers = Numbers.PYTHON
         elif kind._transform:
-            self._numbers = Numbers.WIDENED
-        self._forms = [Numbers.PICTURES if each.paths and not self._has_read else self._numbers for each in self.inputs]
+            numbers = Numbers.WIDENED
+        self._lookups = []  # for each key of each input, the last arguments of `pick`
+        for each in self.inputs:
+            form = Numbers.PICTURES if each.paths and not self._has_read else numbers
+            places = zip(each.keys, slots if each.positional else repeat(None))
+            self._lookups.append([(key, place, bare and each.positional, form) for key, place in places])
+        self._protect_slot, self._bare = next(slots), bare
         self._has_alternatives = field.alternatives is not None
+        self._is_plain = len(self.inputs) == 1 and not (self._has_alternatives or self._has_read or field.follow_only)
         # None is a value like any other where values are not made into arrays.
         self._gaps = _NOTHING if field.dtype or field.optional else {Missing}
         # pandas writes NaN for a missing cell of any type. Only a label of floats can mean it.
@@ -78,146 +74,123 @@ class FieldReader:
         self, samples: Sequence[Any], form: type | None, leader: Column | None = None, memo: ColumnMemo | None = None
     ) -> Column:
         """`form` is the samples' type, if they all have one. A follower may be absent wherever its `leader` is."""
-        if memo is not None and self._field.name not in memo.fields:
-            memo = None
-        if self._has_alternatives:
-            column = self._read_alternatives(samples, form, leader, memo)
-        elif memo is not None and type(samples) is RowBatch and not self._has_read:
-            column = memo.read_rows(self._field.name, samples, partial(self._read_inputs, samples, form, leader, memo))
+        field, read = self._field, self._read_alternatives if self._has_alternatives else self._read_inputs
+        if memo is None or field.name not in memo.fields:
+            column = read(samples, form, leader, self.kind.read_column)
+        elif type(samples) is RowBatch and not (self._has_read or self._has_alternatives):
+            afresh = partial(read, samples, form, leader, partial(memo.read_column, self.kind))
+            column = memo.read_rows(field.name, samples, afresh)
         else:
-            column = self._read_inputs(samples, form, leader, memo)
-        if self._field.length.protect is not None:
-            self._protect(column, samples, form, self._field.length.protect)
+            column = read(samples, form, leader, partial(memo.read_column, self.kind))
+        if field.length.protect is not None:
+            self._protect(column, samples, form, field.length.protect)
         return self.kind.follow(column, leader) if leader else column
 
     def given(self, samples: Sequence[Any], form: type | None, which: int = 0, key: int = 0) -> Sequence[Any]:
         """Each sample's value for one of the field's inputs, as it is; of an `each` with keys, for one of those."""
-        name, slot, bare = self._lookups[which][key]
-        return pick(samples, form, name, slot, bare, self._forms[which])
+        return pick(samples, form, *self._lookups[which][key])
 
-    def _read_inputs(
-        self, samples: Sequence[object], form: type | None, leader: Column | None, memo: ColumnMemo | None
-    ) -> Column:
-        if len(self.inputs) != 1 or self._field.follow_only:
-            picked = [self.given(samples, form, at) for at in range(len(self.inputs))]
-            return self._read_picked(samples, picked, leader, memo)
-        key, slot, bare = self._lookups[0][0]
-        values = pick(samples, form, key, slot, bare, self._forms[0])
-        # The arrays of a flat column need not be built to tell their type.
-        types: set[type] = {np.ndarray} if type(values) is Ragged else set(map(type, values))
-        if not types <= _USUAL:
-            return self._read_picked(samples, [values], leader, memo)
-        return (
-            self._read_values(values, types, memo) if memo or self._has_read else self.kind.read_column(values, types)
-        )
+    def _read_inputs(self, samples: Sequence[Any], form: type | None, leader: Column | None, read: _Read) -> Column:
+        values = pick(samples, form, *self._lookups[0][0])
+        if self._is_plain:
+            # The arrays of a flat column need not be built to tell their type.
+            types: set[type] = {np.ndarray} if type(values) is Ragged else set(map(type, values))
+            if types <= _USUAL:
+                return read(values, types)
+        others = [self.given(samples, form, at) for at in range(1, len(self.inputs))]
+        return self._read_picked(samples, [values, *others], leader, read)
 
     def _read_picked(
-        self, samples: Sequence[Any], picked: list[Sequence[Any]], leader: Column | None, memo: ColumnMemo | None
+        self, samples: Sequence[Any], picked: list[Sequence[Any]], leader: Column | None, read: _Read
     ) -> Column:
-        """The column of `picked`, which has a list of values for each input."""
+        """The column of `picked`, which has a list of values for each input. With several, the kind gets tuples."""
         if self._field.follow_only and leader:
             picked[0] = [_for_each_learned(value, leader, at) for at, value in enumerate(picked[0])]
-        types = set(map(type, picked[0] if len(picked) == 1 else chain.from_iterable(picked)))
+        types = set(map(type, chain(*picked)))
         if self._nan_is_gap and not types <= _USUAL and any(map(_may_be_nan, types)):
             picked = [[None if _is_nan(value) else value for value in values] for values in picked]
-            types = set(map(type, chain.from_iterable(picked)))
-        if not types.isdisjoint(self._gaps):
-            return self._read_with_gaps(samples, picked, leader.absent if leader else frozenset(), memo)
-        if len(picked) == 1:
-            return self._read_values(picked[0], types, memo)
-        return self._read_values(list(zip(*picked)), {tuple}, memo)
-
-    def _read_values(self, values: Sequence[Any], types: set[type], memo: ColumnMemo | None) -> Column:
-        """The kind's column of these values, through the memo and the kind's own `read`."""
-        read_column = self.kind.read_column if memo is None else partial(memo.read_column, self.kind)
-        if not self._has_read:
-            return read_column(values, types)
-        faults: Faults = {}
-        read = try_each(self.kind.read, values, faults, None)
-        sound = [at for at in range(len(read)) if at not in faults]
-        read = [read[at] for at in sound]
-        column = read_column(read, set(map(type, read)))
-        return column.scatter(sound, len(values), faults) if faults else column
-
-    def _read_with_gaps(
-        self, samples: Sequence[Any], picked: list[Sequence[Any]], excused: frozenset[int], memo: ColumnMemo | None
-    ) -> Column:
+            types = set(map(type, chain(*picked)))
+        has_gaps = not types.isdisjoint(self._gaps)
+        if not (has_gaps or self._has_read):
+            return read(picked[0], types) if len(picked) == 1 else read(list(zip(*picked)), {tuple})
         present, absent, values = [], [], []
         faults: Faults = {}
-        needed = sum(not each.optional for each in self.inputs)
         for at, parts in enumerate(zip(*picked)):
-            gaps = [(each, part) for each, part in zip(self.inputs, parts) if type(part) in self._gaps]
-            required = [(each, part) for each, part in gaps if not each.optional]
-            if unreadable := [part.fault for _, part in gaps if part is not None and part.fault]:
-                faults[at] = unreadable[0]
-            elif not required and (len(gaps) < len(parts) or not self._field.optional):
+            try:
+                if has_gaps:
+                    if self._is_absent(parts, samples, at, leader):
+                        absent.append(at)
+                        continue
+                    parts = tuple(None if type(part) is Missing else part for part in parts)
+                values.append(self.kind.read(parts if len(parts) > 1 else parts[0]))
                 present.append(at)
-                given = tuple(None if isinstance(part, Missing) else part for part in parts) if gaps else parts
-                values.append(given if len(given) > 1 else given[0])
-            elif len(required) == needed and (self._field.optional or at in excused):
-                absent.append(at)
-            else:
-                faults[at] = _lacks(samples[at], *required[0])
-        column = self._read_values(values, set(map(type, values)), memo)
+            except SampleError as fault:
+                faults[at] = fault
+        column = read(values, set(map(type, values)))
         return column if len(present) == len(samples) else column.scatter(present, len(samples), faults, absent)
 
+    def _is_absent(self, parts: tuple[Any, ...], samples: Sequence[Any], at: int, leader: Column | None) -> bool:
+        """Whether sample `at` lacks the field as a whole, where it may. Lacking more than it may is an error."""
+        gaps = [(each, part) for each, part in zip(self.inputs, parts) if type(part) in self._gaps]
+        for _, part in gaps:
+            if part is not None and part.fault:
+                raise part.fault
+        if not (required := [(each, part) for each, part in gaps if not each.optional]):
+            return self._field.optional and len(gaps) == len(parts)
+        may_be_absent = self._field.optional or (leader is not None and at in leader.absent)
+        if may_be_absent and len(required) == sum(not each.optional for each in self.inputs):
+            return True
+        wanted, part = required[0]
+        raise lacks(samples[at], wanted.keys[0], part, f"or {wanted.remedy}")
+
     def _read_alternatives(
-        self, samples: Sequence[Any], form: type | None, leader: Column | None, memo: ColumnMemo | None
+        self, samples: Sequence[Any], form: type | None, leader: Column | None, read: _Read
     ) -> Column:
         """A value for each alternative, sample after sample. The field's other inputs are repeated for each."""
-        lists = {
-            which: self._lists(samples, form, which, wanted.key)
-            for which, wanted in enumerate(self.inputs)
-            if isinstance(wanted.key, Each)
-        }
+        lists = {}
+        for which, wanted in enumerate(self.inputs):
+            if isinstance(each := wanted.key, Each):
+                by_sample = enumerate(zip(*(self.given(samples, form, which, key) for key in range(len(wanted.keys)))))
+                if each.counted:
+                    lists[which] = [self._listed(_joined(own) if each.also else own[0], wanted) for _, own in by_sample]
+                else:
+                    lists[which] = [self._all_or_none(samples, at, wanted, own) for at, own in by_sample]
         if leader and leader.counts is not None:
             counts, source = leader.counts, f"{self._field.follows!r}, which it follows,"
         else:
             counts, source = [max(map(len, own)) for own in zip(*lists.values())], "another key of the field"
-
-        def repeated(values: Sequence[_T]) -> list[_T]:
-            return list(chain.from_iterable(map(repeat, values, counts)))
-
+        rows = np.repeat(np.arange(len(samples)), counts).tolist()
         picked: list[Sequence[Any]] = [
             list(chain.from_iterable(map(_matched, lists[at], counts, repeat(source))))
             if at in lists
-            else repeated(self.given(samples, form, at))
+            else list(map(self.given(samples, form, at).__getitem__, rows))
             for at in range(len(self.inputs))
         ]
-        owners = samples.select(repeated(range(len(samples)))) if type(samples) is RowBatch else repeated(samples)
-        column = self._read_picked(owners, picked, leader, memo)
+        owners = samples.select(rows) if type(samples) is RowBatch else [samples[row] for row in rows]
+        column = self._read_picked(owners, picked, leader, read)
         return Column(column.values, column.lengths, column.marks, column.faults, column.absent, counts)
 
-    def _lists(self, samples: Sequence[Any], form: type | None, which: int, each: Each) -> list[list[object]]:
-        """Each sample's alternatives for one of the field's inputs."""
-        wanted = self.inputs[which]
-        by_key = [self.given(samples, form, which, key) for key in range(len(wanted.keys))]
-        if each.counted:
-            return [self._listed(value, wanted) for value in (map(_together, *by_key) if each.also else by_key[0])]
-        return [self._all_or_none(samples, at, wanted, list(values)) for at, values in enumerate(zip(*by_key))]
-
-    def _listed(self, value: Any, wanted: Input) -> list[object]:
+    def _listed(self, value: Any, wanted: Input) -> Sequence[object]:
         """The alternatives that a sample holds in a list. A sample at fault gets one, which carries the fault."""
-        if type(value) in _NOTHING or _is_nan(value):
-            return [] if self._field.optional and not getattr(value, "fault", None) else [value]
-        is_list = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
-        if isinstance(value, str | bytes | Mapping) or not is_list:
-            cause = f"{wanted.keys[0]!r} is {brief(value)}; each expects a list of alternatives. Put it in a list"
+        field, key = self._field, wanted.keys[0]
+        if _is_gap(value):
+            return [] if field.optional and not getattr(value, "fault", None) else [value]
+        if isinstance(value, str | bytes | Mapping) or not (isinstance(value, Sequence) or getattr(value, "ndim", 0)):
+            cause = f"{key!r} is {brief(value)}; each expects a list of alternatives. Put it in a list"
             return [Missing(SampleError(cause, "wrong_type"))]
-        if not len(value) and not (self._field.optional or self._field.follows):
-            cause = f"{wanted.keys[0]!r} is an empty list, and each needs an alternative. Give it one"
+        if not len(value) and not (field.optional or field.follows):
+            cause = f"{key!r} is an empty list, and each needs an alternative. Give it one"
             return [Missing(SampleError(f"{cause}, or set optional: true for a count of 0", "wrong_shape"))]
         gap = next((at for at, each in enumerate(value) if each is None), None)
-        if gap is not None and not (self._field.optional or wanted.optional):
-            cause = f"alternative {gap} of {wanted.keys[0]!r} is None. Give it a value, or take it out of the list"
+        if gap is not None and not (field.optional or wanted.optional):
+            cause = f"alternative {gap} of {key!r} is None. Give it a value, or take it out of the list"
             return [Missing(SampleError(cause, "missing_key"))]
         return list(value)
 
-    def _all_or_none(self, samples: Sequence[object], at: int, wanted: Input, values: list[object]) -> list[object]:
+    def _all_or_none(self, samples: Sequence[Any], at: int, wanted: Input, values: Sequence[Any]) -> Sequence[object]:
         """The values of a list of keys. A sample that has only some of them is at fault."""
-        gaps = [type(value) in _NOTHING or _is_nan(value) for value in values]
-        may_be_absent = self._field.optional or wanted.optional or self._field.follows is not None
-        if not any(gaps) or (all(gaps) and may_be_absent):
+        gaps = list(map(_is_gap, values))
+        if not any(gaps) or (all(gaps) and (self._field.optional or wanted.optional or self._field.follows)):
             return values
         first = gaps.index(True)
         value = values[first] if isinstance(values[first], Missing) else None
@@ -246,14 +219,14 @@ class FieldReader:
         column.marks = try_each(protect, range(len(samples)), column.faults, UNMARKED)
 
 
-def _matched(values: list[object], count: int, source: str) -> list[object]:
-    """Exactly `count` alternatives, as many as `source` has. If there are not, each carries the fault."""
-    if len(values) == count:
+def _matched(values: Sequence[object], number: int, source: str) -> Sequence[object]:
+    """Exactly `number` alternatives, as many as `source` has. If there are not, each carries the fault."""
+    if len(values) == number:
         return values
     if not values or (len(values) == 1 and type(values[0]) in _NOTHING):
-        return (values or [None]) * count
-    cause = f"has {len(values)} alternatives, and {source} has {count}. Give both equally many"
-    return [Missing(SampleError(cause, "follower_length"))] * count
+        return list(values or [None]) * number
+    cause = f"has {len(values)} alternatives, and {source} has {number}. Give both equally many"
+    return [Missing(SampleError(cause, "follower_length"))] * number
 
 
 def _for_each_learned(value: Any, leader: Column, at: int) -> object:
@@ -263,17 +236,17 @@ def _for_each_learned(value: Any, leader: Column, at: int) -> object:
     return np.full(np.count_nonzero(leader.text_marks_at(at).predicted(leader.lengths[at])), as_array(value))
 
 
-def _together(first: Any, *others: Any) -> object:
+def _joined(values: Sequence[Any]) -> object:
     """The alternatives under the key of `each` and those of `also`, where a text is one and an empty text is none."""
-    found = [each for each in (first, *others) if not (each is None or each is MISSING or _is_nan(each))]
-    if not found or (len(found) == 1 and found[0] is first):
-        return first
+    found = [each for each in values if not (each is None or each is MISSING or _is_nan(each))]
+    if not found or (len(found) == 1 and found[0] is values[0]):
+        return values[0]
     lists = (each if isinstance(each, list | tuple | np.ndarray) else [each] for each in found)
     return [item for items in lists for item in items if not isinstance(item, str) or item]
 
 
-def _lacks(sample: object, wanted: Input, value: object) -> SampleError:
-    return lacks(sample, wanted.keys[0], value, f"or {wanted.remedy}")
+def _is_gap(value: object) -> bool:
+    return type(value) in _NOTHING or _is_nan(value)
 
 
 def _may_be_nan(form: type) -> bool:
