@@ -4,42 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from varlen.errors import RecipeError
-from varlen.recipe.clock import Seconds
+from varlen.recipe.clock import PENDING, Seconds
 from varlen.recipe.keys import Each
-from varlen.recipe.options import FrozenMap
 from varlen.recipe.parsing import refuse
-from varlen.recipe.rate_rules import check_follower_rate
 from varlen.recipe.registry import POLICIES
 from varlen.recipe.rules import Rules, fits
 from varlen.recipe.schema import Field, Recipe
 
 
-def resolve_fields(recipe: Recipe, written: dict[str, Any], processors: Mapping[str, object] | None = None) -> Recipe:
+def resolve_fields(recipe: Recipe, of_fields: Mapping[str, Rules], processors: Mapping[str, object] | None) -> Recipe:
     """Check every field, and fill in its name, key, dtype and what it takes from its leader.
 
     `processors` are those given by field. While it is None, no processor is loaded either.
     """
     if not recipe.fields:
         raise RecipeError("fields: is empty; name at least one, as in fields: {text: {kind: text}}")
-    rules = {name: Rules(f"fields.{name}", written[name]) for name in recipe.fields}
-    fields = {name: _alone(name, field, rules[name], processors) for name, field in recipe.fields.items()}
-    for name, field in fields.items():
-        field = _with_leader(field, fields, rules[name])
-        rules[name].only_if(field.follows, ["follow_only"], "in a field that follows no other")
-        if field.follows is not None:
-            field = _follow(field, fields, rules[name])
-        fields[name] = field.options.resolve_in_recipe(field, replace(recipe, fields=FrozenMap(fields)), rules[name])
-        check_follower_rate(fields[name], fields, recipe.batching, rules[name])
-    splitting = [name for name, field in fields.items() if field.length.splits]
+    for name, rules in of_fields.items():
+        recipe = recipe.with_field(_alone(name, recipe.fields[name], rules, processors))
+    for name, rules in of_fields.items():
+        field = _with_leader(recipe.fields[name], recipe.fields, rules)
+        keys = ["follow_only", "follow_rate", "follow_tolerance"]
+        rules.only_if(field.follows, keys, "in a field that follows no other")
+        field = field.options.resolve_in_recipe(field, recipe, rules)
+        if field.follows and field.follows_by_rate:
+            _check_rate(field, recipe.fields[field.follows], recipe.batching.pack, rules)
+        recipe = recipe.with_field(field)
+    splitting = [name for name, field in recipe.fields.items() if field.length.splits]
     for name in splitting[1:]:
-        message = (
-            f"one field of a recipe may split, and {splitting[0]} does. Set follows: {splitting[0]}, or policy: crop"
-        )
-        rules[name].need(False, "length.policy", message)
-    return replace(recipe, fields=FrozenMap(fields))
+        cause = f"one field of a recipe may split, and {splitting[0]} does"
+        of_fields[name].need(False, "length.policy", f"{cause}. Set follows: {splitting[0]}, or policy: crop")
+    return recipe
 
 
 def sequence_field(fields: Mapping[str, Field], name: str, where: str) -> Field:
@@ -109,16 +105,15 @@ def _check_alternatives(field: Field, rules: Rules) -> None:
     found = [each.key for each in field.inputs if isinstance(each.key, Each)]
     if not found:
         return
-    for holds, cause in (
-        (len(set(map(_rows, found))) == 1, "its keys with each give different numbers of rows. Write them in one form"),
-        (len({each.sample for each in found} - {None}) < 2, "its keys with each differ in sample. Write it once"),
-        (found[0].each != (), "each has an empty list. Name the keys of the alternatives"),
-        (found[0].counted or not field.sampled, "sample draws from a key that holds a list. Remove it"),
-        (not field.length.splits, "each cannot go with the policy split. Choose a policy that cuts or rejects"),
-        (field.length.protect is None, "each cannot go with length.protect, which marks one value. Remove one"),
-    ):
-        if not holds:
-            raise RecipeError(f"{rules.where}: {cause}")
+    first, forms, counts = found[0], set(map(_rows, found)), {each.sample for each in found} - {None}
+    rules.need(len(forms) == 1, "", "its keys with each give different numbers of rows. Write them in one form")
+    rules.need(len(counts) < 2, "", "its keys with each differ in sample. Write it once")
+    rules.need(first.each != (), "", "each has an empty list. Name the keys of the alternatives")
+    rules.need(first.counted or not counts, "", "sample draws from a key that holds a list. Remove it")
+    rules.need(not field.length.splits, "", "each cannot go with the policy split. Choose one that cuts or rejects")
+    rules.need(
+        field.length.protect is None, "", "each cannot go with length.protect, which marks one value. Remove one"
+    )
 
 
 def _check_pad(field: Field, rules: Rules) -> None:
@@ -133,37 +128,58 @@ def _check_pad(field: Field, rules: Rules) -> None:
 
 
 def _with_leader(field: Field, fields: Mapping[str, Field], rules: Rules) -> Field:
-    """A label with `each` has a value for each row of a sequence field, and so follows that one."""
-    if field.traits.sequence or not field.alternatives or field.follows:
+    """A follower, with what it takes from its leader. A label with `each` follows the field whose rows it is for."""
+    if field.alternatives and not (field.traits.sequence or field.follows):
+        names = [
+            name for name, each in fields.items() if each.traits.sequence and each.alternatives and not each.follows
+        ]
+        rules.need(names, "key", "each gives a value for each row of a sequence field with each, and there is none")
+        rules.need(len(names) == 1, "follows", f"is missing. Name the field whose rows it is for: {', '.join(names)}")
+        field = replace(field, follows=names[0])
+    if field.follows is None:
         return field
-    leaders = [name for name, each in fields.items() if each.traits.sequence and each.alternatives and not each.follows]
-    rules.need(leaders, "key", "each gives a value for each row of a sequence field with each, and there is none")
-    rules.need(len(leaders) == 1, "follows", f"is missing. Name the field whose rows it is for: {', '.join(leaders)}")
-    return replace(field, follows=leaders[0])
-
-
-def _follow(field: Field, fields: dict[str, Field], rules: Rules) -> Field:
-    leader = sequence_field(fields, str(field.follows), f"{rules.where}.follows")
+    leader = sequence_field(fields, field.follows, f"{rules.where}.follows")
     rules.need(leader.follows is None, "follows", "that field follows too. Name the one that leads")
     own = ["length", "pad.side", "pad.to", "pad.multiple_of"]
     rules.only_if(False, own, f"in a follower, which takes its steps, side and width from {leader.name}")
     ours, theirs = field.alternatives, leader.alternatives
     # A list that the sample holds is checked against the leader's rows when it is read.
-    if _rows(ours) != _rows(theirs) and not (ours and theirs and ours.counted):
-        raise RecipeError(
-            f"{rules.where}.key: it gives {_rows(ours)}, and {leader.name}, which it follows, gives {_rows(theirs)}. "
-            "Write {each: ...} in the same form in both"
-        )
+    agrees = _rows(ours) == _rows(theirs) or (ours and theirs and ours.counted)
+    message = f"it gives {_rows(ours)}, and {leader.name}, which it follows, gives {_rows(theirs)}"
+    rules.need(agrees, "key", f"{message}. Write {{each: ...}} in the same form in both")
     message = f"a follower gives the alternatives that {leader.name} draws. Remove sample"
     rules.need(field.sampled in (None, leader.sampled), "key", message)
     if field.follow_only:
-        objective = getattr(getattr(leader.options, "targets", None), "objective", None)
+        objective = getattr(leader.option("targets"), "objective", None)
         rules.need(leader.traits.tokenized, "follow_only", f"{leader.name} has no tokens to learn. Remove it")
         rules.need(objective != "masked", "follow_only", "masked targets are drawn anew in each epoch. Remove it")
     # Labels stay padded, so that a loss counts each once.
     inherits_mode = not field.traits.holds_labels and rules.value("pad") is None
     mode = leader.pad.mode if inherits_mode else field.pad.mode
     return replace(field, pad=replace(leader.pad, value=field.pad.value, mode=mode))
+
+
+def _check_rate(field: Field, leader: Field, pack: object, rules: Rules) -> None:
+    """Refuse a `follow_rate` at which the follower could not stay under its leader."""
+    rate, length = field.ratio, leader.length
+    whole = rate > 0 and 1 in rate.as_integer_ratio() and abs(rate - field.follow_rate) < 0.005 * rate
+    rules.need(whole, "follow_rate", "expected a whole number, or one over a whole number, such as 256 or 0.25")
+    cause = f"{leader.name} has tokens, and a follower has one value for each token or word. Remove it"
+    rules.need(not leader.traits.tokenized, "follow_rate" if rate != 1 else "follow_tolerance", cause)
+    if (span := rate.denominator) == 1:
+        return
+    shared = f"{span} steps of {leader.name} share one of this field"
+    cause = f"{shared}, so the two would drift apart when they repeat. Set pad.mode: constant here"
+    rules.need(field.pad.mode == "constant", "follow_rate", cause)
+    cause = f"{shared}, so a sample must start at the left edge of its row. Pad on the right, and do not pack"
+    rules.need(pack is None and leader.pad.side == "right", "follow_rate", cause)
+    if length.splits and leader.clock != PENDING:
+        cause = (
+            f"{shared}, so pieces must start at multiples of {span}. Make its length.max less its overlap, "
+            f"now {(length.max or 0) - length.overlap}, a multiple of {span}, and keep_first too"
+        )
+        even = ((length.max or 0) - length.overlap) % span == length.keep_first % span == 0
+        rules.need(even, "follow_rate", cause)
 
 
 def _rows(alternatives: Each | None) -> str:
@@ -174,7 +190,7 @@ def _rows(alternatives: Each | None) -> str:
 
 def _with_context_overlap(field: Field, rules: Rules) -> Field:
     """No token predicts a piece's first. So unless a BOS opens every piece, it repeats the last of the one before."""
-    targets, length = getattr(field.options, "targets", None), field.length
+    targets, length = field.option("targets"), field.length
     opened = length.keep_first or rules.value("bos") not in (None, False) or rules.value("pair")
     is_free = rules.value("length.overlap") is None and (length.max or 0) > 2
     if length.splits and targets and targets.objective == "causal" and is_free and not opened:

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from varlen.recipe.clock import SECONDS_PATTERN
 from varlen.recipe.options import Option, alternatives, options
-from varlen.recipe.parsing import LISTS, MAPPINGS, field_options
+from varlen.recipe.parsing import CONTAINERS, field_options
 from varlen.recipe.registry import KINDS, POLICIES, load_built_ins
 from varlen.recipe.schema import Field, Length, Recipe
 
@@ -32,22 +32,18 @@ def recipe_schema() -> dict[str, Any]:
 
 def _object(cls: type) -> Schema:
     """A field's schema has the keys of all kinds, so a key that two kinds define takes either form."""
-    variants = [field_options(kind) for kind in KINDS.values()] if cls is Field else [options(cls)]
-    forms: dict[str, list[Schema]] = {}
-    properties: dict[str, Schema] = {}
-    for key, option in (item for variant in variants for item in variant.items()):
-        names = _REGISTERED.get((cls, key))
-        own: list[Schema] = [{"enum": list(names)}] if names else _forms(option.hint, option)
-        if option.seconds:
-            own.append({"type": "string", "pattern": SECONDS_PATTERN})
-        if option.default is not dataclasses.MISSING:
-            own.append({"type": "null"})
-        known = forms.setdefault(key, [])
-        known.extend(form for form in [*own, _REFERENCE] if form not in known)
-        if key not in properties:
-            properties[key] = {"description": option.doc, "anyOf": known}
-            if isinstance(option.default, bool | int | float | str) and option.default != "":
-                properties[key]["default"] = option.default
+    properties: dict[str, Any] = {}
+    for known in map(field_options, KINDS.values()) if cls is Field else [options(cls)]:
+        for key, option in known.items():
+            forms = [{"enum": list(names)}] if (names := _REGISTERED.get((cls, key))) else _forms(option.hint, option)
+            if option.seconds:
+                forms.append({"type": "string", "pattern": SECONDS_PATTERN})
+            if option.default is not dataclasses.MISSING:
+                forms.append({"type": "null"})
+            is_plain = isinstance(option.default, bool | int | float | str) and option.default != ""
+            default = {"default": option.default} if is_plain else {}
+            listed = properties.setdefault(key, {"description": option.doc, "anyOf": [], **default})["anyOf"]
+            listed.extend(form for form in [*forms, _REFERENCE] if form not in listed)
     required = [key for key, option in options(cls).items() if option.default is dataclasses.MISSING]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
@@ -60,9 +56,9 @@ def _form(hint: Any, option: Option) -> Schema:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Literal:
         return {"enum": list(arguments)}
-    if origin in LISTS:
+    if CONTAINERS.get(origin) is list:
         return {"type": "array", "items": {"anyOf": [*_forms(arguments[0], option), _REFERENCE]}}
-    if origin in MAPPINGS:
+    if origin in CONTAINERS:
         item = {"anyOf": [*_forms(arguments[1], option), _REFERENCE]}
         named = dict.fromkeys(get_args(arguments[0]), item)
         return {"type": "object", "properties": named, "additionalProperties": False if named else item}

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from varlen.errors import RecipeError, brief
-from varlen.recipe import batching_rules, concat_rules, field_rules, outputs, yaml_text
+from varlen.recipe import batching_rules, field_rules, outputs, yaml_text
 from varlen.recipe.clock import PENDING
 from varlen.recipe.parsing import parse
 from varlen.recipe.references import resolve
 from varlen.recipe.registry import load_built_ins
+from varlen.recipe.rules import Rules
 from varlen.recipe.schema import VERSION, Recipe
 from varlen.recipe.shipped import shipped_text
 
@@ -39,15 +40,15 @@ def load_recipe(cfg: Config, overrides: Iterable[str] = ()) -> Recipe:
     if isinstance(cfg, Recipe):
         return load_resolved(resolve(cfg.to_dict(), overrides, resolved=True)) if overrides else cfg
     if isinstance(cfg, Mapping):
-        return load_resolved(resolve(cfg, overrides, resolved=False))
+        return load_resolved(resolve(cfg, overrides))
     if not isinstance(cfg, str | os.PathLike):
         raise RecipeError(
             f"found {brief(cfg)}; a recipe is a YAML path, a shipped name, a dict, a DictConfig or a Recipe"
         )
     path = Path(os.path.expanduser(cfg))
     if not os.path.exists(path) or os.path.isdir(path):
-        return load_resolved(resolve(yaml_text.read_text(shipped_text(str(cfg)), str(cfg)), overrides, resolved=False))
-    data = resolve(yaml_text.read_file(path), overrides, resolved=False)
+        return load_resolved(resolve(yaml_text.read_text(shipped_text(str(cfg)), str(cfg)), overrides))
+    data = resolve(yaml_text.read_file(path), overrides)
     _locate_tokenizers(data, path.parent)
     return load_resolved(data)
 
@@ -82,10 +83,10 @@ def load_resolved(data: dict[str, Any], processors: Mapping[str, object] | None 
     if type(version) is int and version > VERSION:
         raise RecipeError(f"version: found {brief(version)}; this varlen reads version {VERSION}. Upgrade varlen")
     recipe = parse(Recipe, data)
-    recipe = field_rules.resolve_fields(recipe, data["fields"], processors)
-    recipe = batching_rules.resolve_batching(recipe, data.get("batching") or {})
-    recipe = concat_rules.resolve_concat(recipe, data.get("batching") or {})
-    recipe = outputs.resolve_outputs(recipe, data["fields"])
+    of_fields = {name: Rules(f"fields.{name}", data["fields"][name]) for name in recipe.fields}
+    recipe = field_rules.resolve_fields(recipe, of_fields, processors)
+    recipe = batching_rules.resolve_batching(recipe, Rules("batching", data.get("batching") or {}), of_fields)
+    recipe = outputs.resolve_outputs(recipe, of_fields)
     return dataclasses.replace(recipe, _written=json.dumps(data))
 
 

@@ -60,13 +60,9 @@ class Option(NamedTuple):
     seconds: bool = False
 
 
-def options(cls: Any) -> dict[str, Option]:
-    """The keys that a recipe may write for a dataclass. A plain attribute is a key without bounds."""
-    return _options(cls)
-
-
 @functools.cache
-def _options(cls: type) -> dict[str, Option]:
+def options(cls: type) -> dict[str, Option]:
+    """The keys that a recipe may write for a dataclass. A plain attribute is a key without bounds."""
     hints = get_type_hints(cls)
     return {
         entry.name: Option(

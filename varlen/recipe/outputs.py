@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from varlen.errors import RecipeError
 from varlen.recipe.options import FrozenMap
 from varlen.recipe.rules import Rules
 from varlen.recipe.schema import Field, Recipe
@@ -32,47 +31,35 @@ _PACKED = {"cu_seqlens", "max_seqlen", "seq_idx"}
 _PUBLIC_NAMES = {"int_mask": "mask", "int32_mask": "mask", "own_token_types": "token_types"}
 
 
-def resolve_outputs(recipe: Recipe, written: dict[str, Any]) -> Recipe:
+def resolve_outputs(recipe: Recipe, of_fields: Mapping[str, Rules]) -> Recipe:
     """Give each field its `extras`, and refuse keys that collide."""
-    owners = {name: f"the field {name}" for name in recipe.fields}
-    fields = {}
+    owners, batching = {name: f"the field {name}" for name in recipe.fields}, recipe.batching
     for name, field in recipe.fields.items():
-        rules = Rules(f"fields.{name}", written[name])
+        rules, targets = of_fields[name], field.option("targets")
         # Rows whose documents are not kept apart have the outputs of padded samples.
-        pack = recipe.batching.pack if recipe.batching.isolate else None
-        extras = _extras(field, pack, rules) if field.traits.sequence else []
-        targets = getattr(field.options, "targets", None)
-        if not recipe.batching.isolate and targets and targets.objective == "causal":
+        extras = _extras(field, batching.pack if batching.isolate else None, rules) if field.traits.sequence else []
+        if not batching.isolate and targets and targets.objective == "causal":
             extras = [each for each in extras if each[1] != "int_mask"]  # no token sees the padding behind it
         if field.optional:
             extras.append((f"{name}_present", "present"))
         if field.alternatives and field.alternatives.counted and field.follows is None:
             extras.append((f"{name}_counts", "counts"))
         for key, extra in extras:
-            if key in owners:
-                raise RecipeError(
-                    f"{rules.where}.outputs: the key {key!r}, for its {extra}, collides with {owners[key]}. "
-                    "Rename a field, or give the extra another key under outputs"
-                )
+            cause = f"the key {key!r}, for its {extra}, collides with {owners.get(key)}"
+            rules.need(key not in owners, "outputs", f"{cause}. Rename a field, or give the extra another key here")
             owners[key] = f"the {extra} of {name}"
-        fields[name] = field = replace(field, extras=FrozenMap(extras))
-        rules.only_if("attention" in field.extras.values(), ["attention"], "unless outputs names a key for attention")
-    recipe = replace(recipe, fields=FrozenMap(fields))
-    _refuse_labels_across_samples(recipe)
-    return recipe
-
-
-def _refuse_labels_across_samples(recipe: Recipe) -> None:
-    """Ready labels that follow packed ids into a model that shifts them. Tags have classes, and are never shifted."""
+        rules.only_if("attention" in dict(extras).values(), ["attention"], "unless outputs names a key for attention")
+        recipe = recipe.with_field(replace(field, extras=FrozenMap(extras)))
     labels = recipe.fields.get("labels")
-    if not (labels and labels.follows and recipe.batching.pack and recipe.fields[labels.follows].has_preset):
-        return
-    if labels.traits.sequence and not getattr(labels.options, "classes", None):
-        raise RecipeError(
-            "fields.labels: a transformers language model shifts labels itself, so in a packed row each sample's last "
-            f"token would learn to predict the next sample's first. Remove this field, and give {labels.follows} "
-            f"targets: {{given: {labels.key}}}. If the labels are tags, list their classes"
+    if labels and labels.follows and batching.pack and recipe.fields[labels.follows].has_preset:
+        of_fields["labels"].need(
+            labels.option("classes") or not labels.traits.sequence,  # tags are never shifted
+            "",
+            "a transformers language model shifts labels itself, so in a packed row each sample's last token would "
+            f"learn to predict the next sample's first. Remove this field, and give {labels.follows} "
+            f"targets: {{given: {labels.key}}}. If the labels are tags, list their classes",
         )
+    return recipe
 
 
 def _extras(field: Field, pack: int | str | None, rules: Rules) -> list[tuple[str, str]]:

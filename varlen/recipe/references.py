@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from varlen._util import limits
 from varlen.errors import RecipeError, brief
-from varlen.recipe.yaml_text import Quoted, Unquoted, read_text
+from varlen.recipe.yaml_text import Unquoted, read_text
 
 KeyPath = tuple[str | int, ...]
 
-_OPENING = re.compile(r"(\\*)\$\{")
-_REFERENCE = re.compile(r"\s*(\.*)([^${}:'\"\\\s]+)\s*\}")
-_SHIELD = re.compile("\ue000([0-9]+)\ue001")
-
-
-def dotted(path: KeyPath) -> str:
-    return ".".join(map(str, path)) or "the recipe"
+# An opening that is not escaped, and the rest of the reference if it is only a key.
+_REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{(\s*[^${}:'\"\\\s]+\s*\})?")
+# OmegaConf acts on `${` and `???`. In literal text, code points that no text holds stand in for them meanwhile.
+_HIDE, _SHOW = str.maketrans("$?", "\udbfe\udbff"), str.maketrans("\udbfe\udbff", "$?")
 
 
 def is_literal(path: KeyPath) -> bool:
@@ -31,160 +29,109 @@ def is_literal(path: KeyPath) -> bool:
     return len(path) > 3 and path[0] == "fields" and (path[-1] in ("template", "alphabet") or path[-2] == "classes")
 
 
-def _scalar(text: Unquoted, path: KeyPath) -> object:
-    if text.is_null and path[-2:-1] != ("classes",):
-        return None
-    return str(text) if is_literal(path) or path[-1:] == ("language",) else text.meaning  # Norwegian is "no"
-
-
-def resolve(data: Any, overrides: Iterable[str], *, resolved: bool) -> dict[str, Any]:
+def resolve(data: Any, overrides: Iterable[str], *, resolved: bool = False) -> dict[str, Any]:
     """Plain data, with the overrides applied and then the references filled in.
 
     With `resolved`, the strings of `data` are final, and only those of the overrides may refer.
     """
-    copier = _Copier()
-    plain = copier.copy(data, (), resolved)
-    if not isinstance(plain, dict):
-        found = "is empty" if plain is None else f"is {brief(data)}"
-        raise RecipeError(f"the recipe {found}; expected a mapping with the key 'fields'")
-    changes = [_split(item) for item in overrides]
-    values = [copier.copy(read_text(text, f"override {key}"), _path(key)) for key, text in changes]
-    if changes or copier.refers:
-        try:
-            config = OmegaConf.create(plain)
-            for (key, _), value in zip(changes, values):
-                _update(config, key, value)
-            _Expansion(OmegaConf.to_container(config)).size(())
-            plain = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        except (OmegaConfBaseException, RecursionError) as error:
-            raise _from_omegaconf(error) from None
-    return copier.unshield(plain)
-
-
-def _from_omegaconf(error: Exception) -> RecipeError:
-    where = getattr(error, "full_key", None) or "the recipe"
-    cause = str(error).partition("\n")[0]
-    return RecipeError(f"{where}: {cause}. Give the value, or refer to a key that exists; \\${{ is plain text")
-
-
-def _split(item: object) -> tuple[str, str]:
-    key, equals, text = str(item).partition("=")
-    if not isinstance(item, str) or not equals or not _path(key.strip()):
-        raise RecipeError(f"override {brief(item)}: expected KEY=VALUE, as in fields.text.length.max=128")
-    return key.strip(), text
-
-
-def _path(key: str) -> KeyPath:
-    return tuple(part for part in re.split(r"[.\[\]]", key) if part)
-
-
-def _update(config: DictConfig, key: str, value: Any) -> None:
-    _Expansion(OmegaConf.to_container(config)).size(())  # the way to the key may lead through a reference
+    resolver = _Resolver()
     try:
-        OmegaConf.update(config, key, value)
-    except Exception as error:  # OmegaConf raises built-in errors of many types for a key that leads nowhere
-        cause = str(error).partition("\n")[0]
-        raise RecipeError(f"override {key}: cannot be applied ({cause}); check the key") from None
+        plain = _copied(data, _as_literal if resolved else resolver.prepare)
+        if not isinstance(plain, dict):
+            found = "is empty" if plain is None else f"is {brief(data)}"
+            raise RecipeError(f"the recipe {found}; expected a mapping with the key 'fields'")
+        config = OmegaConf.create(plain) if overrides or resolver.is_needed else plain
+        for item in overrides:
+            resolver.override(config, item)
+        return _copied(config, resolver.finish)
+    except (OmegaConfBaseException, RecursionError) as error:
+        where, cause = getattr(error, "full_key", None) or "the recipe", str(error).partition("\n")[0]
+        raise RecipeError(
+            f"{where}: {cause}. Give the value, or refer to a key that exists and does not lead back here; "
+            "\\${ is plain text"
+        ) from None
 
 
-class _Copier:
-    """Copies any nest of mappings and lists within the limits, and hides literal text behind numbers."""
+def _dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path)) or "the recipe"
 
-    def __init__(self) -> None:
-        self.refers = False
-        self._hidden: list[str] = []
-        self._room = limits.RECIPE_NODES.value
-        self._depth = limits.RECIPE_DEPTH.value
 
-    def copy(self, value: Any, path: KeyPath, resolved: bool = False) -> Any:
-        self._room -= 1
-        if self._room < 0:
-            raise RecipeError(limits.RECIPE_NODES.refusal("the recipe, with its aliases expanded,"))
-        if len(path) > self._depth:
-            raise RecipeError(limits.RECIPE_DEPTH.refusal(f"{dotted(path[:3])}: the nesting"))
-        if isinstance(value, Unquoted):
-            value = _scalar(value, path)
-        if isinstance(value, DictConfig | ListConfig):
-            try:
-                value, resolved = OmegaConf.to_container(value, resolve=True, throw_on_missing=True), True
-            except OmegaConfBaseException as error:
-                raise _from_omegaconf(error) from None
-        if isinstance(value, np.generic | np.ndarray):
-            value = value.tolist()
-        if isinstance(value, os.PathLike):
-            value, resolved = os.fspath(value), True
+def _copied(data: object, convert: Callable[[Any, KeyPath], object], start: KeyPath = ()) -> Any:
+    """A copy of any nest of mappings and lists within the limits. Each value passes through `convert` first."""
+    counter, most, deepest = itertools.count(), limits.RECIPE_NODES.value, limits.RECIPE_DEPTH.value
+
+    def copy(given: object, path: KeyPath) -> object:
+        if next(counter) >= most:
+            raise RecipeError(limits.RECIPE_NODES.refusal("the recipe, with its aliases and references expanded,"))
+        if len(path) > deepest:
+            raise RecipeError(limits.RECIPE_DEPTH.refusal(f"{_dotted(path[:3])}: the nesting"))
+        value = convert(given, path)
         if isinstance(value, Mapping):
-            for key in value:
-                if not isinstance(key, str):
-                    raise RecipeError(f"{dotted(path)}: the key {brief(key)} is not text; quote it")
-            return {str(key): self.copy(item, (*path, key), resolved) for key, item in value.items()}
+            if others := [key for key in value if not isinstance(key, str)]:
+                raise RecipeError(f"{_dotted(path)}: the key {brief(others[0])} is not text; quote it")
+            return {str(key): copy(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.copy(item, (*path, at), resolved) for at, item in enumerate(value)]
-        if isinstance(value, str):
-            return self._text(
-                str(value), resolved or is_literal(path) or (isinstance(value, Quoted) and value == "???")
-            )
-        if value is None or isinstance(value, bool | int | float):
+            return [copy(item, (*path, at)) for at, item in enumerate(value)]
+        if isinstance(value, str | int | float | None):
             return value
         raise RecipeError(
-            f"{dotted(path)}: found {brief(value)}, but a recipe holds only text, numbers, lists and mappings. "
+            f"{_dotted(path)}: found {brief(value)}, but a recipe holds only text, numbers, lists and mappings. "
             "Name a dtype as text, and give a tokenizer or a transform to build_collator"
         )
 
-    def _text(self, text: str, literal: bool) -> str:
-        if literal or "\ue000" in text:
-            self._hidden.append(text)
-            return f"\ue000{len(self._hidden) - 1}\ue001"
-        self.refers = self.refers or "${" in text or text == "???"
-        return text
-
-    def unshield(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self.unshield(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.unshield(item) for item in value]
-        if isinstance(value, str):
-            return _SHIELD.sub(lambda match: self._hidden[int(match[1])], value)
-        return value
+    return copy(data, start)
 
 
-class _Expansion:
-    """Counts the values that resolving would visit, without resolving, and refuses all but plain references."""
+def _as_literal(value: Any, path: KeyPath) -> object:
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    return str(os.fspath(value)).translate(_HIDE) if isinstance(value, str | os.PathLike) else value
 
-    def __init__(self, data: Any) -> None:
-        self._data = data
-        self._sizes: dict[KeyPath, int | None] = {}
 
-    def size(self, path: KeyPath) -> int:
-        value = self._data
-        for depth, part in enumerate(path):
-            if isinstance(value, dict):
-                value = value.get(part)
-            elif isinstance(value, list) and re.fullmatch("-?[0-9]{1,9}", str(part)):
-                value = value[int(part)] if -len(value) <= int(part) < len(value) else None
-            else:  # the way leads through a reference, which then counts whole, or OmegaConf will object
-                path = path[:depth]
-                break
-        if path not in self._sizes:
-            self._sizes[path] = None
-            self._sizes[path] = 1 + sum(map(self.size, self._needs(value, path)))
-        size = self._sizes[path]
-        if size is None:
-            raise RecipeError(f"{dotted(path)}: its references lead back to itself. Replace one with a value")
-        if size > limits.RECIPE_NODES.value:
-            raise RecipeError(limits.RECIPE_NODES.refusal(f"{dotted(path)}, with its references expanded,"))
-        return size
+class _Resolver:
+    """Converts the values of one recipe on their way into OmegaConf, and out of it."""
 
-    @staticmethod
-    def _needs(value: Any, path: KeyPath) -> Iterable[KeyPath]:
-        if isinstance(value, dict | list):
-            yield from ((*path, key) for key in (value if isinstance(value, dict) else range(len(value))))
-        for opening in _OPENING.finditer(value) if isinstance(value, str) else ():
-            if len(opening[1]) % 2:
-                continue
-            if not (found := _REFERENCE.match(value, opening.end())):
-                raise RecipeError(
-                    f"{dotted(path)}: {brief(value)} is refused. A recipe may refer to its own keys, as in "
-                    "${fields.a.length.max}, but runs no resolver such as oc.env. Pass the value as an override"
-                )
-            yield (*(path[: -len(found[1])] if found[1] else ()), *_path(found[2]))
+    def __init__(self) -> None:
+        self.is_needed = False
+        self._lookups = 1  # the most that one text can cause, if each reference leads to a text with more of them
+        self._children: dict[int, object] = {}
+
+    def prepare(self, value: Any, path: KeyPath) -> object:
+        if OmegaConf.is_config(value):  # the user's own, with any resolvers
+            return _copied(OmegaConf.to_container(value, resolve=True, throw_on_missing=True), _as_literal, path)
+        if isinstance(value, Unquoted):
+            if value.is_null and path[-2:-1] != ("classes",):
+                return None
+            value = value if is_literal(path) or path[-1:] == ("language",) else value.meaning  # Norwegian is "no"
+        if not isinstance(value, str) or is_literal(path) or (value == "???" and not isinstance(value, Unquoted)):
+            return _as_literal(value, path)
+        references = _REFERENCE.findall(value)
+        if not all(references):
+            raise RecipeError(
+                f"{_dotted(path)}: {brief(value)} is refused. A recipe may refer to its own keys, as in "
+                "${fields.a.length.max}, but runs no resolver such as oc.env. Pass the value as an override"
+            )
+        self._lookups *= len(references) or 1
+        if self._lookups > limits.RECIPE_NODES.value:
+            raise RecipeError(limits.RECIPE_NODES.refusal(f"{_dotted(path)}: the text, with its references expanded,"))
+        self.is_needed |= "${" in value or value == "???"
+        return str(value)
+
+    def override(self, config: Any, item: object) -> None:
+        key, equals, text = str(item).partition("=")
+        key, path = key.strip(), tuple(re.findall(r"[^.\[\]]+", key.strip()))
+        if not (isinstance(item, str) and equals and path):
+            raise RecipeError(f"override {brief(item)}: expected KEY=VALUE, as in fields.text.length.max=128")
+        value = _copied(read_text(text, f"override {key}"), self.prepare, path)
+        try:
+            OmegaConf.update(config, key, value)
+        except Exception as error:  # OmegaConf raises built-in errors of many types for a key that leads nowhere
+            cause = str(error).partition("\n")[0]
+            raise RecipeError(f"override {key}: cannot be applied ({cause}); check the key") from None
+
+    def finish(self, value: Any, path: KeyPath) -> object:
+        """A section is resolved one level at a time, and once however many refer to it. So the limits come first."""
+        if not OmegaConf.is_config(value):
+            return value.translate(_SHOW) if isinstance(value, str) else value
+        if id(value) not in self._children:
+            self._children[id(value)] = dict(value) if isinstance(value, DictConfig) else list(value)
+        return self._children[id(value)]

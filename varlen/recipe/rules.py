@@ -30,9 +30,10 @@ class Rules:
         return value
 
     def need(self, holds: object, key: str, message: str) -> None:
+        """Unless this `holds`, refuse the dotted `key`, or with an empty one the whole mapping."""
         if not holds:
             found = "" if self.value(key) is None else f"found {brief(self.value(key))}; "
-            raise RecipeError(f"{self.where}.{key}: {found}{message}")
+            raise RecipeError(f"{self.where}.{key}".removesuffix(".") + f": {found}{message}")
 
     def only_if(self, used: object, keys: Iterable[str], why: str) -> None:
         """Refuse each of `keys` that was written, unless it is `used`."""

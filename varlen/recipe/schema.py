@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, ClassVar, Literal, cast
 
@@ -263,6 +263,10 @@ class Recipe:
         if not arguments and not keys:  # only a pickle of an earlier release makes one so
             open_earlier_pickles()
         return super().__new__(cls)
+
+    def with_field(self, field: Field) -> Recipe:
+        """While the recipe is loaded: a copy in which this field takes the place of the one of its name."""
+        return replace(self, fields=FrozenMap({**self.fields, field.name: field}))
 
     def to_dict(self) -> dict[str, Any]:
         """The recipe as it was written, with overrides applied and references resolved."""

@@ -17,10 +17,6 @@ _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,40}")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?\.(inf|nan)", re.IGNORECASE)
 
 
-class Quoted(str):
-    """A scalar in quotes, which is text whatever it spells."""
-
-
 class Unquoted(str):
     """A scalar without quotes. Its place in the recipe decides whether it is text, or what it spells."""
 
@@ -35,12 +31,12 @@ class Unquoted(str):
             return int(self.replace("_", ""))
         if _FLOAT.fullmatch(self):
             return float(self.replace(".", "") if self[-1].isalpha() else self)
-        return _WORDS.get(self.lower(), str(self))
+        return _WORDS.get(self.lower(), self)
 
 
 class _Loader(yaml.SafeLoader):
     def _scalar(self, node: yaml.ScalarNode) -> str:
-        return (Quoted if node.style else Unquoted)(self.construct_scalar(node))
+        return self.construct_scalar(node) if node.style else Unquoted(self.construct_scalar(node))
 
     def _refuse_tag(self, node: yaml.Node) -> None:
         raise yaml.MarkedYAMLError(None, None, f"the YAML tag {node.tag} is not allowed in a recipe", node.start_mark)
@@ -82,9 +78,9 @@ def read_file(path: Path) -> object:
 
 
 def read_text(text: str, origin: str) -> object:
-    """The data in YAML `text`, whose scalars are `Quoted` or `Unquoted`. `origin` names it in errors."""
+    """The data in YAML `text`, whose scalars are `str` or `Unquoted`. `origin` names it in errors."""
     try:
-        documents = [each for each in yaml.load_all(text, _Loader) if each != Unquoted() or type(each) is Quoted]
+        documents = [each for each in yaml.load_all(text, _Loader) if each != "" or type(each) is str]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = mark.line + 1 if mark else 1
