@@ -285,3 +285,16 @@ def test_what_would_give_other_values_than_meant(tmp_path):
     assert np.array_equal(collated("image", tmp_path / "a.npy", axis=2), collated("image", scan, axis=2))
     tifffile.imwrite(tmp_path / "a.tif", scan, photometric="minisblack")
     refused("image", tmp_path / "a.tif", "wrong_shape", "axis: 2", axis=2)
+
+
+def test_a_picture_keeps_the_fractions_that_its_header_rescales_it_to():
+    image = nibabel.Nifti1Image(stored := voxels(6, 7, dtype="int16"), np.eye(4))
+    image.header.set_slope_inter(2**-7, 0)
+    for field in ({}, {"intensity": "stored"}):
+        assert np.array_equal(collated("picture", image.to_bytes(), **field), [stored / 128] * 3)
+
+
+def test_channels_of_different_depths_are_each_scaled_by_their_own_white():
+    sample = {"grey": np.full((1, 2, 2), 255, np.uint8), "depth": np.full((1, 2, 2), 65535, np.uint16)}
+    for keys in (["grey", "depth"], ["depth", "grey"]):
+        assert (one("image", key=keys, intensity="full_range")([sample])["x"] == 1).all()

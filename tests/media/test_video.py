@@ -59,6 +59,12 @@ def test_a_truncated_video_is_refused_while_measuring(clips, name):
     assert lengths.reasons == {"corrupt_file": 3}
 
 
+@pytest.mark.parametrize(("box", "into"), [(b"moof", 3), (b"mdat", 0), (b"mdat", 5)])
+def test_a_fragment_that_is_cut_off_at_its_start_is_refused(clips, box, into):
+    content = clips["fragments.mp4"].read_bytes()
+    refused("image", content[: content.rindex(box) - 4 + into], "corrupt_file", "truncated")
+
+
 @pytest.mark.skipif(not hasattr(av.VideoStream, "set_display_rotation"), reason="this PyAV cannot write a rotation")
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
 @pytest.mark.parametrize(("degrees", "mirrored"), [(90, False), (180, False), (270, False), (0, True)])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class Stack(Source):
 
     def __post_init__(self) -> None:
         if not self.white:
-            self.white = 1 if self.dtype.kind not in "iu" else 65535 if self.dtype.name == "uint16" else 255
+            self.white = 1 if self.dtype.kind not in "iu" else 65535 if self.dtype.type is np.uint16 else 255
 
     @classmethod
     def of(cls, array: np.ndarray, **facts: Any) -> Stack:
@@ -84,9 +84,13 @@ class Stack(Source):
     def take(self, steps: Steps) -> np.ndarray:
         return self.crop(steps, slice(0, self.shape[-2]), slice(0, self.shape[-1]))
 
+    def but(self, **changes: Any) -> Stack:
+        """This stack with other values for some attributes. It is quicker than `dataclasses.replace`."""
+        return Stack(**vars(self) | changes)
+
     def map(self, function: Callable[[np.ndarray], np.ndarray], **changes: Any) -> Stack:
         """`function` of whatever box is read. `changes` are the attributes that it changes, such as the dtype."""
-        return replace(self, crop=lambda *box: function(self.crop(*box)), **changes)
+        return self.but(crop=lambda *box: function(self.crop(*box)), **changes)
 
     def with_channel_axis(self) -> Stack:
         if len(self.shape) == 4:
@@ -101,7 +105,7 @@ class Stack(Source):
             return self.crop(steps, *moved)
 
         shape = (*self.shape[:-2], *(side.stop - side.start for side in plane))
-        return replace(self, shape=shape, crop=crop, geometry=None)
+        return self.but(shape=shape, crop=crop, geometry=None)
 
     def turned(self, turn: AxisTurn) -> Stack:
         """The stack with its axes transposed and flipped."""
@@ -114,7 +118,7 @@ class Stack(Source):
             return turn.apply(self.crop(*(stored[axis] for axis in turn.inverse().axes)))
 
         shape, geometry = (size[0], *self.shape[1:-2], *size[1:]), self.geometry and self.geometry.turned(turn)
-        return replace(self, shape=shape, crop=crop, geometry=geometry, from_file=self.from_file.then(turn))
+        return self.but(shape=shape, crop=crop, geometry=geometry, from_file=self.from_file.then(turn))
 
     def aligned(self, geometry: Geometry, name: str, resampled: bool = False) -> Stack:
         """The stack in the axes of another, which has `geometry` and is called `name`. See `Geometry.turn_to`.

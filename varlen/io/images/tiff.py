@@ -7,7 +7,6 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -65,9 +64,7 @@ def open_tiff(path: File, as_slice: bool, indices: bool) -> Stack:
     stack = Stack.of_file(path, shape, dtype, decode, alpha=alpha, white=white)
     if are_slices and channels > 1:
         whole = stack.crop
-        stack = replace(
-            stack, shape=shape[1:], crop=lambda steps, *plane: whole(slice(1), *plane)[0][steps], alpha=False
-        )
+        stack = stack.but(shape=shape[1:], crop=lambda steps, *plane: whole(slice(1), *plane)[0][steps], alpha=False)
     return upright(stack, orientation)
 
 

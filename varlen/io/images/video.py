@@ -83,7 +83,7 @@ def open_video(file: File, frames: Frames) -> Stack:
                     at, frame = next((each for each in decoded if each[0] >= number or each[1].is_corrupt), (-1, None))
                     if frame is None or frame.is_corrupt or at != number:
                         raise corrupt(file, f"is truncated or damaged: frame {number} cannot be decoded")
-                    found[number] = np.moveaxis(to_rgb(frame, width, height, "rgb24").to_ndarray(), 2, 0)
+                    found[number] = to_rgb(frame, width, height, "rgb24").to_ndarray().transpose(2, 0, 1)
         return [found[number] for number in numbers]
 
     shape = (len(chosen), 3, height, width)
@@ -158,12 +158,14 @@ def _stated_size(form: str, head: bytes, source: BinaryIO) -> int:
         digits = 9 - head[start].bit_length()
         size = int.from_bytes(head[start : start + digits], "big") - 128**digits
         return 0 if size == 128**digits - 1 else start + digits + size
-    end = 0
+    end, boxes = 0, []
     while head[4:8] in _BOXES and (size := int.from_bytes(head[:4], "big")):  # from box to box, up to any trailer
         end += max(int.from_bytes(head[8:16], "big") if size == 1 else size, 8)
+        boxes.append(head[4:8])
         source.seek(end)
         head = source.read(16)
-    return end
+    # Fragments do not tell their number. But one that has begun, or that has only its header, promises a further box.
+    return end + 8 if b"moof" in boxes and (head or boxes[-1] == b"moof") else end
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -31,8 +30,7 @@ def as_channels(stacks: Sequence[Stack], names: Sequence[str]) -> Stack:
                 "geometry",
             )
         parts.append(stack.with_channel_axis())
-    return replace(
-        first,
+    return first.but(
         shape=(len(first), sum(part.channels for part in parts), *first.shape[-2:]),
         dtype=np.result_type(*(part.dtype for part in parts)),
         crop=lambda *box: np.concatenate([part.crop(*box) for part in parts], axis=1),
@@ -60,7 +58,7 @@ def scaled(stack: Stack, size: tuple[int, int], nearest: bool = False) -> Stack:
 
     shape = (*stack.shape[:-2], *size)
     check_volume("the picture, once scaled", shape[1:], stack.dtype)
-    return replace(stack, shape=shape, crop=stack.crop if shape == stack.shape else crop, scaled_from=stack.shape[-2:])
+    return stack.but(shape=shape, crop=stack.crop if shape == stack.shape else crop, scaled_from=stack.shape[-2:])
 
 
 def windowed(stack: Stack, low: float, high: float, dtype: np.dtype) -> Stack:
@@ -82,7 +80,7 @@ def in_range(stack: Stack, dtype: np.dtype) -> Stack:
 
     def scale(stored: np.ndarray) -> np.ndarray:
         spare = own / 2 if stored.dtype.kind == "f" else 0  # a sharpening filter overshoots
-        may_overrun = stored.size and stored.dtype.name not in ("uint8", "uint16")
+        may_overrun = stored.size and stored.dtype.type not in (np.uint8, np.uint16)
         if may_overrun and (stored.min() < -spare or stored.max() > own + spare):
             raise SampleError(
                 f"its {stored.dtype} values run from {stored.min():g} to {stored.max():g}; expected 0 for black to "
@@ -111,7 +109,7 @@ def standardized(stack: Stack, dtype: np.dtype) -> Stack:
         mean, deviation = moments
         return ((source.crop(*box) - mean) / np.where(deviation, deviation, 1)).astype(dtype)
 
-    return replace(stack, dtype=dtype, crop=crop)
+    return stack.but(dtype=dtype, crop=crop)
 
 
 def rescaled(stored: np.ndarray, slope: float, intercept: float, dtype: object = np.float64) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -105,7 +105,7 @@ class Picture(Planar):
         picture = open_photo(value, self._opener, None if self._is_mask else self.options.channels)
         if not picture.shape[-1]:
             raise SampleError(f"found the shape {picture.shape[1:]}; expected a picture with pixels", "wrong_shape")
-        return replace(picture, from_file=NO_TURN)  # predictions go back to the picture as a viewer shows it
+        return picture.but(from_file=NO_TURN)  # predictions go back to the picture as a viewer shows it
 
     def _transformed(self, value: Any) -> np.ndarray:
         return super()._transformed(value.read()[0])[None]

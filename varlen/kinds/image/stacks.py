@@ -133,7 +133,7 @@ class Planar(Pixels):
         if not len(value):
             return value
         self._check_shape(plain := self._as_stack(value))
-        stack = replace(plain, reshaped=True, in_memory=True) if reshaped else plain
+        stack = plain.but(reshaped=True, in_memory=True) if reshaped else plain
         # Without a transform, scaling goes first: it is quickest on bytes, and leaves fewer of them.
         if size := self._scaled_size(*stack.shape[-2:]):
             stack = scaled(stack, size, nearest=self._is_mask)
