@@ -12,7 +12,7 @@ from varlen.kinds.image import Image, LineImage, Picture  # isort: skip
 from varlen.kinds.text import Text  # isort: skip
 from varlen.kinds.sequence_label import SequenceLabel  # isort: skip
 from varlen.kinds.label import Label  # isort: skip
-from varlen.kinds.answer import Span  # isort: skip
+from varlen.kinds.spans import Span  # isort: skip
 from varlen.kinds.meta import Meta  # isort: skip
 
 __all__ = [

@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from varlen.features.tokenizers import Tokenizer
+from varlen.features.tokenizers.huggingface import Transformers
 from varlen.kinds.base import Setup, register_kind
 from varlen.kinds.classes import IGNORED_ID, Classes, ClassOptions
 from varlen.kinds.ctc import Ctc, check_labels, vocabulary_case
-from varlen.kinds.offsets import SpanOptions
-from varlen.kinds.spans import OUTSIDE, read_spans, text_key, token_tags
+from varlen.kinds.spans import OUTSIDE, SpanOptions, as_steps, read_spans, token_tags
 from varlen.kinds.tokens import TokenOptions, Tokens, is_words
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED, Marks
@@ -30,10 +31,6 @@ class SequenceLabelOptions(ClassOptions, SpanOptions, TokenOptions):
     decoder_pad: int | None = option("The id that pads decoder_inputs; the tokenizer's, else 0.", None)
     spans: bool = option("The value is a list of labelled spans of characters in the text that it follows.", False)
 
-    @property
-    def has_spans(self) -> bool:
-        return self.spans
-
     def resolve_field(self, field: Field, rules: Rules) -> Field:
         self.check_classes(rules)
         rules.only_if(self.classes is None, ["tokenizer", "processor", "vocab_size", "case"], "beside classes")
@@ -50,8 +47,8 @@ class SequenceLabelOptions(ClassOptions, SpanOptions, TokenOptions):
         if self.ctc:
             self.ctc.check(field, recipe.fields, rules)
             rules.need(recipe.batching.pack is None, "ctc", "it cannot go with batching.pack. Remove one of the two")
-        options = replace(self, text=text_key(field, recipe.fields, rules)) if self.spans else self
-        return TokenOptions.resolve_in_recipe(options, replace(field, options=options), recipe, rules)
+        options = replace(self, text=self._text_key(field, recipe, rules)) if self.spans else self
+        return TokenOptions.resolve_in_recipe(options, field, recipe, rules)
 
     def own_outputs(self, field: Field, pack: int | str | None) -> dict[str, str | None]:
         return {"decoder_inputs": None} if self.decoder_start is not None and pack is None else {}
@@ -73,7 +70,7 @@ class SequenceLabel(Tokens):
 
     def _open_tokenizer(self, given: object) -> Tokenizer | None:
         tokenizer = None if self.options.classes and given is None else super()._open_tokenizer(given)
-        if tokenizer is None or self.field.follows:
+        if not isinstance(tokenizer, Transformers) or self.field.follows:
             return tokenizer
         if "tgt_lang" not in self.options.sample_options:
             tokenizer = tokenizer.as_target(f"{self.where}.tokenizer")
@@ -98,10 +95,10 @@ class SequenceLabel(Tokens):
         return ctc.faults(columns[self.field.name], columns[ctc.input], truncations[ctc.input].lengths) if ctc else {}
 
     def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
-        faults: Faults = {}
         if self.options.spans:
-            return Column(try_each(lambda each: read_spans(*each), values, faults, []), [0] * len(values), None, faults)
-        if self._languages:
+            return read_spans(values)
+        faults: Faults = {}
+        if self._defaults:
             values = try_each(lambda each: (self._prepared(each[0]), *each[1:]), values, faults, ([],))
         elif self._classes or self._case or self._model_start is not None:
             values = try_each(self._classes.id if self._classes else self._prepared, values, faults, [])
@@ -116,15 +113,7 @@ class SequenceLabel(Tokens):
         """Spans become a tag for each token."""
         if not self.options.spans:
             return column
-
-        def tags(at: int) -> Sequence[int]:
-            if at in column.absent or at in leader.faults or at in leader.absent:
-                return []
-            return token_tags(
-                column.values[at], leader.text_marks_at(at), leader.lengths[at], self._classes, int(self.pad)
-            )
-
-        values = try_each(tags, range(len(column.values)), column.faults, [])
+        values = as_steps(column, leader, partial(token_tags, self._classes, int(self.pad)))
         return Column(values, list(map(len, values)), None, column.faults, column.absent)
 
     def _for_ctc(self, column: Column, at: int) -> Marks:

@@ -1,21 +1,27 @@
-"""Spans of characters in a text, and the tokens that they cover."""
+"""Spans of characters in a text: an answer as extractive question answering has it, or a tag for each token."""
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from varlen.errors import SampleError, brief
-from varlen.kinds.classes import Classes
-from varlen.kinds.text.options import TextOptions
-from varlen.layout.marks import TextMarks
-from varlen.recipe.keys import Key
+from varlen.features.tokenizers.base import tokens_between
+from varlen.kinds.base import Kind, Setup, register_kind
+from varlen.kinds.classes import IGNORED_ID, Classes
+from varlen.kinds.tokens import TokenOptions
+from varlen.layout.columns import Column, Faults, try_each
+from varlen.layout.marks import TextMarks, step_numbers
+from varlen.layout.place import Placement
+from varlen.layout.truncation import Truncation
+from varlen.recipe.keys import Input, Key
+from varlen.recipe.options import derived, option
 from varlen.recipe.rules import Rules
-from varlen.recipe.schema import Field
+from varlen.recipe.schema import Field, KindOptions, Recipe
 
 OUTSIDE = "O"
 _STARTS = ("start", "answer_start", "start_char", "start_offset")
@@ -24,34 +30,118 @@ _LABELS = ("label", "labels", "type", "tag", "entity_group", "entity")
 _FORMS = "expected [start, end], {start, end} or {text, answer_start}, a list of these, or a mapping of lists"
 
 
-class CharacterSpan(NamedTuple):
+class _Span(NamedTuple):
     """The characters from `start` up to `end`, with the label that they were given, if any."""
 
     start: int
     end: int
-    label: object = None
+    label: object
+
+    def __str__(self) -> str:
+        return f"the span from character {self.start} to {self.end}"
 
 
-def text_key(field: Field, fields: Mapping[str, Field], rules: Rules) -> Key:
-    """The key of the text that a follower's spans count characters in: its leader's, or the second of a pair."""
-    rules.need(field.follows, "follows", "is missing; name the text field that the spans are in")
-    leader = fields[str(field.follows)]
-    key = leader.options.spanned_key(leader) if isinstance(leader.options, TextOptions) else None
-    rules.need(key is not None, "follows", "spans need a text field of one text or a pair, without each, parts or chat")
-    return key  # type: ignore[return-value]
+@dataclass(frozen=True, kw_only=True)
+class SpanOptions(KindOptions):
+    """The options of a kind whose values may be spans of characters in the text that it follows."""
+
+    text: Key | None = derived(None)  # the key of that text: the leader's, or the second of a pair
+
+    @property
+    def has_spans(self) -> bool:
+        return getattr(self, "spans", True)
+
+    def sample_inputs(self, field: Field) -> tuple[Input, ...]:
+        """A field of spans reads their text too, to check them against it."""
+        own = super().sample_inputs(field)
+        return own if self.text is None else (*own, Input(self.text, optional=True, positional=False))
+
+    @staticmethod
+    def _text_key(field: Field, recipe: Recipe, rules: Rules) -> Key | None:
+        rules.need(field.follows, "follows", "is missing; name the text field that the spans are in")
+        leader = recipe.fields[str(field.follows)]
+        key = leader.options.spanned_key(leader) if isinstance(leader.options, TokenOptions) else None
+        message = "spans need a text field of one text or a pair, without each, parts or chat"
+        rules.need(key is not None, "follows", message)
+        return key
 
 
-def read_spans(value: object, text: object) -> list[CharacterSpan]:
-    """The spans in any form that data sets have them in, checked against their `text`."""
-    return [_checked(span, text) for span in _listed(value)]
+@dataclass(frozen=True, kw_only=True)
+class AnswerOptions(SpanOptions):
+    edge: Literal["both", "start", "end"] = option("Give the first token's place, the last's, or both.", "both")
+
+    def resolve_in_recipe(self, field: Field, recipe: Recipe, rules: Rules) -> Field:
+        return replace(field, options=replace(self, text=self._text_key(field, recipe, rules)))
 
 
-def covered_tokens(span: CharacterSpan, marks: TextMarks, length: int) -> range:
+@register_kind("span")
+class Span(Kind):
+    """Gives the places of the answer's first and last token in each row of the text that it follows.
+
+    A row that does not hold the whole answer, or whose sample has none, points at its own first token.
+    Of several answers, the first counts.
+    """
+
+    Options = AnswerOptions
+    options: AnswerOptions
+    dtype = "int64"
+    pad = IGNORED_ID
+    sequence = False
+    holds_labels = True
+    samples_per_read = 512
+    stream_buffer = 8192
+    common_keys = frozenset({"kind", "key", "optional", "follows"})
+
+    def __init__(self, field: Field, setup: Setup) -> None:
+        super().__init__(field, setup)
+        self.step = (2,) if self.options.edge == "both" else ()
+
+    def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
+        return read_spans(values)
+
+    def follow(self, column: Column, leader: Column) -> Column:
+        """Each value becomes the steps of the answer in the whole text, or none."""
+        values = as_steps(column, leader, lambda spans, *text: _covered_tokens(spans[0], *text) if spans else [])
+        return Column(values, column.lengths, None, column.faults, column.absent)
+
+    def in_batch(self, column: Column, leader: Column, truncation: Truncation, place: Placement) -> Column:
+        edges = slice(None) if self.options.edge == "both" else int(self.options.edge == "end")
+        values: list[object] = []
+        for at, (answer, (_, start), size) in enumerate(zip(column.values, place.slots(), place.sizes)):
+            kept = step_numbers(truncation.cuts.get(at), leader.lengths[at])[:size]
+            first, stop = kept.searchsorted([answer.start, answer.stop]) if answer else (0, 0)
+            places = [first, stop - 1] if stop - first == len(answer) > 0 else [0, 0]
+            values.append([] if at in column.absent else (start + np.array(places))[edges][None])
+        return Column(values, column.lengths, absent=column.absent)
+
+
+def read_spans(values: Sequence[tuple[object, object]]) -> Column:
+    """Each value's spans, from any form that data sets have them in. They are checked against the text beside it."""
+    faults: Faults = {}
+    spans = try_each(lambda pair: [_checked(span, pair[1]) for span in _listed(pair[0])], values, faults, [])
+    return Column(spans, [1] * len(spans), None, faults)
+
+
+def as_steps(column: Column, leader: Column, convert: Callable[[list[_Span], TextMarks, int], Any]) -> list[Any]:
+    """What `convert` makes of each value's spans, given the marks and the length of their text."""
+
+    def steps(at: int) -> Sequence[int]:
+        is_lacking = at in column.absent or at in leader.faults or at in leader.absent
+        return [] if is_lacking else convert(column.values[at], leader.text_marks_at(at), leader.lengths[at])
+
+    return try_each(steps, range(len(column.values)), column.faults, [])
+
+
+def _own_steps(marks: TextMarks, length: int) -> slice:
+    """The steps of the text that spans lie in."""
+    return slice(marks.head if marks.separator is None else marks.separator.stop, length - marks.tail)
+
+
+def _covered_tokens(span: _Span, marks: TextMarks, length: int) -> range:
     """The steps of the tokens that hold any of the span's characters."""
-    first = marks.head if marks.separator is None else marks.separator.stop
-    starts, ends = np.asarray(marks.offsets).T  # NumPy's searchsorted would copy such a column for every span
-    stop = length - marks.tail
-    tokens = range(bisect_right(ends, span.start, first, stop), bisect_left(starts, span.end, first, stop))
+    own = _own_steps(marks, length)
+    first, stop = tokens_between(np.asarray(marks.offsets)[own], span.start, span.end)
+    tokens = range(own.start + first, own.start + stop)
     if not tokens:
         raise SampleError(
             f"no token holds any of the characters {span.start} to {span.end}, which may be white space or lie "
@@ -61,31 +151,25 @@ def covered_tokens(span: CharacterSpan, marks: TextMarks, length: int) -> range:
     return tokens
 
 
-def token_tags(
-    spans: list[CharacterSpan], marks: TextMarks, length: int, classes: Classes | None, pad: int
-) -> list[int]:
+def token_tags(classes: Classes | None, pad: int, spans: list[_Span], marks: TextMarks, length: int) -> list[int]:
     """A tag for each token that is not a special one. Those of a pair's first text get `pad`."""
     tags: list[int | None] = [None] * length
     for span in spans:
-        tokens = covered_tokens(span, marks, length)
+        tokens = _covered_tokens(span, marks, length)
         if any(tags[at] is not None for at in tokens):
-            raise SampleError(
-                f"the span from character {span.start} to {span.end} shares a token with another, and a token has "
-                "one tag. Keep one of them, or set on_error: reject",
-                "invalid",
-            )
+            cause = f"{span} shares a token with another, and a token has one tag"
+            raise SampleError(f"{cause}. Keep one of them, or set on_error: reject", "invalid")
         tags[tokens.start : tokens.stop] = _tags_of(span, len(tokens), classes)
     outside = classes.id(OUTSIDE) if classes else 0
-    first = marks.head if marks.separator is None else marks.separator.stop
-    own = [outside if tag is None else tag for tag in tags[first : length - marks.tail]]
+    own = [outside if tag is None else tag for tag in tags[_own_steps(marks, length)]]
     return [pad] * (marks.content(length) - len(own)) + own
 
 
-def _tags_of(span: CharacterSpan, count: int, classes: Classes | None) -> list[int]:
+def _tags_of(span: _Span, count: int, classes: Classes | None) -> list[int]:
     """The span's label on each of its tokens, in the scheme that the classes show: plain, BIO, BIOES or BILOU."""
     label = span.label
     if not (isinstance(label, Integral) or (classes and isinstance(label, str))):
-        cause = f"the span from character {span.start} to {span.end} has the label {brief(label)}"
+        cause = f"{span} has the label {brief(label)}"
         raise SampleError(f"{cause}; expected a class's id, or with classes its name", "wrong_type")
     if not classes or f"B-{label}" not in classes:
         return [classes.id(label) if classes else label] * count  # type: ignore[list-item]
@@ -114,7 +198,7 @@ def _listed(value: Any) -> Sequence[object]:
     return [value] if value and isinstance(value[0], Real) else value
 
 
-def _checked(given: Any, text: object) -> CharacterSpan:
+def _checked(given: Any, text: object) -> _Span:
     quoted = None
     if isinstance(given := _plain(given), Mapping):
         start, end, label = (_whole(_first_of(given, keys)) for keys in (_STARTS, _ENDS, _LABELS))
@@ -129,12 +213,12 @@ def _checked(given: Any, text: object) -> CharacterSpan:
         raise SampleError(f"found {brief(given)}; {_FORMS}", "wrong_type")
     if isinstance(label, list | tuple) and len(label) == 1:  # as Label Studio writes it
         label = label[0]
-    span = CharacterSpan(int(start), int(end), label)
+    span = _Span(int(start), int(end), label)
     size = len(text) if isinstance(text, str) else max(span.end, 0)
     if not 0 <= span.start < span.end <= size:
         raise SampleError(
-            f"the span from character {span.start} to {span.end} is empty or outside its text, which has {size} "
-            "characters. Spans count characters from 0, and the end is not included",
+            f"{span} is empty or outside its text, which has {size} characters. "
+            "Spans count characters from 0, and the end is not included",
             "out_of_range",
         )
     if isinstance(quoted, str) and isinstance(text, str) and (found := text[span.start : span.end]) != quoted:

@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import NamedTuple
-
 import numpy as np
 
 from varlen._util.arrays import cast_exactly
 from varlen.io.ragged import Ragged
 from varlen.io.source import Source, Steps
 from varlen.layout.columns import Column
-from varlen.layout.marks import TextMarks, step_numbers
+from varlen.layout.marks import Attachment, TextMarks, step_numbers
 
-Ids = list[int] | np.ndarray | Source
 INT64 = np.dtype(np.int64)
-
-
-class MarkedIds(NamedTuple):
-    """One sample's ids, special tokens included, and what is known about them."""
-
-    ids: Ids
-    marks: TextMarks
 
 
 class SpecialTokens:
@@ -31,17 +20,12 @@ class SpecialTokens:
         self.head, self.tail, self.bos, self.eos = head, tail, bos, eos
         self.marks = TextMarks(len(head), len(tail))
 
-    def content(self, ids: list[int] | np.ndarray) -> range:
+    def content(self, ids: list[int] | np.ndarray) -> slice:
         """The steps of `ids` between their own BOS and EOS."""
         stop = len(ids) - bool(self.eos is not None and len(ids) and ids[-1] == self.eos)
-        return range(bool(self.bos is not None and stop and ids[0] == self.bos), stop)
+        return slice(int(self.bos is not None and stop > 0 and ids[0] == self.bos), stop)
 
-    def around_once(self, ids: list[int]) -> list[int]:
-        if ids and (ids[0] == self.bos or ids[-1] == self.eos):
-            ids = ids[(content := self.content(ids)).start : content.stop]
-        return [*self.head, *ids, *self.tail]
-
-    def around(self, ids: list[int] | np.ndarray, lazily_over: int | None = None) -> Ids:
+    def around(self, ids: list[int] | np.ndarray, lazily_over: int | None = None) -> list[int] | np.ndarray | Source:
         """The ids with these tokens around them. An array over `lazily_over`, which will be cut, is not copied."""
         if not self.head and not self.tail:
             return ids
@@ -56,22 +40,38 @@ class SpecialTokens:
         """`around` for a flat column, which stays flat. None where its values must be taken one by one."""
         if not self.head and not self.tail:
             return Column(ids, ids.lengths)
-        if lazily_over and max(ids.lengths, default=0) > lazily_over:
+        is_long = lazily_over and max(ids.lengths, default=0) > lazily_over
+        if is_long or (joined := ids.between(self.head, self.tail)) is None or ids.has_at_an_end(self.bos, self.eos):
             return None
-        joined = ids.between(self.head, self.tail)
-        if joined is not None and ids.has_at_an_end(self.bos, self.eos):
-            return None
-        return None if joined is None else Column(joined, joined.lengths, [self.marks] * len(joined))
+        return Column(joined, joined.lengths, [self.marks] * len(joined))
 
+    def move(self, marks: TextMarks, content: slice, learns_tail: bool) -> None:
+        """Make `marks`, which count a sample's own ids, count the `content` of those with these tokens around it."""
+        head, tail, first, last = len(self.head), len(self.tail), content.start, content.stop
 
-def lined_up(marks: TextMarks, content: range, given: int) -> TextMarks:
-    """`marks` for a follower with a value for each of the `given` ids, of which all but `content` are special."""
-    head, tail = np.full(marks.head, -1), np.full(marks.tail, -1)
-    if content.start:
-        head[-1:] = 0
-    if content.stop < given:
-        tail[:1] = content.stop
-    return replace(marks, word=np.concatenate([head, np.arange(content.start, content.stop), tail]), words=given)
+        def moved(steps: range) -> range:
+            start, stop = min(max(steps.start, first), last), min(max(steps.stop, first), last)
+            return range(start - first + head, stop - first + head)
+
+        def padded(values: np.ndarray, pad: int) -> np.ndarray:
+            whole = np.full((head + last - first + tail, *values.shape[1:]), pad, values.dtype)
+            whole[head : len(whole) - tail] = values[content]
+            return whole
+
+        marks.head, marks.tail = head, tail
+        for name in ("separator", "answer", "cut_first", "alternative"):
+            if (steps := getattr(marks, name)) is not None:
+                setattr(marks, name, moved(steps))
+        for name, pad in (("word", -1), ("offsets", 0), ("learned", False)):
+            if (values := getattr(marks, name)) is not None:
+                setattr(marks, name, padded(values, pad))
+        marks.answer = marks.answer or None  # an answer that is only EOS cannot be cut away
+        if learns_tail and marks.learned is not None:
+            marks.learned[head + last - first :] = True
+        if marks.exchanges is not None:
+            marks.exchanges = np.maximum(marks.exchanges - first, 0) + head
+        if marks.attachments:
+            marks.attachments = tuple(Attachment(moved(steps), value) for steps, value in marks.attachments)
 
 
 class _Joined(Source):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, TypeVar, cast
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 
@@ -14,49 +15,29 @@ from varlen._util.memo import memoized
 from varlen.errors import RecipeError, SampleError, brief
 from varlen.features.processors import load_processor
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
-from varlen.features.tokenizers.languages import PER_SAMPLE, LanguageTokens, has_time_stamps
+from varlen.features.tokenizers.base import Encoded, encode_all
+from varlen.features.tokenizers.huggingface import Ends, Transformers
 from varlen.io.ragged import Ragged
 from varlen.io.source import Source
 from varlen.kinds.base import Kind, Setup
-from varlen.kinds.offsets import IdsWithOffsets, joined_offsets, offsets_of
-from varlen.kinds.special_tokens import INT64, MarkedIds, SpecialTokens, lined_up
+from varlen.kinds.special_tokens import INT64, SpecialTokens
 from varlen.layout.columns import Column, Faults, plain_column, try_each
 from varlen.layout.marks import TextMarks
-from varlen.recipe.keys import Input
+from varlen.recipe.keys import Input, Key
 from varlen.recipe.options import derived, option
 from varlen.recipe.rules import Rules, fits
 from varlen.recipe.schema import Field, KindOptions, Recipe
 from varlen.recipe.text import FromSample, Targets, TokenizerOptions
 
-_MOST_CHARACTERS = 200_000  # in one call of a tokenizer, which needs hundreds of bytes for each token
+MarkedIds = tuple[Any, TextMarks]  # one sample's ids, special tokens included, and what is known about them
+_PER_SAMPLE = ("language", "task", "predict_timestamps", "src_lang", "tgt_lang")  # these change special tokens only
+_TIME_STAMPS = 1501  # Whisper's, from 0 to 30 s. Their ids come right after that of <|notimestamps|>
 _PASSAGE = re.compile(r"\S\s+\S|\w[。，！？]")  # more than one word
-_Key = TypeVar("_Key")
-_Item = TypeVar("_Item")
-_T = TypeVar("_T")
 
 
-def column_of(read: Callable[[int], MarkedIds], size: int, faults: Faults) -> Column:
-    """The column of what `read` gives for each of `size` places."""
-    results = try_each(read, range(size), faults, MarkedIds([], TextMarks()))
-    ids = [result.ids for result in results]
-    return Column(ids, list(map(len, ids)), [result.marks for result in results], faults)
-
-
-def in_few_calls(
-    encode: Callable[[list[_Item]], list[_T]], items: dict[_Key, _Item], faults: dict[_Key, SampleError]
-) -> dict[_Key, _T]:
-    """Encode `items` together. They are halved while they are too long, and to find those that cannot be encoded."""
-    values = list(items.values())
-    if len(values) < 2 or not isinstance(values[0], str) or sum(map(len, values)) <= _MOST_CHARACTERS:  # type: ignore[arg-type]
-        try:
-            return dict(zip(items, encode(values))) if items else {}
-        except Exception as error:  # `tokenizers` raises TypeError for a lone surrogate, and a bare Exception
-            if len(items) == 1:
-                [key], cause = items, f"the tokenizer cannot encode {brief(values[0])} ({error}). Clean the text"
-                faults[key] = error if isinstance(error, SampleError) else SampleError(cause, "wrong_type")
-                return {}
-    pairs, half = list(items.items()), len(items) // 2
-    return in_few_calls(encode, dict(pairs[:half]), faults) | in_few_calls(encode, dict(pairs[half:]), faults)
+def column_of(read: Callable[[Any], MarkedIds], samples: Iterable[Any], faults: Faults) -> Column:
+    results = try_each(read, samples, faults, ([], TextMarks()))
+    return Column([ids for ids, _ in results], [len(ids) for ids, _ in results], [own for _, own in results], faults)
 
 
 def is_words(value: object) -> bool:
@@ -85,10 +66,9 @@ class TokenOptions(KindOptions):
     vocab_size: int | None = option("An id outside 0 to vocab_size - 1 is an error.", None, least=1)
     counted: bool = derived(False)  # other values line up with its tokens or words
 
-    @property
-    def is_supervised(self) -> bool:
-        """Whether each sample says, token by token, what is learned."""
-        return False
+    def spanned_key(self, field: Field) -> Key | None:
+        """The key of the text that a follower's spans may lie in; None where the field has no such text."""
+        return None
 
     @property
     def sample_options(self) -> dict[str, FromSample]:
@@ -110,8 +90,8 @@ class TokenOptions(KindOptions):
             rules.need(is_one, "tokenizer", "expected one of alphabet, tiktoken and huggingface")
             rules.only_if(not (alphabet or tiktoken), ["tokenizer.options"], "without tokenizer.huggingface")
             for name in self.sample_options:
-                message = f"only these can come from each sample: {', '.join(PER_SAMPLE)}. Give it a value"
-                rules.need(name in PER_SAMPLE, f"tokenizer.options.{name}", message)
+                message = f"only these can come from each sample: {', '.join(_PER_SAMPLE)}. Give it a value"
+                rules.need(name in _PER_SAMPLE, f"tokenizer.options.{name}", message)
                 self._refuse_in_follower(field, rules, [f"tokenizer.options.{name}"])
             repeated = alphabet and len(set(alphabet)) < len(alphabet)
             rules.need(not repeated, "tokenizer.alphabet", "expected each character once")
@@ -119,9 +99,8 @@ class TokenOptions(KindOptions):
 
     def resolve_in_recipe(self, field: Field, recipe: Recipe, rules: Rules) -> Field:
         is_followed = any(other.follows == field.name for other in recipe.fields.values())
-        if is_followed or field.length.protect is not None or self.is_supervised or field.named_outputs.get("word_ids"):
-            return replace(field, options=replace(self, counted=True))
-        return field
+        counted = bool(self.counted or is_followed or field.length.protect is not None)
+        return replace(field, options=replace(self, counted=counted))
 
     def huggingface_outputs(self, field: Field, pack: int | str | None, rules: Rules) -> dict[str, str]:
         rules.need(field.out_axis in (1, -1), "out_axis", "transformers models take [batch, time]")
@@ -157,13 +136,7 @@ class Tokens(Kind):
         # A string gets the special tokens that its tokenizer would add, and ready ids only those that the recipe names.
         self.around_text, self.around_ids = self._around(head, tail), self._around((), ())
         self.special_tokens = self.around_text.marks
-        self._no_timestamps = (getattr(self.tokenizer, "no_timestamps", None),)
-        has_times = self.around_text.head[-1:] == self._no_timestamps
-        self._is_plain = not (setup.transform or self.options.counted or has_times)  # all strings are marked alike
-        self._languages = None
-        if names := self.options.sample_options:
-            defaults = {name: cast(TokenizerOptions, self.options.tokenizer).values.get(name) for name in names}
-            self._languages = LanguageTokens(self.tokenizer, defaults, f"{self.where}.tokenizer")
+        self._defaults = {name: self._default(name) for name in self.options.sample_options}
         self._takes_as_given = setup.transform is None and not (self.around_ids.head or self.around_ids.tail)
 
     def _open_tokenizer(self, given: object) -> Tokenizer | None:
@@ -174,8 +147,23 @@ class Tokens(Kind):
             given = getattr(self.processor, "tokenizer", None)
         return None if given is None else open_tokenizer(given, f"{self.where}.tokenizer")
 
-    def _added_by(self, tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _added_by(self, tokenizer: Tokenizer) -> Ends:
         return tokenizer.head, tokenizer.tail
+
+    def _default(self, name: str) -> object:
+        """The default of an option that samples set. The tokenizer's own value replaces the recipe's."""
+        if not (isinstance(self.tokenizer, Transformers) and hasattr(self.tokenizer.original, name)):
+            raise RecipeError(f"{self.where}.tokenizer.options.{name}: the tokenizer has no such option. Remove it")
+        default = cast(TokenizerOptions, self.options.tokenizer).values.get(name)
+        return default and (getattr(self.tokenizer.original, name) or default)
+
+    @memoized
+    def _around_with(self, *values: object) -> SpecialTokens:
+        """The special tokens under a sample's values for its options, where None or "" stands for the default."""
+        options = {
+            name: default if own in (None, "") else own for (name, default), own in zip(self._defaults.items(), values)
+        }
+        return self._around(*cast(Transformers, self.tokenizer).ends_with(options))
 
     @memoized
     def _around(self, head: tuple[int, ...], tail: tuple[int, ...]) -> SpecialTokens:
@@ -199,16 +187,7 @@ class Tokens(Kind):
             raise RecipeError(f"{self.where}.{role}: the id {token} does not fit {bounds}. Raise that limit")
         return (token,)
 
-    def encode(self, texts: list[str], continued: bool = False) -> list[list[int]]:
-        """Each text's ids. `continued` says that they come right after other text."""
-        assert self.tokenizer
-        if self.tracks_offsets:
-            return [IdsWithOffsets(*each) for each in self.tokenizer.encode_spans(texts, continued)]
-        return self.tokenizer.encode_continued(texts) if continued else self.tokenizer.encode(texts)
-
     def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
-        if self._languages:
-            return self._read_values([each[0] for each in values], [each[1:] for each in values])
         if type(values) is Ragged and not (self._transform or self.tracks_offsets):
             column = self.around_ids.around_all(values, self.field.length.max)
         else:
@@ -216,38 +195,100 @@ class Tokens(Kind):
         may_hold_text = column and self.tokenizer and column.form in (list, np.ndarray)
         if column and not (may_hold_text and any(isinstance(_first(each), (str, dict)) for each in values)):
             return column
-        return self._read_values(values, None)
+        tokenizer, special = self.tokenizer, self.around_text
+        if tokenizer is None:
+            return column_of(lambda value: self.enclosed(self.as_ids(value), self.around_ids), values, {})
+        if types == {str} and not (
+            self._transform or self.options.counted or tokenizer.no_timestamps or self.tracks_offsets
+        ):
+            with contextlib.suppress(SampleError):  # all strings are marked alike, unless one is at fault
+                ends = special.bos, special.eos
+                rows = encode_all(tokenizer.encode, values)
+                rows = [
+                    special.around(ids[special.content(ids)] if ids and (ids[0] in ends or ids[-1] in ends) else ids)
+                    for ids in rows
+                ]
+                return Column(rows, list(map(len, rows)), [special.marks] * len(rows), form=list)
+        return self._read_texts(tokenizer, values if self._defaults else list(zip(values)))
 
-    def _read_values(self, values: Sequence[Any], options: list[tuple[object, ...]] | None) -> Column:
-        """`options` are each sample's values for the tokenizer's options, if samples have any."""
-        faults: Faults = {}
-        texts = {at: value for at, value in enumerate(values) if isinstance(value, str)}
-        words = {at: list(each) for at, each in enumerate(values) if is_words(each)} if len(texts) < len(values) else {}
-        encoded: dict[int, Any] = {}
-        if self.tokenizer:
-            encoded = in_few_calls(self.encode, texts, faults)
-            encoded |= in_few_calls(self.tokenizer.encode_words, words, faults)
-        if len(encoded) == len(values) and self._is_plain and not (words or options or self.tracks_offsets):
-            rows = list(map(self.around_text.around_once, encoded.values()))
-            return Column(rows, list(map(len, rows)), [self.around_text.marks] * len(rows), form=list)
+    def _read_texts(self, tokenizer: Tokenizer, samples: Sequence[Sequence[Any]]) -> Column:
+        """Each sample is a string, words or ids, and then its value for each of the tokenizer's options."""
+        strings = (value for value, *_ in samples if isinstance(value, str))
+        texts: Encoded[Any] = Encoded(tokenizer.encode_spans if self.tracks_offsets else tokenizer.encode, strings)
+        words = Encoded(tokenizer.encode_words, (tuple(value) for value, *_ in samples if is_words(value)))
 
-        def read(at: int) -> MarkedIds:
-            if at not in encoded and not self.tracks_offsets:
-                return self._with_special_tokens(self.as_ids(values[at]), self.around_ids)
-            special = self.around_text
-            if options and self._languages:
-                special = self._around(*self._languages.around(options[at]))
+        def read(sample: Sequence[Any]) -> MarkedIds:
+            value, *options = sample
             if self.tracks_offsets:
-                offsets = joined_offsets([len(special.head), offsets_of(encoded.get(at)), len(special.tail)])
-                ids = special.around(self.transform_in_place(encoded[at]))
-                return MarkedIds(ids, replace(special.marks, offsets=offsets))
-            if at in words:
-                return self._words(encoded[at], words[at], special)
-            if special.head[-1:] == self._no_timestamps and has_time_stamps(encoded[at], special.head[-1]):
+                value = self.as_string(value)
+            elif not (isinstance(value, str) or is_words(value)):
+                return self.enclosed(self.as_ids(value), self.around_ids)
+            if not all(isinstance(each, str | bool | None) for each in options):
+                cause = f"found {brief(options)} as its {', '.join(self._defaults)}; expected a text"
+                raise SampleError(cause, "wrong_type")
+            special = self._around_with(*options) if options else self.around_text
+            if self.tracks_offsets:
+                return self.enclosed(texts[value].ids, special, TextMarks(offsets=texts[value].spans))
+            if is_words(value):
+                ids, word = words[self._as_words(value)]
+                return self.enclosed(ids, special, TextMarks(word=np.array(word, INT64), words=len(value)))
+            ids, last = texts[value], tokenizer.no_timestamps
+            if last and special.head[-1:] == (last,) and any(last < each <= last + _TIME_STAMPS for each in ids):
                 special = self._around(special.head[:-1], special.tail)
-            return self._with_special_tokens(encoded[at], special)
+            return self.enclosed(ids, special)
 
-        return column_of(read, len(values), faults)
+        return column_of(read, samples, {})
+
+    def enclosed(
+        self,
+        ids: Any,
+        special: SpecialTokens,
+        marks: TextMarks | None = None,
+        learns_tail: bool = False,
+        content: slice | None = None,
+    ) -> MarkedIds:
+        """A sample's own ids, transformed and between their special tokens. Every form of value ends here.
+
+        `marks` count the given ids. Those outside `content` are the sample's own BOS and EOS, which come once.
+        """
+        given = len(ids)
+        is_whole = marks and (marks.word is not None or marks.offsets is not None or marks.separator is not None)
+        content = content or (slice(0, given) if is_whole else special.content(ids))
+        if content.stop - content.start < given:
+            ids = ids[content]
+            if self.options.counted:  # a follower has a value for each given id
+                marks = replace(marks or TextMarks(), word=np.arange(given), words=given)
+        if self._transform:
+            ids = self._transform_ids(ids, marks)
+        if marks:
+            special.move(marks, content, learns_tail)
+        if marks and marks.word is not None:
+            if content.start and special.head:
+                marks.word[marks.head - 1] = 0
+            if content.stop < given and special.tail:
+                marks.word[-marks.tail] = content.stop
+        return special.around(ids, self.field.length.max), marks or special.marks
+
+    def _transform_ids(self, ids: list[int] | np.ndarray, marks: TextMarks | None) -> list[int] | np.ndarray:
+        """The transform sees no special token. Ids that have `marks` must each stay where they are."""
+        if marks is None:
+            return self.as_ids(self._transformed(self.exact_ids(ids)))
+        result, own = self.exact_ids(ids).copy(), np.delete(np.arange(len(ids)), list(marks.separator or ()))
+        changed = self.exact_ids(self._transformed(result[own]))
+        if len(changed) != len(own):
+            raise SampleError(
+                f"the transform turned {len(own)} ids into {len(changed)}, and words, parts and turns would "
+                "no longer line up with them. Keep their number",
+                "wrong_shape",
+            )
+        result[own] = changed
+        return result.tolist()
+
+    def as_string(self, value: object) -> str:
+        if not isinstance(value, str):
+            cause = "it is ids or words, and offsets and spans count the characters of a string. Give one"
+            raise SampleError(cause, "wrong_type")
+        return value
 
     def as_ids(self, value: object) -> list[int] | np.ndarray:
         """A value that is ids already, as a list or a one-dimensional array."""
@@ -267,33 +308,11 @@ class Tokens(Kind):
             raise SampleError(f"found the shape {array.shape}; expected one axis of ids", "wrong_shape")
         return array
 
-    def _with_special_tokens(self, ids: list[int] | np.ndarray, special: SpecialTokens) -> MarkedIds:
-        marks = special.marks
-        if len(content := special.content(ids)) < len(ids):
-            marks = lined_up(marks, content, len(ids)) if self.options.counted else marks
-            ids = ids[content.start : content.stop]
-        if self._transform:
-            ids = self.as_ids(self._transformed(self.exact_ids(ids)))
-        return MarkedIds(special.around(ids, self.field.length.max), marks)
-
     def exact_ids(self, ids: object) -> np.ndarray:
         """Ids of any container as an int64 array."""
         return cast_exactly(np.asarray(self.as_ids(ids.read() if isinstance(ids, Source) else as_array(ids))), INT64)
 
-    def transform_in_place(self, ids: list[int]) -> list[int]:
-        """Ids that carry marks, transformed: each must stay where it is."""
-        if not self._transform:
-            return ids
-        result = self.exact_ids(self._transformed(self.exact_ids(ids)))
-        if len(result) != len(ids):
-            raise SampleError(
-                f"the transform turned {len(ids)} ids into {len(result)}, and words, parts and turns would "
-                "no longer line up with them. Keep their number",
-                "wrong_shape",
-            )
-        return result.tolist()
-
-    def _words(self, encoded: tuple[list[int], list[int]], words: list[str], special: SpecialTokens) -> MarkedIds:
+    def _as_words(self, words: Sequence[str]) -> tuple[str, ...]:
         if not (self.options.counted or self.field.follows) and any(map(_PASSAGE.search, words)):
             key = self.field.input_keys[0]
             raise SampleError(
@@ -301,10 +320,7 @@ class Tokens(Kind):
                 f"{{each: {key}}}; for the first alone, set key: {key}.0; or join them into one string",
                 "wrong_type",
             )
-        ids, word = encoded
-        word = [-1] * len(special.head) + word + [-1] * len(special.tail)
-        marks = TextMarks(len(special.head), len(special.tail), word=np.array(word, dtype=np.int64), words=len(words))
-        return MarkedIds(special.around(self.transform_in_place(ids)), marks)
+        return tuple(words)
 
 
 def tokenizer_of(kind: Kind) -> Tokenizer | None:

@@ -2,115 +2,99 @@
 
 A turn runs from where the generation prompt for it would end through the token at which generation would stop.
 Both are read off small probe chats, once for each template, so a chat's cost does not grow with its turns.
+Their renderings are compared by *atoms*, each of which is a control token, a word or one other character.
 """
 
 from __future__ import annotations
 
-import functools
 import re
-from dataclasses import dataclass
-from itertools import groupby, takewhile
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import groupby
 
 from varlen._util.memo import memoized
 from varlen.errors import SampleError
-from varlen.features.chat.forms import ANSWER, ARGUMENT, PROBE_CALL, QUESTION, RESULT, MessageWriter
-from varlen.features.chat.markers import Located
-from varlen.features.chat.messages import ASSISTANT, SYSTEM, TOOL, USER, Message
-from varlen.features.chat.template import Atom, AtomSplitter, joined
+from varlen.features.chat.markers import OWN_MASK, ChatText
+from varlen.features.chat.messages import ASSISTANT, SYSTEM, TOOL, USER
+from varlen.features.chat.template import ANSWER, FIRST, QUESTION, SECOND, TAG, ChatTemplate
+from varlen.features.tokenizers.base import shared_start
 
-_FINAL = "7310547"  # the text of the message that ends a probe chat
 _CLOSING_TAG = re.compile(r"\s*(</([^<>\s]+)>)")
-_QUESTION, _ANSWER = Message(USER, QUESTION), Message(ASSISTANT, ANSWER)
-
-
-class Turn(NamedTuple):
-    """The characters that an assistant's message became. A template may write one message as several turns."""
-
-    message: int
-    start: int
-    end: int
-
-
-@dataclass(frozen=True)
-class _Prompt:
-    """What a template writes from the end of a message's text through the generation prompt."""
-
-    text: str
-    atoms: list[Atom]
-
-    @functools.cached_property
-    def fragments(self) -> list[str]:
-        """Stretches to look for where the whole is not there, with those that reach furthest first."""
-        words = [at for at, atom in enumerate(self.atoms) if atom.text.isalnum()]
-        starts = sorted({at for at, atom in enumerate(self.atoms) if atom.is_control} | set(words[-3:]))
-        ends = range(len(self.atoms), 0, -1)
-        return [joined(self.atoms[start:end]) for end in ends for start in starts if start < end]
 
 
 class TurnFinder:
-    def __init__(self, writer: MessageWriter, split: AtomSplitter, eos: str | None) -> None:
-        self._writer = writer
-        self._split = split
-        self._eos = eos
+    def __init__(self, template: ChatTemplate, added_tokens: Iterable[str], eos: str | None) -> None:
+        self.template, self._eos = template, eos
+        added = sorted(filter(str.strip, added_tokens), key=len, reverse=True)
+        self._control = re.compile("|".join([*map(re.escape, added), TAG]))
+        self._atom = re.compile(rf"{self._control.pattern}|[^\W_]+|.", re.DOTALL)
+        self._has_generation_prompt = template.probe(QUESTION, generate=True) != template.probe(QUESTION)
 
-    def find(self, text: str, located: list[Located], system: tuple[str, ...]) -> list[Turn]:
-        """Every turn, learned or not. `system` is the chat's system prompt, which may switch reasoning on or off."""
-        runs = [list(run) for _, run in groupby(located, lambda each: each.source.message)]
+    def find(self, text: str, located: list[ChatText], system: tuple[str, ...]) -> list[tuple[int, range]]:
+        """Every turn's message and characters. A template may write one message as several turns.
+
+        `system` is the chat's system prompt, which may switch reasoning on or off.
+        """
+        runs = [list(run) for _, run in groupby(located, lambda each: each.message)]
         turns = []
         floor, previous = 0, ""
-        for run, following in zip(runs, [*runs[1:], None]):
-            source = run[0].source
-            if source.role == ASSISTANT:
-                start = _start(text, floor, run[0], self._prompt(previous == TOOL, system), previous == ASSISTANT)
-                floor = self._end(text, run[-1], following[0] if following else None)
-                turns.append(Turn(source.message, start, floor))
-            else:
-                floor = run[-1].end
-            previous = source.role
+        for run, following in zip(runs, [*(run[0] for run in runs[1:]), None]):
+            end = run[-1].end
+            if run[0].role == ASSISTANT:
+                start = self._start(text, floor, run[0], self._prompt(previous == TOOL, system), previous == ASSISTANT)
+                end = self._end(text, run[-1], following)
+                turns.append((run[0].message, range(start, end)))
+            floor, previous = end, run[0].role
         return turns
 
+    def _start(self, text: str, floor: int, first: ChatText, prompt: str, after_answer: bool) -> int:
+        """Where the generation prompt ends, or parts from the text, between `floor` and the turn's first word."""
+        if not after_answer and text.startswith(prompt, floor, first.end):
+            return _after_prompt(text, floor + len(prompt), first, is_whole=True)
+        for fragment in self._fragments(prompt):
+            found = text.find(fragment, floor, first.start)
+            if found >= 0:
+                return _after_prompt(text, found + len(fragment), first, prompt.endswith(fragment))
+        if after_answer:  # the template joins two answers with no header between them
+            return first.start - len(text[floor : first.start].lstrip())
+        own = first.text.strip()
+        return first.end - len(own) if text.endswith(own, floor, first.end) else first.start
+
     @memoized
-    def _prompt(self, after_tool: bool, system: tuple[str, ...]) -> _Prompt:
-        chat = [*(Message(SYSTEM, text) for text in system), _QUESTION]
-        if after_tool:
-            chat += [PROBE_CALL if self._writer.writes_calls else _ANSWER, Message(TOOL, RESULT)]
-        text = self._probe_prompt(chat, RESULT if after_tool else QUESTION)
-        if text is None and after_tool:
-            return self._prompt(False, system)
-        return _Prompt(text or "", self._split(text or ""))
-
-    def _probe_prompt(self, chat: list[Message], last_text: str) -> str | None:
+    def _prompt(self, after_tool: bool, system: tuple[str, ...]) -> str:
+        """What the template writes from the end of a question or a tool's result through the generation prompt."""
+        chat = [{"role": SYSTEM, "content": text} for text in system]
+        chat += [QUESTION, self.template.calling] if after_tool else []
+        chat.append({"role": TOOL if after_tool else USER, "content": FIRST})
         if self._has_generation_prompt:
-            return _after(self._writer.probe(chat, generate=True), last_text)
-        # All that comes before an answer's text stands in for the prompt. A last space belongs to the first word.
-        text = _after(self._writer.probe([*chat, Message(ASSISTANT, _FINAL)]), last_text)
-        return text and text.partition(_FINAL)[0].rstrip(" ")
+            _, found, prompt = self.template.probe(*chat, generate=True).rpartition(FIRST)
+        else:  # all that comes before an answer's text stands in for the prompt. A last space belongs to the first word
+            _, found, rest = self.template.probe(*chat, ANSWER).rpartition(FIRST)
+            prompt = rest.partition(ANSWER["content"])[0].rstrip(" ")
+        return prompt if found else self._prompt(False, system) if after_tool else ""
 
-    @functools.cached_property
-    def _has_generation_prompt(self) -> bool:
-        return self._writer.probe([_QUESTION], generate=True) != self._writer.probe([_QUESTION])
+    @memoized
+    def _fragments(self, prompt: str) -> list[str]:
+        """Stretches of a prompt to look for where the whole is not there, with those that reach furthest first."""
+        atoms = self._atom.findall(prompt)
+        words = [at for at, atom in enumerate(atoms) if atom.isalnum()]
+        starts = sorted({*self._controls(atoms), *words[-3:]})
+        return ["".join(atoms[start:end]) for end in range(len(atoms), 0, -1) for start in starts if start < end]
 
-    def _end(self, text: str, last: Located, following: Located | None) -> int:
-        role = following.source.role if following else None
-        limit = following.start if following else len(text)
-        is_call = last.source.kind == "call"
+    def _end(self, text: str, last: ChatText, following: ChatText | None) -> int:
+        role, limit = (following.role, following.start) if following else (None, len(text))
+        is_call = last.kind == "call"
         stop = self._stop(is_call, role)
         # A call's arguments come after its marker and may spell the stop token, so there the last one counts.
         found = (text.rfind if is_call else text.find)(stop, last.end, limit) if stop else -1
-        if found < 0 and stop and self._writer.writes_calls:  # some templates write a message's text after its calls
-            stop = self._stop(not is_call, role)
+        if found < 0 and stop:  # some templates write a message's text after its calls
+            stop = self._stop(not is_call, role) if "tool_calls" in self.template.calling else ""
             found = text.rfind(stop, last.end, limit) if stop else -1
         if found >= 0:
             return found + len(stop)
-        if following is None:
-            return len(text)
-        if is_call and role != ASSISTANT:
-            raise SampleError(
-                f"the chat template writes no token that ends the tool call of message {last.source.message}. "
-                "Use another template, or tokenize the chat yourself and name its loss mask in targets.learn"
-            )
-        return last.end
+        if is_call and role not in (ASSISTANT, None):
+            cause = f"the chat template writes no token that ends the tool call of message {last.message}"
+            raise SampleError(f"{cause}. {OWN_MASK}")
+        return last.end if following else len(text)
 
     @memoized
     def _stop(self, is_call: bool, next_role: str | None) -> str:
@@ -122,57 +106,45 @@ class TurnFinder:
         if in_middle is None:
             in_middle = self._tail(is_call, TOOL if is_call else USER) or []
         closing = _shared(in_middle, at_end)
-        rest = (in_middle if next_role else at_end)[len(closing) :]
         if is_call:
             answer_at_end = self._tail(False, None) or []
-            answers_close = not _is_blank(_shared(self._tail(False, USER) or [], answer_at_end))
-            is_closed = answers_close or (_is_blank(at_end[len(closing) :]) and not _is_blank(answer_at_end))
+            answers_close = _has_text(_shared(self._tail(False, USER) or [], answer_at_end))
+            is_closed = answers_close or (_has_text(answer_at_end) and not _has_text(at_end[len(closing) :]))
         else:
-            is_closed = not _is_blank(closing)
+            is_closed = _has_text(closing)
         if not is_closed:  # the last turn has a stop token of its own, or the next role's opening token is the stop
-            closing += _through_first_token(rest, or_word=not closing)
-        texts = [atom.text for atom in closing]
-        if self._eos in texts:
+            closing += self._first_token((in_middle if next_role else at_end)[len(closing) :], or_word=not closing)
+        if self._eos in closing:
             return str(self._eos)
-        controls = [at for at, atom in enumerate(closing) if atom.is_control]
+        controls = self._controls(closing)
         if is_call and not controls:
             return self._stop(False, next_role)
-        stop = joined(closing[controls[-1] if controls else 0 :])
+        stop = "".join(closing[max(controls, default=0) :])
         return stop.strip() or stop
 
-    def _tail(self, is_call: bool, next_role: str | None) -> list[Atom] | None:
+    def _tail(self, is_call: bool, next_role: str | None) -> list[str] | None:
         """What the template writes between an answer's text and the next message's; None if it takes no such chat."""
-        chat = [_QUESTION, PROBE_CALL if is_call else _ANSWER]
-        text = self._writer.probe([*chat, Message(next_role, _FINAL)] if next_role else chat)
-        tail = _after(text, ARGUMENT if is_call else ANSWER)
-        if tail is None or (next_role and _FINAL not in tail):
+        following = [{"role": next_role, "content": SECOND}] if next_role else []
+        text = self.template.probe(QUESTION, self.template.calling if is_call else ANSWER, *following)
+        _, found, tail = text.rpartition(ANSWER["content"])
+        if not found or (next_role and SECOND not in tail):
             return None
-        if next_role is None and not self._has_generation_prompt:
-            tail = self._without_prompt(tail)
-        return self._split(tail.partition(_FINAL)[0])
+        if not (next_role or self._has_generation_prompt):  # some end every chat with the prompt, asked for or not
+            prompt = self._atom.findall(self._prompt(False, ()))
+            header = prompt[len(self._first_token(prompt, or_word=False)) :]
+            tail = tail.removesuffix("".join(header)) if _has_text(header) else tail
+        return self._atom.findall(tail.partition(SECOND)[0])
 
-    def _without_prompt(self, tail: str) -> str:
-        """Some templates end every chat with the generation prompt, asked for or not."""
-        prompt = self._prompt(False, ()).atoms
-        header = joined(prompt[len(_through_first_token(prompt, or_word=False)) :])
-        return tail.removesuffix(header) if header.strip() else tail
+    def _controls(self, atoms: list[str]) -> list[int]:
+        return [at for at, atom in enumerate(atoms) if self._control.fullmatch(atom)]
 
-
-def _start(text: str, floor: int, first: Located, prompt: _Prompt, after_answer: bool) -> int:
-    """Where the generation prompt ends, or parts from the text, between `floor` and the turn's first word."""
-    if not after_answer and text.startswith(prompt.text, floor, first.end):
-        return _after_prompt(text, floor + len(prompt.text), first, is_whole=True)
-    for fragment in prompt.fragments:
-        found = text.find(fragment, floor, first.start)
-        if found >= 0:
-            return _after_prompt(text, found + len(fragment), first, prompt.text.endswith(fragment))
-    if after_answer:  # the template joins two answers with no header between them
-        return first.start - len(text[floor : first.start].lstrip())
-    own = first.source.text.strip()
-    return first.end - len(own) if text.endswith(own, floor, first.end) else first.start
+    def _first_token(self, atoms: list[str], or_word: bool) -> list[str]:
+        """The leading white space and the control token (or the word) after it; nothing if something else comes."""
+        first = next((at for at, atom in enumerate(atoms) if atom.strip()), len(atoms))
+        return atoms[: first + 1] if or_word or first in self._controls(atoms) else []
 
 
-def _after_prompt(text: str, end: int, first: Located, is_whole: bool) -> int:
+def _after_prompt(text: str, end: int, first: ChatText, is_whole: bool) -> int:
     """The turn's start, given where the prompt's text ends. They differ where an empty block follows the prompt."""
     closing = _CLOSING_TAG.match(text, end, first.start)
     if closing is None:
@@ -183,22 +155,9 @@ def _after_prompt(text: str, end: int, first: Located, is_whole: bool) -> int:
     return end - len(opening) if text.endswith(opening, 0, end) else end
 
 
-def _after(text: str, wanted: str) -> str | None:
-    _, found, rest = text.rpartition(wanted)
-    return rest if found else None
+def _shared(first: list[str], second: list[str]) -> list[str]:
+    return first[: shared_start([first, second])]
 
 
-def _shared(first: list[Atom], second: list[Atom]) -> list[Atom]:
-    return [pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(first, second))]
-
-
-def _is_blank(atoms: list[Atom]) -> bool:
-    return not joined(atoms).strip()
-
-
-def _through_first_token(atoms: list[Atom], or_word: bool) -> list[Atom]:
-    """The leading white space and the control token (or the word) after it; nothing if something else comes."""
-    first = next((at for at, atom in enumerate(atoms) if atom.text.strip()), None)
-    if first is None:
-        return atoms if or_word else []
-    return atoms[: first + 1] if atoms[first].is_control or or_word else []
+def _has_text(atoms: list[str]) -> bool:
+    return any(map(str.strip, atoms))

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from itertools import chain
-from typing import NamedTuple
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, takewhile
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from varlen._util.memo import memoized
+from varlen.errors import SampleError, brief
 
 Ids = list[int]
+_T = TypeVar("_T")
 _PROBE = "Sphinx of black quartz, judge my vow 12345.\n  Größe 用户"
 _ANCHORS = "\ue000§。\n"  # the first is a private-use character, which few vocabularies have
+_MOST_CHARACTERS = 200_000  # in one call of a tokenizer, which needs hundreds of bytes for each token
 
 
 class Encoding(NamedTuple):
-    """A text's ids, and for each its first character and the one after its last."""
-
     ids: Ids
-    spans: list[tuple[int, int]]
+    spans: np.ndarray  # [ids, 2]: each id's first character, and the one after its last
 
 
 class PairTemplate(NamedTuple):
@@ -48,6 +53,7 @@ class Tokenizer(ABC):
     has_offsets = False  # it can tell each token's characters
     no_timestamps: int | None = None  # Whisper's token, which the ids of its time stamps follow
     model_start: int | None = None  # the id that a decoder puts before its labels, which `head` then lacks
+    adds_space = False  # a text's first word is encoded as if a space came before it
     word_prefix = ""  # what marks a word's start, where the tokenizer does not add it
 
     @abstractmethod
@@ -62,7 +68,7 @@ class Tokenizer(ABC):
         """The ids as running text, special tokens included."""
         return "".join(self.pieces(ids))
 
-    def encode_words(self, sentences: list[list[str]]) -> list[tuple[Ids, list[int]]]:
+    def encode_words(self, sentences: list[tuple[str, ...]]) -> list[tuple[Ids, list[int]]]:
         """Each sentence's ids, and for each id the number of its word."""
         encoded = iter(self.encode([self.word_prefix + word for words in sentences for word in words]))
         grouped = [[next(encoded) for _ in words] for words in sentences]
@@ -91,29 +97,15 @@ class Tokenizer(ABC):
         [anchor] = self.encode([self._anchor])
         return [ids[len(anchor) :] for ids in self.encode([self._anchor + text for text in texts])]
 
-    def as_target(self, where: str) -> Tokenizer:
-        """The tokenizer for a decoder's labels, which may be in another language than the inputs."""
-        return self
-
-    def decoder_start(self) -> int | None:
-        """The id that the tokenizer's model puts before its labels, if that is known."""
-        return None
-
     @functools.cached_property
     def _anchor(self) -> str | None:
         """A character that takes the added space and joins no token after it; None if no space is added."""
-        if not self._adds_space():
-            return None
-        for anchor in _ANCHORS:
+        for anchor in _ANCHORS if self.adds_space else "":
             alone, followed = self.encode([anchor, anchor + "the"])
             rest = followed[len(alone) :]
             if alone and followed[: len(alone)] == alone and rest and rest != self.encode(["the"])[0]:
                 return anchor
         return None
-
-    def _adds_space(self) -> bool:
-        """Whether a text's first word is encoded as if a space came before it."""
-        return False
 
     @memoized
     def _keeps_last(self, space: str) -> bool:
@@ -123,3 +115,39 @@ class Tokenizer(ABC):
     def identity(self) -> object:
         """JSON-safe facts that change when the lengths it gives would."""
         return [self.size, self.head, self.tail, self.eos, self.encode([_PROBE])]
+
+
+def encode_all(encode: Callable[[list[Any]], list[_T]], texts: Sequence[Any]) -> list[_T]:
+    """What `encode` gives for each text, in as few calls as memory allows."""
+    if len(texts) > 1 and sum(map(len, texts)) > _MOST_CHARACTERS:
+        return encode_all(encode, texts[: len(texts) // 2]) + encode_all(encode, texts[len(texts) // 2 :])
+    try:
+        return encode(list(texts)) if texts else []
+    except SampleError:
+        raise
+    except Exception as error:  # `tokenizers` raises TypeError for a lone surrogate, and a bare Exception
+        cause = f"the tokenizer cannot encode {brief(texts[0])} ({error})"
+        raise SampleError(f"{cause}. Clean the text", "wrong_type") from None
+
+
+class Encoded(dict[Any, _T]):
+    """What `encode` gives for a text. `texts` are encoded together; if that fails, each when it is looked up."""
+
+    def __init__(self, encode: Callable[[list[Any]], list[_T]], texts: Iterable[Any]) -> None:
+        self._encode, texts = encode, list(dict.fromkeys(texts))
+        with contextlib.suppress(SampleError):
+            self.update(zip(texts, encode_all(encode, texts)))
+
+    def __missing__(self, text: Any) -> _T:
+        return encode_all(self._encode, [text])[0]
+
+
+def shared_start(sequences: Iterable[Sequence[object]]) -> int:
+    """How many items all the sequences begin with."""
+    return sum(1 for _ in takewhile(lambda items: items.count(items[0]) == len(items), zip(*sequences)))
+
+
+def tokens_between(spans: np.ndarray, start: int, end: int) -> tuple[int, int]:
+    """The first token that holds any of these characters, and the one after the last."""
+    # NumPy's searchsorted would copy such a column for every call.
+    return bisect_right(spans[:, 1], start), bisect_left(spans[:, 0], end)

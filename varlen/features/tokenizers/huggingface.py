@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import json
 from collections.abc import Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, cast
 
-from varlen.errors import RecipeError
+import numpy as np
+
+from varlen.errors import RecipeError, SampleError, brief
 from varlen.features.tokenizers.base import Encoding, Ids, PairTemplate, Tokenizer
 
 if TYPE_CHECKING:
@@ -24,11 +29,17 @@ _USUAL_NAMES = {
 }
 _SPACES = ("▁", "Ġ", " ")  # a space as SentencePiece and byte-level BPE write it
 _TRANSCRIPT_START = "<|startoftranscript|>"  # known without a configuration, which a tokenizer made in code lacks
+Ends = tuple[tuple[int, ...], tuple[int, ...]]  # the special tokens before a text and behind it
 
 
-def _stretches(ids: Ids, special: list[int], types: list[int], count: int) -> PairTemplate:
-    """The template of an encoded pair whose texts have `count` tokens each."""
-    a, b = [at for at, flag in enumerate(special) if not flag][::count]
+def _ends(ids: Ids, is_special: list[int]) -> Ends:
+    return tuple(ids[: is_special.index(0)]), tuple(ids[len(ids) - is_special[::-1].index(0) :])
+
+
+def _pair_template(ids: Ids, is_special: list[int], types: list[int]) -> PairTemplate:
+    """The template of one text that was encoded as a pair with itself."""
+    own = [at for at, flag in enumerate(is_special) if not flag]
+    count, a, b = len(own) // 2, own[0], own[len(own) // 2]
     own_types = tuple(types[min(start, len(types) - 1)] for start in (0, a, a + count, b, b + count))
     return PairTemplate(tuple(ids[:a]), tuple(ids[a + count : b]), tuple(ids[b + count :]), own_types)
 
@@ -49,24 +60,20 @@ class Backend(Tokenizer):
             setattr(self, role, next((each for each in found if each is not None), None))
         if backend.padding:
             self.pad = backend.padding["pad_id"]
+        text = backend.normalizer.normalize_str("a b") if backend.normalizer else "a b"
         if backend.pre_tokenizer is not None:
             # A byte-level tokenizer knows a word's start by its space, and may not add one.
             pieces = [piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str("a b")]
             self.word_prefix = " " if pieces[0] == "a" and "".join(pieces) != "ab" else ""
-        self._learn_templates()
+            text = "".join(piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str(text))
+        self.adds_space = text.startswith(_SPACES)
+        for text in chain("a", (backend.id_to_token(each) for each in range(self.size) if each not in self.special)):
+            with contextlib.suppress(Exception):  # the vocabulary may have no token for this text
+                single, pair = self.backend.encode(text), self.backend.encode(text, text)
+                self.head, self.tail = _ends(single.ids, single.special_tokens_mask)
+                self.pair = _pair_template(pair.ids, pair.special_tokens_mask, pair.type_ids)
+                break
         self.has_token_types = self.pair.types[3] != self.pair.types[1] and bool(self.pair.separator)
-
-    def _learn_templates(self) -> None:
-        backend = self.backend
-        ordinary = (backend.id_to_token(each) for each in range(self.size or 0) if each not in self.special)
-        texts = (text for source in (["a"], ordinary) for text in source if text)
-        text = next((text for text in texts if _tokens(backend, text)), None)
-        if text is None:
-            return
-        single, pair = backend.encode(text), backend.encode(text, text)
-        count, start = _tokens(backend, text), single.special_tokens_mask.index(0)
-        self.head, self.tail = tuple(single.ids[:start]), tuple(single.ids[start + count :])
-        self.pair = _stretches(pair.ids, pair.special_tokens_mask, pair.type_ids, count)
 
     @property
     def backend(self) -> tokenizers.Tokenizer:
@@ -82,33 +89,23 @@ class Backend(Tokenizer):
     def encode(self, texts: list[str]) -> list[Ids]:
         return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def encode_words(self, sentences: list[list[str]]) -> list[tuple[Ids, list[int]]]:
-        if self.word_prefix:
-            sentences = [[self.word_prefix + word for word in words] for words in sentences]
-        encoded = self.backend.encode_batch(sentences, is_pretokenized=True, add_special_tokens=False)
+    def encode_words(self, sentences: list[tuple[str, ...]]) -> list[tuple[Ids, list[int]]]:
+        words = [[self.word_prefix + word for word in each] for each in sentences]
+        encoded = self.backend.encode_batch(words, is_pretokenized=True, add_special_tokens=False)
         return [(each.ids, cast(list[int], each.word_ids)) for each in encoded]
 
     def encode_spans(self, texts: list[str], continued: bool = False) -> list[Encoding]:
-        if not continued or self._anchor is None:
-            encoded = self.backend.encode_batch(texts, add_special_tokens=False)
-            return [Encoding(each.ids, each.offsets) for each in encoded]
-        results = []
-        for ids, spans in self.encode_spans([self._anchor + text for text in texts]):
-            # By position, not by count: an unknown anchor and an unknown first character are one token.
-            first = next((at for at, (_, end) in enumerate(spans) if end > 1), len(ids))
-            results.append(Encoding(ids[first:], [(max(start - 1, 0), end - 1) for start, end in spans[first:]]))
+        anchor, results = (continued and self._anchor) or "", []
+        for each in self.backend.encode_batch([anchor + text for text in texts], add_special_tokens=False):
+            ids, spans = each.ids, np.fromiter(chain.from_iterable(each.offsets), np.int32).reshape(-1, 2)
+            if anchor:  # it goes by position, not by count: an unknown anchor and first character are one token
+                first = spans[:, 1].searchsorted(1, "right")
+                ids, spans = ids[first:], (spans[first:] - 1).clip(0)
+            results.append(Encoding(ids, spans))
         return results
 
     def encode_continued(self, texts: list[str]) -> list[Ids]:
-        return [ids for ids, _ in self.encode_spans(texts, continued=True)] if self._anchor else self.encode(texts)
-
-    def _adds_space(self) -> bool:
-        backend, text = self._backend, "a"
-        if backend.normalizer is not None:
-            text = backend.normalizer.normalize_str(text)
-        if backend.pre_tokenizer is not None:
-            text = "".join(piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str(text))
-        return text.startswith(_SPACES)
+        return [ids for ids, _ in self.encode_spans(texts, continued=True)]
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         decoded = [self._backend.decode([each], skip_special_tokens=False) for each in ids]
@@ -116,21 +113,6 @@ class Backend(Tokenizer):
             text if text and "\ufffd" not in text else self._backend.id_to_token(each) or "?"
             for each, text in zip(ids, decoded)
         ]
-
-
-def _tokens(backend: tokenizers.Tokenizer, text: str) -> int:
-    try:
-        return len(backend.encode(text, add_special_tokens=False))
-    except Exception:  # a vocabulary that has neither this text nor an unknown token
-        return 0
-
-
-def special_tokens(tokenizer: PreTrainedTokenizerBase, side: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """What the tokenizer puts before a text and behind it."""
-    count = len(tokenizer(**{side: "a"}, add_special_tokens=False)["input_ids"])
-    framed = tokenizer(**{side: "a"}, return_special_tokens_mask=True)
-    start = framed["special_tokens_mask"].index(0)
-    return tuple(framed["input_ids"][:start]), tuple(framed["input_ids"][start + count :])
 
 
 class Transformers(Tokenizer):
@@ -150,22 +132,49 @@ class Transformers(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self.original.decode(list(ids), clean_up_tokenization_spaces=False)
 
-    def as_target(self, where: str) -> Tokenizer:
+    def _ends_of(self, tokenizer: PreTrainedTokenizerBase, side: str) -> Ends:
+        encoded = tokenizer(**{side: "a"}, return_special_tokens_mask=True)
+        head, tail = _ends(encoded["input_ids"], encoded["special_tokens_mask"])
+        if self.unk in {*head, *tail} - {self.bos, self.eos}:
+            raise ValueError("it has no token for that language")
+        return head, tail
+
+    def as_target(self, where: str) -> Transformers:
+        """The tokenizer for a decoder's labels, which may be in another language than the inputs."""
         target = copy.copy(self)
         target.side = "text_target"  # Marian has a vocabulary for each side
         try:
             if self.head or self.tail:
-                target.head, target.tail = special_tokens(self.original, target.side)
+                target.head, target.tail = self._ends_of(self.original, target.side)
         except Exception as error:  # a tokenizer with no target language fails in ways of its own
             raise RecipeError(
                 f"{where}: the tokenizer cannot encode a target text ({error}). Give it the target's language, "
                 "as in {huggingface: NAME, options: {tgt_lang: ...}}"
             ) from error
-        if self.unk in target.head + target.tail and self.unk not in (*self.head, *self.tail, self.eos):
-            raise RecipeError(f"{where}: the tokenizer has no token for the target's language. Correct its tgt_lang")
         return target
 
+    @functools.cached_property
+    def _copy(self) -> PreTrainedTokenizerBase:
+        """Setting a language changes a tokenizer, which may be the user's."""
+        return copy.deepcopy(self.original)
+
+    def ends_with(self, options: dict[str, object]) -> Ends:
+        """`head` and `tail` under other options, such as a language or a task."""
+        if "tgt_lang" not in options and all(getattr(self.original, name) == options[name] for name in options):
+            return self.head, self.tail
+        try:
+            for name, value in options.items():
+                setattr(self._copy, name, value)
+            if hasattr(self._copy, "set_prefix_tokens"):  # Whisper's reads its attributes only here
+                self._copy.set_prefix_tokens()
+            head, tail = self._ends_of(self._copy, "text_target" if "tgt_lang" in options else self.side)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            cause = f"the tokenizer does not take the options {brief(options)}: {brief(str(error), 200)}"
+            raise SampleError(cause, "unknown_symbol") from None
+        return head[1:] if head[:1] == (self.model_start,) else head, tail
+
     def decoder_start(self) -> int | None:
+        """The id that the tokenizer's model puts before its labels, if that is known."""
         from transformers import PreTrainedConfig
 
         if self.head and self.pieces(self.head[:1]) == [_TRANSCRIPT_START]:
@@ -193,18 +202,14 @@ class SlowTransformers(Transformers):
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._take_roles(tokenizer)
-        self.head, self.tail = special_tokens(tokenizer, self.side)
+        single = tokenizer("a", return_special_tokens_mask=True)
         pair = tokenizer("a", "a", return_special_tokens_mask=True, return_token_type_ids=True)
-        count = len(self.encode(["a"])[0])
-        self.pair = _stretches(pair["input_ids"], pair["special_tokens_mask"], pair["token_type_ids"], count)
+        self.head, self.tail = _ends(single["input_ids"], single["special_tokens_mask"])
+        self.pair = _pair_template(pair["input_ids"], pair["special_tokens_mask"], pair["token_type_ids"])
+        self.adds_space = "".join(tokenizer.tokenize("a")).startswith(_SPACES)
 
     def encode(self, texts: list[str]) -> list[Ids]:
-        return (
-            self.original(**{self.side: texts}, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
-        )
+        return self.original(**{self.side: texts}, add_special_tokens=False, verbose=False)["input_ids"]
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return self.original.convert_ids_to_tokens(list(ids))
-
-    def _adds_space(self) -> bool:
-        return "".join(self.original.tokenize("a")).startswith(_SPACES)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -24,10 +23,11 @@ class _OfBytes(Tokenizer):
     def encode_spans(self, texts: list[str], continued: bool = False) -> list[Encoding]:
         results = []
         for text, ids in zip(texts, self.encode(texts)):
-            character = np.cumsum(np.frombuffer(text.encode(), np.uint8) >> 6 != 0b10) - 1  # of each byte
+            character = (
+                np.cumsum(np.frombuffer(text.encode(), np.uint8) >> 6 != 0b10, dtype=np.int32) - 1
+            )  # of each byte
             edges = np.cumsum([0, *self._sizes(ids)])
-            starts, ends = character[edges[:-1]], character[edges[1:] - 1] + 1
-            results.append(Encoding(ids, list(zip(starts.tolist(), ends.tolist()))))
+            results.append(Encoding(ids, np.stack([character[edges[:-1]], character[edges[1:] - 1] + 1], 1)))
         return results
 
     def _sizes(self, ids: Ids) -> list[int]:
@@ -39,20 +39,17 @@ class Bytes(_OfBytes):
     """A text's UTF-8 bytes. NUL pads, and the other special tokens are bytes that UTF-8 never uses."""
 
     pad, mask, bos, eos, size = 0, 253, 254, 255, 256
-    special = frozenset({0, 253, 254, 255})
+    _NAMES: ClassVar = {pad: "<pad>", mask: "<mask>", bos: "<bos>", eos: "<eos>"}
+    special = frozenset(_NAMES)
 
     def encode(self, texts: list[str]) -> list[Ids]:
         return [list(text.encode()) for text in texts]
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        names = {self.pad: "<pad>", self.mask: "<mask>", self.bos: "<bos>", self.eos: "<eos>"}
-        return [names.get(each) or (chr(each) if 0 < each < 128 else f"<{each:02X}>") for each in ids]
+        return [self._NAMES.get(each) or (chr(each) if 0 < each < 128 else f"<{each:02X}>") for each in ids]
 
     def decode(self, ids: Sequence[int]) -> str:
-        parts = [(special, list(run)) for special, run in groupby(ids, self.special.__contains__)]
-        return "".join(
-            "".join(self.pieces(run)) if special else bytes(run).decode(errors="replace") for special, run in parts
-        )
+        return b"".join(self._NAMES.get(each, "").encode() or bytes([each]) for each in ids).decode(errors="replace")
 
 
 class BytesChat(Bytes):

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from varlen._util.arrays import as_array, cast_exactly
 from varlen.errors import RecipeError, SampleError, brief
 from varlen.features.tokenizers import Tokenizer
+from varlen.features.tokenizers.huggingface import Ends
 from varlen.kinds.base import Kind, Setup, register_kind
+from varlen.kinds.classes import IGNORED_ID
+from varlen.kinds.special_tokens import INT64
 from varlen.kinds.text.chat import ChatReader
-from varlen.kinds.text.options import ChatOptions, Part, TextOptions
-from varlen.kinds.text.parts import PairReader, PartsReader
-from varlen.kinds.text.pictures import PictureWriter
-from varlen.kinds.text.supervision import supervised
+from varlen.kinds.text.options import ChatOptions, TextOptions
+from varlen.kinds.text.parts import PartsReader
+from varlen.kinds.text.pictures import Pictures
 from varlen.kinds.tokens import Tokens
 from varlen.layout.columns import Column, try_each
-from varlen.layout.marks import UNMARKED, Marks
+from varlen.layout.marks import UNMARKED, TextMarks
 from varlen.recipe.rules import fits
 from varlen.recipe.schema import Field
 from varlen.recipe.text import Targets
@@ -28,7 +31,7 @@ from varlen.recipe.text import Targets
 class Text(Tokens):
     Options = TextOptions
     options: TextOptions
-    pictures: PictureWriter | None = None
+    pictures: Pictures | None = None
 
     def __init__(self, field: Field, setup: Setup) -> None:
         super().__init__(field, setup)
@@ -43,10 +46,16 @@ class Text(Tokens):
             )
         self._choose_pad()
         if self.options.chat and hasattr(self.processor, "image_processor"):
-            self.pictures = PictureWriter(self.processor, field, setup.pack)
+            self.pictures = Pictures(self.processor, field, setup.pack)
         elif self.options.chat_options.images not in (ChatOptions.images, False):
             raise RecipeError(f"{self.where}.chat.images: needs a processor. Name one as processor, or pass processor=")
-        self._reader = self._choose_reader()
+        self._reader: ChatReader | PartsReader | None = None  # it joins a value that is more than one text
+        if self.options.chat:
+            self._reader = ChatReader(self, self.options, self.pictures)
+        elif self.options.parts or self.options.pair or self.options.answer_keys(field):
+            self._reader = PartsReader(self, self.options)
+        if self.options.pair and self.tokenizer:
+            self.special_tokens = replace(self.special_tokens, separator=range(len(self.tokenizer.pair.separator)))
         self._masks = bool(self.target_options and self.target_options.objective == "masked")
         # A table of the ids that may be masked. Ids past either end read its last entry, and may be too.
         special = sorted(self.tokenizer.special) if self.tokenizer else [*self.around_ids.head, *self.around_ids.tail]
@@ -71,59 +80,34 @@ class Text(Tokens):
                 f"{self.where}.pad.value: found {written}, but the tokenizer pads with {tokenizer.pad}. Remove it"
             )
 
-    def _choose_reader(self) -> ChatReader | PartsReader | None:
-        """What joins a value that is more than one text; None for a single text."""
-        options, tokenizer = self.options, self.tokenizer
-        if options.chat:
-            return ChatReader(self, options, self.pictures.processor if self.pictures else None)
-        if options.parts or options.answer_keys(self.field):
-            return PartsReader(self, options.parts or [Part(self.field.sole_key)], options.generate)
-        if not options.pair:
-            return None
-        if tokenizer is None:
-            raise RecipeError(f"{self.where}.pair: needs a tokenizer. Name one, or pass tokenizer=")
-        self.special_tokens = replace(self.special_tokens, separator=range(len(tokenizer.pair.separator)))
-        return PairReader(self, [Part(key) for key in options.pair], tokenizer.pair.separator)
-
-    def _added_by(self, tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _added_by(self, tokenizer: Tokenizer) -> Ends:
         if self.options.chat:  # its template writes them
             return (), ()
         return (tokenizer.pair.head, tokenizer.pair.tail) if self.options.pair else (tokenizer.head, tokenizer.tail)
 
     def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
-        if self._reader:
-            column = self._reader.read(values)
-        elif self.target_options and self.target_options.source is not None:
-            column = self._read_supervised(self.target_options, values)
-        else:
-            column = super().read_column(values, types)
-        if self._needs_words:
-            self._require_words(column, values)
-        if self._masks or (self.target_options and self.special_tokens.head > 1):
-            places = range(len(values))
-            column.marks = try_each(lambda at: self._unlearn_special(column, at), places, column.faults, UNMARKED)
-        return column
+        targets, masks = self.target_options, None
+        if targets and targets.source is not None:
+            values, masks = [text for text, _ in values], [mask for _, mask in values]
+            types = set(map(type, values))
+        column = self._reader.read(values) if self._reader else super().read_column(values, types)
 
-    def _require_words(self, column: Column, values: Sequence[object]) -> None:
-        special = len(self.around_ids.head + self.around_ids.tail)
-        for at, length in enumerate(column.lengths):
-            if column.marks_at(at).word is None and length > special:
+        def finish(at: int) -> TextMarks:
+            ids, marks = column.values[at], column.text_marks_at(at)
+            if self._needs_words and marks.word is None and len(ids) > len(self.around_ids.head + self.around_ids.tail):
                 cause = f"found {brief(values[at])}; the output word_ids needs a list of words"
-                column.faults.setdefault(at, SampleError(f"{cause}. Give one, or use offsets", "wrong_type"))
+                raise SampleError(f"{cause}. Give one, or use offsets", "wrong_type")
+            if targets and masks:
+                marks = _supervised(targets, masks[at], self.exact_ids(ids), marks)
+            return self._unlearn_special(ids, marks) if unlearns else marks
 
-    def _read_supervised(self, targets: Targets, pairs: Sequence[tuple[object, object]]) -> Column:
-        texts = [text for text, _ in pairs]
-        column = super().read_column(texts, set(map(type, texts)))
-
-        def marked(at: int) -> Marks:
-            return supervised(targets, pairs[at][1], self.exact_ids(column.values[at]), column.text_marks_at(at))
-
-        column.marks = try_each(marked, range(len(pairs)), column.faults, UNMARKED)
+        unlearns = self._masks or (targets and self.special_tokens.head > 1)
+        if unlearns or masks or self._needs_words:
+            column.marks = try_each(finish, range(len(values)), column.faults, UNMARKED)
         return column
 
-    def _unlearn_special(self, column: Column, at: int) -> Marks:
+    def _unlearn_special(self, ids: Sized, marks: TextMarks) -> TextMarks:
         """Opening special tokens are never learned, and no special token is ever masked."""
-        ids, marks = column.values[at], column.text_marks_at(at)
         learned = np.ones(len(ids), dtype=bool) if marks.learned is None else marks.learned
         learned[: marks.head] = False
         if self._masks:
@@ -132,5 +116,30 @@ class Text(Tokens):
         return replace(marks, learned=learned)
 
 
-def pictures_of(kind: Kind) -> PictureWriter | None:
+def _supervised(targets: Targets, value: object, ids: np.ndarray, marks: TextMarks) -> TextMarks:
+    """`marks` with the sample's own loss mask or labels, `value`. `ids` have their special tokens."""
+    is_mask, values, units = targets.given is None, as_array(value), marks.units(len(ids))
+    key = "targets.learn" if is_mask else "targets.given"
+    if values.ndim != 1 or len(values) not in (units, len(ids)):
+        raise SampleError(
+            f"{targets.source!r} has the shape {values.shape}; {key} expects a value for each of {units} ids or words",
+            "wrong_shape",
+        )
+    values = cast_exactly(values, INT64)
+    for wrong in values[(values < 0) | (values > 1) if is_mask else (values < 0) & (values != IGNORED_ID)]:
+        allowed = "0 or 1; for labels, use targets.given" if is_mask else f"an id or {IGNORED_ID}"
+        raise SampleError(f"{targets.source!r} holds {wrong}; {key} expects {allowed}", "out_of_range")
+    steps, end = np.arange(len(ids)), len(ids) - marks.tail
+    unit = marks.unit_of(steps, len(ids)) if len(values) == units else steps
+    flags = values != (0 if is_mask else IGNORED_ID)
+    learned = np.append(flags, False)[unit]  # an added BOS is never learned
+    labels = ids if is_mask else np.where(learned, np.append(values, 0)[unit], ids)
+    learned[end:] |= (unit[end:] < 0) & flags[-1:].any()  # and an added EOS is learned with the step before it
+    marks = replace(marks, learned=learned, labels=None if np.array_equal(labels, ids) else labels)
+    if marks.tail and learned[-1]:
+        marks.answer = range(int(np.flatnonzero(~learned[:end]).max(initial=-1)) + 1, end) or None
+    return marks
+
+
+def pictures_of(kind: Kind) -> Pictures | None:
     return kind.pictures if isinstance(kind, Text) else None

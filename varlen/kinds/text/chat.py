@@ -8,25 +8,34 @@ from typing import NamedTuple
 import numpy as np
 
 from varlen.errors import RecipeError, SampleError, brief
-from varlen.features.chat.formats import BytesFormat, EncodedChat
-from varlen.features.chat.messages import SYSTEM, USER, Conversation, Message, read_messages, read_options, read_tools
-from varlen.features.chat.pictures import with_pictures
-from varlen.features.chat.prompts import split_prompt
-from varlen.features.chat.template_format import TemplateFormat
-from varlen.features.chat.vision import PictureProcessor
+from varlen.features.chat.formats import BytesFormat, Rendering, TemplateFormat
+from varlen.features.chat.messages import (
+    ASSISTANT,
+    SYSTEM,
+    USER,
+    Chat,
+    Message,
+    read_messages,
+    read_options,
+    read_tools,
+    text_of,
+)
+from varlen.features.tokenizers.base import shared_start
 from varlen.features.tokenizers.simple import BytesChat
-from varlen.kinds.special_tokens import MarkedIds, lined_up
-from varlen.kinds.text.options import TURNS, Part, TextOptions, is_empty
-from varlen.kinds.text.parts import lacks_prompt
-from varlen.kinds.tokens import Tokens, column_of, in_few_calls
+from varlen.io.images.photos import Photo
+from varlen.kinds.special_tokens import SpecialTokens
+from varlen.kinds.text.options import TURNS, Part, TextOptions, is_empty, lacks_prompt
+from varlen.kinds.text.pictures import Pictures, with_pictures
+from varlen.kinds.tokens import MarkedIds, Tokens, column_of
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import Attachment, TextMarks
-from varlen.recipe.keys import Each
 from varlen.recipe.registry import POLICIES
 
 
-class _Chat(NamedTuple):
-    conversation: Conversation
+class _Sample(NamedTuple):
+    rendering: Rendering
+    roles: list[str]  # of each message
+    photos: list[tuple[int, Photo]]  # each picture, and its message
     cut_first: range  # the messages of the part that `length.cut_first` names
     alternative: range | None  # the messages that the sample's other rows do not share
 
@@ -34,104 +43,112 @@ class _Chat(NamedTuple):
 class ChatReader:
     """Reads tuples with a value for each part, each of `ChatOptions.inputs` and each of `TextOptions.answer_keys`."""
 
-    def __init__(self, kind: Tokens, options: TextOptions, processor: PictureProcessor | None) -> None:
-        self._kind, self._options, self._has_processor = kind, options, processor is not None
-        self._chat = chat = options.chat_options
-        self._inputs = list(chat.inputs)
+    def __init__(self, kind: Tokens, options: TextOptions, pictures: Pictures | None) -> None:
+        self._kind, self._options, self._chat, self._pictures = kind, options, options.chat_options, pictures
+        self._inputs = list(self._chat.inputs)
         self._parts = options.parts or (Part(kind.field.sole_key),)  # a whole chat is one part
         self._cuts_alike = not POLICIES[kind.field.length.chosen].random
-        where = f"{kind.where}.chat"
-        self._format: BytesFormat | TemplateFormat = BytesFormat(options.generate)
+        where, needs_reasoning = f"{kind.where}.chat", self._chat.reasoning == "required"
+        self._format: BytesFormat | TemplateFormat = BytesFormat()
         if not isinstance(kind.tokenizer, BytesChat):
-            self._format = TemplateFormat(
-                kind.tokenizer, options.generate, where, processor, chat.reasoning == "required"
-            )
-        for name in chat.options:
+            self._format = TemplateFormat(kind.tokenizer, pictures and kind.processor, needs_reasoning, where)
+        for name in self._chat.options:
             if name not in self._format.source:
                 raise RecipeError(f"{where}.options.{name}: the chat template has no such option. Correct or remove it")
 
     def read(self, values: Sequence[tuple[object, ...]]) -> Column:
         faults: Faults = {}
-        chats = {at: chat for at, chat in enumerate(try_each(self._read_chat, values, faults, None)) if chat}
-        encoded = in_few_calls(self._format.encode, {at: chat.conversation for at, chat in chats.items()}, faults)
-        return column_of(lambda at: self._marked(chats[at], encoded[at]), len(values), faults)
+        samples = try_each(self._render, values, faults, None)
+        encode = self._format.encoder([sample.rendering for sample in samples if sample])
+        return column_of(lambda sample: self._marked(sample, encode(sample.rendering)), samples, faults)
 
-    def _read_chat(self, values: tuple[object, ...]) -> _Chat:
+    def _render(self, values: tuple[object, ...]) -> _Sample:
         given = iter(values)
         own = [part.template if part.key is None else next(given) for part in self._parts]
         named = dict(zip(self._inputs, given))
-        chat = self._joined(own, [each for each in given if each is not None], named.get("system"))
-        messages = chat.conversation.messages
-        pictures = next((named[key] for key in ("images", "image") if not is_empty(named.get(key))), None)
-        if self._has_processor:
-            messages = with_pictures(messages, pictures, self._kind.root)
-        elif pictures is not None and not self._options.shares_pictures:
+        messages, cut_first, alternative = self._joined(
+            own, [each for each in given if each is not None], named.get("system")
+        )
+        if self._options.generate and not self._options.parts and messages[-1]["role"] == ASSISTANT:
+            messages.pop()  # of parts, the recipe has left the answer out
+            if not messages:
+                raise SampleError("its only message is the assistant's, which leaves no prompt to generate from")
+        if self._chat.learn == "last":
+            for message in [each for each in messages if each["role"] == ASSISTANT][:-1]:
+                message["weight"] = False
+        listed = next((named[key] for key in ("images", "image") if not is_empty(named.get(key))), None)
+        photos, pictures = [], []
+        if self._pictures:
+            messages, photos = with_pictures(messages, listed, self._kind.root)
+            pictures = [self._pictures.expansion(photo.size, len(photos) > 1) for _, photo in photos]
+        elif listed is not None and not self._options.shares_pictures:
             raise SampleError(
                 "it has pictures, and the field has no processor for them. Use the recipe chat_pictures or pass "
                 "processor=; to train without them, set chat.images: false"
             )
         options = {**self._chat.options, **read_options(named["options"])}
-        conversation = Conversation(messages, read_tools(named.get("tools")), options)
-        if self._format.generate and not self._options.parts:  # of parts, the recipe has left the answer out
-            conversation = conversation.without_answer()
-        return chat._replace(conversation=conversation.learning_last() if self._chat.learn == "last" else conversation)
+        chat = Chat(messages, read_tools(named.get("tools")), options, pictures)
+        rendering = self._format.render(chat, self._options.generate)
+        return _Sample(rendering, [message["role"] for message in messages], photos, cut_first, alternative)
 
-    def _joined(self, values: list[object], answers: list[object], system: object) -> _Chat:
-        """The messages of all parts, behind the sample's `system` prompt unless they begin with their own."""
+    def _joined(
+        self, values: list[object], answers: list[object], system: object
+    ) -> tuple[list[Message], range, range | None]:
+        """The messages of all parts, behind the sample's `system` prompt unless they begin with their own.
+
+        The two ranges are `_Sample.cut_first` and `_Sample.alternative`.
+        """
         if not isinstance(system, str | None):
             remedy = "If it is not a system prompt, set chat.system to another key or to false"
             raise SampleError(f"{self._chat.system!r} is {brief(system)}; expected a text. {remedy}", "wrong_type")
-        default = [Message(SYSTEM, system)] if system and system.strip() else []
-        messages, cut_first, alternative = list(default), None, None
+        default = [{"role": SYSTEM, "content": system}] if system and system.strip() else []
+        messages, cut_first, alternative, speaker = list(default), None, None, None
         for part, value in zip(self._parts, values):
-            own, is_each = _messages(part, value), isinstance(part.key, Each)
-            if messages == default and own and own[0].role == SYSTEM:
+            own = _messages(part, value)
+            if messages == default and own and own[0]["role"] == SYSTEM:
                 messages = []
-            if own and messages and own[0].continues(messages[-1]) and not is_each:
-                own[0].content = messages.pop().text + own[0].text
-            if messages or is_each:
-                messages, own = split_prompt(messages, own, [_messages(part, each) for each in answers if is_each])
-            has_prompt = any(each.role == USER for each in messages)
-            if is_each and (self._options.parts or (has_prompt and self._cuts_alike)):
-                alternative = range(len(messages), len(messages) + len(own))
+            if own:  # plain texts of one role that follow one another are one message
+                before, speaker = speaker, isinstance(value, str) and (part.role, part.learn)
+                if speaker and speaker == before and messages and not part.is_each:
+                    own[0]["content"] = text_of(messages.pop()) + own[0]["content"]
+            if messages or part.is_each:
+                messages, own = _split_prompt(
+                    messages, own, [_messages(part, each) for each in answers if part.is_each]
+                )
+            steps, roles = range(len(messages), len(messages) + len(own)), [each["role"] for each in messages + own]
+            if part.is_each and (self._options.parts or (USER in roles[: steps.start] and self._cuts_alike)):
+                alternative = steps
                 if cut_first is not None:  # the answers may have brought the prompt
-                    cut_first = cut_first or range(len(messages))
-                if values[0] is None and not (has_prompt or any(each.role == USER for each in own)):
-                    raise lacks_prompt(self._parts)
+                    cut_first = cut_first or range(steps.start)
+                if values[0] is None and USER not in roles:
+                    raise lacks_prompt(self._parts[0])
             if cut_first is None and part.is_named(self._kind.field.length.cut_first):
-                cut_first = range(len(messages), len(messages) + len(own))
+                cut_first = steps
             messages = messages + own
         if messages == default:
             raise SampleError("found no message; expected a list of at least one message", "wrong_type")
-        return _Chat(Conversation(messages), cut_first or range(0), alternative)
+        return messages, cut_first or range(0), alternative
 
-    def _marked(self, chat: _Chat, encoded: EncodedChat) -> MarkedIds:
-        """A BOS or EOS that the template wrote is not added again, and survives a cut like an added one."""
-        kind, ids = self._kind, encoded.ids
+    def _marked(self, sample: _Sample, encoded: Rendering) -> MarkedIds:
+        kind, ids, texts = self._kind, encoded.ids, list(encoded.messages)
+        learned, marks = np.zeros(len(ids), dtype=bool), TextMarks()
+        for at, steps in encoded.answers:
+            learned[steps.start : steps.stop] = True
+            marks.answer = steps if at == len(texts) - 1 else None
+        for (at, photo), steps in zip(sample.photos, encoded.pictures):
+            learned[steps.start : steps.stop] = False
+            texts[at] = range(min(steps.start, texts[at].start), max(steps.stop, texts[at].stop))
+            marks.attachments = (*(marks.attachments or ()), Attachment(steps, photo))
+        marks.learned = learned
+        if self._options.generate:
+            marks.keep_last = len(ids) - max(steps.stop for steps in texts)
+        self._mark_cuts(marks, sample, texts, len(ids))
+        # A BOS or EOS that the template wrote is not added again, and survives a cut like an added one.
         head, tail = kind.around_text.head, kind.around_text.tail
         start = int(ids[:1] == [head[0] if head else getattr(kind.tokenizer, "bos", None)])
-        if start and kind.options.bos is not False:
-            head = (ids[0],)
-        stop = self._own_eos(ids, tail[0]) if tail else len(ids)
-
-        def moved(position: int) -> int:
-            return min(max(position, start), stop) - start + len(head)
-
-        def moved_range(steps: range) -> range:
-            return range(moved(steps.start), moved(steps.stop))
-
-        marks = TextMarks(len(head), len(tail), keep_last=encoded.prompt)
-        marks.learned = np.full(moved(stop) + len(tail), encoded.answer is not None)
-        marks.learned[: len(head)] = False
-        marks.learned[len(head) : moved(stop)] = encoded.learned[start:stop]
-        if encoded.answer is not None:
-            marks.answer = moved_range(encoded.answer)
-        if encoded.pictures:
-            marks.attachments = tuple(map(Attachment, map(moved_range, encoded.pictures), chat.conversation.photos))
-        self._mark_cuts(marks, chat, [moved_range(steps) for steps in encoded.messages], moved(stop))
-        if kind.options.counted and stop - start < len(ids):
-            marks = lined_up(marks, range(start, stop), len(ids))
-        return MarkedIds([*head, *kind.transform_in_place(ids[start:stop]), *tail], marks)
+        special = SpecialTokens((ids[0],) if start and kind.options.bos is not False else head, tail, None, None)
+        content = slice(start, self._own_eos(ids, tail[0]) if tail else len(ids))
+        return kind.enclosed(ids, special, marks, marks.answer is not None, content)
 
     def _own_eos(self, ids: list[int], eos: int) -> int:
         """The place of the EOS that ends the ids, with only white space after it; their length if there is none."""
@@ -142,21 +159,18 @@ class ChatReader:
                 break
         return len(ids)
 
-    def _mark_cuts(self, marks: TextMarks, chat: _Chat, texts: list[range], end: int) -> None:
+    def _mark_cuts(self, marks: TextMarks, sample: _Sample, texts: list[range], end: int) -> None:
         """Mark what is cut first and what alternatives do not share. `texts` are the steps of each message's text."""
-        messages, cut_first = chat.conversation.messages, self._kind.field.length.cut_first
-        shared = len(messages)
-        if (own := chat.alternative) is not None:
-            shared, opening = own.start, texts[own.start - 1].stop if own.start else marks.head
-            marks.alternative = range(opening, texts[own.stop].start if own.stop < len(texts) else end)
-        if spoken := [at for at in chat.cut_first if at < len(messages) and messages[at].role != SYSTEM]:
-            marks.cut_first = range(texts[spoken[0]].start, texts[spoken[-1]].stop)
+        roles, cut_first = sample.roles, self._kind.field.length.cut_first
+        if spoken := [texts[at] for at, role in enumerate(roles) if at in sample.cut_first and role != SYSTEM]:
+            marks.cut_first = range(spoken[0].start, spoken[-1].stop)
         # A cut from the first question's text to a later one's keeps what comes before it, such as a system prompt
         # that the template has folded into the first user turn, and leaves the later question under that header.
-        roles = [message.role for message in messages[: shared + 1]]
         starts = [texts[at].start for at, role in enumerate(roles) if role == USER and roles[at - 1 : at] != [USER]]
-        if marks.alternative is not None:
-            starts = [step for step in starts if step < marks.alternative.start]
+        if (own := sample.alternative) is not None:
+            opening = texts[own.start - 1].stop if own.start else 0
+            marks.alternative = range(opening, texts[own.stop].start if own.stop < len(texts) else end)
+            starts = [step for step in starts if step < opening]
         if cut_first in (None, TURNS):
             marks.exchanges = np.array(starts, dtype=np.int64)
         if cut_first == TURNS and len(starts) > 1:
@@ -167,6 +181,41 @@ def _messages(part: Part, value: object) -> list[Message]:
     if part.optional and is_empty(value):
         return []
     if part.role and isinstance(value, str):
-        text = value if part.key is None else part.template.replace("{}", value)
-        return [Message(part.role, text, learn=part.learn, is_plain_text=True)]
+        return [{"role": part.role, "weight": part.learn, "content": value if part.key is None else part.fill(value)}]
     return read_messages(value, part.learn)
+
+
+def _split_prompt(
+    prompt: list[Message], answer: list[Message], alternatives: list[list[Message]]
+) -> tuple[list[Message], list[Message]]:
+    """The prompt and the answer, with the prompt once, also where the answer is a whole chat that begins with it.
+
+    `alternatives` are all the sample's answers, if it has several. The start that they share is their prompt, and is
+    not learned. Where one is a whole chat and the others are only answers, its start is the prompt of all.
+    """
+    wholes = [each for each in (answer, *alternatives) if each and each[0]["role"] in (SYSTEM, USER)]
+    said = [each for each in _contents(prompt) if each[0] != SYSTEM]
+    chats = [_contents(each) for each in alternatives or [answer] if each in wholes]
+    if not chats or not (said or alternatives):
+        return prompt, answer
+    if len(chats) > 1:
+        shared = shared_start(each[:-1] for each in chats)
+    else:
+        ends = [at + 1 for at, each in enumerate(chats[0]) if (each[0] == USER if alternatives else each == said[-1])]
+        shared = max(ends, default=0)
+    if any(each not in chats[0][:shared] for each in said):
+        if len(chats) > 1 and shared and said[-1][0] == USER:
+            raise SampleError(
+                "its answers are whole chats, and begin with another prompt than the one beside them. Make the two "
+                "agree, or remove the prompt's entry from `parts`"
+            )
+        return prompt, answer
+    system = [each for each in prompt if each["role"] == SYSTEM and wholes[0][0]["role"] != SYSTEM]
+    start = [{**each, "weight": False} for each in wholes[0][:shared]]
+    return system + start, answer[shared:] if wholes[0] is answer else answer
+
+
+def _contents(messages: list[Message]) -> list[tuple[str, str, str]]:
+    return [
+        (own["role"], text_of(own).strip(), repr([own.get("reasoning"), own.get("tool_calls")])) for own in messages
+    ]

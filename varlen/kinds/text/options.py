@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from varlen.kinds.offsets import SpanOptions
+from varlen.errors import SampleError
 from varlen.kinds.tokens import TokenOptions
 from varlen.recipe.keys import Each, Input, Key
 from varlen.recipe.options import FrozenMap, derived, option
@@ -32,10 +33,27 @@ class Part:
     optional: bool = option("Where the value is absent, None or empty, leave out the part and its template.", False)
     role: Literal["system", "user", "assistant"] | None = option("In a chat: whose message a plain text is.", None)
 
+    @functools.cached_property
+    def is_each(self) -> bool:
+        return isinstance(self.key, Each)
+
+    @functools.cached_property
+    def around(self) -> tuple[str, str]:
+        """The literal text before the value and behind it."""
+        return self.template.partition("{}")[::2]
+
+    def fill(self, text: str) -> str:
+        return text.join(self.around)
+
     def is_named(self, key: Key | None) -> bool:
         """Whether `key` is the part's key, or one of its alternatives."""
         own = self.key.each if isinstance(self.key, Each) else self.key
         return key is not None and key in (own if isinstance(own, tuple) else (own,))
+
+
+def lacks_prompt(first: Part) -> SampleError:
+    cause = f"it has no {first.key!r}, and its answers do not begin with a shared prompt either"
+    return SampleError(f"{cause}. Set parts.0.key to the prompt's key", "missing_key")
 
 
 @dataclass(frozen=True)
@@ -83,7 +101,6 @@ class TextOptions(TokenOptions):
         return self.targets is not None and self.targets.source is not None
 
     def spanned_key(self, field: Field) -> Key | None:
-        """The key of the text that a follower's spans may lie in; None where the field has no such text."""
         key = self.pair[1] if self.pair else field.sole_key
         return None if self.parts or self.chat or field.alternatives or isinstance(key, Each) else key
 
@@ -143,14 +160,14 @@ class TextOptions(TokenOptions):
     def resolve_in_recipe(self, field: Field, recipe: Recipe, rules: Rules) -> Field:
         packed = self.generate and recipe.batching.pack is not None
         rules.need(not packed, "generate", "it cannot go with batching.pack. Remove one of the two")
-        followers = [other.options for other in recipe.fields.values() if other.follows == field.name]
-        options = replace(self, spanned=any(isinstance(each, SpanOptions) and each.has_spans for each in followers))
-        if self.chat:
-            elsewhere = {
-                key for other in recipe.fields.values() if other.name != field.name for key in other.input_keys
-            }
-            options = replace(options, shares_pictures=bool(elsewhere & {"images", "image"}))
-        return TokenOptions.resolve_in_recipe(options, replace(field, options=options), recipe, rules)
+        others = [other for other in recipe.fields.values() if other.name != field.name]
+        options = replace(
+            self,
+            counted=self.is_supervised or bool(field.named_outputs.get("word_ids")),
+            spanned=any(other.follows == field.name and getattr(other.options, "has_spans", False) for other in others),
+            shares_pictures=bool(self.chat) and any({"images", "image"} & {*other.input_keys} for other in others),
+        )
+        return TokenOptions.resolve_in_recipe(options, field, recipe, rules)
 
     def own_outputs(self, field: Field, pack: int | str | None) -> dict[str, str | None]:
         possible = {"token_types": bool(self.pair)}
@@ -199,7 +216,7 @@ def _check_parts(options: TextOptions, field: Field, rules: Rules) -> None:
             rules.need("{}" not in part.template, f"parts.{at}.key", "is missing; add it, or a template without {}")
             rules.only_if(False, [f"parts.{at}.optional"], "in literal text")
         else:
-            most = 1 if options.chat or isinstance(part.key, Each) else 2
+            most = 1 if options.chat or part.is_each else 2
             message = "expected {} once, for the value; without chat or each, twice for a list of [prompt, answer]"
             rules.need(1 <= part.template.count("{}") <= most, f"parts.{at}.template", message)
     cut_first, keys = field.length.cut_first, [*keys, TURNS] if options.chat else keys

@@ -1,18 +1,25 @@
-"""The model's inputs for the pictures that a batch of chats has kept."""
+"""Pictures in chats: their places in the messages, the tokens that they become, and the model's inputs for them."""
 
 from __future__ import annotations
 
+import functools
 import math
 import os
-from itertools import product
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from varlen.errors import RecipeError, SampleError
-from varlen.features.chat.vision import PictureInputs, PictureProcessor
-from varlen.io.images.photos import Photo
+from varlen._util.extras import require
+from varlen._util.internals import predicted_picture_tokens
+from varlen._util.memo import memoized
+from varlen.errors import RecipeError, SampleError, VarlenError
+from varlen.features.chat.messages import ASSISTANT, USER, Json, Message, parts_of, text_of, text_part
+from varlen.io.images.photos import Photo, picture_in
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import step_numbers
 from varlen.layout.place import Placement
@@ -20,76 +27,150 @@ from varlen.layout.truncation import Truncation
 from varlen.recipe.registry import POLICIES
 from varlen.recipe.schema import Field
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from transformers import BatchFeature, ProcessorMixin
+
 FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_TEXT_KEYS = ("input_ids", "attention_mask")
+_IMAGE: Json = {"type": "image"}
+_PLACEHOLDER = "<image>"  # how ShareGPT files mark a picture's place in a text
 
 
-class PictureWriter:
-    """Adds `keys` to a batch. Outputs of the field that have one of these keys are left to it."""
+def with_pictures(
+    messages: list[Message], listed: object, root: Path | None
+) -> tuple[list[Message], list[tuple[int, Photo]]]:
+    """The messages with a bare image part for each picture; and those pictures, each with its message's position.
 
-    def __init__(self, given: object, field: Field, pack: int | str | None) -> None:
-        where, policy = f"fields.{field.name}", field.length.chosen
-        processor = PictureProcessor(given, f"{where}.processor")
+    A picture is in its part, or is the next of those `listed`. Where no part asks for a listed picture, `<image>` in
+    a text does; where nothing does, they go before the text of the first user message.
+    """
+    is_list = isinstance(listed, list | tuple) or (isinstance(listed, np.ndarray) and listed.dtype.kind in "OU")
+    pictures = [] if listed is None else list(listed) if is_list else [listed]  # type: ignore[call-overload]
+    if pictures and not _open_places(messages):
+        messages = list(map(_with_placeholders, messages))
+        if not _open_places(messages):
+            first = next((at for at, message in enumerate(messages) if message["role"] == USER), 0)
+            messages[first] = {**messages[first], "content": [_IMAGE] * len(pictures) + parts_of(messages[first])}
+    if (places := _open_places(messages)) != len(pictures):
+        raise SampleError(
+            f"its messages have places for {places} pictures, and it lists {len(pictures)}. Make them agree, or set "
+            "chat.images to the key of its pictures",
+            "wrong_shape",
+        )
+    photos = []
+    for at, parts in enumerate(map(parts_of, messages)):
+        for place, part in enumerate(parts):
+            if part["type"] == "image":
+                photos.append((at, Photo(pictures.pop(0) if picture_in(part) is None else part, root)))
+                parts[place] = _IMAGE
+    return messages, photos
+
+
+def _open_places(messages: list[Message]) -> int:
+    return sum(part["type"] == "image" and picture_in(part) is None for each in messages for part in parts_of(each))
+
+
+def _with_placeholders(message: Message) -> Message:
+    if message["role"] == ASSISTANT or _PLACEHOLDER not in text_of(message):
+        return message
+    content: list[Json] = []
+    for part in parts_of(message):
+        if part["type"] == "text":
+            texts = filter(None, re.split(f"({_PLACEHOLDER})", part["text"]))
+            content += [_IMAGE if text == _PLACEHOLDER else text_part(text) for text in texts]
+        else:
+            content.append(part)
+    return {**message, "content": content}
+
+
+class Pictures:
+    """Runs a processor, and adds `keys` to a batch. Outputs of the field that have one of these keys are left to it.
+
+    The processor's picture token stands once for each picture in a rendered chat, and is expanded to many.
+    """
+
+    def __init__(self, processor: ProcessorMixin, field: Field, pack: int | str | None) -> None:
+        self._processor, self._token = processor, str(getattr(processor, "image_token", None) or "")
+        self._where, policy = f"fields.{field.name}", field.length.chosen
+        self.keys = tuple(name for name in processor.model_input_names if name not in _TEXT_KEYS)
+        if not (self._token and hasattr(processor, "tokenizer")) or "cross_attention_mask" in self.keys:
+            raise RecipeError(
+                f"{self._where}.processor: {type(processor).__name__} does not put pictures into texts. Give the "
+                "processor of a vision-language model without cross-attention, or give only its tokenizer"
+            )
         if field.length.splits or POLICIES[policy].random or policy == "subsample":
             raise RecipeError(
-                f"{where}.length.policy: found {policy!r}, which cuts anywhere, and a picture's tokens must stay "
+                f"{self._where}.length.policy: found {policy!r}, which cuts anywhere, and a picture's tokens must stay "
                 "together. Choose crop or reject"
             )
-        self.processor, self.keys, self._had_peers = processor, processor.keys, _has_peers()
-        self._positions_key = field.output_key("positions") if field.has_preset and processor.is_qwen else None
-        self._needs_blank, self._multiple = not getattr(field.options, "generate", False), field.pad.multiple_of
+        self._by_layout: dict[Hashable, str] = {}
+        self._had_peers, self._multiple = _has_peers(), field.pad.multiple_of
+        self._needs_blank = not getattr(field.options, "generate", False)
+        own_positions = any("grid" in name for name in self.keys)  # the model makes them from each grid of patches
+        is_qwen = own_positions and any(each.__name__.startswith("Qwen") for each in type(processor).__mro__)
+        positions_key = field.output_key("positions") if field.has_preset else None
+        self._positions_key = positions_key if is_qwen else None
         if self._positions_key:  # its vision tower would get flash attention's offsets too, so they are left out
             self.keys += (self._positions_key, *FLASH_KEYS)
-        elif pack is not None and (processor.has_own_positions or processor.has_token_types):
+        elif pack is not None and (own_positions or any(key.endswith("token_type_ids") for key in self._blank)):
             raise RecipeError(
                 f"batching.pack: the model of {field.name}'s processor makes its own positions or attention mask for "
                 "pictures, and would not keep packed samples apart. Remove it, or for Qwen-VL set outputs: huggingface"
             )
-        elif field.has_preset and field.output_key("positions") and processor.has_own_positions:
+        elif positions_key and own_positions:
             raise RecipeError(
-                f"{where}.pad.side: left padding gives position_ids, and this model must make its own positions for "
-                "pictures. Pad on the right, or set outputs: {preset: huggingface, positions: false}"
+                f"{self._where}.pad.side: left padding gives position_ids, and this model must make its own positions "
+                "for pictures. Pad on the right, or set outputs: {preset: huggingface, positions: false}"
             )
+
+    def _run(self, images: list[list[Image]], **options: bool) -> BatchFeature:
+        """What the processor gives for texts that hold each sample's pictures and nothing else."""
+        texts = [self._token * len(own) for own in images]
+        if len(texts) > 1:  # padding is asked for only where it is needed, since not every tokenizer has a pad token
+            options["padding"] = True
+        try:
+            return self._processor(text=texts, images=images, add_special_tokens=False, return_tensors="pt", **options)
+        except Exception as error:  # processors raise many kinds
+            sizes = [image.size[::-1] for own in images for image in own]
+            raise SampleError(f"the processor refuses pictures of the sizes {sizes} ({error}); resize them") from error
+
+    @functools.cached_property
+    def _blank(self) -> BatchFeature:
+        """The inputs of a small blank picture."""
+        can_split = hasattr(self._processor.image_processor, "do_image_splitting")
+        return self._run([[_blank_picture((64, 64))]], **({"do_image_splitting": False} if can_split else {}))
+
+    @memoized
+    def expansion(self, size: tuple[int, int], has_others: bool) -> str:
+        """The text that a picture of this size becomes. Some processors give fewer tokens to one of several.
+
+        The processor is run on a blank picture, and only once for all sizes that it says it lays out alike.
+        """
+        count, grid = predicted_picture_tokens(self._processor, size)
+        if known := self._by_layout.get((count, has_others)) or self._by_layout.get((count, has_others, grid)):
+            return known
+        picture, tokenizer = _blank_picture(size), self._processor.tokenizer
+        result = self._run([[picture] * (1 + has_others)], return_text_replacement_offsets=True)
+        if replacements := result.get("text_replacement_offsets"):
+            text = replacements[0][0]["replacement"]
+        else:
+            result = self._run([[picture]]) if has_others else result
+            text = tokenizer.decode(result["input_ids"][0], clean_up_tokenization_spaces=False)
+        ids = np.array(tokenizer.encode(text, add_special_tokens=False))
+        repeated = np.flatnonzero(_is_commonest(ids))
+        if count in (len(repeated), len(ids)):
+            if np.ptp(repeated) + 1 == len(repeated):  # one run of tokens, which their number decides
+                self._by_layout[count, has_others] = text
+            elif grid is not None:  # tiles, with tokens between their rows
+                self._by_layout[count, has_others, grid] = text
+        return text
 
     def make_room(self, column: Column, truncation: Truncation, place: Placement) -> None:
         """Widen a batch until its padding has room for the blank picture, if it gets one."""
         if self._gets_blank(place) and not any(_kept_pictures(column, truncation)):
-            lacking = len(self.processor.blank[0]) - (place.rows * place.width - sum(place.filled))
+            lacking = _is_commonest(self._blank["input_ids"]).sum() - (place.rows * place.width - sum(place.filled))
             place.width += max(math.ceil(lacking / place.rows / self._multiple), 0) * self._multiple
-
-    def write(
-        self, column: Column, truncation: Truncation, place: Placement, ids: np.ndarray, faults: Faults
-    ) -> dict[str, torch.Tensor]:
-        """`ids` are the batch's, as `[rows, width]`. A picture that cannot be decoded is added to `faults`."""
-        kept, real = _kept_pictures(column, truncation), ids[place.mask]
-        # Where each picture lies among the batch's real tokens. A model takes pictures in that order.
-        spans = [
-            slice(start + steps.start, start + steps.stop)
-            for start, own in zip(place.offsets(), kept)
-            for steps, _ in own
-        ]
-        inputs = PictureInputs({}, {})
-        if spans:
-            images = try_each(lambda own: [photo.read() for _, photo in own], kept, faults, [])
-            try:
-                inputs = inputs if faults else self.processor.inputs(images, real[np.r_[tuple(spans)]])
-            except SampleError:
-                try_each(lambda own: own and self.processor.inputs([own]), images, faults, None)
-                if not faults:
-                    raise
-        elif self._gets_blank(place):
-            tokens, inputs = self.processor.blank
-            ids.put(np.flatnonzero(~place.mask)[: len(tokens)], tokens)
-        grids = {key: np.zeros_like(real) for key in inputs.token_types}
-        for key, values in inputs.token_types.items():
-            for span, (token, value) in product(spans, values.items()):
-                grids[key][span][real[span] == token] = value
-        if self._positions_key and not faults:
-            grids[self._positions_key] = self.processor.qwen_positions(place.positions(), spans, inputs)
-        tensors = dict(inputs.tensors) if spans else {key: value.clone() for key, value in inputs.tensors.items()}
-        for key, flat in grids.items():
-            tensors[key] = torch.zeros(*flat.shape[:-1], *ids.shape, dtype=torch.int64)
-            tensors[key].numpy()[..., place.mask] = flat
-        return tensors
 
     def _gets_blank(self, place: Placement) -> bool:
         """A rank without a picture would skip the vision tower, and the others would wait for it.
@@ -97,6 +178,77 @@ class PictureWriter:
         So it gets a blank one, whose tokens lie in the padding: no real token sees them, and its gradient is zero.
         """
         return self._needs_blank and place.rows > 0 and (self._had_peers or _has_peers())
+
+    def write(
+        self, column: Column, truncation: Truncation, place: Placement, ids: np.ndarray, faults: Faults
+    ) -> dict[str, torch.Tensor]:
+        """`ids` are the batch's, as `[rows, width]`. A picture that cannot be decoded is added to `faults`."""
+        kept, real = _kept_pictures(column, truncation), ids[place.mask]
+        # Where each picture lies among the batch's real tokens. A model takes pictures in that order.
+        spans = [slice(at + steps.start, at + steps.stop) for at, own in zip(place.offsets(), kept) for steps, _ in own]
+        inputs: dict[str, torch.Tensor] = {}
+        if spans:
+            inputs = self._inputs(kept, real[np.r_[tuple(spans)]], faults)
+        elif self._gets_blank(place):
+            inputs = {key: value.clone() for key, value in self._blank.items()}
+            tokens = inputs["input_ids"].numpy()[_is_commonest(inputs["input_ids"])]
+            ids.put(np.flatnonzero(~place.mask)[: len(tokens)], tokens)
+        per_token = {key: np.zeros_like(real) for key in inputs if key.endswith("token_type_ids")}
+        for key, flat in per_token.items():
+            types = dict(zip(inputs["input_ids"][inputs[key] != 0].tolist(), inputs[key][inputs[key] != 0].tolist()))
+            for span in spans:
+                flat[span] = [types.get(token, 0) for token in real[span].tolist()]
+        if self._positions_key:
+            per_token[self._positions_key] = self._qwen_positions(place.positions(), spans, inputs)
+        for key, flat in per_token.items():
+            inputs[key] = torch.zeros(*flat.shape[:-1], *ids.shape, dtype=torch.int64)
+            inputs[key].numpy()[..., place.mask] = flat
+        return {key: value for key, value in inputs.items() if key not in _TEXT_KEYS}
+
+    def _inputs(
+        self, kept: list[list[tuple[range, Photo]]], ids: np.ndarray, faults: Faults
+    ) -> dict[str, torch.Tensor]:
+        """The inputs for the pictures, for which `ids` stand in the batch; none, if a sample is at fault."""
+        images = try_each(lambda own: [photo.read() for _, photo in own], kept, faults, [])
+        if faults:
+            return {}
+        try:
+            inputs = dict(self._run(images))
+        except SampleError:
+            try_each(lambda own: own and self._run([own]), images, faults, None)
+            if faults:
+                return {}
+            raise
+        promised = ids[_is_commonest(ids)]
+        if (made := int((inputs["input_ids"] == promised[0]).sum())) != len(promised):
+            raise VarlenError(
+                f"{self._where}.processor: the processor gave the pictures {made} tokens, where their sizes promised "
+                f"{len(promised)}. It must give every picture of one size the same tokens"
+            )
+        return inputs
+
+    def _qwen_positions(self, positions: np.ndarray, spans: list[slice], inputs: dict[str, torch.Tensor]) -> np.ndarray:
+        """`[4, steps]`: the text's `positions`, which restart with each sample, and then time, height and width.
+
+        A picture's tokens, which are one of `spans`, count rows and columns from where it stands. The text
+        behind it goes on from its longer side.
+        """
+        result = np.tile(positions, (4, 1))
+        starts = np.append(np.flatnonzero(positions == 0), len(positions))
+        for steps, grid in zip(spans, inputs.get("image_grid_thw", ())):
+            height, width = (int(side) // self._processor.image_processor.merge_size for side in grid[1:])
+            result[1:, steps] = result[1, steps.start] + np.indices((1, height, width)).reshape(3, -1)
+            result[1:, steps.stop : starts[starts.searchsorted(steps.stop)]] -= height * width - max(height, width)
+        return result
+
+
+def _blank_picture(size: tuple[int, int]) -> Image:
+    return require("PIL.Image", "image", "A picture in a chat").new("RGB", size[::-1])
+
+
+def _is_commonest(ids: np.ndarray | torch.Tensor) -> np.ndarray:
+    """Which of the ids of pictures stand for their pixels, and not for their edges or rows."""
+    return np.asarray(ids) == np.bincount(np.ravel(np.asarray(ids))).argmax()
 
 
 def _has_peers() -> bool:
