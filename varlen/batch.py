@@ -196,7 +196,7 @@ class Batch(dict[str, Any]):
         if layout_of(self, field).one_step:
             raise VarlenError(f"nested: the pictures of {field!r} vary in two axes. Use unpad, or set patches")
         grid = self[field].movedim(contents_of(self, "nested").axes[field].axis, 1)
-        values = grid[torch.from_numpy(place.take_mask()).to(grid.device)]
+        values = grid[torch.from_numpy(place.mask).to(grid.device)]
         offsets = torch.from_numpy(place.offsets()).to(grid.device)
         sizes = {"min_seqlen": min(place.sizes, default=0), "max_seqlen": max(place.sizes, default=0)}
         return torch.nested.nested_tensor_from_jagged(values, offsets, **sizes)  # type: ignore[arg-type]

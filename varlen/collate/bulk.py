@@ -25,42 +25,43 @@ _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int64", "float32", "float64")}
 
 
-class _Packers(dict[int, Callable[..., bytes]]):
-    """A compiled `struct` packer for each length. It converts a list several times faster than NumPy does."""
+class _ByLength(dict[int, Any]):
+    """Remembers what `make` gives for each length. A lookup in it is several times faster than in an `lru_cache`."""
 
-    def __init__(self, code: str) -> None:
-        self._code = code
+    def __init__(self, make: Callable[[int], Any]) -> None:
+        self._make = make
 
-    def __missing__(self, length: int) -> Callable[..., bytes]:
+    def __missing__(self, length: int) -> Any:
         if len(self) > 8192:
             self.clear()
-        self[length] = pack = struct.Struct(f"{length}{self._code}").pack
-        return pack
+        return self.setdefault(length, self._make(length))
 
 
-_INTEGERS, _FLOATS = _Packers("q"), _Packers("d")
+# A compiled `struct` packer converts a list several times faster than NumPy does.
+_INTEGERS = _ByLength(lambda length: struct.Struct(f"{length}q").pack)
+_FLOATS = _ByLength(lambda length: struct.Struct(f"{length}d").pack)
 
 
 def scatter(values: Sequence[Any], form: type, place: Placement, out: np.ndarray) -> None:
     """Write sequences of single numbers into a grid that holds padding."""
-    if form is list:
-        if type(next(filter(None, values))[0]) not in (int, float, bool):  # `struct` takes a row of one for a number
-            raise TypeError
-        packers, packed = (_FLOATS, _FLOAT64) if out.dtype.kind == "f" else (_INTEGERS, _INT64)
-        if out.dtype == packed:
-            raw = out.data.cast("B")
-            for start, size, value in zip(place.starts(), place.sizes, values):
-                raw[8 * start : 8 * (start + size)] = packers[size](*value)
-            return
-        flat = np.frombuffer(b"".join([packers[len(value)](*value) for value in values]), packed)
-    elif form is np.ndarray:
+    steps = out.ravel().data
+    if form is np.ndarray:
         try:  # a memory view takes only one axis of its own dtype, and so checks as it copies
-            steps = out.ravel().data
             for start, size, value in zip(place.starts(), place.sizes, values):
                 steps[start : start + size] = value
             return
         except (ValueError, NotImplementedError):
             flat = _joined_arrays(values, out.dtype)
+    elif form is list:
+        if type(next(filter(None, values))[0]) not in (int, float, bool):  # `struct` takes a row of one for a number
+            raise TypeError
+        packers, packed = (_FLOATS, _FLOAT64) if out.dtype.kind == "f" else (_INTEGERS, _INT64)
+        if out.dtype == packed:
+            raw = steps.cast("B")
+            for start, size, value in zip(place.starts(), place.sizes, values):
+                raw[8 * start : 8 * (start + size)] = packers[size](*value)
+            return
+        flat = np.frombuffer(b"".join([packers[len(value)](*value) for value in values]), packed)
     else:
         joined = torch.cat(list(values))
         if joined.dtype is not _TORCH_DTYPES.get(out.dtype):  # else promotion has changed no value that matters
@@ -68,7 +69,10 @@ def scatter(values: Sequence[Any], form: type, place: Placement, out: np.ndarray
         flat = joined.numpy()
     if flat.ndim != 1 or flat.dtype.kind not in "biuf":
         raise TypeError
-    out.ravel()[place.mask.ravel()] = cast_exactly(flat, out.dtype)
+    given, done = cast_exactly(flat, out.dtype).view(out.dtype).data, 0
+    for start, size in zip(place.starts(), place.sizes):
+        steps[start : start + size] = given[done : done + size]
+        done += size
 
 
 def _joined_arrays(arrays: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
@@ -103,20 +107,9 @@ def _one_dtype(tensors: Sequence[torch.Tensor]) -> torch.dtype:
     return dtype
 
 
-class _PadViews(dict[int, Any]):
-    """Views of a block of padding, by length. Slicing a tensor costs as much as copying a short sample."""
-
-    def __init__(self, block: Any) -> None:
-        self._block = block
-
-    def __missing__(self, length: int) -> Any:
-        if len(self) > 4096:
-            self.clear()
-        self[length] = view = self._block[:length]
-        return view
-
-
 @functools.lru_cache(maxsize=16)
-def _pad_views(form: type, step: tuple[int, ...], dtype: np.dtype, pad: float, bits: int) -> _PadViews:
-    block = np.full((1 << bits, *step), pad, dtype)
-    return _PadViews(block if form is np.ndarray else torch.from_numpy(block))
+def _pad_views(form: type, step: tuple[int, ...], dtype: np.dtype, pad: float, bits: int) -> _ByLength:
+    """Views of a block of padding. Slicing a tensor costs as much as copying a short sample."""
+    array = np.full((1 << bits, *step), pad, dtype)
+    block = array if form is np.ndarray else torch.from_numpy(array)
+    return _ByLength(lambda length: block[:length])

@@ -2,30 +2,110 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import cast
 
 import numpy as np
 
-from varlen.collate.result import FieldResult
+from varlen.collate.memory import Allocator
 from varlen.features.tokenizers import PairTemplate
+from varlen.kinds import Kind
 from varlen.kinds.classes import IGNORED_ID
 from varlen.kinds.sequence_label import SequenceLabelOptions
 from varlen.kinds.tokens import targets_of, tokenizer_of
-from varlen.layout.marks import of_text
+from varlen.layout.columns import Column
+from varlen.layout.contents import FieldLayout, Words
+from varlen.layout.marks import step_numbers
+from varlen.layout.place import Placement
+from varlen.layout.planes import Box
+from varlen.layout.truncation import Truncation
+
+
+@dataclass(slots=True, eq=False)
+class FieldResult:
+    """One field of one batch, as far as it is written. Its extras, its layout and its statistics are made from this.
+
+    Attributes:
+        column: the field's own, and `leader` that whose steps the `truncation` counts.
+        owners: with `each`, the sample that each value belongs to.
+        grid: once it is filled, the field's output, seen as `[rows, width, ...]`.
+        boxes: for images, where each sample's plane lies in the batch's.
+        targets: the language-model targets, as `[rows, width]`, and `target_count` how many are not ignored.
+        unknown: how many real tokens are the unknown token.
+        augment_keys: where the field was augmented, the seed of each value's generator.
+    """
+
+    kind: Kind
+    allocator: Allocator
+    column: Column
+    leader: Column
+    truncation: Truncation
+    place: Placement
+    owners: list[int] | None = None
+    grid: np.ndarray = field(init=False)
+    boxes: list[Box] | None = None
+    targets: np.ndarray | None = None
+    target_count: int = 0
+    unknown: int = 0
+    augment_keys: list[int] | None = None
+
+    def kept_steps(self, at: int) -> np.ndarray:
+        """The steps of the leader's value `at` that are in the batch."""
+        return step_numbers(self.truncation.cuts.get(at), self.leader.lengths[at])[: self.place.sizes[at]]
+
+    def layout(self) -> FieldLayout:
+        """What the batch remembers of this field. It holds no value, so it is cheap to keep and to send."""
+        leader, special, words = self.leader, None, None
+        if leader.marks:
+            special = [(marks.head, marks.tail, marks.separator) for marks in leader.marks]
+            if self.column is not leader and any(marks.word is not None for marks in leader.marks):
+                words = [
+                    None if marks.word is None else Words(marks.first_of_unit(self.kept_steps(at), length), marks.words)
+                    for at, (marks, length) in enumerate(zip(leader.marks, leader.lengths))
+                ]
+        cut = self.place, self.boxes, leader.lengths, self.truncation.cuts, special, words
+        return FieldLayout(*cut, self.owners, self.augment_keys, self.kind.one_step, self.target_count)
+
+    def real_and_padded(self) -> tuple[int, int]:
+        """How many steps are real and how many there are in all. Where the field has planes, pixels are counted."""
+        place = self.place
+        if self.boxes is None:
+            return sum(place.filled), len(place.filled) * place.width
+        real = sum(size * math.prod(box.kept) for size, box in zip(place.sizes, self.boxes))
+        return real, place.rows * place.width * math.prod(self.grid.shape[-2:])
 
 
 def _on_real_steps(result: FieldResult, flat: np.ndarray, dtype: type, pad: int = 0) -> np.ndarray:
     """`[rows, width, ...]`, with the values of `flat` on the real steps and `pad` on the others."""
-    shape = (result.place.rows, result.place.width, *flat.shape[1:])
-    if result.place.is_full:
-        grid, _ = result.allocator.empty(shape, np.dtype(dtype))
+    shape, is_full = (result.place.rows, result.place.width, *flat.shape[1:]), result.place.is_full
+    grid = result.allocator.new(shape, np.dtype(dtype), None if is_full else pad)
+    if is_full:
         grid[...] = flat.reshape(shape)
-        return grid
-    grid = result.allocator.full(shape, np.dtype(dtype), pad)
-    grid[result.place.mask] = flat
+    else:
+        grid[result.place.mask] = flat
     return grid
+
+
+def _by_sample(result: FieldResult, of_sample: Callable[[int], object], pad: int, *step: int) -> np.ndarray:
+    """`[rows, width, *step]` integers: what `of_sample` gives for the steps of each sample, and `pad` on the others."""
+    place = result.place
+    grid = result.allocator.new((place.rows, place.width, *step), np.dtype(np.int64), pad)
+    for at, ((row, start), size) in enumerate(zip(place.slots(), place.sizes)):
+        grid[row, start : start + size] = of_sample(at)
+    return grid
+
+
+def _from_marks(result: FieldResult, name: str, pad: int, *step: int) -> np.ndarray:
+    """The kept steps of the array that each sample's marks have under `name`."""
+
+    def of_sample(at: int) -> object:
+        values = getattr(result.column.marks_at(at), name, None)
+        return pad if values is None else values[result.kept_steps(at)]
+
+    return _by_sample(result, of_sample, pad, *step)
 
 
 def _like_data(result: FieldResult, grid: np.ndarray) -> np.ndarray:
@@ -33,33 +113,32 @@ def _like_data(result: FieldResult, grid: np.ndarray) -> np.ndarray:
     return grid if result.kind.field.out_axis % 2 else np.ascontiguousarray(grid.T)
 
 
-def present(samples: int, absent: frozenset[int]) -> np.ndarray:
-    flags = np.ones(samples, dtype=bool)
-    flags[list(absent)] = False
+def is_present(column: Column) -> np.ndarray:
+    flags = np.ones(len(column.lengths), dtype=bool)
+    flags[list(column.absent)] = False
     return flags
 
 
-def _present(result: FieldResult) -> np.ndarray:
-    return present(len(result.place.sizes), result.column.absent)
+def present(result: FieldResult) -> np.ndarray:
+    """A sample is present if one of its alternatives is."""
+    if (counts := result.column.counts) is None:
+        return is_present(result.column)
+    return np.bincount(np.array(result.owners, dtype=np.int64), is_present(result.column), len(counts)) > 0
 
 
 def mask(result: FieldResult) -> np.ndarray:
     """A follower that is absent from a sample has no real steps there, though its leader has."""
     if not result.column.absent:
-        return result.place.take_mask()
-    return _on_real_steps(result, result.place.per_step(_present(result)), bool)
+        return result.place.mask
+    return _on_real_steps(result, result.place.per_step(is_present(result.column)), bool)
 
 
 def lengths(result: FieldResult) -> np.ndarray:
-    return mask(result).sum(1, np.int64) if result.column.absent else result.place.take_counts()
+    return mask(result).sum(1, np.int64) if result.column.absent else np.array(result.place.filled, np.int64)
 
 
 def _real_only(result: FieldResult, grid: np.ndarray) -> np.ndarray:
     return grid * mask(result) if result.column.absent else grid
-
-
-def positions(result: FieldResult) -> np.ndarray:
-    return _real_only(result, _on_real_steps(result, result.place.positions(), np.int64))
 
 
 def segments(result: FieldResult) -> np.ndarray:
@@ -72,25 +151,24 @@ def segments(result: FieldResult) -> np.ndarray:
 
 def token_types(result: FieldResult) -> np.ndarray:
     """The tokenizer's own types; where it has none, 0 up to the second text and 1 from there."""
-    tokenizer, column = tokenizer_of(result.kind), result.leader
+    tokenizer = tokenizer_of(result.kind)
     types = np.array((tokenizer.pair if tokenizer and tokenizer.has_token_types else PairTemplate()).types)
-    flat = [np.zeros(0, dtype=np.int64)]
-    for at, length in enumerate(column.lengths):
-        marks = column.marks_at(at)
+
+    def of_sample(at: int) -> np.ndarray:
+        marks = result.leader.marks_at(at)
         separator = range(0) if marks.separator is None else marks.separator
-        ends = [marks.head, separator.start, separator.stop, length - marks.tail]
-        flat.append(types[np.searchsorted(ends, result.kept_steps(at), side="right")])
-    return _on_real_steps(result, np.concatenate(flat), np.int64)
+        ends = [marks.head, separator.start, separator.stop, result.leader.lengths[at] - marks.tail]
+        return types[np.searchsorted(ends, result.kept_steps(at), side="right")]
+
+    return _by_sample(result, of_sample, 0)
 
 
 def learned(result: FieldResult) -> np.ndarray:
     """The loss mask: where there are targets, exactly those. Otherwise the steps of the parts and turns to learn."""
     if result.targets is not None:
         return result.targets != IGNORED_ID
-    truncation, place = result.truncation, result.place
-    flags = (
-        _on_real_steps(result, np.concatenate(truncation.learned), bool) if truncation.learned else place.take_mask()
-    )
+    given, place = result.truncation.learned, result.place
+    flags = _on_real_steps(result, np.concatenate(given), bool) if given else place.mask
     for (row, start), marks in zip(place.slots(), result.column.marks or ()):
         flags[row, start : start + marks.head] = False  # opening special tokens are never learned
     return flags
@@ -101,7 +179,7 @@ def shift_labels(result: FieldResult) -> np.ndarray:
     targets = np.asarray(result.targets)
     if getattr(targets_of(result.kind), "shift", False):
         return targets.copy()
-    shifted = result.allocator.full(targets.shape, targets.dtype, IGNORED_ID)
+    shifted = result.allocator.new(targets.shape, targets.dtype, IGNORED_ID)
     shifted[:, :-1] = targets[:, 1:]
     return shifted
 
@@ -113,19 +191,7 @@ def offsets(result: FieldResult) -> np.ndarray:
     """
     if result.boxes is not None:
         return _pairs([side.start for side in box.source[1:]] for box in result.boxes)
-    flat = [np.zeros((0, 2), dtype=np.int64)]
-    for at, marks in enumerate(map(of_text, result.column.marks or ())):
-        flat += [] if marks.offsets is None else [marks.offsets[result.kept_steps(at)]]
-    return _on_real_steps(result, np.concatenate(flat), np.int64)
-
-
-def word_ids(result: FieldResult) -> np.ndarray:
-    """Each token's word in the list that was given; -1 on any other step."""
-    flat = [np.zeros(0, dtype=np.int64)]
-    for at, size in enumerate(result.place.sizes):
-        word = result.column.marks_at(at).word
-        flat.append(np.full(size, -1) if word is None else word[result.kept_steps(at)])
-    return _on_real_steps(result, np.concatenate(flat), np.int64, -1)
+    return _from_marks(result, "offsets", 0, 2)
 
 
 def seq_idx(result: FieldResult) -> np.ndarray:
@@ -134,19 +200,14 @@ def seq_idx(result: FieldResult) -> np.ndarray:
     return np.where(numbers > 0, numbers - 1, numbers.max(axis=1, keepdims=True, initial=0))
 
 
-def _samples_present(result: FieldResult) -> np.ndarray:
-    if (counts := result.column.counts) is None:
-        return _present(result)
-    return np.bincount(np.array(result.owners, dtype=np.int64), _present(result), len(counts)) > 0
-
-
 def attention(result: FieldResult) -> np.ndarray:
     """True, or 0, where a query may attend. No query is left without a key, which would give NaN."""
     options, place = result.kind.field.attention, result.place
     additive = options.form == "additive"
     if options.causal or place.row_of is not None:
-        result.allocator.check((place.rows, 1, place.width, place.width), 4 if additive else 1)
-        allowed = result.allocator.full((place.rows, 1, place.width, place.width), np.dtype(bool), False)
+        shape = (place.rows, 1, place.width, place.width)
+        result.allocator.check(shape, math.prod(shape) * (4 if additive else 1))
+        allowed = result.allocator.new(shape, np.dtype(bool), False)
         block = np.tri(max(place.sizes, default=0), dtype=bool) if options.causal else None
         for at, ((row, start), size) in enumerate(zip(place.slots(), place.sizes)):
             if at not in result.column.absent:
@@ -162,7 +223,7 @@ def attention(result: FieldResult) -> np.ndarray:
 
 def pixel_mask(result: FieldResult) -> np.ndarray:
     place = result.place
-    real = result.allocator.full((place.rows, place.width, *result.grid.shape[-2:]), np.dtype(bool), False)
+    real = result.allocator.new((place.rows, place.width, *result.grid.shape[-2:]), np.dtype(bool), False)
     for at, ((row, start), size, box) in enumerate(zip(place.slots(), place.sizes, result.boxes or ())):
         real[row, start : start + size][box.target] = at not in result.column.absent
     return real[:, 0] if result.kind.one_step else real
@@ -179,31 +240,35 @@ def decoder_inputs(result: FieldResult) -> np.ndarray:
     pad = options.decoder_pad
     if pad is None:
         pad = getattr(tokenizer_of(result.kind), "pad", None) or 0
-    inputs = result.allocator.full(labels.shape, np.dtype(np.int64), pad)
+    inputs = result.allocator.new(labels.shape, np.dtype(np.int64), pad)
     np.copyto(inputs[:, 1:], labels[:, :-1], "unsafe", where=mask(result)[:, :-1] & (labels[:, :-1] != IGNORED_ID))
     for row, start in place.slots():
         inputs[row, start : start + 1] = options.decoder_start
     return _like_data(result, inputs)
 
 
-EXTRAS: dict[str, Callable[[FieldResult], object]] = {
+STEPWISE: dict[str, Callable[[FieldResult], object]] = {
     "mask": mask,
-    "lengths": lengths,
-    "present": _samples_present,
-    "counts": lambda result: np.array(result.column.counts, dtype=np.int64),
-    "learned": learned,
-    "shift_labels": shift_labels,
-    "seq_idx": seq_idx,
-    "offsets": offsets,
-    "word_ids": word_ids,
-    "targets": lambda result: _like_data(result, np.asarray(result.targets)),
     "padding_mask": lambda result: ~mask(result),
     "int_mask": lambda result: result.place.mask.astype(np.int64),
     "int32_mask": lambda result: result.place.mask.astype(np.int32),
-    "positions": positions,
+    "positions": lambda result: _real_only(result, _on_real_steps(result, result.place.positions(), np.int64)),
     "segments": segments,
+    "seq_idx": seq_idx,
     "token_types": token_types,
     "own_token_types": token_types,
+    "learned": learned,
+    "shift_labels": shift_labels,
+    "offsets": offsets,
+    "word_ids": lambda result: _from_marks(result, "word", -1),
+}
+"""The extras that are `[rows, width]`, whatever the field's `out_axis`."""
+
+EXTRAS = STEPWISE | {
+    "lengths": lengths,
+    "present": present,
+    "counts": lambda result: np.array(result.column.counts, dtype=np.int64),
+    "targets": lambda result: _like_data(result, np.asarray(result.targets)),
     "attention": attention,
     "cu_seqlens": lambda result: np.fromiter(accumulate(result.place.stretches(), initial=0), np.int32),
     "max_seqlen": lambda result: max(result.place.stretches(), default=0),
@@ -215,22 +280,3 @@ EXTRAS: dict[str, Callable[[FieldResult], object]] = {
     "use_cache": lambda result: False,
 }
 """Each extra by its name in `Field.extras`."""
-
-STEPWISE = frozenset(
-    {
-        "offsets",
-        "word_ids",
-        "mask",
-        "padding_mask",
-        "int_mask",
-        "int32_mask",
-        "positions",
-        "segments",
-        "token_types",
-        "own_token_types",
-        "learned",
-        "shift_labels",
-        "seq_idx",
-    }
-)
-"""The extras that are `[rows, width]`, whatever the field's `out_axis`."""

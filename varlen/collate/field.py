@@ -1,218 +1,179 @@
-"""Fill and derive for one field: from a planned column to its keys of the batch."""
+"""Fill and derive for one field: from a truncated column to its keys of the batch."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from varlen._util.arrays import as_array, storage_dtype
-from varlen._util.augment import Augment, augmented
+from varlen._util.arrays import storage_dtype
+from varlen._util.augment import augmented
 from varlen._util.draws import RowKeys
-from varlen.collate import gather
-from varlen.collate.derive import EXTRAS, present
-from varlen.collate.fill import ArrayWriter, BadSamples
+from varlen.collate.derive import EXTRAS, FieldResult, is_present
+from varlen.collate.fill import ArrayWriter
+from varlen.collate.followers import ByLearnedToken, ByRate, ByStep
+from varlen.collate.gather import BadSamples, kept_values, map_or_raise, shifted, source_or_array
 from varlen.collate.memory import to_tensor
-from varlen.collate.padding import repeat_into_padding, whole_rows
-from varlen.collate.rates import FollowerRate
-from varlen.collate.result import FieldResult
 from varlen.collate.targets import CausalTargets, MaskedTargets
-from varlen.io.source import Source
+from varlen.io.source import PaddedSource, Source, Steps
 from varlen.kinds import Kind
-from varlen.kinds.hooks import HasPlanes
 from varlen.kinds.text import pictures_of
-from varlen.kinds.tokens import Tokens, tokenizer_of
-from varlen.layout.columns import Column, Faults, try_each
-from varlen.layout.marks import of_text
+from varlen.kinds.tokens import Tokens, targets_of, tokenizer_of
+from varlen.layout.columns import Column, Faults
+from varlen.layout.marks import count_steps
 from varlen.layout.place import Placement
-from varlen.layout.planes import BatchPlane, Planes, check_planes, cropped
+from varlen.layout.planes import BatchPlane, check_planes, cropped
 from varlen.layout.truncation import Truncation
 from varlen.recipe.schema import Field
 
+_Augment = Callable[[np.ndarray], np.ndarray]
+
 
 class FieldWriter:
-    """Fills one field and derives its extras. `shift` says that it, or its leader, gives shifted inputs.
+    """Fills one field and derives its extras. `leader` is its own kind unless it follows.
 
     Attributes:
+        following: for a sequence that follows, where its values lie under its leader's steps.
         unknown: the id of the tokenizer's unknown token, if it has one.
-        rate: for a follower at another rate than its leader's, what maps the one's steps to the other's.
     """
 
-    def __init__(self, kind: Kind, shift: bool, train: bool) -> None:
+    def __init__(self, kind: Kind, leader: Kind, train: bool) -> None:
         field, tokenizer = kind.field, tokenizer_of(kind)
-        self._kind = kind
-        self._name = field.name
-        self._shift = shift
-        self._augment = kind.augment
+        self.kind, self.arrays, self.pictures = kind, ArrayWriter(kind), pictures_of(kind)
+        self._shift = kind.sequence and getattr(targets_of(leader), "shift", False)
         self._tensor = _to_bfloat16 if field.dtype == "bfloat16" else to_tensor
-        self._fixed_width = field.fixed_width
-        self._repeats = field.pad.mode == "repeat"
-        self._labels_once = labels_once(field)
-        self._writer = ArrayWriter(kind)
-        self._planes = kind.planes if isinstance(kind, HasPlanes) else Planes()
-        self.pictures = pictures_of(kind)
-        self.rate = FollowerRate(kind) if field.follows_by_rate else None
-        self._targets: CausalTargets | MaskedTargets | None = None
+        following = ByRate if field.follows_by_rate else ByLearnedToken if field.follow_only else ByStep
+        self.following = following(kind, leader.field) if field.follows and kind.sequence else None
+        self.targets: CausalTargets | MaskedTargets | None = None
         if isinstance(kind, Tokens) and (targets := kind.target_options):
             masked = targets.objective == "masked"
-            self._targets = MaskedTargets(kind, targets, train) if masked else CausalTargets(kind, targets)
-        has_types = bool(tokenizer and tokenizer.has_token_types)
-        self._extras = [(key, extra) for key, extra in field.extras.items() if extra != "own_token_types" or has_types]
-        if self.pictures:
-            self._extras = [(key, extra) for key, extra in self._extras if key not in self.pictures.keys]
+            self.targets = MaskedTargets(kind, targets, train) if masked else CausalTargets(kind, targets)
+        self._extras = [
+            (key, extra)
+            for key, extra in field.extras.items()
+            if (extra != "own_token_types" or (tokenizer and tokenizer.has_token_types))
+            and not (self.pictures and key in self.pictures.keys)
+        ]
         # GPT-2 calls its end-of-text token unknown, though it has no unknown text.
         known = tokenizer is None or tokenizer.unk in (tokenizer.pad, tokenizer.bos, tokenizer.eos)
         self.unknown = None if known else getattr(tokenizer, "unk", None)
+        changes = kind.augment or kind.varies or kind.spatial_axes or field.fixed_width or self.pictures or self._shift
+        self._as_read = not (changes or self.following) and field.out_axis == 1
 
-    def write(
-        self,
-        outputs: dict[str, object],
-        column: Column,
-        leader: FieldResult | None,
-        truncation: Truncation,
-        place: Placement,
-        keys: RowKeys,
-        owners: list[int] | None,
-    ) -> FieldResult:
-        """Add a sequence field's keys to `outputs`. For a follower, `leader` is the result of the field it follows."""
-        kind, led, whole = self._kind, column, True
-        if self.pictures:
-            self.pictures.make_room(column, truncation, place)
-        if self.rate:
-            truncation, place, whole = self.rate.truncate(truncation), self.rate.placement(place), not column.absent
-        elif leader:
-            led = leader.column
-            whole = column.lengths == led.lengths or all(
-                own or not its for own, its in zip(column.lengths, led.lengths)
-            )
-        plane = boxes = augment_keys = targets = None
-        if kind.spatial_axes:
-            plane = self._plane(column, leader, truncation)
-            kept, boxes = cropped(column, plane.boxes), plane.boxes
-            values = self._kept(kept, led if leader else kept, truncation)
+    def write(self, outputs: dict[str, object], result: FieldResult, first: FieldResult | None, keys: RowKeys) -> None:
+        """Add a sequence field's keys to `outputs`. For a follower, `first` is its leader's result."""
+        column, field = result.column, self.kind.field
+        if self._as_read and not result.truncation.cuts:
+            values = column.values
+            result.grid = out = self.arrays.write(values, result.place, column.form)
         else:
-            values = self._kept(column, led, truncation) if leader or truncation.cuts else column.values
-        if self._augment or kind.varies:
-            augment_keys = [keys.for_augment(row) for row in range(len(values))]
-        if self._fixed_width:
-            out = self._writer.write(*whole_rows(kind, column, truncation, augment_keys))
-        else:
-            if self._augment and augment_keys:
-                values = self._augmented(self._augment, values, augment_keys)
-            # Values of learned tokens lie under the targets, and all others under the inputs.
-            inputs = gather.shifted(values, 1 if kind.field.follow_only else 0) if self._shift else values
-            out = self._writer.write(inputs, place, whole, plane, column.form if inputs is column.values else None)
-        unknown = 0
-        if self.unknown is not None or self._targets:
-            ids = out if kind.field.out_axis % 2 else out.T
-            if self.unknown is not None:
-                unknown = int(np.count_nonzero(ids[place.mask] == self.unknown))
-            if self._targets:
-                if column.marks and any(of_text(marks).labels is not None for marks in column.marks):
-                    ids, values = self._given_labels(column, truncation, place)
-                targets = self._targets.make(ids, values, truncation, place, keys)
-        result = FieldResult(
-            kind,
-            self._writer.allocator,
-            column,
-            led,
-            owners,
-            truncation,
-            place,
-            out,
-            boxes,
-            targets,
-            unknown,
-            augment_keys,
-        )
-        if self._labels_once and truncation.repeated:
-            slots = place.slots()
-            for at, steps in truncation.repeated.items():
-                result.grid[slots[at][0], slots[at][1] :][:steps] = kind.pad
-        if self._repeats:
-            repeat_into_padding(result.grid, place)
-        outputs[self._name] = self._tensor(out[:, 0] if kind.one_step else out)
+            values, out = self.fill(result, first, keys)
+        if self.unknown is not None:
+            result.unknown = int(np.count_nonzero(result.grid[result.place.mask] == self.unknown))
+        if self.targets:
+            self.targets.add_to(result, values, keys)
+        if field.pad.mode == "repeat":
+            _repeat_into_padding(result.grid, result.place)
+        outputs[field.name] = self._tensor(out).squeeze(1) if self.kind.one_step else self._tensor(out)
         for key, extra in self._extras:
-            value = outputs[self._name] if extra == "copy" else EXTRAS[extra](result)
+            value = outputs[field.name] if extra == "copy" else EXTRAS[extra](result)
             outputs[key] = to_tensor(value) if type(value) is np.ndarray else value
         if self.pictures:
             faults: Faults = {}
-            outputs.update(self.pictures.write(column, truncation, place, result.grid, faults))
+            outputs.update(self.pictures.write(column, result.truncation, result.place, result.grid, faults))
             if faults:
                 raise BadSamples(faults)
-        return result
 
     def write_labels(self, outputs: dict[str, object], column: Column) -> None:
         """Add the keys of a field with one value for each sample, which is written as a sequence of one step."""
-        if self._kind.field.dtype is None:
-            outputs[self._name] = [None if at in column.absent else value for at, value in enumerate(column.values)]
+        name, ones = self.kind.field.name, [1] * len(column.values)
+        if self.kind.field.dtype is None:
+            outputs[name] = [None if at in column.absent else value for at, value in enumerate(column.values)]
         else:
-            ones = [1] * len(column.values)
-            out = self._writer.write(column.values, Placement(ones, ones, 1, False), not column.absent)
-            outputs[self._name] = self._tensor(out).squeeze_(1)
+            outputs[name] = self._tensor(self.arrays.write(column.values, Placement(ones, ones, 1))).squeeze_(1)
         for key, _ in self._extras:
-            outputs[key] = to_tensor(present(len(column.values), column.absent))
+            outputs[key] = to_tensor(is_present(column))
 
-    def validate_values(self, column: Column, leader: Column, truncation: Truncation | None) -> None:
-        """Raise `BadSamples` for what fill would find wrong with the kept values that are in memory."""
-        faults: Faults = {}
-        if self.rate and truncation:
-            leader, truncation = column, self.rate.truncate(truncation)
-        if self._kind.field.dtype:
-            try_each(
-                self._writer.validate,
-                self._kept(column, leader, truncation) if truncation else column.values,
-                faults,
-                None,
-            )
-        if faults:
+    def fill(
+        self, result: FieldResult, first: FieldResult | None, keys: RowKeys | None
+    ) -> tuple[Sequence[Any], np.ndarray]:
+        """Give `result` its grid. Returns the kept values and the output. Without `keys`, nothing is augmented."""
+        kind, field, column, plane = self.kind, self.kind.field, result.column, None
+        if self.pictures:
+            self.pictures.make_room(column, result.truncation, result.place)
+        if kind.spatial_axes:
+            plane = self._plane(result, first)
+            column, result.boxes = cropped(column, plane.boxes), plane.boxes
+        values = self.kept(column, result.leader, result.truncation)
+        if isinstance(rate := self.following, ByRate):  # from here on, it counts in its own steps
+            result.truncation, result.place = rate.truncation(result.truncation), rate.placement(result.place)
+            result.leader = result.column
+        place = result.place
+        augments: list[_Augment | None] = [None] * len(values)
+        if keys and (kind.augment or kind.varies):
+            result.augment_keys = list(map(keys.for_augment, range(len(values))))
+            if kind.augment:
+                change = partial(augmented, kind.augment, dtype=storage_dtype(field.dtype), name=field.name)
+                augments = [partial(change, key=key) for key in result.augment_keys]
+        if field.fixed_width:
+            cuts = result.truncation.cuts
+            values = [
+                _PaddedRow(value, cuts.get(at), field.fixed_width, augments[at])
+                if isinstance(value, PaddedSource)
+                else value
+                for at, value in enumerate(column.values)
+            ]
+            place = Placement(sizes := list(map(len, values)), sizes, field.fixed_width)
+        elif any(augments):
+            values = map_or_raise(lambda pair: self._augmented(*pair), zip(values, augments))
+        # Values of learned tokens lie under the targets, and all others under the inputs.
+        inputs = shifted(values, 1 if field.follow_only else 0) if self._shift else values
+        out = self.arrays.write(inputs, place, None, plane)
+        result.grid = self.arrays.as_grid(out)
+        if result.truncation.repeated and labels_once(field):
+            for at, (row, start) in enumerate(place.slots()):
+                result.grid[row, start : start + result.truncation.repeated.get(at, 0)] = kind.pad
+        return values, out
+
+    def kept(self, column: Column, leader: Column, truncation: Truncation) -> Sequence[Any]:
+        """Each value's steps that go into the batch."""
+        if self.following:
+            return self.following.kept(column, leader, truncation)
+        return kept_values(column, truncation.cuts)
+
+    def _plane(self, result: FieldResult, first: FieldResult | None) -> BatchPlane:
+        if first is None or first.boxes is None:
+            return self.kind.planes.fit(result.column.values, result.truncation.corners or {})
+        if faults := check_planes(result.column, first.column, first.kind.field.name):
             raise BadSamples(faults)
+        return BatchPlane(first.grid.shape[-2:], first.boxes)
 
-    def _plane(self, column: Column, leader: FieldResult | None, truncation: Truncation) -> BatchPlane:
-        if leader is None or leader.boxes is None:
-            return self._planes.fit(column.values, truncation.corners or {})
-        if faults := check_planes(column, leader.column, leader.kind.field.name):
-            raise BadSamples(faults)
-        return BatchPlane(leader.grid.shape[-2:], leader.boxes)
+    def _augmented(self, value: Any, augment: Any) -> object:
+        return self.kind.augmented(source_or_array(value), augment) if len(value) else value
 
-    def _augmented(self, function: Augment, values: Sequence[object], keys: list[int]) -> Sequence[object]:
-        dtype = storage_dtype(self._kind.field.dtype)
 
-        def augment(row: int) -> object:
-            value = values[row]
-            lazy = value if isinstance(value, Source) else as_array(value)
-            change = partial(augmented, function, dtype=dtype, key=keys[row], name=self._name)
-            return self._kind.augmented(lazy, change) if len(lazy) else value
+class _PaddedRow(Source):
+    """A value's kept steps, perhaps augmented, and then the padding that a model's feature extractor gives."""
 
-        faults: Faults = {}
-        results = try_each(augment, range(len(values)), faults, None)
-        if faults:
-            raise BadSamples(faults)
-        return results
+    def __init__(self, value: PaddedSource, steps: Steps | None, width: int, augment: _Augment | None) -> None:
+        self._value, self._augment, self.shape = value, augment, (width, *value.shape[1:])
+        self._steps = slice(0, len(value)) if steps is None else steps
 
-    def _given_labels(
-        self, column: Column, truncation: Truncation, place: Placement
-    ) -> tuple[np.ndarray, Sequence[Any]]:
-        """The labels that came with the data, in place of the ids: as a filled grid, and sample by sample."""
-        texts = map(of_text, column.marks or ())
-        labels = [ids if marks.labels is None else marks.labels for ids, marks in zip(column.values, texts)]
-        values = gather.kept_values(Column(labels, column.lengths), truncation)
-        writer = ArrayWriter(self._kind, targets=True)
-        return writer.write(gather.shifted(values, 0) if self._shift else values, place), values
+    def take(self, steps: Steps) -> np.ndarray:
+        row = self._value.take_padded(self._steps)
+        if self._augment and len(real := row[: count_steps(self._steps)]):
+            real[...] = self._augment(real)
+        return row[steps]
 
-    def _kept(self, column: Column, leader: Column, truncation: Truncation) -> Sequence[Any]:
-        if column is leader:
-            return gather.kept_values(column, truncation)
-        faults: Faults = {}
-        dtype = storage_dtype(self._kind.field.dtype)
-        under = gather.learned_values if self._kind.field.follow_only else gather.followed_values
-        values = under(column, leader, truncation, dtype, self._kind.pad, faults)
-        if faults:
-            raise BadSamples(faults)
-        return values
+
+def _repeat_into_padding(grid: np.ndarray, place: Placement) -> None:
+    """Go on with each row's steps from their start, or on the left, up to their end. An empty row stays as it is."""
+    for row, size in zip(grid[:, ::-1] if place.left else grid, place.sizes):
+        if size:
+            row[size:] = row[np.arange(size, place.width) % size]
 
 
 def labels_once(field: Field) -> bool:

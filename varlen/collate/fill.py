@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from varlen._util.arrays import as_array, cast_exactly, copy_exactly, storage_dtype
+from varlen._util.arrays import cast_exactly, copy_exactly, storage_dtype
 from varlen.collate import bulk
-from varlen.collate.gather import ScatteredValues
-from varlen.collate.memory import Allocator
+from varlen.collate.gather import Gathered, map_or_raise, read, source_or_array
+from varlen.collate.memory import Allocator, starts_as_zeros
 from varlen.errors import SampleError, VarlenError
 from varlen.io.ragged import Ragged
 from varlen.io.source import Source, is_in_memory
@@ -22,19 +22,12 @@ from varlen.kinds.base import Kind
 from varlen.kinds.classes import IGNORED_ID
 from varlen.kinds.lookup import common_type
 from varlen.kinds.tokens import Tokens
-from varlen.layout.columns import CONTAINERS, Faults, try_each
+from varlen.layout.columns import CONTAINERS
 from varlen.layout.place import Placement
-from varlen.layout.planes import BatchPlane, Box
+from varlen.layout.planes import BatchPlane
 
 _SCATTER_UNDER = 2048  # the width up to which writing over padding beats a piece of it for each row
 _INTERLEAVE_UNDER = 1 << 20  # the bytes in a row up to which one concatenation beats a copy for each sample
-
-
-class BadSamples(Exception):
-    """Fill has found samples that cannot be written."""
-
-    def __init__(self, faults: Faults) -> None:
-        self.faults = faults
 
 
 class ArrayWriter:
@@ -58,45 +51,40 @@ class ArrayWriter:
         # A label may hold the id that losses ignore, and a text may not.
         self._ignored = kind.pad if field.follows or kind.holds_labels else None
         self._bulk = self._out_axis == 1 and not self._planes
+        self._takes_flat = 1 in self._ranks and not self._shape
 
     def write(
-        self,
-        values: Sequence[Any],
-        place: Placement,
-        whole: bool = True,
-        plane: BatchPlane | None = None,
-        form: type | None = None,
+        self, values: Sequence[Any], place: Placement, form: type | None = None, plane: BatchPlane | None = None
     ) -> np.ndarray:
-        """Write each value, which has its planned size or, unless `whole`, may be empty.
+        """Write each value, which has its planned size or is empty. Raises `BadSamples`.
 
-        A stack is cut to its box in `plane` already. `form` is the values' type, if known. Raises `BadSamples`.
+        `form` is the values' type, if they are as they were read. A stack is cut to its box in `plane` already.
         """
-        if self._bulk and whole:
-            try:
-                out = self._in_bulk(values, place, form)
-            except VarlenError as error:
-                if not isinstance(error, SampleError):
-                    raise
-            except bulk.UNFIT:
-                pass
-            else:
-                if out is not None:
-                    return out
-        return self._singly(values, place, plane)
+        try:
+            out = self._in_bulk(values, place, form) if self._bulk else None
+        except bulk.UNFIT:
+            out = None
+        return self._singly(values, place, plane) if out is None else out
+
+    def as_grid(self, out: np.ndarray) -> np.ndarray:
+        """An output, seen as `[rows, width, ...]`."""
+        return out if self._out_axis == 1 else np.moveaxis(out, self._out_axis, 1)
 
     def validate(self, value: object) -> None:
         """Raise what writing this value would, whichever others are in its batch, without reading a file."""
-        array = self._shaped(value)
-        if self._shape is not None and len(array):
-            self._check_step(array.shape[1:], self._shape[self._fixed_axes], "the recipe's")
-        if len(array) and is_in_memory(array):
-            self._check_values(cast_exactly(array.read() if isinstance(array, Source) else array, self._dtype), array)
+        if len(array := self._shaped(value)) and is_in_memory(array):
+            self._check_values(cast_exactly(read(array), self._dtype), array)
+
+    def takes_all(self, dtype: np.dtype) -> bool:
+        """Whether no sequence of single numbers of this dtype can be at fault."""
+        return self._takes_flat and not self._checks and np.can_cast(dtype, self._dtype)
 
     def _in_bulk(self, values: Sequence[Any], place: Placement, form: type | None) -> np.ndarray | None:
-        if type(values) is Ragged and 1 in self._ranks and not self._shape:
+        if type(values) is Ragged and self._takes_flat and values.lengths == place.sizes:
             return self._from_flat(values, place)
         real = values if all(place.sizes) else list(compress(values, place.sizes))
-        form = form or common_type(real)
+        if form is None and all(map(len, real)):  # else a follower is absent under a leader that is not
+            form = common_type(real)
         if form is None or form not in CONTAINERS or not real:
             return None
         if real is not values:  # an empty value may be of any form, and one that is absent is a list
@@ -104,13 +92,11 @@ class ArrayWriter:
         step = () if form is list else tuple(values[0].shape)[1:]
         if len(step) + 1 not in self._ranks or self._shape not in (None, step):
             return None
-        shape = (place.rows, place.width, *step)
+        shape = (len(place.filled), place.width, *step)
         if not step and (form is list or place.width < _SCATTER_UNDER):
-            out = self.allocator.full(shape, self._dtype, self._pad)
-            bulk.scatter(values, form, place, out)
+            bulk.scatter(values, form, place, out := self.allocator.new(shape, self._dtype, self._pad))
         elif math.prod(shape[1:]) * self._dtype.itemsize <= _INTERLEAVE_UNDER:
-            out, _ = self.allocator.empty(shape, self._dtype)
-            bulk.interleave(values, form, place, out, self._pad)
+            bulk.interleave(values, form, place, out := self.allocator.new(shape, self._dtype), self._pad)
         else:
             return None
         if self._checks:
@@ -118,51 +104,48 @@ class ArrayWriter:
         return out
 
     def _from_flat(self, values: Ragged, place: Placement) -> np.ndarray:
-        shape = (place.rows, place.width)
-        if (grid := values.flat() if place.is_full else values.padded(place.gaps(), place.left, self._pad)) is not None:
-            out, _ = self.allocator.empty(shape, self._dtype)
-            copy_exactly(out, grid.reshape(shape))
+        shape, is_full = (len(place.filled), place.width), place.is_full
+        if (grid := values.flat() if is_full else values.padded(place.gaps(), place.left, self._pad)) is not None:
+            copy_exactly(out := self.allocator.new(shape, self._dtype), grid.reshape(shape))
         else:
-            out = self.allocator.full(shape, self._dtype, self._pad)
+            out = self.allocator.new(shape, self._dtype, self._pad)
             out[place.mask] = cast_exactly(values.flat(), self._dtype)
         if self._checks:
-            self._check(out if place.is_full else out[place.mask])
+            self._check(out if is_full else out[place.mask])
         return out
 
     def _singly(self, values: Sequence[Any], place: Placement, plane: BatchPlane | None) -> np.ndarray:
-        faults: Faults = {}
-        arrays = try_each(self._shaped, values, faults, np.zeros(0))
-        step = self._common_step(arrays, faults) if any(map(len, arrays)) else self._step_of_empties(values)
+        arrays = map_or_raise(self._shaped, values)
+        is_known = any(map(len, arrays))
+        step = self._common_step(arrays) if is_known else self._step_of_empties(values)
         if plane:  # arrays without a slice may still tell a size
             step = (*step[:-2], *(plane.size or step[-2:]))
-        if faults:
-            raise BadSamples(faults)
-        out, grid, zeroed = self._allocate((place.rows, place.width, *step), known=any(map(len, arrays)))
-        pads = bool(self._pad) or not zeroed
+        grid = self.as_grid(out := self._allocate((place.rows, place.width, *step), is_known))
+        pads, slots = bool(self._pad) or not starts_as_zeros(out), place.slots()
 
-        for at, (array, (row, start), size) in enumerate(zip(arrays, place.slots(), place.sizes)):
-            slot = grid[row, start : start + size]
-            if pads and array.shape != slot.shape:
+        def copy(at: int) -> None:
+            value, (row, start) = arrays[at], slots[at]
+            slot = grid[row, start : start + place.sizes[at]]
+            if pads and value.shape != slot.shape:
                 slot[...] = self._pad
-            try:
-                if len(array):
-                    self._copy(slot, array, plane.boxes[at] if plane else None)
-            except SampleError as fault:
-                faults[at] = fault
-        if faults:
-            raise BadSamples(faults)
+            if len(value):
+                self._copy(slot[plane.boxes[at].target] if plane else slot, value)
+
+        map_or_raise(copy, range(len(arrays)))
         for row, filled in enumerate(place.filled if pads else ()):
             grid[row, slice(place.width - filled) if place.left else slice(filled, None)] = self._pad
         return out
 
     def _shaped(self, value: object) -> np.ndarray | Source:
-        array = value if isinstance(value, Source) else as_array(value)
+        array = source_or_array(value)
         if len(array) and len(array.shape) not in self._ranks:
             raise SampleError(
                 f"found the shape {array.shape}; {self._field.kind} takes values of rank "
                 f"{' or '.join(map(str, self._ranks))}. Reshape it, or use kind: array",
                 "wrong_shape",
             )
+        if self._shape is not None:
+            self._check_step(array, self._shape[self._fixed_axes], "the recipe's")
         return array
 
     def _step_of_empties(self, values: Sequence[Any]) -> tuple[int, ...]:
@@ -173,31 +156,25 @@ class ArrayWriter:
         rank = max(map(len, told))
         return tuple(max(sizes) for sizes in zip(*(step for step in told if len(step) == rank)))
 
-    def _common_step(self, arrays: list[Any], faults: Faults) -> tuple[int, ...]:
-        """The sizes of a step: the recipe's, or those that most samples have. The others are at fault."""
-        steps = {at: array.shape[1:] for at, array in enumerate(arrays) if len(array)}
-        [(common, _)] = Counter(step[self._fixed_axes] for step in steps.values()).most_common(1)
-        whose = "the other samples'"
-        if self._shape is not None:
-            common, whose = self._shape[self._fixed_axes], "the recipe's"
-        for at, step in steps.items():
-            try:
-                self._check_step(step, common, whose)
-            except SampleError as fault:
-                faults[at] = fault
+    def _common_step(self, arrays: list[Any]) -> tuple[int, ...]:
+        """The sizes of a step that most samples have. The others are at fault."""
+        steps = Counter(array.shape[1:][self._fixed_axes] for array in arrays if len(array))
+        [(common, _)] = steps.most_common(1)
+        if len(steps) > 1:
+            map_or_raise(lambda array: self._check_step(array, common, "the other samples'"), arrays)
         return (*common, 0, 0) if self._planes else common
 
-    def _check_step(self, step: tuple[int, ...], expected: tuple[int, ...], whose: str) -> None:
-        if step[self._fixed_axes] != expected:
+    def _check_step(self, array: np.ndarray | Source, expected: tuple[int, ...], whose: str) -> None:
+        if len(array) and array.shape[1:][self._fixed_axes] != expected:
             apart = " before the height and width" if self._planes else ""
             raise SampleError(
-                f"its steps have the shape {step}, and {whose} {expected}{apart}. "
+                f"its steps have the shape {array.shape[1:]}, and {whose} {expected}{apart}. "
                 "Only one axis may vary: set axis to that one, or fix the sample",
                 "wrong_shape",
             )
 
-    def _allocate(self, shape: tuple[int, ...], known: bool) -> tuple[np.ndarray, np.ndarray, bool]:
-        """The output, its grid and whether it holds zeros. A step that is not `known` gets the axes it needs."""
+    def _allocate(self, shape: tuple[int, ...], known: bool) -> np.ndarray:
+        """The output whose grid has this `shape`. A step that is not `known` gets the axes it needs."""
         axis = self._out_axis
         if not -len(shape) <= axis < len(shape):
             if known:
@@ -207,22 +184,19 @@ class ArrayWriter:
             shape = (*shape, *[0] * (max(axis + 1, -axis) - len(shape)))
         sizes = [shape[0], *shape[2:]]
         sizes.insert(axis % len(shape), shape[1])
-        out, zeroed = self.allocator.empty(tuple(sizes), self._dtype)
-        return out, out if axis == 1 else np.moveaxis(out, axis, 1), zeroed
+        return self.allocator.new(tuple(sizes), self._dtype)
 
-    def _copy(self, slot: np.ndarray, value: np.ndarray | Source, box: Box | None) -> None:
+    def _copy(self, slot: np.ndarray, value: np.ndarray | Source) -> None:
         array = value.read() if isinstance(value, Source) else value
-        if box:
-            slot = slot[box.target]
         if array.shape != slot.shape:
             raise SampleError(f"its header gives the shape {slot.shape}, and it holds {array.shape}", "corrupt_file")
         copy_exactly(slot, array)
         self._check_values(slot, value)
 
     def _check_values(self, cast: np.ndarray, value: np.ndarray | Source) -> None:
-        """Check `value`, which is `cast` in the field's dtype, but not the padding that a follower was spread with."""
+        """Check `value`, which is `cast` in the field's dtype, but not the padding between a follower's values."""
         if self._checks:
-            self._check(cast[value.places] if isinstance(value, ScatteredValues) else cast)
+            self._check(cast[value.real()[0]] if isinstance(value, Gathered) and value.pad is not None else cast)
 
     def _check(self, array: np.ndarray) -> None:
         if self._finite and not np.isfinite(array).all():

@@ -5,22 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, chain, repeat
 
-import numpy as np
-
-from varlen._util.draws import Draws, RowKeys
-from varlen.collate.alternatives import equal_after_cut, rows_by_sample, sampled_rows
+from varlen._util.draws import NO_KEYS, RowKeys
+from varlen.collate.alternatives import equal_after_cut, sampled_rows
+from varlen.collate.derive import FieldResult
 from varlen.collate.field import FieldWriter
-from varlen.collate.gather import check_follower, check_learned_follower
+from varlen.collate.gather import BadSamples, map_or_raise
+from varlen.collate.work import GroupRows, Work, owners_of
 from varlen.kinds import Kind
-from varlen.kinds.hooks import HasPlanes, PointsIntoRows
+from varlen.kinds.image.stacks import Planar
 from varlen.kinds.reader import ColumnMemo, FieldReader
+from varlen.kinds.spans import Span
 from varlen.kinds.tokens import Tokens, targets_of, tokenizer_of
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED, Drawn, of_sound
 from varlen.layout.place import Placer
-from varlen.layout.truncation import Truncation
+from varlen.layout.truncation import Pieces
 from varlen.policies import Truncator
 from varlen.recipe.batching import Batching
 from varlen.recipe.registry import POLICIES
@@ -43,9 +43,8 @@ class CompiledField:
         self.leads = self.kind.sequence and self.field.follows is None
         self.tokenizer = tokenizer_of(self.kind)
         self.targets = targets_of(self.kind)
-        self.in_batch = self.kind.in_batch if isinstance(self.kind, PointsIntoRows) else None
-        self.length_remedy = _other_timing(self.field, leader.field)
-        self.writer = FieldWriter(self.kind, getattr(targets_of(leader), "shift", False), train)
+        self.in_batch = self.kind.in_batch if isinstance(self.kind, Span) else None
+        self.writer = FieldWriter(self.kind, leader, train)
 
 
 class FieldGroup:
@@ -54,15 +53,11 @@ class FieldGroup:
     def __init__(self, leader: CompiledField, followers: list[CompiledField], batching: Batching, train: bool) -> None:
         kind, field, pack = leader.kind, leader.field, batching.pack
         self.concat = batching.concat and kind.sequence
-        self.name = leader.name
-        self.leader = leader
-        self.followers = followers
-        self.members = [leader, *followers]
+        self.name, self.leader, self.followers, self.members = leader.name, leader, followers, [leader, *followers]
         self.truncator: Truncator | None = None
         self.placer: Placer | None = None
         self.special_tokens = kind.special_tokens if isinstance(kind, Tokens) else UNMARKED  # those that a string gets
-        self._tiles = kind.planes if isinstance(kind, HasPlanes) and kind.planes.tile_overlap is not None else None
-        self.draw = kind.draw if isinstance(kind, HasPlanes) and kind.draws else None
+        self.draw = kind.draw if isinstance(kind, Planar) and kind.draws else None
         if kind.sequence:
             row, targets = pack if isinstance(pack, int) else None, leader.targets
             if self.concat:  # documents are truncated whole, however short or long, and only their parts are shifted
@@ -79,8 +74,9 @@ class FieldGroup:
         self.varies = bool(self.sampled) or any(member.kind.varies for member in self.members)
         self._train = train
         self._compares_rows = bool(field.alternatives and kind.tokenized and not POLICIES[field.length.chosen].random)
-        self.may_draw = bool(field.length.max or self.draw) or any(
-            each.kind.varies or each.kind.augment or each.targets for each in self.members
+        self._draws_in_write = bool(self.draw) or any(
+            each.kind.varies or each.kind.augment or (each.targets and each.targets.objective == "masked")
+            for each in self.members
         )
         # With a list of keys under `each`, all the rows of one key come before those of the next.
         self.rows_by_key = bool(field.alternatives and not field.alternatives.counted)
@@ -90,109 +86,121 @@ class FieldGroup:
         columns = [leader]
         for follower in self.followers:
             columns.append(follower.reader.read(samples, form, leader, memo))
-            if follower.kind.sequence:
-                self._match(follower, columns[-1], leader)
-        return GroupRows(columns, owners=None if leader.counts is None else _owners(leader.counts))
+            if following := follower.writer.following:
+                following.match(columns[-1], leader)
+        return GroupRows(columns, None, None if leader.counts is None else owners_of(leader.counts))
 
-    def truncate(self, rows: GroupRows, keys: RowKeys, read_energy: bool) -> Faults:
-        """Give the rows of a sequence field their truncation. Returns what is wrong with them."""
-        assert self.truncator
-        rows.truncation = truncation = self.truncator.truncate(rows.columns[0], keys, read_energy)
-        if self._tiles:
-            truncation.splits = self._tiles.tilings(rows.columns[0], self.leader.field.length)
-        if self._compares_rows and truncation.cuts:
-            return equal_after_cut(rows.columns[0], truncation, self.rows_by_key) | truncation.faults
-        return truncation.faults
+    def truncate(self, work: Work, read_energy: bool) -> None:
+        """Give the rows of a sequence field their truncation, and note what is wrong with them so far."""
+        rows = work.groups[self.name]
+        for member, column in zip(self.members, rows.columns):
+            if column.faults:
+                work.add_faults(member.name, column.faults, rows.owners)
+        if self.truncator:
+            column, length, planes = rows.columns[0], self.leader.field.length, self.leader.kind.planes
+            keys = work.keys(self.name, rows) if length.max else NO_KEYS
+            rows.truncation = truncation = self.truncator.truncate(column, keys, read_energy)
+            if planes.tile_overlap is not None:
+                truncation.splits = planes.tilings(column, length)
+            if self._compares_rows and truncation.cuts:
+                truncation.faults = equal_after_cut(rows, truncation, self.rows_by_key) | truncation.faults
+            if truncation.faults:
+                work.add_faults(self.name, truncation.faults, rows.owners)
 
-    def sample(self, rows: GroupRows, keys: RowKeys) -> GroupRows:
-        """The alternatives that `sample` gives. `keys` has one for each sample."""
-        counts, most = rows.columns[0].counts or [], self.sampled or 0
-        chosen = sampled_rows(counts, most, keys.one if self._train else None)
-        counts = [min(count, most) for count in counts]
-        return rows.with_rows(chosen, counts, _owners(counts))
-
-    def most_steps(self, rows: GroupRows) -> list[list[int]]:
-        """With `sample`: for each sample, the steps of the longest rows that a draw can give."""
-        column, shift = rows.columns[0], self.truncator.shift if self.truncator else 0
-        # A prompt that alternatives share is cut less where the longest is not drawn, so only the limit is sure.
-        bounds = np.clip(np.array(column.lengths, dtype=np.int64) - shift, 0, self.leader.field.length.max).tolist()
-        by_sample = [bounds[own.start : own.stop] for own in rows_by_sample(column.counts or [])]
-        return [(sorted(own, reverse=True) if self._train else own)[: self.sampled] for own in by_sample]
-
-    def vary(self, rows: GroupRows, keys: RowKeys) -> None:
-        """Replace each value that varies in training with its draw. A follower gets its leader's key."""
+    def vary(self, work: Work) -> None:
+        """Draw the alternatives that `sample` gives, and each value that varies. A follower gets its leader's key."""
+        rows = work.groups[self.name]
+        if self.sampled:
+            keys = RowKeys(work.draws, f"{self.name}.sample", work.kept, None) if self._train else None
+            rows = work.groups[self.name] = sampled_rows(rows, self.sampled, keys)
         for at, member in enumerate(self.members):
             if member.kind.varies:
-                rows.columns[at] = _drawn(rows.columns[at], keys)
-            if at and member.kind.sequence:
-                self._match(member, rows.columns[at], rows.columns[0])
+                rows.columns[at] = _drawn(rows.columns[at], work.keys(self.name, rows))
+            if following := member.writer.following:
+                following.match(rows.columns[at], rows.columns[0])
 
-    def _match(self, follower: CompiledField, column: Column, leader: Column) -> None:
-        if rate := follower.writer.rate:
-            rate.fit(column, leader, follower.length_remedy)
-        elif follower.field.follow_only:
-            check_learned_follower(column, leader, self.name)
-        else:
-            check_follower(column, leader, self.name, follower.length_remedy or "Give one value for each")
+    def piece_counts(self, work: Work) -> list[int]:
+        """For each entry, how many pieces its sample has."""
+        splits = getattr(work.groups[self.name].truncation, "splits", None) or {}
+        return [splits[at].pieces if at in splits else 1 for at in range(len(work.kept))]
 
+    def split(self, work: Work, asked: Pieces | None) -> None:
+        """Give `work` an entry for each piece that is `asked` for, or for every piece. Other fields are repeated."""
+        if asked is None:
+            counts = self.piece_counts(work)
+            asked = Pieces([work.kept[at] for at in owners_of(counts)], [at for count in counts for at in range(count)])
+        work.select_pieces(*asked)
+        rows = work.groups[self.name]
+        if self.truncator and rows.truncation and work.pieces:
+            rows.truncation = self.truncator.truncate_pieces(rows.columns[0], rows.truncation, work.pieces)
 
-class GroupRows:
-    """One group's part of a batch on its way. A row is a sample, a piece of one, or one of its alternatives.
+    def alternative_lengths(self, rows: GroupRows) -> list[Sequence[int]]:
+        """With `each`: the steps of each sample's rows; with `sample`, of the longest rows that a draw can give."""
+        assert self.truncator and rows.truncation
+        if not self.sampled:
+            return rows.by_sample(rows.truncation.lengths)
+        # A prompt that alternatives share is cut less where the longest is not drawn, so only the limit is sure.
+        most, shift = self.leader.field.length.max, self.truncator.shift
+        bounds = rows.by_sample([min(max(length - shift, 0), most or length) for length in rows.columns[0].lengths])
+        return [(sorted(own, reverse=True) if self._train else own)[: self.sampled] for own in bounds]
 
-    Attributes:
-        columns: the leader's, and then each follower's.
-        truncation: None until the group is truncated, and for a label.
-        owners: with `each`, the sample that each row belongs to; None where each sample has one row.
-    """
+    def sample_lengths(self, rows: GroupRows) -> list[int]:
+        """Each sample's planned steps, over all its pieces or alternatives."""
+        assert self.truncator and rows.truncation
+        if rows.owners is not None:
+            return list(map(sum, self.alternative_lengths(rows)))
+        if not (splits := rows.truncation.splits):
+            return rows.truncation.lengths
+        return [
+            splits[at].total - self.truncator.shift * splits[at].pieces if at in splits else length
+            for at, length in enumerate(rows.truncation.lengths)
+        ]
 
-    __slots__ = ("columns", "owners", "truncation")
+    def validate(self, work: Work) -> None:
+        """Find what fill would reject among the values in memory, and drop those samples before the next field."""
+        for at, member in enumerate(self.members):
+            work.drop_faulty()
+            rows = work.groups[self.name]
+            try:
+                values = rows.columns[at].values
+                if member.kind.sequence and rows.truncation:
+                    values = member.writer.kept(rows.columns[at], rows.columns[0], rows.truncation)
+                if member.field.dtype and not member.in_batch:
+                    map_or_raise(member.writer.arrays.validate, values)
+            except BadSamples as bad:
+                work.add_faults(member.name, bad.faults, rows.owners)
 
-    def __init__(
-        self, columns: list[Column], truncation: Truncation | None = None, owners: list[int] | None = None
-    ) -> None:
-        self.columns = columns
-        self.truncation = truncation
-        self.owners = owners
-
-    def select(self, samples: Sequence[int]) -> GroupRows:
-        """The rows of `samples`, which may repeat."""
-        if (counts := self.columns[0].counts) is None:
-            return self.with_rows(samples, None, None)
-        starts = list(accumulate(counts, initial=0))
-        rows = [row for at in samples for row in range(starts[at], starts[at + 1])]
-        counts = [counts[at] for at in samples]
-        return self.with_rows(rows, counts, _owners(counts))
-
-    def key_by_key(self) -> GroupRows:
-        """The same rows with every sample's first alternative first, then every second, and so on."""
-        counts, owners = self.columns[0].counts or [], self.owners or []
-        keys = max(counts, default=0)
-        rows = [row for key in range(keys) for row in range(key, len(owners), keys)]
-        return self.with_rows(rows, counts, [owners[row] for row in rows])
-
-    def keys(self, draws: Draws, field: str, positions: Sequence[int], pieces: Sequence[int] | None) -> RowKeys:
-        """Each row's random key. `positions` are the samples' places in the list given, and `pieces` their pieces."""
-        if self.owners is None:
-            return RowKeys(draws, field, positions, pieces)
-        seen = [0] * len(positions)
-        numbers = []
-        for owner in self.owners:
-            numbers.append(seen[owner])
-            seen[owner] += 1
-        return RowKeys(draws, field, [positions[owner] for owner in self.owners], numbers)
-
-    def with_rows(self, rows: Sequence[int], counts: list[int] | None, owners: list[int] | None) -> GroupRows:
-        columns = [column.select(rows, counts) for column in self.columns]
-        return GroupRows(columns, self.truncation and self.truncation.select(rows), owners)
-
-
-def _other_timing(follower: Field, leader: Field) -> str | None:
-    """What to set where a follower reads another stretch of its file than its leader, or reads it at another rate."""
-    for key in ("offset", "duration", "sample_rate", "fps"):
-        theirs = getattr(leader.options, key, None)
-        if theirs is not None and getattr(follower.options, key, theirs) != theirs:
-            return f"{leader.name!r} has {key}: {theirs}, and this field does not. Set it here too"
-    return None
+    def write(self, work: Work, outputs: dict[str, object], results: dict[str, FieldResult]) -> bool:
+        """Place, fill and derive each field, and keep the result of each sequence. False if a sample is at fault."""
+        rows, member = work.groups[self.name], self.leader
+        if self.rows_by_key:
+            rows = rows.key_by_key()
+        leader, truncation, first = rows.columns[0], rows.truncation, None
+        try:
+            if not (self.placer and truncation):
+                member.writer.write_labels(outputs, leader)
+                return True
+            place = self.placer.place(truncation.lengths)
+            keys = work.keys(self.name, rows) if self._draws_in_write else NO_KEYS
+            if self.draw:
+                truncation = self.draw(
+                    {each.name: own for each, own in zip(self.members, rows.columns)}, truncation, keys
+                )
+                if truncation.faults:
+                    raise BadSamples(truncation.faults)
+            for member, column in zip(self.members, rows.columns):
+                kind, writer = member.kind, member.writer
+                if kind.sequence:
+                    result = FieldResult(kind, writer.arrays.allocator, column, leader, truncation, place, rows.owners)
+                    writer.write(outputs, result, first, keys)
+                    results[member.name], first = result, first or result
+                else:
+                    labels = member.in_batch(column, leader, truncation, place) if member.in_batch else column
+                    writer.write_labels(outputs, labels)
+        except BadSamples as bad:
+            work.add_faults(member.name, bad.faults, rows.owners)
+            return False
+        return True
 
 
 def _drawn(column: Column, keys: RowKeys) -> Column:
@@ -207,7 +215,3 @@ def _drawn(column: Column, keys: RowKeys) -> Column:
     drawn = try_each(draw, range(len(column.values)), faults, Drawn([], UNMARKED))
     values, marks = [each.value for each in drawn], [each.marks for each in drawn]
     return Column(values, list(map(len, values)), marks, faults, column.absent, column.counts)
-
-
-def _owners(counts: list[int]) -> list[int]:
-    return list(chain.from_iterable(map(repeat, range(len(counts)), counts)))

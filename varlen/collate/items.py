@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from varlen.collate.extra import PLANE_BASE, extra_keys, has_buckets
-from varlen.collate.measuring import Measured
+from varlen.collate.measuring import PLANE_BASE, Measured, extra_keys, has_buckets
 from varlen.collate.pipeline import Pipeline
 from varlen.collate.terms import LossTerms
 from varlen.errors import VarlenError

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from varlen._util.draws import Draws, RowKeys
-from varlen.collate.extra import measure_extra
-from varlen.collate.fill import BadSamples
-from varlen.collate.groups import FieldGroup
-from varlen.collate.pieces import piece_counts, sample_lengths
+from varlen.collate.gather import read
 from varlen.collate.pipeline import Pipeline
+from varlen.collate.terms import LossTerms
 from varlen.collate.work import Work
 from varlen.errors import REASONS, Rejection, SampleError, VarlenError
 from varlen.kinds.reader import ColumnMemo
 from varlen.layout.columns import Column
 from varlen.layout.marks import Marks
+from varlen.recipe.schema import Field, Recipe
+
+PLANE_BASE = 2**31  # a plane is measured as one number: its height times this, plus its width
 
 
 class Measured(NamedTuple):
@@ -31,7 +35,7 @@ class Measured(NamedTuple):
         rows, longest: for each field with `each`, the sample's rows, and the steps of the longest.
         pieces: where a field splits, how many pieces the sample has; 1 for a rejected sample.
         piece_lengths: the steps of each of those pieces, sample after sample.
-        extra: what else the planner needs, as arrays that join end to end. See `measure_extra`.
+        extra: what else the planner needs, as arrays that join end to end. See `extra_keys`.
     """
 
     lengths: dict[str, np.ndarray]
@@ -55,37 +59,37 @@ def measure_work(pipeline: Pipeline, work: Work) -> Measured:
     """`measure_samples`, for samples that are read already."""
     pipeline.truncate(work, read_energy=False)
     pipeline.raise_errors(work.faults)
-    if pipeline.recipe.on_error == "reject":
-        _validate_values(pipeline, work)
+    if pipeline.recipe.on_error == "reject":  # so that no fault in memory shortens a planned batch
+        for group in pipeline.groups:
+            group.validate(work)
     reasons = np.zeros(work.given, dtype=np.uint8)
     for position, fault in work.faults.items():
         reasons[position] = REASONS.index(fault.reason)
 
-    def by_sample(amounts: Sequence[int] | np.ndarray, rejected: int | None = 0) -> np.ndarray:
+    def by_sample(amounts: Sequence[int], rejected: int | None = 0) -> np.ndarray:
         array = np.zeros(work.given, dtype=np.int64)
         array[work.kept if len(work.kept) < work.given else ...] = amounts
         return array if rejected is None else np.where(reasons > 0, rejected, array)
 
     measured = Measured({}, {}, reasons, {}, {})
-    for name, group in ((name, pipeline.group_of[name]) for name in pipeline.fields):
+    for name in (name for name, member in pipeline.fields.items() if member.kind.sequence):
+        group = pipeline.group_of[name]
         rows = work.groups[group.name]
-        if rows.truncation and pipeline.fields[name].kind.sequence:
-            column = rows.columns[0]
-            raw = [marks.content(length) for marks, length in zip(column.marks or (), column.lengths)] or column.lengths
-            measured.lengths[name] = by_sample(sample_lengths(group, rows, len(work.kept)))
-            measured.raw[name] = by_sample(_longest(raw, rows.owners, len(work.kept)), rejected=None)
-            if group.sampled:
-                most = group.most_steps(rows)
-                measured.rows[name] = by_sample(list(map(len, most)))
-                measured.longest[name] = by_sample([max(own, default=0) for own in most])
-            elif column.counts is not None:
-                measured.rows[name] = by_sample(column.counts)
-                measured.longest[name] = by_sample(_longest(rows.truncation.lengths, rows.owners, len(work.kept)))
-    if splitting := pipeline.splitting:
-        pieces = by_sample(piece_counts(splitting, work), rejected=1)
-        piece_lengths = _piece_lengths(splitting, work, pieces, measured.lengths[splitting.name])
+        column = rows.columns[0]
+        raw = [marks.content(length) for marks, length in zip(column.marks or (), column.lengths)] or column.lengths
+        if rows.owners is not None:
+            raw, alternatives = [max(own, default=0) for own in rows.by_sample(raw)], group.alternative_lengths(rows)
+            measured.rows[name] = by_sample(list(map(len, alternatives)))
+            measured.longest[name] = by_sample([max(own, default=0) for own in alternatives])
+        measured.lengths[name], measured.raw[name] = by_sample(group.sample_lengths(rows)), by_sample(raw, None)
+    if (splitting := pipeline.splitting) and splitting.truncator:
+        pieces = by_sample(splitting.piece_counts(work), rejected=1)
+        piece_lengths, starts = np.repeat(measured.lengths[splitting.name], pieces), np.cumsum(pieces) - pieces
+        for at, split in (getattr(work.groups[splitting.name].truncation, "splits", None) or {}).items():
+            if (position := work.kept[at]) not in work.faults:
+                piece_lengths[starts[position] :][: split.pieces] = split.lengths() - splitting.truncator.shift
         measured = measured._replace(pieces=pieces, piece_lengths=piece_lengths)
-    return measured._replace(extra=measure_extra(pipeline, work, measured.pieces, measured.piece_lengths))
+    return measured._replace(extra=_measure_extra(pipeline, work, measured.pieces, measured.piece_lengths))
 
 
 def measure_lengths(pipeline: Pipeline, field: str, raw: np.ndarray) -> Measured:
@@ -121,32 +125,87 @@ def measure_lengths(pipeline: Pipeline, field: str, raw: np.ndarray) -> Measured
     return Measured({field: lengths[inverse]}, {field: raw}, reasons[inverse])
 
 
-def _validate_values(pipeline: Pipeline, work: Work) -> None:
-    """Find now what fill would reject among the values in memory, so that it shortens no planned batch."""
-    for group in pipeline.groups:
-        for at, member in enumerate(group.members):
-            work.drop_faulty()
-            rows = work.groups[group.name]
-            truncation = rows.truncation if member.kind.sequence else None
-            try:
-                if not member.in_batch:
-                    member.writer.validate_values(rows.columns[at], rows.columns[0], truncation)
-            except BadSamples as bad:
-                work.add_faults(member.name, bad.faults, rows.owners)
+def extra_keys(recipe: Recipe) -> dict[str, str]:
+    """For each attribute of `Items` and each plane that this recipe needs measured, its name in `Measured.extra`.
+
+    A name says which fields it is of, so that lengths that were measured for other fields lack it.
+    """
+    batching, keys = recipe.batching, {}
+    if (counted := LossTerms(recipe).field) is not None:
+        keys["terms"] = f"terms.{counted}"
+    if batching.pack and batching.quadratic and recipe.fields[batching.by[0]].alternatives:
+        keys["squares"] = f"squares.{batching.by[0]}"
+    if batching.group_by:
+        keys["labels"] = f"group.{batching.group_by}"
+    if batching.distinct:
+        fields = "+".join(batching.distinct)
+        keys |= {"values": f"distinct.{fields}", "value_counts": f"distinct_counts.{fields}"}
+    for name, field in recipe.fields.items():
+        is_fixed = getattr(field.options, "crop_or_pad", None) or getattr(field.options, "buckets", None)
+        varies = name in batching.by and batching.pack is None and not is_fixed
+        needed = varies or (name in batching.by and batching.max_pixels) or has_buckets(field)
+        if field.traits.spatial_axes and needed:
+            keys[f"plane.{name}"] = f"plane.{name}"
+    return keys
 
 
-def _longest(lengths: list[int], owners: list[int] | None, samples: int) -> Sequence[int] | np.ndarray:
-    if owners is None:
-        return lengths
-    longest = np.zeros(samples, dtype=np.int64)
-    np.maximum.at(longest, np.array(owners, dtype=np.int64), lengths)
-    return longest
+def has_buckets(field: Field) -> bool:
+    return field.follows is None and len(getattr(field.options, "buckets", ())) > 1
 
 
-def _piece_lengths(group: FieldGroup, work: Work, pieces: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    truncation, starts = work.groups[group.name].truncation, np.cumsum(pieces) - pieces
-    piece_lengths = np.repeat(lengths, pieces)
-    for at, split in ((truncation and truncation.splits) or {}).items():
-        if (position := work.kept[at]) not in work.faults and group.truncator:
-            piece_lengths[starts[position] :][: split.pieces] = split.lengths() - group.truncator.shift
-    return piece_lengths
+def _measure_extra(
+    pipeline: Pipeline, work: Work, pieces: np.ndarray | None, piece_lengths: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    """`Measured.extra` for truncated `work`. Each array but the distinct values has an entry for each item.
+
+    What it says of a rejected sample has no meaning. `pieces` and `piece_lengths` are those of `Measured`.
+    """
+    batching, keys, found = pipeline.recipe.batching, extra_keys(pipeline.recipe), {}
+    if "terms" in keys:
+        found["terms"] = LossTerms(pipeline.recipe).measure(pipeline, work, pieces, piece_lengths)
+    if "squares" in keys and (rows := work.groups[batching.by[0]]).truncation:
+        owners = np.array(work.kept, np.int64)[rows.owners or []]
+        squares = np.bincount(owners, np.square(rows.truncation.lengths, dtype=np.float64), work.given)
+        found["squares"] = squares.astype(np.int64)
+    samples = range(work.given) if pieces is None else np.repeat(np.arange(work.given), pieces)
+    if batching.group_by:
+        labels = _hashes(pipeline, work, [batching.group_by])
+        found["labels"] = np.array([min(labels[at], default=0) for at in samples], np.uint64)
+    if batching.distinct:
+        values = _hashes(pipeline, work, batching.distinct)
+        found["values"] = np.array([value for at in samples for value in sorted(values[at])], np.uint64)
+        found["value_counts"] = np.array([len(values[at]) for at in samples], np.int32)
+    for name in (name for name in pipeline.fields if f"plane.{name}" in keys):
+        rows = work.groups[name]
+        alone = np.array(list(map(pipeline.fields[name].kind.planes.alone, rows.columns[0].values)), np.int64)
+        planes, owners = np.zeros((work.given, 2), np.int64), np.array(work.kept, np.int64)
+        np.maximum.at(planes, owners if rows.owners is None else owners[rows.owners], alone.reshape(-1, 2))
+        found[f"plane.{name}"] = (planes[:, 0] * PLANE_BASE + planes[:, 1])[samples]
+    return {keys[attribute]: array for attribute, array in found.items()}
+
+
+def _hashes(pipeline: Pipeline, work: Work, fields: Sequence[str]) -> list[set[int]]:
+    """For each given sample, the hashes of its values in these fields, as they are read and before any cut."""
+    hashes: list[set[int]] = [set() for _ in range(work.given)]
+    for name in fields:
+        group, member = pipeline.group_of[name], pipeline.fields[name]
+        rows = work.groups[group.name]
+        column, encode = rows.columns[group.members.index(member)], _numbers if member.field.dtype else _plain
+        for at, (value, owner) in enumerate(zip(column.values, rows.owners or range(len(work.kept)))):
+            if at not in column.absent and (position := work.kept[owner]) not in work.faults:
+                with suppress(SampleError):  # collating reports a file that cannot be read
+                    digest = hashlib.blake2b(encode(value), digest_size=8).digest()
+                    hashes[position].add(int.from_bytes(digest, "little"))
+    return hashes
+
+
+def _numbers(value: object) -> bytes:
+    """The same bytes for the same numbers, in any container and dtype."""
+    return read(value).astype("<f8").tobytes()
+
+
+def _plain(value: object) -> bytes:
+    def simpler(part: Any) -> object:
+        return part.tolist() if hasattr(part, "tolist") else str(part)
+
+    return json.dumps(value, default=simpler).encode()

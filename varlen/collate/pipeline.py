@@ -4,31 +4,27 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import NoneType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from varlen._util.draws import NO_KEYS, Draws, RowKeys
+from varlen._util.draws import Draws
 from varlen.batch import Batch
-from varlen.collate import transport  # noqa: F401 (it tells workers how to send a batch)
 from varlen.collate.compiling import Augments, Root, Transforms, compile_groups, setups, step_axes
 from varlen.collate.concat import Concatenator, Parts
-from varlen.collate.fill import BadSamples
+from varlen.collate.derive import FieldResult
 from varlen.collate.given import processors_by_field
-from varlen.collate.groups import FieldGroup
-from varlen.collate.pieces import check_measured_lengths, piece_counts, split_samples
 from varlen.collate.static import StaticShapes
-from varlen.collate.stats import Counters, FieldCounts
+from varlen.collate.stats import Counters
 from varlen.collate.work import Work
 from varlen.errors import Rejection, SampleError
-from varlen.kinds.hooks import ChecksOtherFields
 from varlen.kinds.lookup import common_type
 from varlen.kinds.reader import ColumnMemo
+from varlen.kinds.sequence_label import SequenceLabel
 from varlen.layout.columns import Faults
-from varlen.layout.contents import Contents, FieldLayout
-from varlen.layout.planes import Box
+from varlen.layout.contents import Contents
 from varlen.layout.truncation import Pieces
 from varlen.recipe.loading import with_processors
 from varlen.recipe.schema import Recipe
@@ -70,8 +66,8 @@ class Pipeline:
         taken = {key for each in members.values() if each.writer.pictures for key in each.writer.pictures.keys}
         self.axes = {key: axis for key, axis in step_axes(recipe).items() if key not in taken}
         self._static = StaticShapes(recipe.batching, self.fields, self.axes) if recipe.batching.static_shapes else None
-        self._varies = any(group.varies for group in self.groups)
-        self._rules = {name: each.kind for name, each in members.items() if isinstance(each.kind, ChecksOtherFields)}
+        self._varying = [group for group in self.groups if group.varies]
+        self._rules = {name: each.kind for name, each in members.items() if isinstance(each.kind, SequenceLabel)}
         tokenized = {name: name in self.tokenizers for name, each in members.items() if each.kind.sequence}
         self.counters = Counters(tokenized, recipe.warn_drop_rate)
         # Fields are written group by group, and their keys come out in the recipe's order.
@@ -114,22 +110,26 @@ class Pipeline:
         report: list[SampleError] | None = None,
     ) -> Batch:
         """The stages of `collate` that come after `read`."""
-        self.truncate(work, read_energy=not self._varies)
+        self.truncate(work, read_energy=not self._varying)
         if measured:
-            check_measured_lengths(self.group_of, work, measured)
+            self._check_measured(work, measured)
+        if self._varying:  # the draws are truncated again. None is longer than its value was before
+            self._drop_faulty(work, report)
+            for group in self._varying:
+                group.vary(work)
+            self.truncate(work, read_energy=True)
         if work.faults:
             self._drop_faulty(work, report)
-        if self._varies:
-            self._vary(work, report)
-        write = self._write
         if self.concat:
-            self.concat.cut(work, cast("Parts | None", pieces))
-            write = write if self.concat.cutter.isolate else self._write_rows
+            self.concat.cut(work, pieces)  # type: ignore[arg-type]
         elif self.splitting:
-            split_samples(self.splitting, work, cast("Pieces | None", pieces))
+            self.splitting.split(work, pieces)  # type: ignore[arg-type]
         # Fill is the last check of plain containers, and a sample that fails there leaves every field.
-        while (batch := write(work, pieces)) is None:
+        while (batch := self._write(work)) is None:
             self._drop_faulty(work, report)
+        if work.faults:  # a sample counts with its first piece, in whichever batch that is
+            counted = work.faults if pieces is None else {at for at, number in zip(*pieces[:2]) if number == 0}
+            self.counters.add_rejected(Counter(fault.reason for at, fault in work.faults.items() if at in counted))
         if report is not None:
             report += (work.faults[position] for position in sorted(work.faults))
         elif not work.kept:
@@ -154,14 +154,7 @@ class Pipeline:
     def truncate(self, work: Work, read_energy: bool) -> None:
         """The truncate stage: every group's truncation, and then the rules across fields."""
         for group in self.groups:
-            rows = work.groups[group.name]
-            for member, column in zip(group.members, rows.columns):
-                if column.faults:
-                    work.add_faults(member.name, column.faults, rows.owners)
-            if group.truncator:
-                keys = work.keys(group.name, rows) if group.may_draw else NO_KEYS
-                if faults := group.truncate(rows, keys, read_energy):
-                    work.add_faults(group.name, faults, rows.owners)
+            group.truncate(work, read_energy)
         if self._rules:
             groups = [(group.members, work.groups[group.name]) for group in self.groups]
             columns = {each.name: column for members, rows in groups for each, column in zip(members, rows.columns)}
@@ -188,99 +181,57 @@ class Pipeline:
             self.raise_errors(work.faults)
         work.drop_faulty()
 
-    def _vary(self, work: Work, report: list[SampleError] | None) -> None:
-        """Draw the values that vary in training, and truncate them again. None is longer than it was before."""
-        for group in self.groups:
-            if group.sampled:
-                keys = RowKeys(work.draws, f"{group.name}.sample", work.kept, None)
-                work.groups[group.name] = group.sample(work.groups[group.name], keys)
-            if group.varies:
-                group.vary(work.groups[group.name], work.keys(group.name, work.groups[group.name]))
-        self.truncate(work, read_energy=True)
-        if work.faults:
-            self._drop_faulty(work, report)
+    def _check_measured(self, work: Work, measured: Mapping[str, Sequence[int]]) -> None:
+        """Find the samples that have grown since they were measured, or whose pieces are no longer the planned ones."""
+        for name, promised in measured.items():
+            group = self.group_of[name]
+            lengths = group.sample_lengths(work.groups[group.name])
+            if type(promised) is list and lengths == promised:
+                continue
+            for at, (length, position) in enumerate(zip(lengths, work.kept)):
+                has_shrunk = length < promised[position] and (group is self.splitting or group.concat)
+                if (has_shrunk or length > promised[position]) and position not in work.faults:
+                    cause = (
+                        f"has {length} steps, and was measured at {promised[position]}. If the data has changed since, "
+                        "build the loader again. A transform must give a sample the same length every time: for a "
+                        "random cut use policy: window, and for random changes augment="
+                    )
+                    work.add_faults(name, {at: SampleError(cause, "too_long")})
 
-    def _write_rows(self, work: Work, asked: Pieces | Parts | None) -> Batch | None:
-        """`_write`, with each row as one sequence."""
-        if self.concat is None or (rows := self.concat.joined(work)) is None:
-            return None
-        # A row's fault is found again in its parts, so that it names the right document.
-        if (batch := self._write(rows, asked)) is None and self._write(work, asked) is not None:
-            work.faults = rows.faults
-        return batch
-
-    def _write(self, work: Work, asked: Pieces | Parts | None) -> Batch | None:
+    def _write(self, work: Work) -> Batch | None:
         """Place, fill and derive every field, and count the batch. None if a sample was lost on the way."""
+        entries = self.concat.joined(work) if self.concat and not self.concat.cutter.isolate else work
+        if entries is None:
+            return None
         outputs: dict[str, object] = {}
-        layouts: dict[str, FieldLayout] = {}
-        counts: list[FieldCounts] = []
+        results: dict[str, FieldResult] = {}
         for group in self.groups:
-            if not self._write_group(group, work, outputs, layouts, counts):
+            if not group.write(entries, outputs, results):
                 return None
-        if self._static and work.kept:
-            before = [layout.place.rows for layout in layouts.values()]
-            self._static.complete(outputs, layouts, len(work.kept))
-            grown = zip(counts, layouts.values(), before)
-            counts = [own._replace(steps=own.steps // rows * layout.place.rows) for own, layout, rows in grown]
+        kept, pieces = entries.kept, None
+        if self._static and kept:
+            self._static.complete(outputs, results, len(kept))
         if self._reorders:
             keys = (key for name, field in self.recipe.fields.items() for key in (name, *field.extras))
             outputs = {key: outputs[key] for key in keys if key in outputs} | outputs
-        numbers = work.pieces
-        # A sample counts with its first piece, in whichever batch that is.
-        samples = len(work.kept) if numbers is None else list(numbers).count(0)
-        if self.concat:
-            samples = work.begun
-            counts = [own._replace(cropped=work.cropped) for own in counts] if work.cropped else counts
-        reasons = None
-        if work.faults:
-            counted = work.faults if asked is None else {at for at, number in zip(*asked[:2]) if number == 0}
-            reasons = Counter(fault.reason for at, fault in work.faults.items() if at in counted)
-        self.counters.add_batch(samples, len(work.kept), counts, reasons)
-        pieces = None if numbers is None or self.concat else list(zip(numbers, piece_counts(self.splitting, work)))
-        return Batch(
-            outputs,
-            Contents(work.kept, work.indices, layouts, self.axes, work.given, pieces, draws=work.draws.record()),
-        )
+        layouts, counts = {}, []
+        for name, result in results.items():
+            layouts[name] = result.layout()
+            has_cuts = (result.truncation.cuts or result.boxes) and not self.concat
+            cropped = self._count_cropped(work, name, result) if has_cuts else work.cropped
+            counts += (*result.real_and_padded(), cropped, result.unknown)
+        self.counters.add_batch(len(kept) if work.pieces is None else work.pieces.count(0), len(kept), counts)
+        if self.splitting and not self.concat and work.pieces is not None:
+            pieces = list(zip(work.pieces, self.splitting.piece_counts(work)))
+        return Batch(outputs, Contents(kept, work.indices, layouts, self.axes, work.given, pieces, work.draws.record()))
 
-    def _write_group(
-        self,
-        group: FieldGroup,
-        work: Work,
-        outputs: dict[str, object],
-        layouts: dict[str, FieldLayout],
-        counts: list[FieldCounts],
-    ) -> bool:
-        rows, member = work.groups[group.name], group.leader
-        if group.rows_by_key:
-            rows = rows.key_by_key()
-        try:
-            if not (group.placer and rows.truncation):
-                member.writer.write_labels(outputs, rows.columns[0])
-                return True
-            truncation, leader = rows.truncation, None
-            place = group.placer.place(truncation.lengths)
-            keys = work.keys(group.name, rows) if group.may_draw else NO_KEYS
-            if group.draw:
-                truncation = group.draw(
-                    dict(zip((each.name for each in group.members), rows.columns)), truncation, keys
-                )
-                if truncation.faults:
-                    raise BadSamples(truncation.faults)
-            cut = () if group is self.splitting or group.concat else truncation.cuts
-            for member, column in zip(group.members, rows.columns):
-                if not member.kind.sequence:
-                    labels = member.in_batch(column, rows.columns[0], truncation, place) if member.in_batch else column
-                    member.writer.write_labels(outputs, labels)
-                    continue
-                result = member.writer.write(outputs, column, leader, truncation, place, keys, rows.owners)
-                leader = leader or result
-                layouts[member.name] = result.layout()
-                cropped = _count_cropped(cut, result.boxes, rows.owners, work.pieces) if cut or result.boxes else 0
-                counts.append(FieldCounts(cropped, *result.real_and_padded(), result.unknown))
-        except BadSamples as bad:
-            work.add_faults(member.name, bad.faults, rows.owners)
-            return False
-        return True
+    def _count_cropped(self, work: Work, name: str, result: FieldResult) -> int:
+        """The samples that lost steps or part of their plane. Each counts with its first piece."""
+        cut = {row for row, box in enumerate(result.boxes or ()) if box.is_cut and not box.is_tile}
+        if self.group_of[name] is not self.splitting:
+            cut.update(result.truncation.cuts)
+        entries = {result.owners[row] for row in cut} if result.owners else cut
+        return sum(not work.pieces[entry] for entry in entries) if work.pieces else len(entries)
 
     def _on_empty(self, faults: Faults) -> None:
         reasons = dict(Counter(fault.reason for fault in faults.values()))
@@ -292,13 +243,3 @@ class Pipeline:
                 f"{message}. Raise length.max or fix the samples; to allow empty batches, set on_empty: empty"
             )
         warnings.warn(f"varlen: {message}. The batch is empty; skip it if batch.size is 0", stacklevel=4)
-
-
-def _count_cropped(
-    cut: Collection[int], boxes: list[Box] | None, owners: list[int] | None, pieces: Sequence[int] | None
-) -> int:
-    """The samples that lost steps, as the rows `cut` did, or part of their plane. Each counts with its first piece."""
-    if boxes:
-        cut = {*cut, *(row for row, box in enumerate(boxes) if box.is_cut and not box.is_tile)}
-    entries = {owners[row] for row in cut} if owners else cut
-    return sum(not pieces[entry] for entry in entries) if pieces else len(entries)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from varlen.collate.derive import FieldResult
 from varlen.collate.groups import CompiledField
 from varlen.errors import RecipeError, VarlenError
 from varlen.kinds.classes import IGNORED_ID
-from varlen.kinds.hooks import HasPlanes
-from varlen.layout.contents import FieldLayout, StepAxis
+from varlen.layout.contents import StepAxis
 from varlen.layout.place import Placement
 from varlen.recipe.batching import Batching
 from varlen.sampling.budget import budget_of
@@ -40,26 +42,25 @@ class StaticShapes:
             if cause := _obstacle(member, packed=self._budget.packed):
                 raise RecipeError(f"fields.{member.name}: batching.static_shapes {cause}")
 
-    def complete(self, outputs: dict[str, Any], layouts: dict[str, FieldLayout], samples: int) -> None:
-        """Add filler rows to the `outputs`, and note them in the `layouts`."""
-        rows = entries = self._rows([self._width(name, outputs, layouts) for name in self._batching.by])
-        held = max((layout.place.rows for layout in layouts.values()), default=samples)
+    def complete(self, outputs: dict[str, Any], results: dict[str, FieldResult], samples: int) -> None:
+        """Add filler rows to the `outputs`, and note them in the placement of each sequence field's result."""
+        rows = self._rows([self._width(results[name]) for name in self._batching.by])
+        held = max((result.place.rows for result in results.values()), default=samples)
         if held > rows:
             raise VarlenError(
                 f"batching.static_shapes: the samples need {held} rows, and the recipe's budget allows {rows}. "
                 "Give the collator fewer samples, or let build_loader or collator.micro_batches form the batches"
             )
-        if self._budget.packed:
-            entries = self._most_packed(samples)
+        entries = self._most_packed(samples) if self._budget.packed else rows
         for name, member in self._fields.items():
             if not member.field.dtype:
                 continue
-            outputs[name] = self._grown(outputs[name], name, rows if name in layouts else entries, member.kind.pad)
+            outputs[name] = self._grown(outputs[name], name, rows if name in results else entries, member.kind.pad)
             for key, extra in member.field.extras.items():
                 if extra == "max_seqlen":
-                    outputs[key] = layouts[name].place.width
+                    outputs[key] = results[name].place.width
                 elif extra == "cu_seqlens":
-                    outputs[key] = _boundaries(outputs[key], layouts[name].place, rows, entries)
+                    outputs[key] = _boundaries(outputs[key], results[name].place, rows, entries)
                 elif isinstance(outputs.get(key), Tensor):
                     count = entries if extra in _BY_SAMPLE else rows
                     blank = member.kind.pad if extra == "copy" else _BLANK.get(extra)
@@ -67,15 +68,12 @@ class StaticShapes:
                     is_input = not (member.kind.holds_labels or self._budget.packed)
                     if extra == "padding_mask" or (extra in _FIRST_STEP and is_input):
                         (grown if grown.ndim == 1 else grown[:, 0])[held:] = _FIRST_STEP[extra]
-        for name, layout in layouts.items():
-            old = layout.place
-            filled = [*old.filled, *[0] * (rows - old.rows)]
-            layouts[name] = layout._replace(place=Placement(old.sizes, filled, old.width, old.left, old.row_of))
+        for result in results.values():
+            result.place = replace(result.place, filled=result.place.filled + [0] * (rows - result.place.rows))
 
-    def _width(self, name: str, outputs: dict[str, Any], layouts: dict[str, FieldLayout]) -> int:
+    def _width(self, result: FieldResult) -> int:
         """A row's steps, or under `max_pixels` its pixels."""
-        width, grid = layouts[name].place.width, outputs[name].movedim(self._axes[name].axis, 1)
-        return width * grid.shape[-2] * grid.shape[-1] if self._batching.max_pixels else width
+        return result.place.width * (math.prod(result.grid.shape[-2:]) if self._batching.max_pixels else 1)
 
     def _rows(self, widths: list[int]) -> int:
         if self._budget.packed:
@@ -125,12 +123,7 @@ def _obstacle(member: CompiledField, packed: bool) -> str | None:
         return "cannot go with a chat's pictures, whose number varies. Remove static_shapes"
     if member.leads and not (packed or kind.one_step or field.fixed_width or field.pad.to != "longest"):
         return "needs the widths to choose from. Give this field, say, length: {max: 512} and pad: {to: [128, 512]}"
-    if (
-        member.leads
-        and isinstance(kind, HasPlanes)
-        and kind.spatial_axes
-        and not (kind.planes.fixed or kind.planes.buckets)
-    ):
+    if member.leads and kind.spatial_axes and not (kind.planes.fixed or kind.planes.buckets):
         return "needs the heights and widths to choose from. Set crop_or_pad or size.buckets in this field"
     if kind.holds_labels and not kind.sequence and kind.pad != IGNORED_ID and not field.optional:
         return (

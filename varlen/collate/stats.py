@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -54,18 +53,10 @@ class Stats:
     pieces: int = 0
 
 
-class FieldCounts(NamedTuple):
-    """What one sequence field of one batch adds to the totals."""
-
-    cropped: int
-    real_steps: int
-    steps: int
-    unknown: int
-
-
-# A row's columns: its process, pieces, samples, each reason for a rejection, and each field's counts.
+# A row's columns: its process, pieces, samples, each reason for a rejection, and then each field's counts.
 _OWNER, _PIECES, _SAMPLES = 0, 1, 2
 _FIRST_FIELD = _SAMPLES + len(REASONS)
+_FIELD_COUNTS = 4  # real steps, all steps, cropped samples and unknown tokens
 
 
 class Counters:
@@ -89,7 +80,7 @@ class Counters:
         shared: torch.Tensor | None = None,
     ) -> None:
         self._tokenized, self._warn_drop_rate, self._shared = dict(tokenized), warn_drop_rate, shared
-        shape = (_ROWS, _FIRST_FIELD + len(FieldCounts._fields) * len(tokenized))
+        shape = (_ROWS, _FIRST_FIELD + _FIELD_COUNTS * len(tokenized))
         table = (
             np.ndarray(shape, np.int64, mmap.mmap(-1, 8 * shape[0] * shape[1])) if shared is None else shared.numpy()
         )
@@ -118,7 +109,7 @@ class Counters:
         self._flags = self._row = table[0].data
         self._pid = 0
 
-    def _claim_row(self) -> None:
+    def _claim_row(self) -> memoryview:
         """Take the first row, from one that the process id picks, that no living process owns."""
         self._pid = pid = os.getpid()
         rows = [1 + (pid + offset) % (_ROWS - 1) for offset in range(_ROWS - 1)]
@@ -126,35 +117,26 @@ class Counters:
         row = next((row for row in rows if owners[row] in (0, pid) or _has_ended(int(owners[row]))), rows[0])
         owners[row] = pid
         self._row = self._tables[-1][row].data
+        return self._row
 
-    def add_batch(
-        self, samples: int, pieces: int, fields: Sequence[FieldCounts], reasons: Mapping[str, int] | None = None
-    ) -> None:
-        """Count a batch's samples and pieces, and by their `reasons` those samples that it rejected."""
-        if self._pid != os.getpid():
-            self._claim_row()
-        row = self._row
+    def add_batch(self, samples: int, pieces: int, fields: Sequence[int]) -> None:
+        """Count a batch's samples and pieces. `fields` has the counts of each sequence field, one after another."""
+        row = self._row if self._pid == os.getpid() else self._claim_row()
         row[_SAMPLES] += samples
         row[_PIECES] += pieces
-        column = _FIRST_FIELD
-        for cropped, real_steps, steps, unknown in fields:
-            row[column + 1] += real_steps
-            row[column + 2] += steps
-            if cropped or unknown:
-                row[column] += cropped
-                row[column + 3] += unknown
-            column += 4
-        if reasons:
-            for reason, count in reasons.items():
-                row[_SAMPLES] += int(count)
-                row[_SAMPLES + REASONS.index(reason)] += int(count)
-            self._flags[_ANY_REJECTED] = self._warn_drop_rate is not None
+        for column, count in enumerate(fields, _FIRST_FIELD):
+            if count:
+                row[column] += count
         if self._flags[_ANY_REJECTED] and not self._flags[_WARNED]:
             self._warn_of_drops()
 
     def add_rejected(self, reasons: Mapping[str, int]) -> None:
-        """Count samples that were rejected before they came into a batch."""
-        self.add_batch(0, 0, (), reasons)
+        """Count rejected samples, by their reasons."""
+        row = self._row if self._pid == os.getpid() else self._claim_row()
+        for reason, count in reasons.items():
+            row[_SAMPLES + REASONS.index(reason)] += int(count)
+            self._flags[_ANY_REJECTED] = self._warn_drop_rate is not None
+        self.add_batch(int(sum(reasons.values())), 0, ())
 
     def _totals(self) -> np.ndarray:
         return np.sum([table[1:].sum(axis=0) for table in self._tables], axis=0)
@@ -176,14 +158,10 @@ class Counters:
         samples, *rejections = totals[_SAMPLES:_FIRST_FIELD].tolist()
         reasons = {name: count for name, count in zip(REASONS[1:], rejections) if count}
         rejected = sum(reasons.values())
-        by_field = map(FieldCounts._make, totals[_FIRST_FIELD:].reshape(-1, len(FieldCounts._fields)).tolist())
+        by_field = totals[_FIRST_FIELD:].reshape(-1, _FIELD_COUNTS).tolist()
         fields = {
-            name: FieldStats(
-                cropped=counts.cropped,
-                padding_rate=(counts.steps - counts.real_steps) / max(counts.steps, 1),
-                unknown_rate=counts.unknown / max(counts.real_steps, 1) if tokenized else None,
-            )
-            for (name, tokenized), counts in zip(self._tokenized.items(), by_field)
+            name: FieldStats(cropped, (steps - real) / max(steps, 1), unknown / max(real, 1) if tokenized else None)
+            for (name, tokenized), (real, steps, cropped, unknown) in zip(self._tokenized.items(), by_field)
         }
         return Stats(samples, rejected, rejected / max(samples, 1), reasons, fields, int(totals[_PIECES]))
 

@@ -3,64 +3,62 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import compress
 
 import numpy as np
 
 from varlen._util.draws import RowKeys, mix
+from varlen.collate.derive import FieldResult
 from varlen.collate.fill import ArrayWriter
-from varlen.collate.gather import shifted
-from varlen.collate.memory import Allocator
+from varlen.collate.gather import kept_values, shifted
 from varlen.errors import RecipeError
 from varlen.kinds.classes import IGNORED_ID
-from varlen.kinds.special_tokens import INT64
 from varlen.kinds.tokens import Tokens
-from varlen.layout.place import Placement
-from varlen.layout.truncation import Truncation
+from varlen.layout.columns import Column
+from varlen.layout.marks import of_text
 from varlen.recipe.rules import fits
 from varlen.recipe.text import Targets
 
+INT64 = np.dtype(np.int64)
 
-def _learned(truncation: Truncation, first: int = 0) -> np.ndarray | None:
-    """For each real step of the batch, whether it may be a target; each sample's `first` steps left out."""
-    return (
-        np.concatenate([each[first:] for each in truncation.learned] if first else truncation.learned)
-        if truncation.learned
-        else None
-    )
+
+def given_labels(column: Column) -> Column | None:
+    """The labels that came with the data, and the ids of a sample that has none. None if no sample has any."""
+    given = [of_text(marks).labels for marks in column.marks or ()]
+    if all(labels is None for labels in given):
+        return None
+    return Column([ids if labels is None else labels for ids, labels in zip(column.values, given)], column.lengths)
 
 
 class CausalTargets:
     """Next-token targets. No sample's first token is one, so nothing is predicted across samples."""
 
     def __init__(self, kind: Tokens, options: Targets) -> None:
-        self._shift = options.shift
-        self._writer = ArrayWriter(kind, targets=True)
+        self._shift = int(options.shift)
+        self.writer = ArrayWriter(kind, targets=True)
 
-    def make(
-        self, ids: np.ndarray, values: Sequence[object], truncation: Truncation, place: Placement, keys: RowKeys
-    ) -> np.ndarray:
-        """`ids` is the filled grid, and `values` are the kept steps before any shift."""
-        if self._shift:
-            targets = self._writer.write(shifted(values, 1), place)
-            if (learned := _learned(truncation, 1)) is not None:
-                targets[place.mask] = np.where(learned, targets[place.mask], IGNORED_ID)
-            return targets
-        if (learned := _learned(truncation)) is None and place.is_full:
-            targets, _ = self._writer.allocator.empty(ids.shape, INT64)
-            targets[...] = ids
+    def add_to(self, result: FieldResult, values: Sequence[object], keys: RowKeys) -> None:
+        """`values` are the kept steps before any shift."""
+        place, learned, source = result.place, result.truncation.learned, result.grid
+        if labels := result.column.marks and given_labels(result.column):
+            values = kept_values(labels, result.truncation.cuts)
+        if labels or self._shift:
+            source = self.writer.write(shifted(values, 1) if self._shift else values, place)
+        if not learned and self._shift:
+            targets = source
+        elif not learned and place.is_full:
+            targets = result.allocator.new(source.shape, INT64)
+            targets[...] = source
         else:
-            chosen = place.mask
-            if learned is not None:
-                chosen = np.zeros(ids.shape, bool)
-                chosen[place.mask] = learned
-            targets = self._writer.allocator.full(ids.shape, INT64, IGNORED_ID)
-            np.copyto(targets, ids, "unsafe", chosen)
-        if place.row_of is None and not place.left:
-            targets[:, :1] = IGNORED_ID
-        else:
-            targets.put(list(compress(place.starts(), place.sizes)), IGNORED_ID)
-        return targets
+            chosen, targets = place.mask, result.allocator.new(source.shape, INT64, IGNORED_ID)
+            if learned:
+                chosen[place.mask] = np.concatenate([each[1:] for each in learned] if self._shift else learned)
+            np.copyto(targets, source, "unsafe", chosen)
+        count = sum(place.filled)
+        if not self._shift:
+            place.set_firsts(targets, IGNORED_ID)
+            count -= len(place.sizes) - place.sizes.count(0)
+        result.targets = targets
+        result.target_count = int(np.count_nonzero(targets != IGNORED_ID)) if learned or labels else count
 
 
 class MaskedTargets:
@@ -86,15 +84,13 @@ class MaskedTargets:
         self._mask_id = mask_id
         self._rate = options.rate
         self._train = train
-        self._allocator = Allocator(field.name)
 
-    def make(
-        self, ids: np.ndarray, values: Sequence[object], truncation: Truncation, place: Placement, keys: RowKeys
-    ) -> np.ndarray:
-        """Mask `ids` in place."""
-        targets = self._allocator.full(ids.shape, INT64, IGNORED_ID)
-        if (learned := _learned(truncation)) is None or not learned.any():
-            return targets
+    def add_to(self, result: FieldResult, values: Sequence[object], keys: RowKeys) -> None:
+        """Also masks the field's ids, in place."""
+        ids, place = result.grid, result.place
+        result.targets = targets = result.allocator.new(ids.shape, INT64, IGNORED_ID)
+        if not result.truncation.learned or not (learned := np.concatenate(result.truncation.learned)).any():
+            return
         flat = ids[place.mask].astype(INT64, copy=False)
         positions, offsets = place.positions().astype(np.uint64), place.offsets()
         if self._train:
@@ -118,4 +114,4 @@ class MaskedTargets:
             flat[swapped] = self._ordinary[mix(bits[swapped], 2) % len(self._ordinary)]
         ids[place.mask] = flat
         targets[place.mask] = answers
-        return targets
+        result.target_count = len(chosen)

@@ -3,11 +3,62 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise, repeat
+from typing import TypeVar
 
 from varlen._util.draws import Draws, RowKeys
-from varlen.collate.groups import GroupRows
 from varlen.errors import Rejection, SampleError
-from varlen.layout.columns import Faults
+from varlen.layout.columns import Column, Faults
+from varlen.layout.truncation import Truncation
+
+_T = TypeVar("_T")
+
+
+@dataclass(slots=True, eq=False)
+class GroupRows:
+    """One group's part of a batch on its way. A row is a sample, a piece of one, or one of its alternatives.
+
+    Attributes:
+        columns: the leader's, and then each follower's.
+        truncation: None until the group is truncated, and for a label.
+        owners: with `each`, the sample that each row belongs to; None where each sample has one row.
+    """
+
+    columns: list[Column]
+    truncation: Truncation | None = None
+    owners: list[int] | None = None
+
+    def by_sample(self, values: Sequence[_T]) -> list[Sequence[_T]]:
+        """With `each`: the `values` of each sample's rows."""
+        return [values[start:stop] for start, stop in pairwise(accumulate(self.columns[0].counts or (), initial=0))]
+
+    def select(self, samples: Sequence[int]) -> GroupRows:
+        """The rows of `samples`, which may repeat."""
+        if self.columns[0].counts is None:
+            return self.with_rows(samples, None, None)
+        own = self.by_sample(range(len(self.columns[0].lengths)))
+        return self.with_alternatives([own[at] for at in samples])
+
+    def with_alternatives(self, chosen: Sequence[Sequence[int]]) -> GroupRows:
+        """With `each`: these rows for each sample."""
+        counts = list(map(len, chosen))
+        return self.with_rows(list(chain.from_iterable(chosen)), counts, owners_of(counts))
+
+    def key_by_key(self) -> GroupRows:
+        """The same rows with every sample's first alternative first, then every second, and so on."""
+        counts, owners = self.columns[0].counts or [], self.owners or []
+        keys = max(counts, default=0)
+        rows = [row for key in range(keys) for row in range(key, len(owners), keys)]
+        return self.with_rows(rows, counts, [owners[row] for row in rows])
+
+    def with_rows(self, rows: Sequence[int], counts: list[int] | None, owners: list[int] | None) -> GroupRows:
+        columns = [column.select(rows, counts) for column in self.columns]
+        return GroupRows(columns, self.truncation and self.truncation.select(rows), owners)
+
+
+def owners_of(counts: list[int]) -> list[int]:
+    return list(chain.from_iterable(map(repeat, range(len(counts)), counts)))
 
 
 class Work:
@@ -18,22 +69,18 @@ class Work:
         indices: their indices in the data set, if those are known.
         kept: each entry's sample, as its position among those given.
         pieces: after the split, each entry's number among its sample's pieces.
-        rows: under `packing: concat`, each entry's row. `begun` then counts the samples that begin in the batch, and
-            `cropped` those of them that their policy cut.
+        rows: under `packing: concat`, each entry's row. `cropped` then counts the samples that their policy cut.
         groups: each field group's rows, by the name of its leader.
         faults: what is wrong with a sample, by its position. Its entries stay until `drop_faulty`.
     """
 
-    __slots__ = ("begun", "cropped", "draws", "faults", "given", "groups", "indices", "kept", "pieces", "rows")
+    pieces: list[int] | None = None
+    rows: list[int] | None = None
+    cropped = 0
 
     def __init__(self, given: int, indices: Sequence[int] | None, draws: Draws) -> None:
-        self.given = given
-        self.indices = indices
-        self.draws = draws
+        self.given, self.indices, self.draws = given, indices, draws
         self.kept: Sequence[int] = range(given)
-        self.pieces: Sequence[int] | None = None
-        self.rows: Sequence[int] | None = None
-        self.begun = self.cropped = 0
         self.groups: dict[str, GroupRows] = {}
         self.faults: Faults = {}
 
@@ -62,6 +109,20 @@ class Work:
         self.rows = self.rows and [self.rows[at] for at in entries]
         self.groups = {name: rows.select(entries) for name, rows in self.groups.items()}
 
+    def select_pieces(self, samples: Sequence[int], numbers: Sequence[int]) -> list[int]:
+        """Go on with an entry for each of these pieces whose sample is left. Returns which of them those are."""
+        entry_of = {position: entry for entry, position in enumerate(self.kept)}
+        left = [at for at, position in enumerate(samples) if position in entry_of]
+        self.select([entry_of[samples[at]] for at in left])
+        self.pieces = [int(numbers[at]) for at in left]
+        return left
+
     def keys(self, name: str, rows: GroupRows) -> RowKeys:
         """The random key of each of a group's rows."""
-        return rows.keys(self.draws, name, self.kept, self.pieces)
+        if rows.owners is None:
+            return RowKeys(self.draws, name, self.kept, self.pieces)
+        seen, numbers = [0] * len(self.kept), []
+        for owner in rows.owners:
+            numbers.append(seen[owner])
+            seen[owner] += 1
+        return RowKeys(self.draws, name, [self.kept[owner] for owner in rows.owners], numbers)

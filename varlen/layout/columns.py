@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ _Given = TypeVar("_Given")
 _Result = TypeVar("_Result")
 
 
+@dataclass(slots=True, eq=False)
 class Column:
     """One field's values. Each is a list, an array, a tensor or a `Source`, with the varying axis first.
 
@@ -30,39 +32,28 @@ class Column:
 
     Attributes:
         absent: the places of the values that an optional field lacks.
-        form: the type of every value, where the kind took them as they were given.
         counts: with `each`, how many values each sample has, one after another; None where each has one.
+        form: the type of every value, where the kind took them as they were given.
     """
 
-    __slots__ = ("absent", "counts", "faults", "form", "lengths", "marks", "values")
-
-    def __init__(
-        self,
-        values: Sequence[Any],
-        lengths: list[int],
-        marks: Sequence[Marks] | None = None,
-        faults: Faults | None = None,
-        absent: frozenset[int] = frozenset(),
-        counts: list[int] | None = None,
-        form: type | None = None,
-    ) -> None:
-        self.form = form
-        self.values = values
-        self.lengths = lengths
-        self.marks = marks
-        self.faults = faults or {}
-        self.absent = absent
-        self.counts = counts
+    values: Sequence[Any]
+    lengths: list[int]
+    marks: Sequence[Marks] | None = None
+    faults: Faults = field(default_factory=dict)
+    absent: frozenset[int] = frozenset()
+    counts: list[int] | None = None
+    form: type | None = None
 
     @classmethod
     def concatenate(cls, columns: Sequence[Column]) -> Column:
-        """One or more columns of a field, end to end."""
+        """One or more columns of a field, end to end. Flat values stay flat, which spares fill an array for each."""
         starts = list(accumulate((len(column.lengths) for column in columns), initial=0))
+        flat = [column.values for column in columns if type(column.values) is Ragged]
         marks = None
         if any(column.marks for column in columns):
             marks = [each for column in columns for each in column.marks or [UNMARKED] * len(column.lengths)]
         return cls(
-            [value for column in columns for value in column.values],
+            (len(flat) == len(columns) and Ragged.join(flat)) or [each for column in columns for each in column.values],
             [length for column in columns for length in column.lengths],
             marks,
             {start + at: fault for start, column in zip(starts, columns) for at, fault in column.faults.items()},
@@ -90,11 +81,21 @@ class Column:
         return Column(scatter(self.values, []), scatter(self.lengths, 0), marks, faults, frozenset(absent))
 
     def select(self, places: Sequence[int], counts: list[int] | None = None) -> Column:
-        """The values at `places`, which may repeat. Faults are left behind."""
-        marks = [self.marks[at] for at in places] if self.marks else None
-        absent = frozenset(new for new, at in enumerate(places) if at in self.absent) if self.absent else self.absent
-        values, lengths = [self.values[at] for at in places], [self.lengths[at] for at in places]
-        return Column(values, lengths, marks, None, absent, counts)
+        """The values at `places`, which may repeat."""
+        values, lengths = self.values, list(map(self.lengths.__getitem__, places))
+        return Column(
+            values.take(places, lengths) if type(values) is Ragged else list(map(values.__getitem__, places)),
+            lengths,
+            self.marks and list(map(self.marks.__getitem__, places)),
+            selected(self.faults, places),
+            self.absent and frozenset(new for new, at in enumerate(places) if at in self.absent),
+            counts,
+        )
+
+
+def selected(by_place: dict[int, _Given] | None, places: Sequence[int]) -> dict[int, _Given]:
+    """What is known of some values, by their new places after `select`."""
+    return {new: by_place[at] for new, at in enumerate(places) if at in by_place} if by_place else {}
 
 
 def plain_column(values: Sequence[Any], types: set[type]) -> Column | None:

@@ -44,6 +44,7 @@ class FieldLayout(NamedTuple):
         owners: with `each`, the place in `Batch.kept` of the sample that each value belongs to.
         augment_keys: where the field was augmented, the seed of each value's generator.
         one_step: each value is one picture, and the outputs leave out the axis of the steps.
+        targets: where the field has language-model targets, how many.
     """
 
     place: Placement
@@ -55,6 +56,7 @@ class FieldLayout(NamedTuple):
     owners: list[int] | None = None
     augment_keys: list[int] | None = None
     one_step: bool = False
+    targets: int = 0
 
 
 class Contents(NamedTuple):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from itertools import accumulate, count
+from dataclasses import dataclass
+from itertools import accumulate, compress, count
 from operator import add, sub
 
 import numpy as np
@@ -34,6 +35,7 @@ def _ramp(bits: int) -> memoryview:
     return np.arange(1 << bits, dtype=np.uint16 if bits <= 16 else np.int64).data
 
 
+@dataclass(slots=True, eq=False)
 class Placement:
     """Where each sample lies in a grid of `rows` × `width` steps.
 
@@ -49,45 +51,33 @@ class Placement:
         row_of: each sample's row; None where each has its own.
     """
 
-    __slots__ = ("_counts", "_mask", "filled", "left", "row_of", "rows", "sizes", "width")
-
-    def __init__(
-        self, sizes: list[int], filled: list[int], width: int, left: bool, row_of: list[int] | None = None
-    ) -> None:
-        self.sizes = sizes
-        self.filled = filled
-        self.rows = len(filled)
-        self.width = width
-        self.left = left
-        self.row_of = row_of
-        self._mask: np.ndarray | None = None
-        self._counts: np.ndarray | None = None
+    sizes: list[int]
+    filled: list[int]
+    width: int
+    left: bool = False
+    row_of: list[int] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return Placement, (self.sizes, self.filled, self.width, self.left, self.row_of)
 
+    @classmethod
+    def flat(cls, sizes: list[int]) -> Placement:
+        """All samples in one row."""
+        return cls(sizes, [sum(sizes)], sum(sizes), False, [0] * len(sizes))
+
+    @property
+    def rows(self) -> int:
+        return len(self.filled)
+
     @property
     def mask(self) -> np.ndarray:
-        """`[rows, width]`, true on real steps. Its rows are copied from a ramp, not compared step by step."""
-        if self._mask is None:
-            self._counts = np.fromiter(self.filled, np.int64, self.rows)
-            self._mask = _mask_rows(self.width, self.left)[self._counts]
-        return self._mask
+        """A new `[rows, width]`, true on real steps. Its rows are copied from a ramp, not compared step by step."""
+        return _mask_rows(self.width, self.left)[np.array(self.filled, np.int64)]
 
     @property
     def is_full(self) -> bool:
         """Whether there is no padding."""
-        return sum(self.filled) == self.rows * self.width
-
-    def take_mask(self) -> np.ndarray:
-        """The mask, for the caller to keep."""
-        mask, self._mask = self.mask, None
-        return mask
-
-    def take_counts(self) -> np.ndarray:
-        """`filled` as an array, for the caller to keep."""
-        counts, self._counts = self._counts, None
-        return np.array(self.filled, np.int64) if counts is None else counts
+        return sum(self.filled) == len(self.filled) * self.width
 
     def slots(self) -> list[tuple[int, int]]:
         """Each sample's row, and its first column there."""
@@ -97,10 +87,17 @@ class Placement:
     def starts(self) -> Iterable[int]:
         """Each sample's first step, counted through the grid row by row. It may run on past the last sample."""
         if self.row_of is not None:
-            return accumulate(map(add, self.sizes, self.gaps()), initial=0)
+            return accumulate(self.sizes if self.is_full else map(add, self.sizes, self.gaps()), initial=0)
         if self.left:
             return map(sub, count(self.width, self.width), self.sizes)
         return count(0, self.width)
+
+    def set_firsts(self, grid: np.ndarray, value: int) -> None:
+        """Write `value` at each sample's first step."""
+        if self.row_of is None and not self.left:
+            grid[:, :1] = value
+        else:
+            grid.put(list(compress(self.starts(), self.sizes)), value)
 
     def gaps(self) -> list[int]:
         """The padding that goes with each sample: before it on the left, else behind it."""

@@ -140,7 +140,7 @@ def cropped(column: Column, boxes: Sequence[Box]) -> Column:
                 values[at] = (value if isinstance(value, Stack) else Stack.of(value.read())).cropped(*box.source[1:])
             else:
                 values[at] = as_array(value)[box.source]
-    return Column(values, column.lengths, column.marks, None, column.absent, column.counts)
+    return Column(values, column.lengths, column.marks)
 
 
 def check_planes(column: Column, leader: Column, name: str) -> Faults:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from varlen.io.source import Steps
-from varlen.layout.columns import Faults
-
-_T = TypeVar("_T")
+from varlen.layout.columns import Faults, selected
 
 
 class Split(NamedTuple):
@@ -147,11 +145,7 @@ class Truncation:
 
     def select(self, places: Sequence[int]) -> Truncation:
         """The entries at `places`, which may repeat. Faults are left behind."""
-
-        def selected(by_entry: dict[int, _T] | None) -> dict[int, _T]:
-            return {new: by_entry[at] for new, at in enumerate(places) if at in by_entry} if by_entry else {}
-
-        lengths = [self.lengths[at] for at in places]
-        learned = [self.learned[at] for at in places] if self.learned else None
-        splits, corners, repeated = selected(self.splits), selected(self.corners), selected(self.repeated)
-        return Truncation(lengths, selected(self.cuts), {}, learned, splits, corners, repeated)
+        learned = self.learned and [self.learned[at] for at in places]
+        cuts, repeated = selected(self.cuts, places), selected(self.repeated, places)
+        splits, corners = selected(self.splits, places), selected(self.corners, places)
+        return Truncation([self.lengths[at] for at in places], cuts, {}, learned, splits, corners, repeated)

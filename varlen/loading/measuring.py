@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from varlen.collate.compiling import Augments, Root, Transforms
-from varlen.collate.extra import extra_keys
 from varlen.collate.items import items_of
+from varlen.collate.measuring import extra_keys
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError
 from varlen.io.tables import DataFile

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from varlen.collate.extra import extra_keys
+from varlen.collate.measuring import extra_keys
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import RecipeError
 from varlen.io.tables import DataFile
