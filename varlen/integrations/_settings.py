@@ -8,20 +8,13 @@ from typing import Any
 
 from varlen.errors import RecipeError, VarlenError
 from varlen.recipe.loading import load_recipe
+from varlen.recipe.rules import Rules
 from varlen.recipe.schema import Recipe
 
 
 def written(recipe: Recipe, key: str) -> Any:
     """What the recipe says under a dotted key, or None if it leaves the key out."""
-    value: Any = recipe.to_dict()
-    for part in key.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    return value
-
-
-def option(recipe: Recipe, field: str, key: str) -> Any:
-    """The value of a key that only some kinds have, or None if there is no such field or key."""
-    return getattr(recipe.fields[field].options, key, None) if field in recipe.fields else None
+    return Rules("", recipe.to_dict()).value(key)
 
 
 def contradiction(setting: str, key: str, value: object) -> RecipeError:
@@ -79,8 +72,8 @@ def refuse_resharding(config: object) -> None:
 
 def for_prediction(recipe: Recipe) -> Recipe:
     """The recipe that keeps a sample with nothing to learn, since that is no reason to predict nothing for it."""
-    rejecting = [name for name in recipe.fields if getattr(option(recipe, name, "targets"), "if_none", "") == "reject"]
-    return load_recipe(recipe, ["warn_drop_rate=null", *(f"fields.{name}.targets.if_none=keep" for name in rejecting)])
+    names = [name for name, each in recipe.fields.items() if getattr(each.option("targets"), "if_none", "") == "reject"]
+    return load_recipe(recipe, ["warn_drop_rate=null", *(f"fields.{name}.targets.if_none=keep" for name in names)])
 
 
 def refuse_rejected(reasons: Mapping[str, int]) -> None:

@@ -57,23 +57,18 @@ def prepare_loader(accelerator: Accelerator, loader: Loader) -> PreparedLoader:
     )
     parallel = DataParallel.of(accelerator)
     loader._ranks.set_defaults(parallel.rank, parallel.world_size)
-    if loader.sharded:
-        _save_for_each_process(accelerator, loader)
+    if loader.sharded:  # each process has a state of its own, and of a registered object only the first is saved
+        number = _SHARDED_LOADERS[accelerator] = _SHARDED_LOADERS.get(accelerator, -1) + 1
+        name = f"varlen_stream_{number}_{accelerator.process_index}.json"
+        accelerator.register_save_state_pre_hook(
+            lambda models, weights, folder: Path(folder, name).write_text(json.dumps(loader.state_dict()))
+        )
+        accelerator.register_load_state_pre_hook(
+            lambda models, folder: loader.load_state_dict(read_state(Path(folder, name)))
+        )
     else:
         accelerator.register_for_checkpointing(loader)
     return PreparedLoader(accelerator, loader)
-
-
-def _save_for_each_process(accelerator: Accelerator, loader: Loader) -> None:
-    """Of a registered object Accelerate keeps the main process's state, and a sharded stream has one in each."""
-    number = _SHARDED_LOADERS[accelerator] = _SHARDED_LOADERS.get(accelerator, -1) + 1
-    name = f"varlen_stream_{number}_{accelerator.process_index}.json"
-    accelerator.register_save_state_pre_hook(
-        lambda models, weights, folder: Path(folder, name).write_text(json.dumps(loader.state_dict()))
-    )
-    accelerator.register_load_state_pre_hook(
-        lambda models, folder: loader.load_state_dict(read_state(Path(folder, name)))
-    )
 
 
 def optimizer_steps(loader: Loader, accumulation: int) -> Iterator[list[Batch]]:
@@ -99,11 +94,10 @@ class PreparedLoader:
     """Has the loader's `epoch`, `set_epoch`, `stats` and the rest, and what Accelerate asks of its own loaders."""
 
     remainder = 0  # no sample is repeated to fill a batch, so `gather_for_metrics` has none to cut
+    end_of_dataloader = _packing_is_checked = False
 
     def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
         self._accelerator, self._loader = accelerator, loader
-        self._packing_is_checked = False
-        self.end_of_dataloader = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from unittest.mock import patch
 
-from lightning.pytorch import LightningDataModule
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
+from lightning.pytorch.loops.utilities import _block_parallel_sync_behavior
 from torch.utils.data import IterableDataset
 
 from varlen.batch import Batch
 from varlen.errors import RecipeError, VarlenError
-from varlen.integrations._lightning_loop import MicroBatches, WeightedSteps, set_batches_done
 from varlen.integrations._packing import check_packing_on_first_call
 from varlen.integrations._ranks import load_own_state, state_of_all_processes
 from varlen.integrations._settings import for_prediction, global_batches_per_step, refuse_rejected, with_seed
@@ -20,9 +26,6 @@ from varlen.loading import build_loader
 from varlen.loading.loader import Loader
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 __all__ = ["DataModule"]
 
@@ -61,7 +64,7 @@ class DataModule(LightningDataModule):
     def train_dataloader(self) -> Loader | _TrainingBatches:
         if self.trainer is None:
             return self._loader("train", self._recipe)
-        return _TrainingBatches(lambda recipe: self._loader("train", recipe), self._recipe, self.trainer)
+        return _TrainingBatches(partial(self._loader, "train"), self._recipe, self.trainer)
 
     def val_dataloader(self) -> Loader:
         return self._loader("val", self._recipe)
@@ -81,7 +84,7 @@ class DataModule(LightningDataModule):
             unfit = {"cache"} if isinstance(dataset, IterableDataset) else {"sharded", "buffer_size"}
             options = {key: value for key, value in options.items() if key not in {"lengths", *unfit}}
         if self.trainer is not None:
-            WeightedSteps(self.trainer)
+            _WeightedSteps(self.trainer)
             check_packing_on_first_call(recipe, self.trainer.lightning_module)
             if (ranks := self.trainer.distributed_sampler_kwargs) and not options.keys() & {"rank", "world_size"}:
                 options.update(rank=ranks["rank"], world_size=ranks["num_replicas"])
@@ -111,7 +114,7 @@ class _TrainingBatches:
         self._build, self._recipe, self._trainer, self._follows_seed = build, recipe, trainer, True
         module = trainer.lightning_module
         self._fetches_itself = "dataloader_iter" in inspect.signature(module.training_step).parameters
-        self._as_list = list if self._fetches_itself or not module.automatic_optimization else MicroBatches
+        self._as_list = list if self._fetches_itself or not module.automatic_optimization else _MicroBatches
         trainer.accumulate_grad_batches = global_batches_per_step(
             recipe, "accumulate_grad_batches", trainer.accumulate_grad_batches
         )
@@ -137,9 +140,8 @@ class _TrainingBatches:
 
     def _is_read_ahead(self) -> bool:
         """Lightning fetches one batch ahead to notice the end, unless it knows a length or the module fetches."""
-        return (
-            self._loader.is_stream and isinstance(self._trainer.limit_train_batches, float) and not self._fetches_itself
-        )
+        has_length = not self._loader.is_stream or isinstance(self._trainer.limit_train_batches, int)
+        return not (has_length or self._fetches_itself)
 
     def state_dict(self) -> dict[str, Any]:
         state = self._loader._state_at(self._before_latest) if self._is_read_ahead() else self._loader.state_dict()
@@ -153,5 +155,98 @@ class _TrainingBatches:
         # Up to 0.2.0, a checkpoint held a list of states only for a sharded stream.
         load_own_state(loader, {"processes": [state], **state}, trainer.global_rank)
         if not loader.is_stream and not trainer.overfit_batches:
+            # Lightning decides by its own count of batches when the epoch ends, and the budget may have changed.
             is_same_epoch = loader.epoch == trainer.fit_loop.epoch_progress.current.processed
-            set_batches_done(trainer, len(self) - (loader.global_batches().remaining if is_same_epoch else 0))
+            done = trainer.fit_loop.epoch_loop.batch_progress.current
+            shift = len(self) - (loader.global_batches().remaining if is_same_epoch else 0) - done.processed
+            vars(done).update({name: count + shift for name, count in vars(done).items()})
+
+
+class _MicroBatches(list[Batch]):
+    """One global batch on its way into Lightning, which counts, schedules, validates and saves by these lists."""
+
+
+class _WeightedSteps:
+    """Makes a trainer run each of a global batch's micro-batches, with its weight, before the optimizer steps.
+
+    Lightning has no hook for this, so private parts are used. Its own hooks see the first micro-batch, and
+    `training_step` sees each.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._loop = trainer, trainer.fit_loop.epoch_loop.automatic_optimization
+        self._batches: list[Batch] = []
+        trainer.precision_plugin.convert_input, self._loop._make_closure = self._convert_input, self._make_closure
+
+    def _convert_input(self, data: Any) -> Any:
+        """The first thing that Lightning does with a batch. A true precision would rebuild it from its keys."""
+        if isinstance(data, _MicroBatches) or (isinstance(data, Batch) and self._trainer.training):
+            self._batches = data if isinstance(data, _MicroBatches) else [data]
+        return self._in_precision(data[0] if isinstance(data, _MicroBatches) else data)
+
+    def _in_precision(self, data: Any) -> Any:
+        plugin = self._trainer.precision_plugin
+        if not isinstance(data, Batch):
+            return type(plugin).convert_input(plugin, data)
+        batch = data.copy()
+        batch.update(type(plugin).convert_input(plugin, dict(data)))
+        return batch
+
+    def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: torch.optim.Optimizer, index: int) -> Closure:
+        batches, self._batches = self._batches, []
+        if not batches:
+            return type(self._loop)._make_closure(self._loop, kwargs, optimizer, index)
+        return Closure(partial(self._forward_and_backward, batches, kwargs, optimizer, index))
+
+    def _forward_and_backward(
+        self, batches: list[Batch], kwargs: OrderedDict[str, Any], optimizer: torch.optim.Optimizer, index: int
+    ) -> ClosureResult:
+        strategy, module = self._trainer.strategy, self._trainer.lightning_module
+        zero_grad, backward = self._loop._make_zero_grad_fn(index, optimizer), self._loop._make_backward_fn(optimizer)
+        result, losses = ClosureResult(None), []
+        with self._logging_means() if isinstance(batches, _MicroBatches) else nullcontext():
+            for at, batch in enumerate(batches):
+                if at:
+                    moved = strategy.batch_to_device(module._on_before_batch_transfer(self._in_precision(batch)))
+                    kwargs = OrderedDict(kwargs, batch=moved)
+                self._weight = batch.weight
+                with _block_parallel_sync_behavior(strategy, block=at < len(batches) - 1):
+                    own = self._loop._training_step(kwargs)
+                    if zero_grad and not at:
+                        zero_grad()
+                    if own.closure_loss is not None:
+                        result = own
+                        backward(own.closure_loss * batch.weight)
+                        losses.append((own.loss, batch.weight))
+        if losses:
+            result.loss = _weighted_mean(losses)
+        return result
+
+    @contextmanager
+    def _logging_means(self) -> Iterator[None]:
+        """Have `self.log` give one mean over the micro-batches. Lightning would keep the last one's value."""
+        module, values, calls = self._trainer.lightning_module, defaultdict(list), {}
+        log = module.log
+
+        def note(name: str, value: Any, *args: object, **options: Any) -> None:
+            is_mean = options.get("reduce_fx", "mean") in ("mean", "avg", torch.mean)
+            if module._current_fx_name != "training_step" or isinstance(value, torch.nn.Module) or not is_mean:
+                return log(name, value, *args, **options)
+            values[name].append((value.detach() if torch.is_tensor(value) else value, self._weight))
+            calls[name] = args, {**options, "batch_size": 1}
+
+        with patch.multiple(module, log=note):
+            yield
+        with patch.multiple(module, _current_fx_name="training_step"):
+            for name, (args, options) in calls.items():
+                mean = _weighted_mean(values[name])
+                if options.get("sync_dist"):  # Lightning takes a plain mean over the processes
+                    own = torch.tensor(sum(weight for _, weight in values[name]), device=module.device)
+                    mean = mean * own / self._trainer.strategy.reduce(own.clone())
+                log(name, mean, *args, **options)
+
+
+def _weighted_mean(pairs: list[tuple[Any, float]]) -> Any:
+    if not (total := sum(weight for _, weight in pairs)):
+        return pairs[-1][0] * 0
+    return sum(value * weight for value, weight in pairs if weight) / total

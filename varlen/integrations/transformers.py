@@ -19,11 +19,9 @@ from varlen.collator import build_collator
 from varlen.errors import RecipeError, VarlenError
 from varlen.integrations._packing import check_packing
 from varlen.integrations._ranks import DataParallel
-from varlen.integrations._settings import for_prediction, option
+from varlen.integrations._settings import for_prediction
 from varlen.integrations._trainer import arguments, trl
-from varlen.integrations._trainer.evaluation import EvaluationBatches, EvaluationLoop
-from varlen.integrations._trainer.generation import Prompts
-from varlen.integrations._trainer.tokenizers import padded_for, served_by
+from varlen.integrations._trainer.evaluation import EvaluationBatches, EvaluationLoop, Prompts
 from varlen.loading import build_loader
 from varlen.loading.loader import Loader
 from varlen.recipe.loading import Config, load_recipe
@@ -68,7 +66,7 @@ class RecipeMixin(EvaluationLoop):
         self._check_model_takes_a_field()
         # Only now is the tokenizer settled: TRL loads one, and sets its special tokens and its chat template.
         own = self._loader_options.get("tokenizer"), self._loader_options.get("processor")
-        self._loader_options |= served_by(self.processing_class, self._recipe, *own)
+        self._loader_options |= arguments.served_by(self.processing_class, self._recipe, *own)
         self.data_collator = build_collator(
             self._fitted(self._recipe), train=False, **self._options(_READING, self._recipe)
         )
@@ -84,7 +82,7 @@ class RecipeMixin(EvaluationLoop):
         # TRL would act on these for its own collator, and overwrite the first.
         hidden: dict[str, Any] = {"pad_to_multiple_of": None}
         if self._trl_tokenizes:  # TRL then appends the EOS
-            ending = [name for name in recipe.fields if option(recipe, name, "eos")]
+            ending = [name for name, field in recipe.fields.items() if field.option("eos")]
             self._recipe = load_recipe(self._recipe, [f"fields.{name}.eos=false" for name in ending])
         else:
             kwargs["train_dataset"], hidden["assistant_only_loss"] = trl.as_trl_takes(dataset, row), False
@@ -198,14 +196,15 @@ class RecipeMixin(EvaluationLoop):
         recipe = self._fitted(arguments.for_evaluation(recipe, self.args.eval_batch_size, with_predictions))
         prompts, parallel = None, self._data_parallel()
         generates = with_predictions and getattr(self.args, "predict_with_generate", False)
-        if generates and not self._is_encoder_decoder() and option(recipe, "input_ids", "targets"):
+        is_causal = "input_ids" in recipe.fields and not self._is_encoder_decoder()
+        if generates and is_causal and recipe.fields["input_ids"].option("targets"):
             dataset = list(dataset) if isinstance(dataset, IterableDataset) else dataset
             prompts = Prompts(recipe, dataset, self._options(_READING, recipe))
         shared = _READING | _WORKERS | ({"sharded", "buffer_size"} if isinstance(dataset, IterableDataset) else set())
         options = arguments.worker_options(self.args) | self._options(shared, recipe)
         options.update(persistent_workers=False, rank=parallel.rank, world_size=parallel.world_size)
         loader = build_loader(recipe, dataset, train=False, **options)
-        return EvaluationBatches(loader, prompts, needs_all, parallel.group_size)
+        return EvaluationBatches(self, loader, prompts, needs_all)
 
     def _options(self, names: set[str], recipe: Recipe) -> dict[str, Any]:
         """These of the loader's options, for a recipe that may lack some of the fields."""
@@ -217,7 +216,7 @@ class RecipeMixin(EvaluationLoop):
 
     def _fitted(self, recipe: Recipe) -> Recipe:
         """Asked for each loader, because `train` gives the model the tokenizer's pad id."""
-        return padded_for(self._bare_model(), recipe)
+        return arguments.padded_for(self._bare_model(), recipe)
 
     def _bare_model(self) -> transformers.PreTrainedModel:
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)

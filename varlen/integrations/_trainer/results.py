@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from varlen.batch import Batch, contents_of
 from varlen.errors import RecipeError
-from varlen.integrations._settings import option
 from varlen.recipe.schema import Recipe
 
 
@@ -45,7 +44,7 @@ class Results:
         self.split = next((name for name, field in recipe.fields.items() if field.length.splits), "")
         self._label_names = label_names
         self._kinds = {name: recipe.fields[name].kind for name in label_names if name in recipe.fields}
-        self.averages = bool(self.split) and not option(recipe, self.split, "targets")
+        self.averages = bool(self.split) and not recipe.fields[self.split].option("targets")
 
     def entries(self, batch: Batch, results: Mapping[str, Any]) -> list[Entry]:
         self._structure, columns = recursively_apply(lambda _: torch.empty(0), results), []
@@ -113,5 +112,4 @@ def _rows(batch: Batch, tensor: Tensor) -> list[_Part]:
 def _padded(rows: Sequence[Tensor]) -> Tensor:
     if rows[0].ndim == 1:
         return torch.cat(list(rows))
-    width, later_axes = max(row.shape[1] for row in rows), (0, 0) * (rows[0].ndim - 2)
-    return torch.cat([pad(row, (*later_axes, 0, width - row.shape[1]), value=-100) for row in rows])
+    return pad_sequence([row for own in rows for row in own], batch_first=True, padding_value=-100)

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from varlen._util.extras import require
 from varlen.errors import RecipeError, VarlenError
-from varlen.integrations._settings import contradiction, follow, option, written
+from varlen.integrations._settings import contradiction, follow, written
 from varlen.integrations._trainer.arguments import rows_per_sample
 from varlen.recipe.loading import load_recipe
 from varlen.recipe.schema import Recipe
@@ -96,13 +96,14 @@ def following(trainer: str, recipe: Recipe, settings: Mapping[str, Any]) -> Reci
 
 def for_sft(recipe: Recipe, settings: Mapping[str, Any], row: Mapping[str, object], trl_tokenizes: bool) -> Recipe:
     """The recipe that learns the tokens which SFTTrainer would, or an error if it says otherwise."""
-    targets, parts, chat = (option(recipe, "input_ids", key) for key in ("targets", "parts", "chat"))
+    field = recipe.fields["input_ids"]
+    targets, parts, chat = map(field.option, ("targets", "parts", "chat"))
     if "labels" not in {*recipe.fields, *(key for each in recipe.fields.values() for key in each.extras)}:
         raise RecipeError(f"{_FIELD}: SFTTrainer needs labels in each batch, so give it targets")
     # SFTTrainer counts a batch's tokens by their positions.
-    if not recipe.batching.isolate and recipe.fields["input_ids"].outputs == "huggingface":
+    if not recipe.batching.isolate and field.outputs == "huggingface":
         recipe = load_recipe(recipe, [f"{_FIELD}.outputs={{preset: huggingface, positions: position_ids}}"])
-    reads_ids = "input_ids" in recipe.fields["input_ids"].input_keys
+    reads_ids = "input_ids" in field.input_keys
     if reads_ids and targets and targets.source is None:
         masks = [key for key in ("completion_mask", "assistant_masks") if key in row]
         if trl_tokenizes or "labels" in row:
@@ -113,7 +114,7 @@ def for_sft(recipe: Recipe, settings: Mapping[str, Any], row: Mapping[str, objec
         return recipe
     if name := settings.get("dataset_text_field"):
         recipe = follow(recipe, f"dataset_text_field={name!r}", {f"{_FIELD}.key": name})
-    has_mask = "labels" in recipe.fields or getattr(option(recipe, "input_ids", "targets"), "source", None) is not None
+    has_mask = "labels" in recipe.fields or getattr(recipe.fields["input_ids"].option("targets"), "source", None)
     has_prompt = any(not part.learn for part in parts or ())
     if settings.get("completion_only_loss") is False and has_prompt:
         raise contradiction("completion_only_loss=False", f"{_FIELD}.parts", written(recipe, f"{_FIELD}.parts"))
@@ -137,7 +138,7 @@ def for_preferences(trainer: str, recipe: Recipe, row: Mapping[str, object]) -> 
     if "attention_mask" not in field.extras:
         raise RecipeError(f"{_FIELD}: {trainer} needs attention_mask, so give it outputs: huggingface")
     overrides = [f"{_FIELD}.outputs={{preset: huggingface}}"] if field.outputs == "huggingface" else []
-    if option(recipe, "input_ids", "targets"):
+    if field.option("targets"):
         overrides.append(f"{_FIELD}.outputs.targets=false")  # neither trainer takes labels
     if trainer == "DPOTrainer":
         overrides.append(f"{_FIELD}.outputs.learned=completion_mask")
