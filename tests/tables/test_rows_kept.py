@@ -227,3 +227,27 @@ def test_an_odd_header_over_words_costs_no_row(tmp_path, header):
     assert (
         len(DataFile(save(tmp_path, "d.csv", f"{header}\ncat,noun,pet\nrun,verb,hurry\nred,adjective,colour\n"))) == 3
     )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "word,kind\ncat,noun,\nrun,verb,\nred,adjective,\n",
+        "word,kind,\ncat,noun,\nrun,verb,checked\nred,adjective,\n",
+        "Report\nDate,2024-01-02\n\nword,kind\ncat,noun\nrun,verb\nred,adjective\n",
+    ],
+    ids=["rows end in a delimiter", "a remark in a column without a name", "export details"],
+)
+def test_the_header_is_found_without_numbers_below_it(tmp_path, content):
+    assert [row["word"] for row in DataFile(save(tmp_path, "d.csv", content))] == ["cat", "run", "red"]
+
+
+def test_a_missing_number_in_the_first_row_is_no_columns_name(tmp_path):
+    with pytest.raises(VarlenError, match=r"line 1: .*no header"):
+        DataFile(save(tmp_path, "d.csv", "good,n/a\nbad,1.5\nfine,2\n"))
+
+
+def test_rows_along_a_path_keep_their_escapes_and_their_encoding_is_checked(tmp_path):
+    assert list(DataFile(save(tmp_path, "d.json", r'{"data": [{"a": "\ud83d"}]}'))) == [{"a": "\ud83d"}]
+    with pytest.raises(VarlenError, match="line 2: unknown encoding"):
+        DataFile(save(tmp_path, "d.json", '{"data":\n[{"a": "é"}]}'.encode("cp1252")))

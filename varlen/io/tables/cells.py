@@ -19,7 +19,7 @@ Comma = Literal["separates", "decimal", "unknown"]
 """What a comma between two digits does in a list of numbers."""
 
 _MOST = 0.9  # of a column's cells; the others stay text, so that the error names their lines
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none"})
+MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none"})
 _WORDS = {"true": True, "false": False, **{w: float(w) for w in ("nan", "inf", "-inf", "infinity", "-infinity")}}
 _TYPESET = str.maketrans("０１２３４５６７８９．，＋－−", "0123456789.,+--")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,300}")
@@ -111,13 +111,13 @@ class CellReader:
             value = structure(bare, self.comma)
             value = _numbers(bare, self.comma) if value is None and self.holds == "numbers" else value
         if value is None:
-            return None if bare.lower() in _MISSING else cell
+            return None if bare.lower() in MISSING else cell
         return value
 
 
 def infer_reader(cells: Sequence[str], delimiter: str) -> CellReader:
     """A column's type from a sample of its cells. One `007` makes a column of digits text."""
-    given = [cell.strip() for cell in cells if cell.strip().lower() not in _MISSING]
+    given = [cell.strip() for cell in cells if cell.strip().lower() not in MISSING]
     numbers = [cell for cell in given if number(cell) is not None]
     sure = [cell for cell in numbers if not _EITHER.fullmatch(cell)]
     points = {mark for cell in sure for mark in re.findall(r"([.,])[^.,]*$", cell) if cell.count(mark) == 1}

@@ -7,13 +7,13 @@ import contextlib
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Literal, NamedTuple
 
 from varlen._util import limits
 from varlen.errors import DataError, brief
 from varlen.io.files import BLANK, BOM, File, Stretch
-from varlen.io.tables.cells import number
+from varlen.io.tables.cells import MISSING, number
 from varlen.io.tables.rows import ReadOptions, fold
 
 _FENCE = "```"  # around a table that was copied from Markdown
@@ -73,6 +73,7 @@ class TableRow(NamedTuple):
     line: int
     text: str
     cells: list[str]  # without the spaces around them
+    is_set_off: bool  # an empty row, a comment or a fence stands just above it
 
     def has_key(self, keys: frozenset[str]) -> bool:
         return not keys.isdisjoint(map(fold, self.cells))
@@ -105,28 +106,27 @@ def find_layout(file: File, delimiters: str, options: ReadOptions) -> tuple[Dial
         header = rows[0] if rows and list(map(fold, rows[0].cells)) == list(map(fold, columns)) else None
     elif not (rows and usual):
         raise DataError("the file has no header. Start it with a row of column names")
-    elif (
-        len(usual[0].cells) == 1
-        and usual[0].cells[0].isidentifier()
-        and not _is_title(usual[0], rows[1:], options.keys)
-    ):
-        dialect, header = dialects[0], usual[0]  # one name over texts, which may hold any delimiter
     else:
-        header = _header(rows, options.keys)
-    spaced = dialect.delimiter != "\t" and all(
-        row.is_spaced(dialect.delimiter) for row in ([header] if header else rows)
-    )
-    dialect = dialect._replace(spaced=spaced, above=header.line if header else above)
+        first, table = usual[0], _below_titles(rows, options.keys)
+        if len(first.cells) == 1 and first.cells[0].isidentifier() and not _is_title(first, table, options.keys):
+            dialect, table = dialects[0], usual  # one name over texts, which may hold any delimiter
+        elif _is_data(table, options.keys):
+            raise _no_header(table[0])
+        header = table[0]
+    is_spaced = all(row.is_spaced(dialect.delimiter) for row in ([header] if header else rows))
+    dialect = dialect._replace(spaced=is_spaced and dialect.delimiter != "\t", above=header.line if header else above)
     if options.quoted is None and dialect.delimiter in _MAY_LACK_QUOTING:
         dialect = dialect._replace(quoted=_is_quoted(file, dialect, len(header.cells if header else columns)))
     return dialect, header
 
 
 def _first_rows(file: File, dialect: Dialect) -> list[TableRow]:
-    rows = []
+    rows, next_line = [], 0
     with contextlib.suppress(DataError):  # if this dialect is chosen, reading the rows reports it
         for (_, line, text), cells in islice(dialect._replace(spaced=dialect.delimiter != "\t").records(file), _LOOK):
-            rows.append(TableRow(line, text, [cell.strip(BLANK) for cell in cells or [text]]))
+            rows.append(TableRow(line, text, [cell.strip(BLANK) for cell in cells or [text]], line > next_line))
+            is_gap = text.startswith(("# ", _FENCE)) or not any(rows[-1].cells)
+            next_line = 0 if is_gap else line + len(text.splitlines())
     return rows
 
 
@@ -162,50 +162,56 @@ def _is_quoted(file: File, dialect: Dialect, width: int) -> bool:
     )
 
 
-def _header(rows: Sequence[TableRow], keys: frozenset[str]) -> TableRow:
-    """The row with the recipe's keys. Failing that, the first that reaches the last column and is no title."""
-    if named := [row for row in rows[:_ABOVE] if keys and keys <= set(map(fold, row.cells))]:
-        return named[0]
+def _below_titles(rows: list[TableRow], keys: frozenset[str]) -> list[TableRow]:
+    """The rows from the header on: the row with the recipe's keys, or else the first that is wide and no title."""
+    if named := [at for at, row in enumerate(rows[:_ABOVE]) if keys and keys <= set(map(fold, row.cells))]:
+        return rows[named[0] :]
+    # A spreadsheet pads a title to the table's width, and may add a column that is empty or holds a few remarks.
     width = _width(rows)
-    # A spreadsheet may add empty columns.
-    last = max((at for row in rows if len(row.cells) == width for at in range(width) if row.cells[at]), default=0)
-    wide = [row for row in rows if len(row.cells) > last and row.cells[last]] or list(rows)
-    while wide[1:] and _may_be_title(wide[0], last) and _is_title(wide[0], wide[1:], keys):
+    filled = collections.Counter(at for row in rows if len(row.cells) == width for at in range(width) if row.cells[at])
+    last = max((at for at, count in filled.items() if at == 1 or 2 * count > filled.most_common(1)[0][1]), default=0)
+    wide = [row for row in rows if len(row.cells) > max(filled, default=0) and any(row.cells[last:])] or rows
+    while wide[1:] and _may_be_title(wide[0], wide[1], last) and _is_title(wide[0], wide[1:], keys):
         del wide[0]
-    if not _is_data(wide, keys):
-        return wide[0]
-    names = [f"column_{place + 1}" for place in range(width)]
-    raise DataError(
-        f"the first row, {brief(wide[0].cells, 100)}, looks like data, so the table has no header. Name its "
-        f"{width} columns with columns={brief(names, 100)} (--columns {','.join(names[:8])}), or add a row of "
+    return wide
+
+
+def _no_header(row: TableRow) -> DataError:
+    names = [f"column_{place + 1}" for place in range(len(row.cells))]
+    return DataError(
+        f"the first row, {brief(row.cells, 100)}, looks like data, so the table has no header. Name its "
+        f"{len(names)} columns with columns={brief(names, 100)} (--columns {','.join(names[:8])}), or add a row of "
         "names. If that row is the header, pass its own names",
-        wide[0].line,
+        row.line,
     )
 
 
-def _may_be_title(row: TableRow, last: int) -> bool:
+def _may_be_title(row: TableRow, below: TableRow, last: int) -> bool:
     """Whether a row as wide as the table is a comment, export details, a sentence, or has the gaps of merged cells."""
     is_note = row.cells[0].startswith(("# ", _FENCE)) or row.cells[0].endswith(":")
-    return is_note or not all(row.cells[1:last]) or (", " if last else " ") in row.text
+    is_detail = below.is_set_off and any(map(_is_value, filter(None, row.cells)))  # such as a date
+    return is_note or is_detail or not all(row.cells[1:last]) or (", " if last else " ") in row.text
 
 
 def _is_title(row: TableRow, below: Sequence[TableRow], keys: frozenset[str]) -> bool:
-    """Whether the header is further down: it has a key, it is words above numbers or files, or a gap sets it off."""
-    if not below or row.has_key(keys):
+    """Whether the header is the first row `below`: it has a key, is words above numbers or files, or is set off."""
+    if row.has_key(keys) or row.line == below[0].line:
         return False
-    is_set_off = below[0].line > row.line + 1 or row.text.startswith(("# ", _FENCE))
     is_regular = len({len(each.cells) for each in below}) == 1
-    return below[0].has_key(keys) or (is_regular and _names_values(below)) or (is_set_off and not _is_data(below, keys))
+    is_apart = below[0].is_set_off and not _is_data(below, keys)
+    return below[0].has_key(keys) or (is_regular and _names_values(below)) or is_apart
 
 
 def _columns(rows: Sequence[TableRow]) -> list[tuple[str, list[str]]]:
-    """Each cell of the first row, with the cells below it that are not empty."""
+    """Each cell of the first row, with the cells below it that are not missing."""
     below = [row.cells for row in rows[1:] if row.cells != rows[0].cells]
-    return [(name, [row[at] for row in below if row[at:] and row[at]]) for at, name in enumerate(rows[0].cells) if name]
+    columns = zip_longest(rows[0].cells, *below, fillvalue="")
+    return [(name, [cell for cell in cells if cell.lower() not in MISSING]) for name, *cells in columns if name]
 
 
 def _is_value(cell: str) -> bool:
-    return all(number(word) is not None for word in cell.split()) or bool(_VALUE.fullmatch(cell))
+    are_numbers = all(number(word) is not None for word in cell.split())
+    return are_numbers or cell.lower() in MISSING or bool(_VALUE.fullmatch(cell))
 
 
 def _names_values(rows: Sequence[TableRow]) -> bool:
