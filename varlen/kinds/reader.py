@@ -175,7 +175,8 @@ class FieldReader:
         field, key = self._field, wanted.keys[0]
         if _is_gap(value):
             return [] if field.optional and not getattr(value, "fault", None) else [value]
-        if isinstance(value, str | bytes | Mapping) or not (isinstance(value, Sequence) or getattr(value, "ndim", 0)):
+        is_list = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+        if isinstance(value, str | bytes | Mapping) or not is_list:
             cause = f"{key!r} is {brief(value)}; each expects a list of alternatives. Put it in a list"
             return [Missing(SampleError(cause, "wrong_type"))]
         if not len(value) and not (field.optional or field.follows):

@@ -66,11 +66,11 @@ class Frame:
         self._inverted_bits = bits if dataset.get("PhotometricInterpretation") == "MONOCHROME1" else 0
         if stored.kind == "f" and dataset.get("PhotometricInterpretation") == "MONOCHROME1":
             raise unsupported(path, "stores floats as MONOCHROME1, with no range to invert. Save it as MONOCHROME2")
-        scale = (factor("RescaleSlope", 1), factor("RescaleIntercept", 0)) if self._table is None else (1, 0)
+        scale = (factor("RescaleSlope", 1), factor("RescaleIntercept", 0)) if self._table is None else (1.0, 0.0)
         if (dose := factor("DoseGridScaling", 1)) not in (1, scale[0]):  # some writers give it as the slope too
             if scale != (1, 0):
                 raise unsupported(path, "has both a DoseGridScaling and another rescaling. Remove the wrong one")
-            scale = (dose, 0)
+            scale = (dose, 0.0)
         self._scale, self.dtype = scale, stored if self._table is None else self._table.dtype
         if scale != (1, 0):
             largest = abs(scale[0]) * 256**stored.itemsize + abs(scale[1])
@@ -84,7 +84,7 @@ class Frame:
         if self._table is not None:
             stored = self._table.take(stored.astype(np.int64) - self._first, axis=0, mode="clip")
         stored = np.moveaxis(stored, 2, 0) if stored.ndim == 3 else stored
-        return rescaled(inverted(stored, self._inverted_bits), *self._scale, self.dtype)
+        return rescaled(inverted(stored, self._inverted_bits), *self._scale, dtype=self.dtype)
 
 
 def read_frames(path: File, skip_others: bool, indices: bool) -> list[Frame]:

@@ -122,7 +122,7 @@ def _own_depth(file: File, image: Any) -> tuple[int, str | None]:
 
     Where Pillow only stretches them, that is undone. Where it would lose bits, a function of imagecodecs is named.
     """
-    codec, _, _, layout = image.tile[0] if image.tile else [None] * 4
+    codec, _, _, layout = image.tile[0] if image.tile else [""] * 4
     if image.format == "PNG":
         deep = layout.endswith(";16B") and image.mode.startswith("RGB")
         return (65535, "png_decode") if deep else ({"L;2": 3, "L;4": 15}.get(layout, 0), None)

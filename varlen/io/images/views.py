@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -96,7 +97,7 @@ def in_range(stack: Stack, dtype: np.dtype) -> Stack:
 
 def standardized(stack: Stack, dtype: np.dtype) -> Stack:
     """Each channel less its mean and over its standard deviation. Those are the whole stack's, so all of it is read."""
-    moments: list[np.ndarray] = []  # kept for the stack's other slabs
+    moments: list[Any] = []  # kept for the stack's other slabs
 
     def crop(*box: Steps) -> np.ndarray:
         source = stack
@@ -112,7 +113,7 @@ def standardized(stack: Stack, dtype: np.dtype) -> Stack:
     return stack.but(dtype=dtype, crop=crop)
 
 
-def rescaled(stored: np.ndarray, slope: float, intercept: float, dtype: object = np.float64) -> np.ndarray:
+def rescaled(stored: np.ndarray, slope: float, intercept: float, dtype: Any = np.float64) -> np.ndarray:
     """Stored values as a header's slope and intercept define them, in `dtype` unless those change nothing."""
     if (slope, intercept) == (1, 0):
         return stored
