@@ -4,38 +4,42 @@ import pytest
 from tests.sampling.helpers import flat, in_step_order, lists, long_tailed, on_ranks, recipe, sizes_of
 from varlen.errors import VarlenError
 from varlen.loading import build_sampler
-from varlen.sampling.assignment import RankAssigner
+from varlen.recipe.batching import Batching
 from varlen.sampling.batches import Batches, positions
+from varlen.sampling.budget import Budget
+from varlen.sampling.builder import BatchBuilder
+from varlen.sampling.epochs import assign, count_rounds
+
+
+def assigned(batches, rounds, widths, **keys):
+    builder = BatchBuilder(Batching(**keys), sizes_of([widths]), Budget(2), [0], None, True)
+    batches, fillers = assign(builder, batches, rounds, 2, repeat=True)
+    return lists(batches), fillers
 
 
 @pytest.mark.parametrize(
-    ("assigner", "batches", "samples", "steps"),
+    ("keys", "batches", "samples", "steps"),
     [
-        (RankAssigner(False, "raise", True), 4, 4, 2),
-        (RankAssigner(False, "raise", True), 5, 6, 3),
-        (RankAssigner(False, "repeat", True), 5, 5, 3),
-        (RankAssigner(False, "drop", True), 5, 5, 2),
-        (RankAssigner(False, "drop", False), 5, 5, 3),
-        (RankAssigner(True, "raise", True), 5, 50, 2),
+        ({"uneven": "raise"}, 4, 4, 2),
+        ({"uneven": "raise"}, 5, 6, 3),
+        ({"uneven": "repeat"}, 5, 5, 3),
+        ({"uneven": "drop"}, 5, 5, 2),
+        ({"uneven": "raise", "drop_last": True}, 5, 50, 2),
     ],
 )
-def test_steps(assigner, batches, samples, steps):
-    assert assigner.rounds(batches, samples, 2) == steps
+def test_steps(keys, batches, samples, steps):
+    assert count_rounds(Batching(**keys), batches, samples, 2) == steps
 
 
 def test_rounds_hold_like_costs_and_follow_the_order_given():
-    widths = np.array([[50, 1, 9, 51, 2, 8, 30]])
-    assignment = RankAssigner(False, "repeat", True).assign(
-        Batches.cut(positions(7), np.arange(7)), 4, 2, sizes_of(widths)
-    )
-    assert flat(lists(assignment.batches)) == [0, 3, 1, 4, 2, 5, 6, 0]
-    assert assignment.fillers == 1
+    batches, fillers = assigned(Batches.cut(positions(7), np.arange(7)), 4, [50, 1, 9, 51, 2, 8, 30])
+    assert (flat(batches), fillers) == ([0, 3, 1, 4, 2, 5, 6, 0], 1)
 
 
 def test_uneven_drops_the_smallest_and_drop_last_the_last():
-    batches, widths = Batches.cut(positions(5), np.array([0, 1, 3])), np.ones((1, 5), dtype=int)
-    assert lists(RankAssigner(False, "drop", True).assign(batches, 1, 2, sizes_of(widths)).batches) == [[1, 2], [3, 4]]
-    assert lists(RankAssigner(True, "drop", True).assign(batches, 1, 2, sizes_of(widths)).batches) == [[0], [1, 2]]
+    batches = Batches.cut(positions(5), np.array([0, 1, 3]))
+    assert assigned(batches, 1, [1] * 5, uneven="drop")[0] == [[1, 2], [3, 4]]
+    assert assigned(batches, 1, [1] * 5, drop_last=True)[0] == [[0], [1, 2]]
 
 
 def test_five_batches_on_two_ranks_take_equal_steps():
@@ -64,7 +68,7 @@ def test_uneven_raise_speaks_when_the_sampler_is_built():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("size", "expected"), [(2, [[0], [1], [2, 3], [4]]), (1, [[0], [1], [2], [3], [4], []])])
 def test_evaluation_counts_nothing_twice(size, expected):
-    cfg = recipe(batch_size=size, drop_last=True, buckets=2, bucket_shares=[0.5, 0.5])
+    cfg = recipe(batch_size=size, drop_last=True, uneven="drop", buckets=2, bucket_shares=[0.5, 0.5])
     ranks = on_ranks(cfg, [9, 1, 8, 2, 7], 2, train=False)
     assert in_step_order(ranks) == in_step_order(ranks) == expected
 

@@ -30,9 +30,9 @@ def test_cut_take_and_join():
 
 def test_cost_is_rows_times_the_added_widths_or_what_is_packed():
     widths = np.array([[5, 1, 9, 2, 3, 4], [1, 7, 1, 1, 1, 2]])
-    assert cut(6, [0, 1, 4]).costs(sizes_of(widths)).tolist() == [6, 48, 12]
-    assert cut(6, [0, 1, 4]).take(np.array([2, 0])).costs(sizes_of(widths)).tolist() == [12, 6]
-    assert cut(6, [0, 1, 4], row_starts=[0, 1, 3, 4]).costs(sizes_of(widths[:1])).tolist() == [5, 12, 7]
+    assert sizes_of(widths).batch_costs(cut(6, [0, 1, 4])).tolist() == [6, 48, 12]
+    assert sizes_of(widths).batch_costs(cut(6, [0, 1, 4]).take(np.array([2, 0]))).tolist() == [12, 6]
+    assert sizes_of(widths[:1]).batch_costs(cut(6, [0, 1, 4], row_starts=[0, 1, 3, 4])).tolist() == [5, 12, 7]
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,8 @@ def test_rows_in_a_budget():
     assert [Budget(4, 12).rows_in(width) for width in widths] == expected
     assert Budget(4, 12).rows_at(np.array(widths, dtype=np.int32)).tolist() == expected
     assert Budget(tokens=12).rows_in(0) == Budget(tokens=12).rows_at(np.array(0)) == 12
-    assert Budget(4, 12).fixed_rows(np.array([[1, 2], [1, 0]])) == 4
-    assert Budget(4, 12).fixed_rows(np.array([[1, 2], [2, 0]])) is None
+    assert Budget(4, 12).fixed_rows(sizes_of([[1, 2], [1, 0]])) == 4
+    assert Budget(4, 12).fixed_rows(sizes_of([[1, 2], [2, 0]])) is None
 
 
 def test_fill_takes_as_many_as_fit_in_the_order_given():

@@ -8,7 +8,7 @@ from benchmarks.batching import cost, padding
 from tests.sampling.helpers import flat, long_tailed, recipe
 from varlen.loading import build_sampler
 from varlen.sampling import builder
-from varlen.sampling.strategies.buckets import quantile_boundaries
+from varlen.sampling.builder import quantile_boundaries
 
 LENGTHS = long_tailed(1000)
 

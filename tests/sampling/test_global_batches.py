@@ -208,7 +208,7 @@ def test_an_impossible_global_batch_names_the_key_and_a_value_that_works(size, b
         ({"global_batch": {"samples": 8}, "buckets": 2}, "buckets: .*no effect with global_batch"),
         ({"loss_terms": "id"}, "loss_terms: .*'ids'"),
         ({"group_by": "ids"}, "group_by: .*expected a label or meta field"),
-        ({"distinct": ["id"]}, "distinct: .*no field 'id'"),
+        ({"distinct": ["id"]}, "distinct: .*'id'.*expected a field"),
     ],
 )
 def test_invalid_keys(batching, message):

@@ -24,8 +24,7 @@ DISTRIBUTIONS = {
 def form(lengths, width, rows, tight=True):
     if not tight:
         return Budget(rows, width, packed=True).fill(np.arange(len(lengths)), sizes_of([lengths]))
-    packs = packing.Packer(np.array(lengths), Budget(rows, width), shuffle=True)
-    return packs.draw(np.random.default_rng(0), 0, 0)
+    return packing.Packer.best(np.array(lengths), Budget(rows, width), shuffle=True)(np.random.default_rng(0), 0, 0)
 
 
 @pytest.mark.parametrize(

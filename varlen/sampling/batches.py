@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from varlen.sampling.sizes import ItemSizes
-
 
 def _index_type(count: int) -> np.dtype:
     return np.result_type(np.int32, np.min_scalar_type(-count))
@@ -30,6 +28,11 @@ def radix_argsort(keys: np.ndarray) -> np.ndarray:
     for shift in range(16, int(keys.max(initial=0)).bit_length(), 16):
         order = order[np.argsort((keys[order] >> shift).astype(np.uint16), kind="stable")]
     return order
+
+
+def members_of(numbers: np.ndarray, count: int) -> list[np.ndarray]:
+    """For each number below `count`, where it stands: `[1, 0, 1]` and 2 give `[1]` and `[0, 2]`."""
+    return np.split(radix_argsort(numbers), np.cumsum(np.bincount(numbers, minlength=count))[:-1])
 
 
 @dataclass(frozen=True)
@@ -103,25 +106,10 @@ class Batches:
             rows = np.setdiff1d(rows - np.searchsorted(places, rows), len(items))
         return Batches(items, starts[starts < stops], stops[starts < stops], rows)
 
-    def sums(self, values: np.ndarray) -> np.ndarray:
-        """`[fields, items]` values added up over each batch."""
-        return self._reduce(np.add, values).sum(axis=0)
-
-    def costs(self, sizes: ItemSizes) -> np.ndarray:
-        """What each batch costs: its padded rows, or the items that are packed in it."""
-        if sizes.shapes is not None:
-            sides = self._reduce(np.maximum, sizes.shapes.reshape(-1, len(sizes))).reshape(-1, 3, len(self))
-            return ((self.sizes if sizes.rows is None else self._reduce(np.add, sizes.rows)) * sides.prod(axis=1)).sum(
-                0
-            )
-        if self.row_starts is None:
-            return self.padded_costs(sizes.costs, sizes.rows)
-        return self.sums(sizes.costs)
-
-    def padded_costs(self, costs: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
-        """For each batch, rows × the costliest row, added up over the fields. Both are `[fields, items]`."""
-        counts = self.sizes if rows is None else self._reduce(np.add, rows)
-        return (counts * self._reduce(np.maximum, costs)).sum(axis=0)
+    def reduce(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """`[..., items]` values reduced over each batch, of which none may be empty, as `[..., batches]`."""
+        firsts = np.cumsum(self.sizes) - self.sizes
+        return np.asarray(operation.reduceat(values.take(self.flat(), axis=-1), firsts, axis=-1, dtype=np.int64))
 
     def split(self, count: int) -> Batches:
         """Halve the batches with most rows until there are `count`, or each is one item.
@@ -130,30 +118,14 @@ class Batches:
         """
         batches = self
         while len(batches) < min(count, batches.size):
-            if batches.rows.max() == 1:
-                return batches._split_rows(count)
-            batches = batches._halve(count - len(batches))
+            rows, row_starts = batches.rows, batches.row_starts
+            if rows.max() == 1:
+                pieces = replace(batches, row_starts=None).split(count)
+                return replace(pieces, row_starts=np.sort(pieces.starts))
+            chosen = np.argsort(-rows, kind="stable")[: count - len(batches)]
+            chosen = np.sort(chosen[rows[chosen] > 1])
+            starts, half = batches.starts[chosen], (rows[chosen] + 1) // 2
+            cuts = starts + half if row_starts is None else row_starts[np.searchsorted(row_starts, starts) + half]
+            starts, stops = np.insert(batches.starts, chosen + 1, cuts), np.insert(batches.stops, chosen, cuts)
+            batches = replace(batches, starts=starts, stops=stops)
         return batches
-
-    def _split_rows(self, count: int) -> Batches:
-        pieces = replace(self, row_starts=None).split(count)
-        return replace(pieces, row_starts=np.sort(pieces.starts))
-
-    def _halve(self, most: int) -> Batches:
-        rows = self.rows
-        chosen = np.argsort(-rows, kind="stable")[:most]
-        chosen = np.sort(chosen[rows[chosen] > 1])
-        starts, half = self.starts[chosen], (rows[chosen] + 1) // 2
-        cuts = (
-            starts + half
-            if self.row_starts is None
-            else self.row_starts[np.searchsorted(self.row_starts, starts) + half]
-        )
-        return replace(self, starts=np.insert(self.starts, chosen + 1, cuts), stops=np.insert(self.stops, chosen, cuts))
-
-    def _reduce(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
-        """`[fields, items]` values reduced over each batch, as `[fields, batches]`."""
-        edges = np.union1d(self.starts, self.stops)
-        edges = edges[edges < len(self.items)]
-        place = np.searchsorted(edges, self.starts)
-        return np.stack([operation.reduceat(field[self.items], edges, dtype=np.int64)[place] for field in values])

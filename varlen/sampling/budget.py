@@ -10,7 +10,7 @@ from varlen.errors import RecipeError, SampleError
 from varlen.recipe.batching import Batching
 from varlen.sampling.batches import Batches
 from varlen.sampling.items import Items
-from varlen.sampling.sizes import ItemSizes
+from varlen.sampling.sizes import ItemSizes, row_costs
 
 UNLIMITED = 2**62
 
@@ -44,36 +44,43 @@ class Budget:
         """`rows_in` for each of `costs`."""
         return (self.tokens // np.maximum(costs, 1, dtype=np.int64)).clip(1, self.rows)
 
-    def fixed_rows(self, costs: np.ndarray) -> int | None:
-        """The rows of a full batch of these `[fields, items]` costs, if that is the same whichever items it holds."""
-        fewest = self.rows_in(int(costs.max(axis=1).sum()))
-        return fewest if fewest == self.rows_in(int(costs.min(axis=1).sum())) else None
+    def fixed_rows(self, sizes: ItemSizes) -> int | None:
+        """The items of a full padded batch, if that is the same number whichever of these it holds."""
+        if self.packed or sizes.rows is not None or not len(sizes):
+            return None
+        fewest = self.rows_in(int(sizes.sides.max(axis=2).prod(axis=1).sum()))
+        return fewest if fewest == self.rows_in(int(sizes.costs.min(axis=1).sum())) else None
+
+    def batches_for(self, sizes: ItemSizes) -> float:
+        """How many batches these items would need without any padding."""
+        return max(1, len(sizes) / self.rows, float(sizes.costs.sum(dtype=np.float64)) / self.tokens)
 
     def holds(self, items: np.ndarray, sizes: ItemSizes) -> bool:
-        """Whether one padded batch can hold these `items`."""
-        rows = len(items) if sizes.rows is None else sizes.rows[:, items].sum(axis=1)
-        cost = (sizes.running_costs(items)[:, -1].astype(np.int64) * rows).sum()
-        return bool(np.max(rows) <= self.field_rows and len(items) <= self.rows and cost <= self.tokens)
+        """Whether one padded batch, or one packed row, can hold these `items`."""
+        if self.packed:
+            return bool(sizes.widths[0, items].sum() <= self.tokens)
+        return len(items) <= self.rows and self._fitting(items, sizes) == len(items)
 
     def fill(self, items: np.ndarray, sizes: ItemSizes) -> Batches:
         """Cut one or more `items`, in their order, into batches that each take as many as fit."""
         if self.packed:
             return self._fill_packed(items, sizes.widths[0, items])
-        if sizes.rows is None and sizes.shapes is None and (full := self.fixed_rows(sizes.costs.take(items, axis=1))):
+        if full := self.fixed_rows(sizes.take(items)):
             return Batches.cut(items, np.arange(0, len(items), full))
-        rows = np.ones((1, len(items)), np.int8) if sizes.rows is None else sizes.rows.take(items, axis=1)
         starts, start, ahead = [], 0, 16  # it looks ahead twice as far as the last batch reached
         while start < len(items):
-            window = slice(start, start + ahead)
-            counts = rows[:, window].cumsum(axis=1, dtype=np.int64)
-            cost = (counts * sizes.running_costs(items[window])).sum(axis=0)
-            fits = (cost <= self.tokens) & (counts.max(axis=0) <= self.field_rows)
-            fitting = min(int(np.count_nonzero(fits)), self.rows)  # items without any row are limited too
+            fitting = min(self._fitting(items[start : start + ahead], sizes), self.rows)
             if fitting < ahead:
                 starts.append(start)
                 start += fitting
             ahead = 2 * fitting + 1
         return Batches.cut(items, np.array(starts, dtype=np.int64))
+
+    def _fitting(self, items: np.ndarray, sizes: ItemSizes) -> int:
+        """How many of the first `items` keep a padded batch within `tokens` and `field_rows`."""
+        rows = np.arange(1, len(items) + 1)[None] if sizes.rows is None else sizes.rows[:, items].cumsum(axis=1)
+        costs = rows * np.maximum.accumulate(sizes.sides[..., items], axis=2).prod(axis=1)
+        return int(np.count_nonzero((costs.sum(axis=0) <= self.tokens) & (rows.max(axis=0) <= self.field_rows)))
 
     def _fill_packed(self, items: np.ndarray, lengths: np.ndarray) -> Batches:
         """A row is opened whenever the next item does not fit, as the collator does it."""
@@ -100,73 +107,59 @@ def budget_of(batching: Batching) -> Budget:
     return Budget(Budget(rows, tokens).rows_in(width), width, packed=True)
 
 
-def row_costs(batching: Batching, items: Items) -> np.ndarray:
-    """What each item's row of width `w` costs: `w`, or with `quadratic: N`, `w + w²/N`; or its pixels.
-
-    To stay a whole number, a padded row's cost is given N times over, and a packed item's is rounded up.
-    """
-    if batching.max_pixels and items.planes is not None:
-        return items.widths * items.planes.prod(axis=1)
-    if batching.quadratic is None:
-        return items.widths
-    widths = items.widths.astype(np.int64)
-    scaled = widths * batching.quadratic + (widths * widths if items.squares is None else items.squares)
-    return scaled if batching.pack is None else -(-scaled // batching.quadratic)
-
-
-def sizes_of(batching: Batching, items: Items, chosen: np.ndarray | None) -> tuple[ItemSizes, Budget]:
-    """The sizes of the `chosen` items (None for all), and the budget that goes with them."""
-    budget, costs = budget_of(batching), row_costs(batching, items)
-    if batching.pack is None:
-        sizes = _padded_sizes(batching, items, costs)
-    else:
-        sizes = ItemSizes(items.lengths, costs if batching.pack == "flat" else items.widths, costs)
-    if chosen is not None:
+def sizes_of(batching: Batching, items: Items, chosen: np.ndarray | None = None) -> tuple[ItemSizes, Budget]:
+    """The sizes of the `chosen` items, which ascend, or else of all; and the budget that goes with them."""
+    sizes, budget = ItemSizes.of(batching, items), budget_of(batching)
+    if chosen is not None and len(chosen) < len(items):
         sizes = sizes.take(chosen)
-    if sizes.rows is not None and len(sizes) and budget.counts_samples and not batching.max_tokens:
-        return sizes.with_rows(sizes.rows.mean(axis=1)), budget
-    if sizes.rows is None or not len(sizes) or np.ptp(sizes.rows, axis=1).any():
+    if sizes.rows is None or not len(sizes):
         return sizes, budget
-    rows = sizes.rows[:, 0]
-    return sizes.with_rows(rows), replace(budget, rows=min(budget.rows, budget.field_rows // max(int(rows.max()), 1)))
+    if (budget.counts_samples and not batching.max_tokens) or not np.ptp(sizes.rows, axis=1).any():
+        return with_mean_rows(sizes, budget)
+    return sizes, budget
 
 
-def _padded_sizes(batching: Batching, items: Items, costs: np.ndarray) -> ItemSizes:
-    planes, shapes = items.planes, None
-    if planes is not None and (planes != planes[..., :1]).any():
-        shapes = np.concatenate([(items.widths if batching.max_pixels else costs)[:, None], planes], axis=1)
-    # Where no key counts steps, pixels are the better measure of the work that ranks should share evenly.
-    counts_steps = batching.max_tokens or batching.quadratic or batching.buckets
-    if planes is None or not (batching.max_pixels or (shapes is not None and not counts_steps)):
-        return ItemSizes(items.lengths, items.widths, costs, items.rows, shapes)
-    lengths, pixels = (each * planes.prod(axis=1) for each in (items.lengths, items.widths))
-    return ItemSizes(lengths, pixels, pixels, items.rows, shapes, in_pixels=True)
+def with_mean_rows(sizes: ItemSizes, budget: Budget) -> tuple[ItemSizes, Budget]:
+    """The sizes and the budget if each item had the mean number of rows, and those counted as one."""
+    assert sizes.rows is not None
+    rows = sizes.rows.sum(axis=1, keepdims=True, dtype=np.int64) / len(sizes)
+    lengths = (sizes.lengths * rows // np.maximum(sizes.rows, 1)).astype(np.int64)
+    widths, costs = (np.ceil(each * rows).astype(np.int64) for each in (sizes.widths, sizes.costs))
+    costs, shapes = widths if sizes.costs is sizes.widths else costs, sizes.shapes
+    if shapes is not None:
+        shapes = np.concatenate([np.ceil(shapes[:, :1] * rows[:, None]).astype(np.int64), shapes[:, 1:]], axis=1)
+    budget = replace(budget, rows=min(budget.rows, max(1, int(budget.field_rows / max(rows.max(), 1)))))
+    return replace(sizes, lengths=lengths, widths=widths, costs=costs, rows=None, shapes=shapes), budget
 
 
 def refuse_oversized(batching: Batching, items: Items, offset: int) -> None:
     """Raise for the first kept item that passes the budget alone. `offset` is the index of the first sample."""
-    budget, key = budget_of(batching), "max_pixels" if batching.max_pixels else "max_tokens"
-    costs, limit, unit = row_costs(batching, items), budget.tokens, "pixels" if batching.max_pixels else "steps"
-    advice = "set the field's size.max_pixels" if batching.max_pixels else "truncate with length.max and length.policy"
+
+    def refuse_above(key: str, needs: np.ndarray, found: str, advice: str) -> None:
+        limit = getattr(batching, key)
+        if limit and len(over := np.flatnonzero((needs > np.int64(limit)) & (items.reasons == 0))):
+            cause = (
+                f"{found.format(needs[over[0]])}, and batching.{key} is {limit}, so it fits in no batch. "
+                f"Raise {key} to {needs[over].max()}, or {advice}"
+            )
+            if len(over) > 1:
+                cause += f". {len(over)} samples have this problem"
+            index = offset + items.sample_of(int(over[0]))
+            raise SampleError(cause, "too_long", " + ".join(batching.by), index=index)
+
+    truncate, rows = "truncate with length.max and length.policy", items.rows if batching.pack is None else None
     if isinstance(batching.pack, int):
-        costs, key = items.widths, "pack"
-    elif batching.quadratic:
-        unit = "steps under batching.quadratic"
-    rows = items.rows if batching.pack is None else None
+        return refuse_above("pack", items.widths[0], "it is {} steps wide", truncate)
+    costs = row_costs(batching, items)
     if rows is not None:
         costs = costs * rows.astype(np.int64)
+        if batching.batch_unit == "rows":
+            refuse_above("batch_size", rows.max(axis=0), "it takes {} rows", "set batching.batch_unit: samples")
     needs = costs[0] if len(costs) == 1 else costs.sum(axis=0)
-    scale = (batching.pack is None and batching.quadratic) or 1
-    if rows is not None and (rows[:, items.reasons == 0] > np.int64(budget.field_rows)).any():
-        needs, limit, scale, key, unit = rows.max(axis=0), budget.rows, 1, "batch_size", "rows"
-        advice = "set batching.batch_unit: samples"
-    if len(over := np.flatnonzero((needs > np.int64(limit)) & (items.reasons == 0))):
-        needs = -(-needs[over] // scale)
-        found = f"it is {needs[0]} steps wide" if unit == "steps" and rows is None else f"it takes {needs[0]} {unit}"
-        cause = (
-            f"{found}, and batching.{key} is {getattr(batching, key)}, so it fits in no batch. "
-            f"Raise {key} to {needs.max()}, or {advice}"
-        )
-        if len(over) > 1:
-            cause += f". {len(over)} samples have this problem"
-        raise SampleError(cause, "too_long", " + ".join(batching.by), index=offset + items.sample_of(int(over[0])))
+    if batching.max_pixels:
+        refuse_above("max_pixels", needs, "it takes {} pixels", "set the field's size.max_pixels")
+    elif batching.quadratic:
+        needs = -(-needs // batching.quadratic) if batching.pack is None else needs
+        refuse_above("max_tokens", needs, "it takes {} steps under batching.quadratic", truncate)
+    else:
+        refuse_above("max_tokens", needs, "it is {} steps wide" if rows is None else "it takes {} steps", truncate)

@@ -55,9 +55,6 @@ class GlobalBatcher:
         total = kept if self._tokens is None else int(self._tokens.sum(where=self._kept))
         one_each = -(-total * world_size // max(kept, 1)) if world_size > 1 else 1
         self._check_size(one_each, buffer)
-        if batching.distinct and not buffer:
-            micro, chosen = self._micro, np.flatnonzero(self._kept)
-            micro.sharing.take(chosen).refuse_unreachable(batching, micro.sizes.take(chosen), micro.budget)
         full, rest = divmod(total, self._size)
         joins = full and rest < one_each and self._always_fits(self._size + rest)
         self.count = full if batching.drop_last or not rest or joins else full + 1
@@ -75,7 +72,7 @@ class GlobalBatcher:
         if remaining is not None:
             batches, order = self._rest_of(batches, remaining), order[remaining[order]]
         if self._may_not_fit and len(batches):
-            costliest = np.argsort(-batches.sums(self._micro.sizes.costs))[:CHECKED]
+            costliest = np.argsort(-batches.reduce(np.add, self._micro.sizes.costs).sum(axis=0))[:CHECKED]
             needed = max(self._micro.needed(batches[number]) for number in costliest)
             if needed > (self._micro.fixed or 0):
                 raise self._micro.too_few(max(needed, self._most_needed(self._size)))
@@ -125,9 +122,9 @@ class GlobalBatcher:
 
     @cached_property
     def _may_not_fit(self) -> bool:
-        kept_apart = self._items.labels is not None or self._items.values is not None
-        kept_apart |= self._micro.sizes.shapes is not None  # the costliest items together need not pad most
-        return bool(self._micro.fixed and kept_apart) or not self._always_fits(self._size)
+        sizes = self._micro.sizes  # with shapes, the costliest items together need not pad most
+        is_irregular = any(each is not None for each in (sizes.labels, sizes.values, sizes.shapes))
+        return bool(self._micro.fixed and is_irregular) or not self._always_fits(self._size)
 
     def _always_fits(self, size: int) -> bool:
         """Whether any global batch of this size fits the budget in the fixed number of micro-batches."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from varlen.sampling.batches import ranges
+from varlen.sampling.batches import Batches
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,22 @@ class Items:
     def take(self, items: np.ndarray) -> Items:
         """These items, in any order and any number of times. Each still knows its sample."""
         taken = {name: array.take(items, axis=-1) for name, array in self._arrays().items() if name != "values"}
-        if self.values is not None and (counts := self.value_counts) is not None:
-            taken["values"] = self.values[ranges((np.cumsum(counts) - counts)[items], counts[items])]
+        if (values := self._values_by_item()) is not None:
+            taken["values"] = values.take(items).flat()
         return replace(self, **{"samples": items, **taken})  # type: ignore[arg-type]
+
+    def shared_values(self) -> Batches | None:
+        """Each item's `values` that other items have too, as numbers from 0. None if there are no such."""
+        if (values := self._values_by_item()) is None:
+            return None
+        _, numbers, times = np.unique(values.items, return_inverse=True, return_counts=True)
+        shared = times[numbers] > 1
+        return Batches.cut(numbers[shared], np.append(0, np.cumsum(shared))[values.starts]) if shared.any() else None
+
+    def _values_by_item(self) -> Batches | None:
+        if self.values is None or (counts := self.value_counts) is None:
+            return None
+        return Batches.cut(self.values, np.cumsum(counts, dtype=np.int64) - counts)
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}

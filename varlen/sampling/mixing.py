@@ -20,7 +20,7 @@ import numpy as np
 
 from varlen.errors import VarlenError, nearest
 from varlen.recipe.batching import Batching, Mix
-from varlen.sampling.batches import positions, radix_argsort, ranges
+from varlen.sampling.batches import members_of, positions, radix_argsort, ranges
 from varlen.sampling.budget import sizes_of
 from varlen.sampling.builder import TRIAL_EPOCHS, drops_short_batches
 from varlen.sampling.epochs import EpochPlanner
@@ -61,7 +61,7 @@ class Mixer:
         self.steady = len(tokens) == len(kept) and not self._counts_tokens
         self._tokens = tokens
         counts = np.bincount(groups, minlength=len(items.group_names))
-        self._members = np.split(radix_argsort(groups), np.cumsum(counts)[:-1])
+        self._members = members_of(groups, len(counts))
         totals = counts if mix.unit == "samples" else np.bincount(groups, tokens, len(counts))
         quotas = shares_of(mix, items.group_names, totals) * totals.sum()
         self._quotas = _round_together(quotas if self._counts_tokens else quotas * counts / np.maximum(totals, 1))
@@ -155,9 +155,8 @@ class MixedEpochs:
         """Whether every epoch is sure to need the same number of batches."""
         batching, items = self._batching, self.items
         sizes, budget = sizes_of(batching, items, np.flatnonzero(items.reasons == 0))
-        is_plain = batching.pack is None and batching.buckets is None and sizes.rows is None
-        is_free = not (batching.group_by or batching.distinct)
-        return mixer.steady and bool(not len(sizes) or (is_plain and is_free and budget.fixed_rows(sizes.costliest)))
+        is_plain = not (batching.buckets or batching.group_by or batching.distinct) and budget.fixed_rows(sizes)
+        return mixer.steady and bool(is_plain or not len(sizes))
 
     def _count_batches(self, mixer: Mixer) -> tuple[int, bool]:
         """The batches of an epoch on one rank, and whether there are enough items to split them up to that."""

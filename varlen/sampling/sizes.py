@@ -1,10 +1,14 @@
-"""What each item takes up in a batch, in the terms of the recipe's budget."""
+"""What each item takes up in a batch, in the terms of the recipe's budget, and what it may share one with."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+
+from varlen.recipe.batching import Batching
+from varlen.sampling.batches import Batches
+from varlen.sampling.items import Items
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,9 @@ class ItemSizes:
         rows: the item's rows, if items differ in them. Otherwise None.
         shapes: `[fields, 3, items]`, a row's cost in steps, its height and its width, if items differ in the last
             two. A batch is padded to the largest of each.
-        in_pixels: `lengths`, `widths` and `costs` count pixels, as `batching.max_pixels` does.
+        in_pixels: the budget counts those padded shapes, and `lengths`, `widths` and `costs` are in pixels.
+        labels: `[items]`, for `batching.group_by`.
+        values: for `batching.distinct`, each item's values that other items have too, as numbers from 0.
     """
 
     lengths: np.ndarray
@@ -31,37 +37,59 @@ class ItemSizes:
     rows: np.ndarray | None = None
     shapes: np.ndarray | None = None
     in_pixels: bool = False
+    labels: np.ndarray | None = None
+    values: Batches | None = None
+
+    @classmethod
+    def of(cls, batching: Batching, items: Items) -> ItemSizes:
+        costs, planes = row_costs(batching, items), items.planes
+        sizes = cls(items.lengths, items.widths, costs, items.rows, labels=items.labels, values=items.shared_values())
+        if batching.pack is not None:
+            return replace(sizes, widths=costs if batching.pack == "flat" else items.widths, rows=None)
+        if planes is None:
+            return sizes
+        if (planes != planes[..., :1]).any():
+            steps = items.widths if batching.max_pixels else costs
+            sizes = replace(sizes, shapes=np.concatenate([steps[:, None], planes], axis=1))
+        # Where no key counts steps, pixels are the better measure of the work that ranks should share evenly.
+        counts_steps = batching.max_tokens or batching.quadratic or batching.buckets
+        if not batching.max_pixels and (counts_steps or sizes.shapes is None):
+            return sizes
+        lengths, pixels = (each * planes.prod(axis=1) for each in (items.lengths, items.widths))
+        return replace(sizes, lengths=lengths, widths=pixels, costs=pixels, in_pixels=sizes.shapes is not None)
 
     def __len__(self) -> int:
         return int(self.lengths.shape[1])
 
     @property
-    def costliest(self) -> np.ndarray:
-        """`costs`, and where a batch can cost more than any of its rows alone, the most that one of its rows can."""
-        if self.shapes is None or not self.in_pixels:
-            return self.costs
-        return np.column_stack([self.costs, self.shapes.max(axis=2).prod(axis=1)])
+    def sides(self) -> np.ndarray:
+        """`[fields, axes, items]`. Against the budget, a padded row costs the product of its batch's largest sides."""
+        return self.shapes if self.in_pixels and self.shapes is not None else self.costs[:, None]
 
-    def running_costs(self, items: np.ndarray) -> np.ndarray:
-        """What a row costs in a batch of the first one, two and so on of these items."""
-        if self.shapes is None or not self.in_pixels:
-            return np.maximum.accumulate(self.costs[:, items], axis=1)
-        return np.maximum.accumulate(self.shapes[..., items], axis=2).prod(axis=1)
+    def batch_costs(self, batches: Batches) -> np.ndarray:
+        """The work in each batch: its padded rows, or the items that are packed in it."""
+        if batches.row_starts is not None:
+            return batches.reduce(np.add, self.costs[0])
+        rows = batches.sizes if self.rows is None else batches.reduce(np.add, self.rows)
+        sides = self.sides if self.shapes is None else self.shapes
+        return (rows * batches.reduce(np.maximum, sides).prod(axis=1)).sum(axis=0)
 
     def take(self, items: np.ndarray) -> ItemSizes:
         """The sizes of these items, in this order."""
-        widths = self.widths.take(items, axis=1)
-        costs = widths if self.costs is self.widths else self.costs.take(items, axis=1)
-        rows = None if self.rows is None else self.rows.take(items, axis=1)
-        shapes = None if self.shapes is None else self.shapes.take(items, axis=2)
-        return ItemSizes(self.lengths.take(items, axis=1), widths, costs, rows, shapes, self.in_pixels)
+        taken = {name: each.take(items, -1) for name, each in vars(self).items() if isinstance(each, np.ndarray)}
+        taken["costs"] = taken["widths" if self.costs is self.widths else "costs"]
+        return replace(self, values=self.values and self.values.take(items), **taken)  # type: ignore[arg-type]
 
-    def with_rows(self, rows: np.ndarray) -> ItemSizes:
-        """The sizes if every item had `rows[field]` rows like its own. That number may be a mean."""
-        assert self.rows is not None
-        lengths = (self.lengths * rows[:, None].astype(np.float64) // np.maximum(self.rows, 1)).astype(np.int64)
-        widths, costs = (np.ceil(each * rows[:, None]).astype(np.int64) for each in (self.widths, self.costs))
-        shapes = self.shapes
-        if shapes is not None:
-            shapes = np.concatenate([np.ceil(shapes[:, :1] * rows[:, None, None]).astype(np.int64), shapes[:, 1:]], 1)
-        return ItemSizes(lengths, widths, widths if self.costs is self.widths else costs, None, shapes, self.in_pixels)
+
+def row_costs(batching: Batching, items: Items) -> np.ndarray:
+    """What each item's row of width `w` costs: `w`, or with `quadratic: N`, `w + w²/N`; or its pixels.
+
+    To stay a whole number, a padded row's cost is given N times over, and a packed item's is rounded up.
+    """
+    if batching.max_pixels and items.planes is not None:
+        return items.widths * items.planes.prod(axis=1)
+    if batching.quadratic is None:
+        return items.widths
+    widths = items.widths.astype(np.int64)
+    scaled = widths * batching.quadratic + (widths * widths if items.squares is None else items.squares)
+    return scaled if batching.pack is None else -(-scaled // batching.quadratic)

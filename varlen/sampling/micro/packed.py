@@ -1,54 +1,75 @@
-"""Packed micro-batches: the items are dealt to the ranks, and each rank's are packed into rows.
-
-Where that needs more rows than packing all items together, the batches of that packing are dealt instead.
-"""
+"""Packed micro-batches: the items are packed into as few rows as can be, which are then shared out evenly."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, insort
+from collections.abc import Sequence
+from heapq import heappop, heapreplace
 
 import numpy as np
 
+from varlen.sampling.batches import Batches
 from varlen.sampling.budget import Budget
-from varlen.sampling.micro.dealing import deal
+from varlen.sampling.sharing import groups
 from varlen.sampling.sizes import ItemSizes
 
 Row = list[int]
 
 
-class PackedRows:
-    """The items of one global batch. With `flat`, a row is only as wide as its items."""
+def deal(costs: Sequence[float], hands: int, least: int) -> list[list[int]]:
+    """Give the costliest to the hand that has the least so far, and so on. Each gets `least`, if there are enough.
 
-    def __init__(self, sizes: ItemSizes, budget: Budget, groups: list[np.ndarray], flat: bool) -> None:
-        self._budget, self._flat = budget, flat
+    Returns:
+        For each hand, its places in `costs`, the costliest first.
+
+    >>> deal([3, 9, 4, 1], hands=2, least=1)
+    [[1], [2, 0, 3]]
+    >>> deal([3, 9, 4, 1], hands=2, least=2)
+    [[1, 3], [2, 0]]
+    """
+    dealt: list[list[int]] = [[] for _ in range(hands)]
+    loads: list[tuple[float, int]] = [(0, hand) for hand in range(hands)]
+    spare = len(costs) - hands * least  # how many can go to hands that have their `least` already
+    for place in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
+        while spare <= 0 and len(dealt[loads[0][1]]) >= least:
+            heappop(loads)
+        load, hand = loads[0]
+        spare -= len(dealt[hand]) >= least
+        dealt[hand].append(place)
+        heapreplace(loads, (load + costs[place], hand))
+    return dealt
+
+
+class PackedRows:
+    """The items of one global batch, in rows of one label each."""
+
+    def __init__(self, sizes: ItemSizes, budget: Budget) -> None:
+        self._budget = budget
         self._widths: list[int] = sizes.widths[0].tolist()
         self._costs: list[int] = sizes.costs[0].tolist()
-        self._groups = [self._pack(group.tolist()) for group in groups]
+        self._groups = [self._pack(group.tolist()) for group in groups(sizes)]
 
     def fewest(self) -> int:
         """The fewest batches that the budget allows."""
         return sum(-(-len(rows) // self._budget.rows) for rows in self._groups)
 
-    def batches(self, each: int, world_size: int) -> list[list[list[np.ndarray]]]:
-        """For each rank, at most `each` batches, each a list of rows."""
-        plans = []
-        if len(self._groups) == 1 and world_size > 1:
-            shares = [self._pack(share) for share in deal(self._costs, world_size, each)]
-            if max(map(len, shares)) <= each * self._budget.rows:
-                plans.append([self._cut(rows, each) for rows in shares])
-        if not (plans and self._flat):
-            batches = self._cut_groups(each * world_size)
-            plans.append([[batches[at] for at in hand] for hand in deal([*map(self._cost, batches)], world_size, each)])
-        ranks = min(plans, key=lambda ranks: max(sum(map(self._cost, batches)) for batches in ranks))
-        return [[[*map(np.array, rows)] for rows in sorted(own, key=self._cost, reverse=True)] for own in ranks]
-
-    def _cost(self, rows: list[Row]) -> int:
-        """The items' costs, and the padding."""
-        cost = sum(sum(map(self._costs.__getitem__, row)) for row in rows)
-        return cost if self._flat else cost + sum(self._budget.tokens - self._filled(row) for row in rows)
-
-    def _filled(self, row: Row) -> int:
-        return sum(map(self._widths.__getitem__, row))
+    def cuts(self, each: int, world_size: int) -> list[Batches]:
+        """The one way to make `each` batches for every rank. Where it can, it gives them rank after rank."""
+        parts, counts = self._groups, [-(-len(rows) // self._budget.rows) for rows in self._groups]
+        if len(parts) == 1 and world_size > 1:  # each rank packs an even share, unless that gives one more rows
+            shares = [self._pack(share) for share in deal(self._costs, world_size, each) if share]
+            if max(map(len, shares)) <= max(each, -(-len(parts[0]) // world_size)):
+                parts, counts = shares, [each] * len(shares)
+        members = [[item for row in rows for item in row] for rows in parts]
+        costs = [sum(self._costs[item] for item in items) for items in members]
+        # The batches beyond the fewest go to the parts whose batches cost most.
+        for _ in range(each * world_size - sum(counts)):
+            counts[max(range(len(counts)), key=lambda at: (counts[at] < len(members[at]), costs[at] / counts[at]))] += 1
+        batches = [batch for part in zip(parts, members, counts) for batch in self._cut(*part)]
+        rows = [row for batch in batches for row in batch]
+        row_starts = np.cumsum([0, *map(len, rows[:-1])])
+        starts = row_starts[np.cumsum([0, *map(len, batches[:-1])])]
+        return [Batches.cut(np.array([item for row in rows for item in row]), starts, row_starts).split(sum(counts))]
 
     def _pack(self, items: list[int]) -> list[Row]:
         """Put the widest item into the fullest row that has room for it, and so on."""
@@ -65,25 +86,10 @@ class PackedRows:
             insort(rooms, (room - width, number))
         return rows
 
-    def _cut_groups(self, count: int) -> list[list[Row]]:
-        """All rows as `count` batches. Those beyond the fewest go to the groups whose batches cost most."""
-        counts = [-(-len(rows) // self._budget.rows) for rows in self._groups]
-        costs = list(map(self._cost, self._groups))
-        sizes = [sum(map(len, rows)) for rows in self._groups]
-        for _ in range(count - sum(counts)):
-            counts[max(range(len(counts)), key=lambda at: (counts[at] < sizes[at], costs[at] // counts[at]))] += 1
-        return [batch for rows, own in zip(self._groups, counts) for batch in self._cut(rows, own)]
-
-    def _cut(self, rows: list[Row], count: int) -> list[list[Row]]:
-        """These rows as `count` batches of like cost, or as one for each item if those are fewer."""
-        if len(rows) > count:
-            return [rows[first::count] for first in range(count)]
-        items = [item for row in rows for item in row]
-        even = [[items[at] for at in hand] for hand in deal([self._costs[item] for item in items], count, 1) if hand]
-        if all(self._filled(row) <= self._budget.tokens for row in even):
-            return [[row] for row in even]
-        rows = list(rows)
-        while len(rows) < len(even):
-            rows.remove(longest := max(rows, key=len))
-            rows += [longest[::2], longest[1::2]]
-        return [[row] for row in rows]
+    def _cut(self, rows: list[Row], items: list[int], count: int) -> list[list[Row]]:
+        """At most `count` batches of like cost. With a row for each, the items are dealt afresh, if they then fit."""
+        if len(rows) <= count:
+            even = [[items[at] for at in hand] for hand in deal([self._costs[at] for at in items], count, 1) if hand]
+            if all(sum(self._widths[item] for item in row) <= self._budget.tokens for row in even):
+                rows = even
+        return [rows[first::count] for first in range(min(count, len(rows)))]

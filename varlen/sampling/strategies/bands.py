@@ -18,12 +18,13 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from varlen.sampling.batches import Batches
-from varlen.sampling.budget import Budget
+from varlen.sampling.batches import Batches, ranges
+from varlen.sampling.budget import Budget, with_mean_rows
 from varlen.sampling.sizes import ItemSizes
 from varlen.sampling.strategies.runs import WidthRuns
 
@@ -34,6 +35,9 @@ AIM = 0.98
 # A band's widest item sets its rows. Bands are kept narrow enough that this multiplies the batches by at most:
 SLACK = 1.06
 BISECTIONS = 6
+# For items that differ in their rows: how many ever narrower bands are tried, and the `AIM` of a trial draw.
+TRIES = 5
+TRIAL_AIM = 0.95
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,8 @@ class BandCuts:
 
     def starts(self) -> np.ndarray:
         """Where each batch starts in the line."""
-        band = np.repeat(np.arange(len(self.rows)), self.batches)
-        within = np.arange(len(band)) - (np.cumsum(self.batches) - self.batches)[band]
-        return self.bounds[band] + within * self.rows[band]
+        within = ranges(np.zeros_like(self.rows), self.batches) * np.repeat(self.rows, self.batches)
+        return np.repeat(self.bounds[:-1], self.batches) + within
 
 
 class Bands:
@@ -59,26 +62,23 @@ class Bands:
 
     Args:
         full_only: the batch that is short of `budget.rows` will be dropped.
-    """
 
-    steady = False
+    Attributes:
+        count: about how many bands there are. None if `max_padding` is out of reach, so that only items of equal
+            width change places.
+    """
 
     def __init__(self, sizes: ItemSizes, budget: Budget, max_padding: float, *, full_only: bool, shuffle: bool) -> None:
         self._budget, self._shuffle, self.size = budget, shuffle, len(sizes)
         real_steps = int(sizes.lengths.sum(dtype=np.int64))
         self._most_steps = real_steps / (1 - AIM * max_padding)
-        self._rows = budget.fixed_rows(sizes.costs)
+        self._rows = budget.fixed_rows(sizes)
         self._full_only = full_only
         cost = real_steps if sizes.costs is sizes.widths else sizes.costs.sum(dtype=np.float64)
         self._runs = WidthRuns(sizes, max(1, self.size / budget.rows, cost / budget.tokens))
         self._scale = self._band_scale()
-        self._count = self._fewest_bands()
-        self._cuts = [self._cut(self._count, phase, budget) for phase in PHASES]
-
-    @property
-    def sorted_only(self) -> bool:
-        """Whether `max_padding` is out of reach, so that only items of equal width change places."""
-        return self._count is None
+        self.count = self._fewest_bands()
+        self._cuts = [self._cut(self.count, phase, budget) for phase in PHASES]
 
     def counts(self) -> list[int]:
         """The numbers of batches that epochs can have; with `full_only`, of full ones."""
@@ -86,7 +86,7 @@ class Bands:
             return [int((np.diff(c.bounds) // c.rows)[c.rows == self._budget.rows].sum()) for c in self._cuts]
         return [int(cuts.batches.sum()) for cuts in self._cuts]
 
-    def draw(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
+    def __call__(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
         """The epoch's batches. Under a token budget they are thinned evenly to come near `count`."""
         turn = epoch % len(PHASES) if self._shuffle else 0
         rng = rng if self._shuffle else np.random.default_rng(0)
@@ -177,9 +177,36 @@ class Bands:
         best = cuts
         while high - low > 1 + high // 1024:
             middle = (low + high) // 2
-            trial = self._cut(self._count, phase, replace(self._budget, tokens=middle))
+            trial = self._cut(self.count, phase, replace(self._budget, tokens=middle))
             if trial.batches.sum() <= count:
                 best, high = trial, middle
             else:
                 low = middle
-        return best if self._count is None or self._within_padding(best) else cuts
+        return best if self.count is None or self._within_padding(best) else cuts
+
+
+def row_bands(sizes: ItemSizes, budget: Budget, max_padding: float, *, shuffle: bool) -> Callable[..., Batches]:
+    """For items that differ in their rows: order them as if each had the mean, and fill batches in that order.
+
+    Such batches reach across the bands' borders and so have more padding than was planned. A trial draw
+    measures it, and the bands are narrowed until it is within `max_padding`. If none are, the items are sorted.
+    """
+    mean_sizes, mean_budget = with_mean_rows(sizes, budget)
+    real, aim = int(sizes.lengths.sum(dtype=np.int64)), max_padding
+
+    def in_bands(rng: np.random.Generator, epoch: int, count: int) -> Batches:
+        return budget.fill(bands(rng, epoch, 0).items, sizes)
+
+    def in_line(rng: np.random.Generator, epoch: int, count: int) -> Batches:
+        return budget.fill(runs.shuffled_ties(np.arange(len(sizes)), rng) if shuffle else runs.order, sizes)
+
+    for _ in range(TRIES if max_padding else 0):
+        bands = Bands(mean_sizes, mean_budget, aim, full_only=False, shuffle=shuffle)
+        padded = replace(sizes, costs=sizes.widths).batch_costs(in_bands(np.random.default_rng(0), 0, 0)).sum()
+        if (excess := 1 - real / max(int(padded), 1) - TRIAL_AIM * max_padding) <= 0:
+            return in_bands
+        if bands.count is None:
+            break
+        aim = max(aim - 1.5 * excess, aim / 3)
+    runs = WidthRuns(mean_sizes, mean_budget.batches_for(mean_sizes))
+    return in_line

@@ -30,9 +30,8 @@ class Shapes:
         self._volumes = self._shapes.prod(axis=1).sum(axis=0)
         self._max_padding, self._shuffle, self.size = max_padding, shuffle, len(sizes)
         self._spare = self.size % budget.rows if full_only else 0
-        self.steady = not shuffle or (sizes.rows is None and budget.fixed_rows(sizes.costliest) is not None)
 
-    def draw(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
+    def __call__(self, rng: np.random.Generator, epoch: int, count: int) -> Batches:
         rng = rng if self._shuffle else np.random.default_rng(0)
         # The batch to be dropped is drawn from everywhere, or the smallest would never be seen.
         spare, rest = np.split(rng.permutation(self.size), [self._spare])
