@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import varlen
 from tests.properties.recipes import cases
 from tests.properties.tally import MARKS, assert_equal, collated, examples
-from varlen.testing.containers import CONTAINERS
+from varlen.testing.making import CONTAINERS
 from varlen.testing.strategies import value_keys
 
 pytestmark = MARKS

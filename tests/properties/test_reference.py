@@ -10,7 +10,7 @@ import varlen
 from tests.properties.recipes import FLOATS, NARROW, WHOLE, Case
 from tests.properties.tally import MARKS, collated, examples
 from tests.properties.vocabularies import roberta, wordpiece
-from varlen.testing.containers import CONTAINERS, whole_range
+from varlen.testing.making import CONTAINERS, whole_range
 
 pytestmark = MARKS
 CARRIERS = ["int64", "int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64", "bool", *FLOATS[:3]]

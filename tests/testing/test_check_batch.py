@@ -196,7 +196,7 @@ def test_words_get_their_space_from_a_transformers_tokenizer_too():
     ],
 )
 def test_windows_with_the_same_ids_are_told_apart_by_their_extras(field, sample):
-    collate, samples = one(tokenizer="bytes", length=window(3), **field), [sample] * 12
+    collate, samples = one(tokenizer="bytes", length=window(3), **field), [sample] * 48
     batch = good(collate, samples)
     assert len(batch["told"].unique(dim=0)) > 1
     batch["told"] = batch["told"].flip(1)

@@ -1,6 +1,5 @@
 """The truncate stage: from lengths and marks to kept steps, pieces or a rejection. Nothing here sees data."""
 
-from varlen.policies import built_in, split  # noqa: F401 (they register themselves)
 from varlen.policies.base import Cut, register_policy
 from varlen.policies.truncator import Truncator
 

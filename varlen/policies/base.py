@@ -1,4 +1,4 @@
-"""What a policy is, how one is added, and the factory that picks one for a field."""
+"""What a policy is, how one is added, and the built-in ones."""
 
 from __future__ import annotations
 
@@ -42,13 +42,6 @@ class Cut:
     def energy(self) -> np.ndarray | None:
         """Each step's loudness, where the field has `anchor: energy` and a batch is being made."""
         return self._energy() if self._energy else None
-
-
-def draw_each(cut: Cut, counts: np.ndarray) -> np.ndarray:
-    """`cut.draw` for each of `counts`, at once."""
-    numbers = np.arange(cut._drawn + 1, cut._drawn + 1 + len(counts), dtype=np.uint64)
-    cut._drawn += len(counts)
-    return (mix(np.uint64(cut._key()), numbers) % counts.astype(np.uint64)).astype(np.int64)
 
 
 Choice = slice | Sequence[int] | np.ndarray | None
@@ -112,3 +105,64 @@ def _refuse_in_evaluation(cut: Cut) -> Choice:
         "length.policy: crop to truncate it. To drop such samples anyway, set length.policy: reject",
         "too_long",
     )
+
+
+@declare_policy("pad")
+def pad(cut: Cut) -> Choice:
+    """The length belongs to the task, so nothing may be cut."""
+    raise SampleError(
+        "nothing is cut under length.source: task, the default. Raise length.max. To truncate such samples, set "
+        "length.source: noise; to drop them, set length.source: outlier",
+        "too_long",
+    )
+
+
+@declare_policy("reject", may_reject=True)
+def reject(cut: Cut) -> Choice:
+    return None
+
+
+@declare_policy("crop", anchored=True)
+def crop(cut: Cut) -> Choice:
+    """One stretch, at the anchor."""
+    spare = cut.length - cut.keep
+    energy = cut.energy()
+    start = {"head": 0, "tail": spare}.get(cut.anchor, spare // 2)
+    if energy is not None:
+        start = _loudest(energy, cut.keep)
+    return slice(start, start + cut.keep)
+
+
+def _loudest(energy: np.ndarray, keep: int) -> int:
+    """The start of the loudest stretch; the middle one among equals, so that a word in silence is centred."""
+    running = np.concatenate([[0.0], np.cumsum(np.nan_to_num(energy, posinf=0.0), dtype=np.float64)])
+    sums = running[keep:] - running[:-keep]
+    best = np.flatnonzero(sums == sums.max())
+    return int(best[(len(best) - 1) // 2])
+
+
+@declare_policy("window", random=True)
+def window(cut: Cut) -> Choice:
+    """One stretch, drawn afresh in each epoch; the central one in evaluation."""
+    spare = cut.length - cut.keep
+    start = cut.draw(spare + 1) if cut.train else spare // 2
+    return slice(start, start + cut.keep)
+
+
+@declare_policy("subsample")
+def subsample(cut: Cut) -> Choice:
+    """Evenly spaced steps, the first and the last among them."""
+    return np.rint(np.linspace(0, cut.length - 1, cut.keep)).astype(np.int64)
+
+
+@declare_policy("sample", random=True)
+def sample(cut: Cut) -> Choice:
+    """A random step from each equal stretch."""
+    if not cut.train:
+        return subsample(cut)
+    edges = np.arange(cut.keep + 1) * cut.length // cut.keep
+    draws = mix(np.uint64(cut._key()), np.arange(1, cut.keep + 1, dtype=np.uint64))  # those of `cut.draw`, at once
+    return edges[:-1] + (draws % np.diff(edges).astype(np.uint64)).astype(np.int64)
+
+
+register(POLICIES, "split", Policy("split", None), Policy)

@@ -37,15 +37,11 @@ class StepPicker:
         options = self._options
         if marks is UNMARKED and not self._keeps_ends:  # every step is free to go
             picked = self.pick(range(length), self._limit, key, None)
-            return (
-                slice(picked.start, picked.stop)
-                if type(picked) is range and picked.step == 1 and picked
-                else _joined([picked])
-            )
+            is_stretch = type(picked) is range and picked.step == 1 and picked
+            return slice(picked[0], picked[-1] + 1) if is_stretch else _joined([picked])
+        end = length - marks.tail
         if self._drops_tail:
-            length = end = length - marks.tail
-        else:
-            end = length - marks.tail
+            length = end
         if length <= self._limit:
             return slice(0, length)
 
@@ -69,9 +65,8 @@ class StepPicker:
             picked = pick(start + np.flatnonzero(~marks.protected[start:stop]), room - len(fixed))
             middle = [np.union1d(fixed, picked)]
         else:
-            middle = [
-                pick(_without_cut_first(range(start, stop), of_text(marks), length - self._limit, self._limit), room)
-            ]
+            free = _without_cut_first(range(start, stop), of_text(marks), length - self._limit, self._limit)
+            middle = [pick(free, room)]
         return _joined([range(start), *middle, range(stop, length)])
 
     def steps_like(
@@ -99,7 +94,7 @@ class StepPicker:
         """The `keep` steps, at most, that the policy chooses among those that are `free` to go."""
         if keep >= len(free) or (keep == 0 and self._options.cuts) or self._policy.choose is None:
             return free[:keep]
-        energy = (lambda: loudness()[_as_steps(free)]) if loudness else None
+        energy = (lambda: loudness()[_joined([free])]) if loudness else None
         choice = self._policy.choose(Cut(len(free), keep, self._options.anchor, self._train, key, energy))
         if choice is None:
             raise Rejection(f"the policy {self._policy.name} rejects it", "too_long")
@@ -154,12 +149,6 @@ def _without_cut_first(free: range, marks: TextMarks, excess: int, limit: int) -
     if not gone:
         return free
     return np.concatenate([np.arange(free.start, gone.start), np.arange(gone.stop, free.stop)])
-
-
-def _as_steps(stretch: _Stretch) -> Steps:
-    if isinstance(stretch, np.ndarray):
-        return stretch
-    return slice(stretch.start, stretch.stop) if stretch.step == 1 else np.array(stretch, dtype=np.int64)
 
 
 def _joined(stretches: list[_Stretch]) -> Steps:

@@ -16,7 +16,6 @@ from varlen.layout.marks import Marks, TextMarks, count_steps, of_sound, of_text
 from varlen.layout.truncation import Split, Tiling, Truncation
 from varlen.policies.base import policy_for
 from varlen.policies.picking import StepPicker, without_broken_attachments
-from varlen.policies.split import split
 from varlen.recipe.schema import Field
 from varlen.recipe.text import Targets
 
@@ -105,7 +104,9 @@ class Truncator:
                 corners[at] = own.corner(numbers[at])[1:]
             elif numbers[at] and own.front + own.overlap > self.shift:
                 pieces.repeated[at] = own.front + own.overlap - self.shift
-        if self._gives_loss_mask:
+        splits = (own for own in truncation.splits.values() if isinstance(own, Split))
+        has_repeats = any(own.front or own.overlap or own.back for own in splits)
+        if self._gives_loss_mask and (truncation.learned or has_repeats):  # or else every step is learned
             pieces.learned = list(truncation.learned or [_EMPTY] * len(numbers))
             for at, length in enumerate(column.lengths):
                 if isinstance(how := truncation.splits.get(at), Split):
@@ -131,15 +132,19 @@ class Truncator:
 
     def _split(self, column: Column, truncation: Truncation) -> None:
         """Until its pieces are asked for, a sample that splits has the length of its longest."""
-        truncation.splits = {}
+        truncation.splits, overlap, tail_once = {}, self._length.overlap, self._tail_if_complete
         for at in [at for at, length in enumerate(column.lengths) if length > self._limit]:
-            length, truncation.lengths[at] = column.lengths[at], self._limit
-            try:
-                truncation.splits[at] = split(
-                    length, column.marks_at(at), self._length, self._limit, self._tail_if_complete
-                )
-            except SampleError as fault:
-                truncation.faults[at] = self._too_long(length, fault)
+            length, marks, truncation.lengths[at] = column.lengths[at], column.marks_at(at), self._limit
+            # A pair's first text opens every piece.
+            front = marks.head + self._length.keep_first if marks.separator is None else marks.separator.stop
+            room = self._limit - front - (0 if tail_once else marks.tail)
+            if room > overlap:
+                truncation.splits[at] = Split(length, front, marks.tail, room, overlap, tail_once)
+                continue
+            what = "special tokens and keep_first" if marks.separator is None else "first text and special tokens"
+            remedy = f"length.overlap, {overlap}, must be less. Lower it, or raise" if room > 0 else "Raise"
+            cause = f"its {what} take {self._limit - room} steps of every piece, which leaves room for {max(room, 0)}"
+            truncation.faults[at] = self._too_long(length, SampleError(f"{cause}. {remedy} length.max", "too_long"))
 
     def _truncate(self, column: Column, truncation: Truncation, keys: RowKeys, read_energy: bool) -> None:
         lengths, cuts = column.lengths, truncation.cuts

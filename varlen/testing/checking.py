@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from varlen.batch import Batch, contents_of
@@ -14,13 +13,12 @@ from varlen.collate.groups import FieldGroup
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import Rejection, VarlenError, brief
 from varlen.kinds.classes import IGNORED_ID
-from varlen.layout.marks import step_numbers
 from varlen.layout.truncation import Pieces
 from varlen.recipe.loading import Config, load_recipe
 from varlen.testing.comparing import compare_forms, compare_values, expect, fail, holds
 from varlen.testing.laws import check_laws
-from varlen.testing.trial import Trial, read_input
-from varlen.testing.windows import WindowFinder
+from varlen.testing.trial import Trial
+from varlen.testing.windows import with_windows_of
 
 
 def check_batch(
@@ -57,7 +55,8 @@ def check_batch(
     if not isinstance(batch, Mapping):
         raise AssertionError(f"found {brief(batch)}, expected a batch: a mapping of the recipe's outputs")
     pipeline = Pipeline(load_recipe(cfg), tokenizer, root, transforms, train, processor=processor, augment=augment)
-    samples, outputs = list(samples), {key: _on_cpu(batch[key]) for key in batch}
+    samples = list(samples)
+    outputs = {key: value.detach().cpu() if torch.is_tensor(value) else value for key, value in batch.items()}
     contents = contents_of(batch, "") if isinstance(batch, Batch) and hasattr(batch, "kept") else None
     if pipeline.concat and contents and contents.indices is not None:
         raise VarlenError(
@@ -81,10 +80,6 @@ def check_batch(
         _check_without_draws(outputs, trial)
 
 
-def _on_cpu(value: object) -> object:
-    return value.detach().cpu() if isinstance(value, torch.Tensor) else value
-
-
 def _check_kept(trial: Trial, claimed: list[int] | None) -> None:
     recipe = trial.pipeline.recipe
     for fault in trial.faults:
@@ -104,12 +99,14 @@ def _check_without_draws(outputs: dict[str, Any], trial: Trial) -> None:
     try:
         compare_forms(outputs, trial)
         batch = Batch(outputs, trial.contents)
-        masked = {group: _unmask(batch, trial, group) for group in groups if _masks_tokens(group)}
+        masking = list(filter(_masks_tokens, groups))
+        for group in masking:
+            _unmask(batch, trial, group)
         for group in groups:
             if group.truncator and (group.truncator.draws or group.draw):
-                trial = WindowFinder(group).explain(trial, batch)
-        for group, chosen in masked.items():
-            _check_masking(trial, group, chosen)
+                trial = with_windows_of(batch, trial, group)
+        for group in masking:
+            _adopt_masking(batch, trial, group)
         compare_values(batch, trial)
     except AssertionError as error:
         if hidden := next(filter(_hides_draws, groups), None):
@@ -123,7 +120,7 @@ def _check_without_draws(outputs: dict[str, Any], trial: Trial) -> None:
 def _hides_draws(group: FieldGroup) -> bool:
     """Whether a random choice changes the group's values, so that they cannot be looked for in the input."""
     field, truncator = group.leader.field, group.truncator
-    if truncator and truncator.draws and getattr(field.options, "extractor", None):
+    if truncator and truncator.draws and field.option("extractor"):
         return True
     samples_alternatives = getattr(field.alternatives, "sample", None)
     return bool(group.varies or samples_alternatives) or any(member.kind.augment for member in group.members)
@@ -134,36 +131,31 @@ def _masks_tokens(group: FieldGroup) -> bool:
     return bool(targets and targets.objective == "masked" and group.leader.field.output_key("targets"))
 
 
-def _unmask(batch: Batch, trial: Trial, group: FieldGroup) -> list[torch.Tensor]:
-    """Give each masked token the id that its target says it had. The result has each value's targets."""
+def _unmask(batch: Batch, trial: Trial, group: FieldGroup) -> None:
+    """Give each masked token the id that its target says it had."""
     field, key = group.leader.field, str(group.leader.field.output_key("targets"))
-    size = getattr(field.options, "vocab_size", None) or getattr(group.leader.tokenizer, "size", 0)
-    batch[field.name], all_targets = batch[field.name].clone(), [each.clone() for each in batch.unpad(key)]
-    for position, ids, targets in zip(trial.positions(group), batch.unpad(field.name), all_targets):
+    size = field.option("vocab_size") or getattr(group.leader.tokenizer, "size", 0)
+    batch[field.name], mask_id = batch[field.name].clone(), getattr(group.leader.targets, "mask_id", None)
+    for position, ids, targets in zip(trial.positions(group), batch.unpad(field.name), batch.unpad(key)):
         chosen = targets != IGNORED_ID
-        mask_id = getattr(group.leader.targets, "mask_id", None)
         if (wrong := chosen & (ids != targets) & ((ids < 0) | (ids >= size)) & (ids != mask_id)).any():
             fail(field, field.name, f"found {ids[wrong][0]}, which is no token's id", f"sample {position}")
         ids[chosen] = targets[chosen].to(ids.dtype)
-    return all_targets
 
 
-def _check_masking(trial: Trial, group: FieldGroup, all_targets: list[torch.Tensor]) -> None:
+def _adopt_masking(batch: Batch, trial: Trial, group: FieldGroup) -> None:
     """Check which tokens were masked, and give the trial the same choice, with the inputs unmasked."""
-    field, rows, layout = group.leader.field, trial.rows(group), trial.contents.fields[group.name]
-    key, learned = str(field.output_key("targets")), field.output_key("learned")
-    assert rows.truncation
-    for at, (position, targets) in enumerate(zip(trial.positions(group), all_targets)):
-        if not (len(targets) and (source := read_input(group, rows, 0, at))):
-            continue
+    field, truncation = group.leader.field, trial.rows(group).truncation
+    assert truncation
+    _unmask(trial.batch, trial, group)
+    key, all_tokens = str(field.output_key("targets")), trial.batch.unpad(field.name)
+    for at, (position, tokens, targets) in enumerate(zip(trial.positions(group), all_tokens, batch.unpad(key))):
         place, chosen = f"sample {position}", targets != IGNORED_ID
-        steps = step_numbers(layout.cuts.get(at), layout.lengths[at])
-        tokens = torch.from_numpy(source.values[steps].astype(np.int64))
-        maskable = torch.from_numpy((rows.truncation.learned or [])[at])
+        maskable = torch.from_numpy((truncation.learned or [])[at]) if len(targets) else chosen
         law = "A target is the token that was masked, and never a special token"
-        expect(field, key, targets, tokens.where(chosen & maskable, IGNORED_ID), place, law)
+        expect(field, key, targets, tokens.long().where(chosen & maskable, IGNORED_ID), place, law)
         if maskable.any() and not chosen.any():
             fail(field, key, "no token is masked", place)
-        for name, values in ((field.name, tokens), (key, targets), (learned, chosen)):
-            if name:
-                trial.batch.unpad(name)[at].copy_(values)
+        trial.batch.unpad(key)[at].copy_(targets)
+        if learned := field.output_key("learned"):
+            trial.batch.unpad(learned)[at].copy_(chosen)

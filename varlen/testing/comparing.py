@@ -18,20 +18,21 @@ def fail(field: Field, key: str, what: str, place: str = "") -> NoReturn:
     raise AssertionError(", ".join(filter(None, [f"field {field.name!r}", place, f"key {key!r}: {what}"])))
 
 
-def to_array(tensor: Tensor) -> np.ndarray:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+def as_tensor(array: np.ndarray, dtype: torch.dtype) -> Tensor:
+    with np.errstate(invalid="ignore"):
+        return torch.from_numpy(array.astype(np.float64 if dtype.is_floating_point else np.int64)).to(dtype)
 
 
 def differences(field: Field, key: str, found: Tensor, expected: Tensor) -> Tensor:
     """Where two tensors of one shape differ. Only values that are computed from a clip or a picture may round."""
     if key != field.name or not found.is_floating_point():
         return (found != expected) & ((found == found) | (expected == expected))
-    if getattr(field.options, "features", None):
+    if field.option("features"):
         tolerance = 2e-3  # a stretch of a clip rounds otherwise than the whole does
     elif field.clock and (field.length.cuts or field.follows):
         tolerance = 1e-4  # a stretch is resampled from its surroundings alone
     else:
-        tolerance = 1e-5 if any(getattr(field.options, name, None) for name in ("intensity", "normalize")) else 0
+        tolerance = 1e-5 if any(field.option(name) for name in ("intensity", "normalize")) else 0
     relative = max(torch.finfo(found.dtype).eps, 1e-5) if tolerance else 0
     return ~torch.isclose(found.double(), expected.double(), rtol=relative, atol=tolerance, equal_nan=True)
 

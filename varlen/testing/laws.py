@@ -13,7 +13,7 @@ from varlen.collate.groups import CompiledField, FieldGroup
 from varlen.io.source import PaddedSource
 from varlen.kinds.classes import IGNORED_ID
 from varlen.layout.marks import step_numbers
-from varlen.testing.comparing import expect, fail, field_of
+from varlen.testing.comparing import as_tensor, expect, fail, field_of
 from varlen.testing.trial import Trial, read_input, with_steps
 
 _NUMBERED_IN_ROW = ("segments", "seq_idx")  # the only extras that say where a sample lies among others
@@ -90,7 +90,7 @@ def kept_steps_equal_the_input(trial: Trial, group: FieldGroup, number: int) -> 
         if isinstance(column.values[at], PaddedSource):  # a model's extractor sees only the part that is kept
             own = trial.contents.fields[field.name].cuts.get(at, slice(0, len(values)))
             values, places = column.values[at].take(own), np.arange(len(places))
-        kept = _as_tensor(values[places][boxes[at].source] if boxes else values[places], found.dtype)
+        kept = as_tensor(values[places][boxes[at].source] if boxes else values[places], found.dtype)
         kept[torch.from_numpy(places < 0)] = member.kind.pad
         if labels_once(field) and rows.truncation:  # an earlier piece has the labels of the steps that this repeats
             kept[: math.ceil(rows.truncation.repeated.get(at, 0) * field.ratio)] = member.kind.pad
@@ -109,18 +109,11 @@ def kept_steps_equal_the_input(trial: Trial, group: FieldGroup, number: int) -> 
 
 def rows_are_full(trial: Trial) -> None:
     """Under `packing: concat`, only the last row has padding, unless a sample was dropped after the cut."""
-    name = trial.pipeline.recipe.batching.by[0]
-    place = trial.contents.fields[name].place
+    field = trial.pipeline.recipe.fields[trial.pipeline.recipe.batching.by[0]]
+    place = trial.contents.fields[field.name].place
     used = [filled for filled in place.filled if filled]
     if not trial.faults and any(filled < place.width for filled in used[:-1]):
-        fail(
-            trial.pipeline.recipe.fields[name], name, f"the rows hold {used} tokens, and all but the last must be full"
-        )
-
-
-def _as_tensor(array: np.ndarray, dtype: torch.dtype) -> Tensor:
-    with np.errstate(invalid="ignore"):
-        return torch.from_numpy(array.astype(np.float64 if dtype.is_floating_point else np.int64)).to(dtype)
+        fail(field, field.name, f"the rows hold {used} tokens, and all but the last must be full")
 
 
 def rows_equal_samples_alone(trial: Trial) -> None:

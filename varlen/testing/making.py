@@ -5,9 +5,11 @@ from __future__ import annotations
 import bisect
 import random
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from varlen._util.arrays import as_array
 from varlen.collate.pipeline import Pipeline
@@ -15,17 +17,35 @@ from varlen.errors import SampleError, VarlenError
 from varlen.kinds.classes import IGNORED_ID
 from varlen.recipe.keys import Each, Key
 from varlen.recipe.schema import Field
-from varlen.testing.containers import CONTAINERS, stored, whole_range
 
 _PROSE = "a the of and cat sat on mat I it is hello unbelievably tokenization Zürich 用户 🙂 42 3.14 , ? {} ${x} it's"
 _LARGEST_ID = 70_000  # past 16 bits
+_WHOLE = ("int64", "int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64")
+
+# The same numbers in every container that a sample may hold them in. A list cannot say what sizes come after an empty
+# axis, except that `[]` has no steps.
+CONTAINERS: dict[str, Callable[[np.ndarray], Any]] = {
+    "list": lambda array: array if 0 in array.shape[1:] else array.tolist(),
+    "array": np.array,
+    "tensor": torch.tensor,
+    "list of arrays": lambda array: array if 0 in array.shape[1:] else list(array),
+    "strided array": lambda array: np.repeat(array, 2, axis=-1)[..., ::2],
+    "reversed array": lambda array: array[::-1].copy()[::-1],
+    "Fortran array": np.asfortranarray,
+    "byte-swapped array": lambda array: array.astype(array.dtype.newbyteorder()),
+    "read-only array": lambda array: np.broadcast_to(array, array.shape),
+    "strided tensor": lambda array: torch.from_numpy(CONTAINERS["strided array"](array)),
+}
 
 Values = dict[Key | Each, object]  # a sample, or some of it; `Each` stands for one alternative
 
 
-def option(field: Field, name: str) -> Any:
-    """One of the keys that only some kinds have; None in a field of another kind."""
-    return getattr(field.options, name, None)
+def whole_range(dtype: str | None) -> tuple[int, int]:
+    """The least and the greatest whole number of a dtype. For a float, up to where it holds them all."""
+    if "float" in str(dtype):
+        most = int(2 / torch.finfo(getattr(torch, str(dtype))).eps)
+        return -most, most
+    return (0, 1) if dtype == "bool" else (int(np.iinfo(str(dtype)).min), int(np.iinfo(str(dtype)).max))
 
 
 class Maker:
@@ -42,20 +62,17 @@ class Maker:
 
     def values(self, field: Field, length: int, step: tuple[int, ...]) -> Values:
         """The field's values by key. A follower's have `length` steps, and a leader's about as many."""
-        if option(field, "chat"):
+        if field.option("chat"):
             return self._chat(field, length)
-        if option(field, "parts") or option(field, "pair"):
-            parts = [part for part in option(field, "parts") or () if not part.optional or self.pick(True, False)]
-            keys = option(field, "pair") or [part.key for part in parts if part.key is not None]
+        if field.option("parts") or field.option("pair"):
+            parts = [part for part in field.option("parts") or () if not part.optional or self.pick(True, False)]
+            keys = field.option("pair") or [part.key for part in parts if part.key is not None]
             shares = self._shares(length, len(keys))
             return {key: self._tokens(field, share, words=False) for key, share in zip(keys, shares)}
-        if option(field, "targets") and option(field, "targets").source is not None:
+        if (targets := field.option("targets")) and targets.source is not None:
             ids, is_learned = self._array(field, (length,)), np.arange(length) >= self.pick(length // 2, 0, length)
-            answer = is_learned if option(field, "targets").given is None else np.where(is_learned, ids, IGNORED_ID)
-            return {
-                field.sole_key: self._contained(ids),
-                option(field, "targets").source: self.pick(np.ndarray.tolist, np.array)(answer),
-            }
+            answer = is_learned if targets.given is None else np.where(is_learned, ids, IGNORED_ID)
+            return {field.sole_key: self._contained(ids), targets.source: self.pick(answer.tolist(), answer)}
         if field.traits.tokenized:
             return {field.sole_key: self._tokens(field, length, words=field.follows is None)}
         if field.traits.audible and not step:
@@ -70,14 +87,13 @@ class Maker:
     def label(self, field: Field, step: tuple[int, ...]) -> Any:
         if field.dtype is None:
             return self.pick("note", 7, {"id": [1, 2]}, 0.5, ("a", None))
-        if option(field, "multi"):
-            return self._random.sample(option(field, "classes"), self.pick(1, 0, len(option(field, "classes"))))
+        classes = field.option("classes")
+        if field.option("multi"):
+            return self._random.sample(classes, self.pick(1, 0, len(classes)))
         label = self._array(field, step)
         if step:
             return self._contained(label)
-        if option(field, "classes") and self.pick(True, False):
-            return option(field, "classes")[int(label)]
-        return self.pick(np.ndarray.item, lambda array: array[()], CONTAINERS["tensor"])(label)
+        return self.pick(*([classes[int(label)]] * 3 if classes else []), label.item(), label[()], torch.tensor(label))
 
     def spans(self, field: Field, text: str) -> object:
         """Some of the text's words: as one answer for a label, and with a class each for a sequence."""
@@ -85,9 +101,8 @@ class Maker:
         if not field.traits.sequence:
             answers = words[self.pick(0, len(words) // 2) :][:1]
             return {"text": [text[slice(*each)] for each in answers], "answer_start": [start for start, _ in answers]}
-        labels = [
-            name.removeprefix("B-") for name in option(field, "classes") or () if name[1:2] != "-" or name[0] == "B"
-        ]
+        classes = field.option("classes") or ()
+        labels = [name.removeprefix("B-") for name in classes if name[1:2] != "-" or name[0] == "B"]
         return [[*span, self._random.choice(labels or [1, 2])] for span in words]
 
     def marks(self, count: int) -> Any:
@@ -95,7 +110,11 @@ class Maker:
         return self.pick(*CONTAINERS.values())(marks)
 
     def _contained(self, array: np.ndarray) -> Any:
-        return self.pick(*CONTAINERS.values())(stored(array, self.pick(0, 0, *range(24))))
+        """`array` in any container, and in any dtype that can carry it."""
+        dtypes = ["float64", "float32", "float16"]
+        if array.dtype.kind != "f":
+            dtypes = [each for each in _WHOLE if np.array_equal(array.astype(each), array)]
+        return self.pick(*CONTAINERS.values())(array.astype(self.pick(*dtypes)))
 
     def _shares(self, total: int, count: int) -> list[int]:
         cuts = [self.pick(total // 2, 0, total, *self._random.choices(range(total + 1), k=4)) for _ in range(count - 1)]
@@ -103,26 +122,26 @@ class Maker:
 
     def _array(self, field: Field, shape: tuple[int, ...]) -> np.ndarray:
         """Numbers that the field accepts. Some equal its pad value, which must not pass for padding."""
-        counted = field.traits.tokenized or option(field, "classes")
+        counted = field.traits.tokenized or field.option("classes")
         if "float" in str(field.dtype) and not counted and self.pick(True, True, False):
             return np.asarray(self.numbers.normal(scale=10, size=shape))
         tokenizer = self.pipeline.tokenizers.get(field.name)
         low, high = whole_range(field.dtype)
-        sizes = (len(option(field, "classes") or ()), option(field, "vocab_size"), tokenizer and tokenizer.size)
+        sizes = (len(field.option("classes") or ()), field.option("vocab_size"), tokenizer and tokenizer.size)
         high = min(high, _LARGEST_ID if counted else 1000, *(size - 1 for size in sizes if size))
         low = 0 if counted or not field.traits.sequence else max(low, -1000)
         array = np.asarray(self.numbers.integers(low, self.pick(high, high, min(high, low + 2)) + 1, shape))
         pad = self.pipeline.fields[field.name].kind.pad
         if pad != IGNORED_ID and low <= pad <= high and self.pick(False, True):
             array[self.numbers.random(shape) < 0.25] = pad
-        if ctc := option(field, "ctc"):
+        if ctc := field.option("ctc"):
             blank = ctc.blank_id(field, tokenizer)
             array[array == blank] = blank - 1 if blank else 1
         return array
 
     def _tokens(self, field: Field, length: int, words: bool) -> Any:
         forms = ["words"] if "word_ids" in field.extras.values() else ["text", "text", "ids", "words"]
-        forms = ["text"] if "offsets" in field.extras.values() or option(field, "spanned") else forms
+        forms = ["text"] if "offsets" in field.extras.values() or field.option("spanned") else forms
         if self.pipeline.tokenizers.get(field.name) and (form := self.pick(*forms)) != "ids":
             text = self._text(field, length)
             if form == "words" and words and not field.traits.holds_labels:
@@ -130,8 +149,8 @@ class Maker:
             if field.follows is None or self._count(field, text) == length:
                 return text
         ids = self._array(field, (length,))
-        if option(field, "classes") and self.pick(True, False):
-            return [option(field, "classes")[each] for each in ids]
+        if field.option("classes") and self.pick(True, False):
+            return [field.option("classes")[each] for each in ids]
         return self._contained(ids)
 
     def _count(self, field: Field, text: str) -> int:
@@ -143,7 +162,7 @@ class Maker:
 
     def _text(self, field: Field, length: int) -> str:
         """A text of `length` tokens, or of just under where no cut between characters gives that many."""
-        alphabet = getattr(option(field, "tokenizer"), "alphabet", None)
+        alphabet = getattr(field.option("tokenizer"), "alphabet", None)
         pool = list(alphabet) if alphabet else [word + " " for word in _PROSE.split()]
         pool = [piece for piece in pool if self._count(field, piece) > 0]
         text = "".join(self._random.choices(pool, k=length)) if pool else ""
@@ -162,26 +181,23 @@ class Maker:
         *others, last = (each.key for each in field.inputs if each.positional)
         made: Values = {key: [] for key in others} | ({others[0]: messages[:-1]} if others else {})
         made[last] = messages[-1:] if others else messages
-        for part in (part for part in option(field, "parts") or () if part.role and part.key is not None):
+        for part in (part for part in field.option("parts") or () if part.role and part.key is not None):
             made[part.key] = self._text(field, length // len(made))
         if getattr(self.pipeline.fields[field.name].kind, "model_keys", ()):
             sizes = self.numbers.integers(16, 80, (self.pick(1, 0, 2), 2))
             pictures = [self.numbers.integers(256, size=(*size, 3), dtype=np.uint8) for size in sizes]
-            made[option(field, "chat_options").images] = pictures
+            made[field.option("chat_options").images] = pictures
         return made
 
     def _segment(self, field: Field, length: int) -> Values:
         """A clip, and for a field that reads segments, sometimes the times of its second half."""
-        if option(field, "file"):
+        if field.option("file"):
             raise VarlenError(f"field {field.name!r} reads files by name. Give values={{{field.name!r}: STRATEGY}}")
         clip = self._clip(field, length)
-        if option(field, "offset") is None or field.follows or not isinstance(clip, tuple):
+        if field.option("offset") is None or field.follows or not isinstance(clip, tuple):
             return {field.sole_key: clip}
         waveform, rate = as_array(clip[0]), clip[1]
-        times = dict.fromkeys(
-            (key for key in (option(field, "offset"), option(field, "duration")) if key is not None),
-            len(waveform) / rate,
-        )
+        times = {key: len(waveform) / rate for key in map(field.option, ("offset", "duration")) if key is not None}
         return {field.sole_key: (np.concatenate([waveform[::-1], waveform]), rate), **times}
 
     def _clip(self, field: Field, length: int) -> Any:
@@ -190,19 +206,18 @@ class Maker:
             _, hop, extra = field.clock
             count = max(1, length * hop - extra + self.pick(hop // 2, 0, hop - 1))
         # Resampling needs the audio extra, which only a recipe with frames or an input_rate surely has.
-        rates = [option(field, "sample_rate"), option(field, "input_rate") or option(field, "sample_rate")]
-        rates += [option(field, "sample_rate") * 2] if option(field, "mfcc") or option(field, "mel") else []
-        rate = option(field, "sample_rate") if field.follows else self.pick(*rates)
-        count = count * rate // option(field, "sample_rate")
+        own_rate = field.option("sample_rate")
+        bare_rate = field.option("input_rate") or own_rate
+        other_rates = [own_rate * 2] if field.option("mfcc") or field.option("mel") else []
+        rate = own_rate if field.follows else self.pick(own_rate, bare_rate, *other_rates)
+        count = count * rate // own_rate
         swell = np.interp(np.arange(count), np.linspace(0, count, 5), self.numbers.random(5))
         waveform = self.numbers.uniform(-1, 1, count) * swell * self.pick(1, 1, 1, 1e-3, 0)
-        if isinstance(channel := option(field, "channel"), int) and channel:
+        if isinstance(channel := field.option("channel"), int) and channel:
             return np.tile(np.resize(waveform, max(count, channel + 2)), (channel + 1, 1)), rate
         if self.pick(False, False, True):
             waveform = self.pick(np.array, CONTAINERS["tensor"])((waveform * 32767).astype(np.int16))
         else:
             waveform = self._contained(waveform)
-        forms = [(waveform, rate), {"array": waveform, "sampling_rate": rate}]
-        return self.pick(
-            *([waveform] * 3 if rate == (option(field, "input_rate") or option(field, "sample_rate")) else []), *forms
-        )
+        bare = [waveform] * 3 if rate == bare_rate else []
+        return self.pick(*bare, (waveform, rate), {"array": waveform, "sampling_rate": rate})

@@ -14,7 +14,7 @@ from varlen.kinds import Kind
 from varlen.recipe.keys import Each, Key
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Field
-from varlen.testing.making import Maker, Values, option
+from varlen.testing.making import Maker, Values
 from varlen.testing.making_images import image_values, is_picture, side_choices
 from varlen.testing.trial import Trial
 
@@ -125,7 +125,7 @@ class _Drawer:
             self._family(draw, maker, leader, row := dict(sample), attempt)
             rows.append(row)
             sample.update((key, value) for key, value in row.items() if not isinstance(key, Each))
-            for part in option(leader, "parts") or ():  # a part that the first alternative lacks, all lack
+            for part in leader.option("parts") or ():  # a part that the first alternative lacks, all lack
                 if part.key is not None and not isinstance(part.key, Each):
                     sample.setdefault(part.key, None)
         for key in {key for row in rows for key in row if isinstance(key, Each)}:
@@ -138,7 +138,7 @@ class _Drawer:
         plane = tuple(maker.pick(*side_choices(leader, axis)) for axis in (0, 1))
         if math.prod(plane) > 1000:  # one long side at a time keeps stacks small
             plane = maker.pick((plane[0], 2), (2, plane[1]))
-        if option(leader, "buckets"):  # a batch holds one bucket
+        if leader.option("buckets"):  # a batch holds one bucket
             plane = draw(self._shared_plane)
 
         def make(field: Field, length: int, step: tuple[int, ...]) -> Values:
@@ -157,7 +157,7 @@ class _Drawer:
         length = draw(self._lengths[leader.name]) if attempt < _ATTEMPTS // 2 else leader.length.min + attempt - 2
         made = make(leader, length, step)
         steps, units = self._measure(leader, {**made, **sample}) or (length, length)
-        if (option(leader, "parts") or option(leader, "chat")) and steps > length > _SHORT:
+        if (leader.option("parts") or leader.option("chat")) and steps > length > _SHORT:
             made = make(leader, max(0, 2 * length - steps), step)  # less the templates
             steps, units = self._measure(leader, {**made, **sample}) or (length, length)
         if leader.length.protect is not None:
@@ -165,8 +165,8 @@ class _Drawer:
         for field in self.fields:
             if field.follows != leader.name or self._lacks(draw, field, made):
                 continue
-            if option(field, "has_spans") and field.name not in self.given:
-                made.setdefault(field.sole_key, maker.spans(field, str({**made, **sample}[option(field, "text")])))
+            if field.option("has_spans") and field.name not in self.given:
+                made.setdefault(field.sole_key, maker.spans(field, str({**made, **sample}[field.option("text")])))
             elif field.follow_only and field.name not in self.given:
                 made.setdefault(field.sole_key, 1)  # one number stands for all learned tokens
             else:
@@ -194,7 +194,7 @@ class _Drawer:
         edges = {limit + off for limit in (*limits, length.min) for off in (-1, 0, 1)}
         if length.max and length.chosen != "pad":
             edges |= {length.max + 2, length.max + 5, length.max * 2 + 1}
-        if field.clock and (field.timed or option(field, "extractor")):
+        if field.clock and (field.timed or field.option("extractor")):
             edges |= {field.clock.steps_in(seconds) for seconds in (0.2, 1)}
         most = _MOST_NUMBERS // (field.clock.hop if field.clock else math.prod(field.shape or ()) or 1)
         if length.max and length.chosen == "pad":
@@ -222,19 +222,15 @@ def _step_choices(field: Field) -> list[tuple[int, ...]]:
     """The step sizes that a test may settle on. Those of a stack leave out its plane."""
     # Both axes must exist: `axis` in the value, and `out_axis` in the batch, which has one more.
     rank = max(field.axis + 1, -field.axis, field.out_axis, -field.out_axis - 1)
-    if is_picture(field) or (option(field, "states_rate") and rank == 1 and not field.shape):
+    if is_picture(field) or (field.option("states_rate") and rank == 1 and not field.shape):
         return [()]
-    channels = option(field, "channels") or (len(field.key) if isinstance(field.key, tuple) else 0)
+    channels = field.option("channels") or (len(field.key) if isinstance(field.key, tuple) else 0)
     if field.traits.spatial_axes and channels:
-        return [(channels,), ()] if option(field, "channels") == 1 and not field.axis else [(channels,)]
+        return [(channels,), ()] if field.option("channels") == 1 and not field.axis else [(channels,)]
     if field.shape is not None:
         return [field.shape[:-2] if field.traits.spatial_axes > 0 else field.shape]
-    if (
-        field.traits.tokenized
-        or (field.traits.audible and not _takes_frames(field))
-        or (option(field, "classes") and not field.traits.spatial_axes)
-        or option(field, "has_spans")
-    ):
+    is_number = field.option("has_spans") or (field.option("classes") and not field.traits.spatial_axes)
+    if is_number or field.traits.tokenized or (field.traits.audible and not _takes_frames(field)):
         return [()]
     if not field.traits.sequence:
         return [(), (3,)]
@@ -246,5 +242,5 @@ def _step_choices(field: Field) -> list[tuple[int, ...]]:
 
 
 def _takes_frames(field: Field) -> bool:
-    needs_clip = any(option(field, name) for name in ("features", "segmented", "speed", "file"))
-    return not (needs_clip or field.timed or option(field, "channel") != "mean" or isinstance(field.key, tuple))
+    needs_clip = any(field.option(name) for name in ("features", "segmented", "speed", "file"))
+    return not (needs_clip or field.timed or field.option("channel") != "mean" or isinstance(field.key, tuple))

@@ -33,8 +33,8 @@ class Trial:
         self.batch: Batch = pipeline.finish(self.work, pieces, report=self.faults)
         self.contents = contents_of(self.batch, "check_batch")
 
-    def again(self, epoch: int) -> Trial:
-        return Trial(self.pipeline, self.samples, self.ids, epoch, self.pieces)
+    def again(self) -> Trial:
+        return Trial(self.pipeline, self.samples, self.ids, self.epoch, self.pieces)
 
     def alone(self, position: int) -> Trial:
         """The same call with only one of its samples."""

@@ -6,195 +6,157 @@ The candidates are found by looking for a row in its input. Each is then tried b
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from varlen._util.draws import RowKeys
 from varlen.batch import Batch
 from varlen.collate.groups import FieldGroup
-from varlen.layout.columns import Column
+from varlen.kinds.classes import IGNORED_ID
 from varlen.layout.marks import step_numbers
 from varlen.layout.truncation import Truncation
-from varlen.testing.comparing import differences, to_array
+from varlen.recipe.schema import Field
+from varlen.testing.comparing import as_tensor, differences, field_of
 from varlen.testing.trial import Input, Trial, read_input, with_steps
 
-_PROBES = 48  # values of a row that are compared with every window at once
+_PROBES = 24  # random values of a row that are compared with every window at once, and as many unusual ones
 _MOST_TRIED = 200  # windows that fit all the probes equally well
 
 
-class Pick(NamedTuple):
-    """One question to a policy, with its answer: which of the steps that are `free` to go are `kept`."""
-
-    free: np.ndarray
-    kept: np.ndarray
-
-
 class Window(NamedTuple):
-    """What is drawn for one value: the answers of its policy in turn, and the corner of its plane."""
+    """What is drawn for one value: the steps that its policy keeps each time that it is asked, and a plane's corner."""
 
-    picks: tuple[np.ndarray, ...]
-    corner: tuple[int, ...]
+    picks: Sequence[np.ndarray] = ()
+    corner: tuple[int, ...] = ()
 
 
 class Evidence(NamedTuple):
     """A row of the batch beside its input. The row starts at kept step number `first`."""
 
-    row: np.ndarray
+    field: Field
+    row: Tensor
     source: Input
+    probes: list[tuple[int, ...]]
     first: int = 0
 
+    def refutes(self, steps: np.ndarray, places: np.ndarray, corners: np.ndarray, inner: Sequence[int]) -> np.ndarray:
+        """Whether each of `steps` cannot be the kept step at its place, judged by the number at `inner` in a step."""
+        places, (values, at_step), index = places - self.first, self.source, [*inner]
+        if len(corners) and values.ndim > 2:
+            index[-2:] = corners + np.array(inner[-2:])[:, None]
+        found = self.row[(places.clip(0, len(self.row) - 1), *inner)]
+        expected = as_tensor(values[(at_step[steps], *index)], found.dtype)
+        is_known = (places >= 0) & (places < len(self.row)) & (at_step[steps] >= 0) & (found != IGNORED_ID).numpy()
+        return is_known & differences(self.field, self.field.name, found, expected).numpy()
 
-class WindowFinder:
-    """Takes the place of one field group's draws. Each value is known by its random key."""
 
-    def __init__(self, group: FieldGroup) -> None:
-        assert group.truncator
-        self._group, picker = group, group.truncator.picker
-        self._chosen: dict[int, Window] = {}
-        self._asked: dict[int, list[Pick]] = defaultdict(list)
-        self._draws_corners = group.draw is not None
-        self._scatters = group.leader.field.length.chosen != "window"
-        if group.truncator.draws:
-            picker.pick = partial(self._pick, picker.pick)  # type: ignore[method-assign]
-        if group.draw:
-            group.draw = self._draw
+def with_windows_of(batch: Batch, trial: Trial, group: FieldGroup) -> Trial:
+    """The trial whose windows in this group are those of `batch`, or else those that come closest."""
+    chosen: dict[int, Window] = defaultdict(Window)  # by each value's random key
+    asked: dict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)  # the steps free to go, and those kept
 
-    def _pick(self, policy: Callable[..., Any], free: Any, keep: int, key: Callable[[], int], loudness: Any) -> Any:
-        kept, asked = policy(free, keep, key, loudness), self._asked[key()]
-        if len(asked) < len((chosen := self._chosen.get(key(), Window((), ()))).picks):
-            kept = chosen.picks[len(asked)]
-        asked.append(Pick(np.asarray(free, np.int64), np.asarray(kept, np.int64)))
+    def pick(policy: Callable[..., Any], free: Any, keep: int, key: Callable[[], int], loudness: Any) -> Any:
+        picks, before = chosen[key()].picks, asked[key()]
+        kept = picks[len(before)] if len(before) < len(picks) else policy(free, keep, key, loudness)
+        before.append((np.asarray(free, np.int64), np.asarray(kept, np.int64)))
         return kept
 
-    def _draw(self, columns: Mapping[str, Column], truncation: Truncation, keys: RowKeys) -> Truncation:
-        windows = (self._chosen.get(keys.one(at)) for at in range(len(truncation.lengths)))
-        truncation.corners = {at: window.corner for at, window in enumerate(windows) if window and window.corner}
+    def draw(columns: object, truncation: Truncation, keys: RowKeys) -> Truncation:
+        corners = (chosen[keys.one(at)].corner for at in range(len(truncation.lengths)))
+        truncation.corners = {at: corner for at, corner in enumerate(corners) if corner}
         return truncation
 
-    def explain(self, trial: Trial, batch: Batch) -> Trial:
-        """The trial whose windows are those of `batch`, or else those that come closest."""
-        trial, group = self._rerun(trial), self._group
-        keys = trial.work.keys(group.name, trial.rows(group))
-        candidates = {at: self._candidates(trial, batch, at, keys.one(at)) for at in range(len(trial.positions(group)))}
-        unexplained = {at: windows for at, windows in candidates.items() if windows}
-        for attempt in itertools.count():
-            if not unexplained:
-                break
-            self._chosen |= {keys.one(at): windows[attempt % len(windows)] for at, windows in unexplained.items()}
-            trial = self._rerun(trial)
-            unexplained = {
-                at: windows
-                for at, windows in unexplained.items()
-                if attempt < len(windows) and not self._agrees(trial, batch, at)
-            }
-        return trial
-
-    def _rerun(self, trial: Trial) -> Trial:
-        self._asked.clear()
-        return trial.again(trial.epoch)
-
-    def _agrees(self, trial: Trial, batch: Batch, at: int) -> bool:
-        return not any(
-            differences(member.field, key, batch.unpad(key)[at], trial.batch.unpad(key)[at]).any()
-            for member in self._group.members
-            for key in (member.name, *member.field.extras)
-            if key in trial.contents.axes and key in batch
-        )
-
-    def _candidates(self, trial: Trial, batch: Batch, at: int, key: int) -> list[Window]:
-        layout = trial.contents.fields[self._group.name]
-        steps = step_numbers(layout.cuts.get(at), layout.lengths[at])
-        evidence = list(self._evidence(trial, batch, at))
-        if not evidence or not (self._asked[key] or self._draws_corners):
-            return []
-        options = []
-        for pick in self._asked[key] or [Pick(steps, steps)]:
-            others = np.setdiff1d(steps, pick.kept)
-            found = list(_stretches(pick, others, evidence, self._draws_corners))
-            if self._scatters and self._asked[key]:
-                corner = found[0][1]
-                ways = _scattered(pick, others, evidence, corner) or _scattered(pick, others, evidence[:1], corner)
-                found = [(kept, corner) for kept in ways] or found
-            options.append(found)
-        combined = itertools.islice(itertools.product(*options), _MOST_TRIED)
-        return [Window(tuple(kept for kept, _ in each), each[0][1]) for each in combined]
-
-    def _evidence(self, trial: Trial, batch: Batch, at: int) -> Iterator[Evidence]:
-        rows = trial.rows(self._group)
-        for number, member in enumerate(self._group.members):
-            if member.name not in trial.contents.axes or member.field.follows_by_rate or member.field.follow_only:
-                continue
-            row = to_array(with_steps(batch, member.name)[at])
-            if rows.columns[number].lengths[at] and row.size and (source := read_input(self._group, rows, number, at)):
-                if boxes := trial.contents.fields[member.name].boxes:
-                    cropped = source.values if self._draws_corners else source.values[boxes[at].source]
-                    source = source._replace(values=cropped)
-                yield Evidence(row, source)
-                if member.targets and member.targets.shift and (key := member.field.output_key("targets")):
-                    yield Evidence(to_array(batch.unpad(key)[at]), source, 1)
+    if group.truncator and group.truncator.draws:
+        group.truncator.picker.pick = partial(pick, group.truncator.picker.pick)  # type: ignore[method-assign]
+    group.draw = group.draw and draw
+    trial = trial.again()
+    keys, outputs = trial.work.keys(group.name, trial.rows(group)), trial.keys_with_steps(group)
+    left = {at: _candidates(batch, trial, group, at, asked[keys.one(at)]) for at in range(len(trial.positions(group)))}
+    while windows := {at: window for at, own in left.items() if (window := next(own, None))}:
+        chosen.update((keys.one(at), window) for at, window in windows.items())
+        asked = defaultdict(list)
+        trial = trial.again()
+        both = [(field_of(trial, key), key, batch.unpad(key), trial.batch.unpad(key)) for key in outputs]
+        left = {
+            at: left[at]
+            for at in windows
+            if any(differences(field, key, found[at], expected[at]).any() for field, key, found, expected in both)
+        }
+    return trial
 
 
-def _misses(values: np.ndarray, found: Any) -> np.ndarray:
-    """Whether values are clearly not what was found. Rounding to a narrow dtype passes."""
-    return ~np.isclose(values.astype(np.float64), found, rtol=1e-2, atol=2e-3, equal_nan=True)
+def _candidates(
+    batch: Batch, trial: Trial, group: FieldGroup, at: int, asked: list[tuple[np.ndarray, np.ndarray]]
+) -> Iterator[Window]:
+    layout, evidence = trial.contents.fields[group.name], list(_evidence(batch, trial, group, at))
+    if not evidence or not (asked or group.draw):
+        return
+    steps, options = step_numbers(layout.cuts.get(at), layout.lengths[at]), []
+    spare = np.subtract(evidence[0].source.values.shape[-2:], evidence[0].row.shape[-2:]) + 1 if group.draw else ()
+    for free, kept in asked or [(steps, steps)]:
+        others, keep = np.setdiff1d(steps, kept), len(kept)
+        if not keep:
+            options.append([(kept, ())])
+        elif asked and group.leader.field.length.chosen != "window":
+            options.append(_scattered(free, [_stretches(free, 1, others, evidence, spare, nth) for nth in range(keep)]))
+        else:
+            found = _stretches(free, keep, others, evidence, spare)[:_MOST_TRIED]
+            options.append([(free[start : start + keep], tuple(corner)) for start, *corner in found])
+    for each in itertools.islice(itertools.product(*options), _MOST_TRIED):
+        yield Window([kept for kept, _ in each], each[0][1])
+
+
+def _evidence(batch: Batch, trial: Trial, group: FieldGroup, at: int) -> Iterator[Evidence]:
+    rows = trial.rows(group)
+    for number, field in enumerate(member.field for member in group.members):
+        if field.name not in trial.contents.axes or field.follows_by_rate or field.follow_only:
+            continue
+        row, boxes = with_steps(batch, field.name)[at], trial.contents.fields[field.name].boxes
+        if rows.columns[number].lengths[at] and row.numel() and (source := read_input(group, rows, number, at)):
+            if boxes and not group.draw:
+                source = source._replace(values=source.values[boxes[at].source])
+            yield Evidence(field, row, source, _probes(row))
+            if group.truncator and group.truncator.shift and (key := field.output_key("targets")):  # the last step
+                yield Evidence(field, batch.unpad(key)[at], source, [(len(row) - 1,)], 1)
+
+
+def _probes(row: Tensor) -> list[tuple[int, ...]]:
+    """Some indices into a row. Its most unusual values tell the most in silence, or in an empty mask."""
+    numbers = row.double().nan_to_num(0, 0, 0).flatten()
+    unusual = (numbers - numbers.median()).abs().argsort(descending=True)[:_PROBES].tolist()
+    at_random = np.random.default_rng(0).integers(0, len(numbers), _PROBES)
+    return list(zip(*np.unravel_index([*unusual, *at_random], row.shape)))
 
 
 def _stretches(
-    pick: Pick, others: np.ndarray, evidence: list[Evidence], planes: bool
-) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
-    """The runs of free steps, each with a corner, that differ least from the rows at a few probes."""
-    keep, starts = len(pick.kept), len(pick.free) - len(pick.kept) + 1
-    row, source, _ = evidence[0]
-    spare = np.subtract(source.values.shape[-2:], row.shape[-2:]) + 1 if planes else ()
-    errors, random = np.zeros((starts, *spare)), np.random.default_rng(0)
-    for number, (row, (values, at_step), first) in enumerate(evidence):
-        weight = 1 if number else _PROBES * len(evidence)  # the leader decides, so that a follower gets the blame
-        # Half the probes are the most unusual values, which tell the most in silence or in an empty mask.
-        flat = np.nan_to_num(row.astype(np.float64).ravel(), posinf=0, neginf=0)
-        unusual = np.argsort(-np.abs(flat - np.median(flat)), kind="stable")[: _PROBES // 2]
-        for probe in {*unusual, *random.integers(row.size, size=_PROBES // 2)} if keep else ():
-            place, *inner = np.unravel_index(probe, row.shape)
-            nth = np.clip(place + first - others.searchsorted(pick.free[0]), 0, keep - 1)
-            steps = pick.free[nth : nth + starts]
-            places = nth + others.searchsorted(steps) - first  # where that step lies in the row, for each start
-            known = (places >= 0) & (places < len(row)) & (at_step[steps] >= 0)
-            has_plane = planes and values.ndim > 2
-            index = [*inner[:-2], *map(slice, inner[-2:], np.add(inner[-2:], spare))] if has_plane else inner
-            found = row[(places[known], *inner)].astype(np.float64)
-            window = values[(at_step[steps[known]], *index)]
-            shape = (-1, *[1] * (errors.ndim - 1))
-            window, found = window if has_plane else window.reshape(shape), found.reshape(shape)
-            with np.errstate(all="ignore"):  # among windows that pass, the nearest comes first
-                errors[known] += weight * _misses(window, found) + 1e-6 * np.nan_to_num(
-                    np.abs(window - found).clip(0, 1)
-                )
-    for best in np.argsort(errors, axis=None, kind="stable")[:_MOST_TRIED]:
-        start, *corner = map(int, np.unravel_index(best, errors.shape))
-        if errors.flat[best] < errors.min() + 1:
-            yield pick.free[start : start + keep], tuple(corner)
+    free: np.ndarray, keep: int, others: np.ndarray, evidence: list[Evidence], spare: Sequence[int], after: int = 0
+) -> list[list[int]]:
+    """The runs of `keep` free steps that differ least from the rows, each as its start and a corner below `spare`.
+
+    The `others` are kept in any case. The run comes `after` so many free steps that are kept too.
+    """
+    found = np.indices((len(free) - keep + 1, *spare), np.int32).reshape(1 + len(spare), -1)
+    for own in evidence:  # the leader is heard first, so that a follower gets the blame
+        misses, before = np.zeros(found.shape[1], np.int8), others.searchsorted(free[0]) - own.first
+        for nth, *inner in dict.fromkeys((min(max(at - before, 0), keep - 1), *inner) for at, *inner in own.probes):
+            steps = free[found[0] + nth]
+            misses += own.refutes(steps, after + nth + others.searchsorted(steps), found[1:], inner)
+            is_near = misses <= misses.min() + 1  # one wrong value does not hide the window
+            found, misses = found[:, is_near], misses[is_near]
+        found = found[:, misses == misses.min()]
+    return found.T.tolist()
 
 
-def _scattered(pick: Pick, others: np.ndarray, evidence: list[Evidence], corner: tuple[int, ...]) -> list[np.ndarray]:
-    """Rising steps, not only neighbours, that give the rows: for a random policy other than `window`."""
-
-    def fits(step: int, place: int) -> bool:
-        for row, (values, at_step), first in evidence:
-            if 0 <= place - first < len(row) and at_step[step] >= 0:
-                value, found = values[at_step[step]], row[place - first]
-                if corner and value.ndim > 1:
-                    value = value[(..., *map(slice, corner, np.add(corner, found.shape[-2:])))]
-                if _misses(np.asarray(value), found).any():
-                    return False
-        return True
-
-    # For each count of steps so far, some ways to choose them.
-    ways: dict[int, list[tuple[int, ...]]] = defaultdict(list, {0: [()]})
-    for step in pick.free.tolist():
-        for count in sorted(ways, reverse=True):
-            if count < len(pick.kept) and fits(step, count + int(others.searchsorted(step))):
-                ways[count + 1] = [*ways[count + 1], *((*way, step) for way in ways[count])][:_MOST_TRIED]
-    return [np.array(way, np.int64) for way in ways[len(pick.kept)]]
+def _scattered(free: np.ndarray, fitting: list[list[list[int]]]) -> list[tuple[np.ndarray, tuple[int, ...]]]:
+    """Ways to choose rising steps with one corner, given the `_stretches` of one step that fit at each place."""
+    [(corner, _)] = Counter(each for own in fitting for each in {tuple(at[1:]) for at in own}).most_common(1)
+    ways = [[-1]]
+    for own in fitting:
+        longer = ([*way, at] for at, *its in own if tuple(its) == corner for way in ways if way[-1] < at)
+        ways = list(itertools.islice(longer, _MOST_TRIED))
+    return [(free[way[1:]], corner) for way in ways]
