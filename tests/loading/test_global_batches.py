@@ -184,7 +184,7 @@ def test_given_lengths_do_not_count_a_masked_prompt_as_loss_terms():
 
 
 def test_the_first_batch_plans_only_its_own_global_batch(monkeypatch):
-    from varlen.sampling.micro.planner import MicroPlanner
+    from varlen.sampling.micro_batches import MicroPlanner
 
     planned, plan = [], MicroPlanner.plan
     monkeypatch.setattr(MicroPlanner, "plan", lambda self, items: planned.append(len(items)) or plan(self, items))

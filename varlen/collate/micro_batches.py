@@ -16,7 +16,7 @@ from varlen.collate.terms import LossTerms
 from varlen.errors import RecipeError, VarlenError
 from varlen.layout.truncation import Pieces
 from varlen.sampling.budget import refuse_oversized
-from varlen.sampling.micro.planner import MicroPlanner
+from varlen.sampling.micro_batches import MicroPlanner
 
 
 def micro_batches(pipeline: Pipeline, samples: Sequence[object], rank: int, world_size: int, epoch: int) -> list[Batch]:

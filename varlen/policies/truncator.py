@@ -172,28 +172,24 @@ class Truncator:
         """Find the kept steps that may be targets, and the samples that have none. A split sample counts whole."""
         targets = self._targets or Targets(if_none="keep")
         first = int(targets.objective == "causal")  # no step predicts a sample's first
-        texts = list(map(of_text, column.marks or ()))
+        texts, lengths = list(map(of_text, column.marks or ())), column.lengths
         if any(marks.learned is not None for marks in texts):
-            truncation.learned = [
-                _loss_mask(marks, length, truncation.cuts.get(at))
-                for at, (marks, length) in enumerate(zip(texts, column.lengths))
-            ]
-            idle = [at for at, learned in enumerate(truncation.learned) if not _any(learned[first:])]
-            if self.draws:  # no rejection may depend on a draw: judge those by the whole sample
-                idle = [at for at in idle if not _any(_loss_mask(texts[at], column.lengths[at], None)[first:])]
-        else:
-            idle = [
-                at
-                for at, length in enumerate(truncation.lengths)
-                if length <= first and at not in (truncation.splits or ())
-            ]
-        error = {"reject": Rejection, "raise": SampleError}.get(targets.if_none)
-        for at in idle:
-            if error and at not in column.absent and at not in truncation.faults:
+            truncation.learned = list(map(_loss_mask, texts, lengths, map(truncation.cuts.get, range(len(texts)))))
+        if targets.if_none == "keep" or (not truncation.learned and min(truncation.lengths, default=0) > first):
+            return
+        for at, length in enumerate(truncation.lengths):
+            if truncation.learned is None:
+                has_target = length > first or at in (truncation.splits or ())
+            else:  # no rejection may depend on a draw, so then the whole sample is judged
+                has_target = _any(truncation.learned[at][first:]) or (
+                    self.draws and _any(_loss_mask(texts[at], lengths[at], None)[first:])
+                )
+            if not (has_target or at in column.absent or at in truncation.faults):
                 cause = "it has no token to learn. Give it an answer"
                 if at in truncation.cuts:
                     cause = "the cut left no token to learn. Raise length.max, cut elsewhere with length.anchor"
                     cause += _cut_first_advice(column.text_marks_at(at))
+                error = Rejection if targets.if_none == "reject" else SampleError
                 truncation.faults[at] = error(f"{cause}, or set targets.if_none: keep", "no_targets")
 
     def _refuse_wider_than_row(self, truncation: Truncation, row: int) -> None:

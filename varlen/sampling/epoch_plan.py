@@ -3,32 +3,38 @@
 from __future__ import annotations
 
 import hashlib
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from varlen.sampling.batches import Batches
 from varlen.sampling.items import Items
+from varlen.sampling.micro_batches import MicroPlanner
 
 
+@dataclass(eq=False)
 class EpochPlan:
     """A sequence of global batches. Without `batching.global_batch`, each is one batch for every rank.
 
-    Args:
-        held: the items that are due, including those that `drop_last` or `uneven` leave out.
-        stride: how many of `batches` make a global batch.
-
     Attributes:
+        batches: with `micro`, the global batches, which it cuts when they are due. Otherwise each rank's in turn.
+        held: the items that are due, including those that `drop_last` or `uneven` leave out.
         repeated: how many items `uneven: repeat` adds, over all ranks.
         whole: where this plan is the rest of an epoch, the plan for all of it.
     """
 
-    repeated = 0
+    batches: Batches
+    _items: Items
+    held: np.ndarray
+    world_size: int
+    repeated: int = 0
     whole: EpochPlan | None = None
+    micro: MicroPlanner | None = None
 
-    def __init__(self, batches: Batches, items: Items, held: np.ndarray, world_size: int, stride: int) -> None:
-        self.batches, self.held, self.world_size = batches, held, world_size
-        self._items, self._stride = items, stride
+    def __post_init__(self) -> None:
+        self._stride = 1 if self.micro else self.world_size  # how many of `batches` make a global batch
+        self._latest: tuple[int, list[list[np.ndarray]]] = (-1, [])
 
     def __len__(self) -> int:
         return len(self.batches) // self._stride
@@ -43,7 +49,11 @@ class EpochPlan:
 
     def micro_batches(self, number: int, rank: int) -> list[np.ndarray]:
         """One rank's batches of one global batch. All ranks have equally many, of which some may be empty."""
-        return [self.batches[number * self._stride + rank]]
+        if self.micro is None:
+            return [self.batches[number * self._stride + rank]]
+        if (latest := self._latest)[0] != number:
+            self._latest = latest = (number, self.micro.plan(self.batches[number]))
+        return latest[1][rank]
 
     def filler(self, number: int) -> int:
         """The cheapest item of a global batch. A rank collates it with weight 0 in place of an empty batch."""
@@ -51,7 +61,7 @@ class EpochPlan:
 
     def terms(self, number: int) -> float:
         """The measured loss terms that a global batch stands for: a batch weighs its terms × ranks over these."""
-        return (self.whole or self)._mean_terms
+        return self._items.terms_in(self.batches[number]) if self.micro else (self.whole or self)._mean_terms
 
     @cached_property
     def _mean_terms(self) -> float:

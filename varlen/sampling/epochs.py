@@ -106,9 +106,8 @@ class EpochPlanner:
         batches, fillers = assign(builder, batches, rounds, world_size, repeat)
         if len(chosen) < len(self._items):
             batches = replace(batches, items=chosen[batches.items])
-        plan = EpochPlan(batches, self._items, batches.items, world_size, world_size)
-        plan.repeated = batches.take(slice(len(batches) - fillers, None)).size
-        return plan
+        repeated = batches.take(slice(len(batches) - fillers, None)).size
+        return EpochPlan(batches, self._items, batches.items, world_size, repeated)
 
 
 def count_rounds(batching: Batching, batches: int, items: int, world_size: int) -> int:

@@ -12,29 +12,11 @@ from varlen.recipe.batching import Batching
 from varlen.sampling.batches import Batches
 from varlen.sampling.epoch_plan import EpochPlan
 from varlen.sampling.items import Items
-from varlen.sampling.micro.planner import MicroPlanner
+from varlen.sampling.micro_batches import MicroPlanner
 from varlen.sampling.order import hash_order
 
 # A fixed number of micro-batches is tried on this many of an epoch's costliest global batches before it begins.
 CHECKED = 256
-
-
-class GlobalPlan(EpochPlan):
-    """An epoch of global batches. `batches` are those, and not their micro-batches."""
-
-    def __init__(self, batches: Batches, items: Items, held: np.ndarray, world_size: int, micro: MicroPlanner) -> None:
-        super().__init__(batches, items, held, world_size, 1)
-        self._micro = micro
-        self._latest: tuple[int, list[list[np.ndarray]]] = (-1, [])
-
-    def micro_batches(self, number: int, rank: int) -> list[np.ndarray]:
-        latest = self._latest
-        if latest[0] != number:
-            self._latest = latest = (number, self._micro.plan(self.batches[number]))
-        return latest[1][rank]
-
-    def terms(self, number: int) -> float:
-        return self._items.terms_in(self.batches[number])
 
 
 class GlobalBatcher:
@@ -63,7 +45,7 @@ class GlobalBatcher:
         if self._may_not_fit:
             self.plan(0, None, None)
 
-    def plan(self, epoch: int, remaining: np.ndarray | None, count: int | None) -> GlobalPlan:
+    def plan(self, epoch: int, remaining: np.ndarray | None, count: int | None) -> EpochPlan:
         shuffle = self._batching.shuffle
         order = hash_order(len(self._items), *self._key, epoch) if shuffle else np.arange(len(self._items))
         if not self._kept.all():
@@ -76,7 +58,7 @@ class GlobalBatcher:
             needed = max(self._micro.needed(batches[number]) for number in costliest)
             if needed > (self._micro.fixed or 0):
                 raise self._micro.too_few(max(needed, self._most_needed(self._size)))
-        return GlobalPlan(batches, self._items, order, self._world_size, self._micro)
+        return EpochPlan(batches, self._items, order, self._world_size, micro=self._micro)
 
     def _cut(self, order: np.ndarray, count: int | None) -> Batches:
         """`count` global batches, of which the last takes the rest unless that is dropped; by default all there are."""

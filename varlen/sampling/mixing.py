@@ -68,15 +68,11 @@ class Mixer:
 
     def select(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The epoch's items, and for each a number that tells it from the other copies of the same item."""
-        cycles = [self._draw(group, epoch, quota) for group, quota in enumerate(self._quotas) if quota]
-        members = np.concatenate([positions(0), *(part for parts in cycles for part in parts)])
-        numbers = np.array([number for parts in cycles for number in range(len(parts))], dtype=np.int32)
-        copies = np.repeat(numbers, np.array([len(part) for parts in cycles for part in parts], dtype=int))
-        if not self._shuffle and len(members):  # the groups are evenly interleaved
-            sizes = [sum(map(len, parts)) for parts in cycles]
-            order = np.argsort(
-                np.concatenate([(np.arange(size) + 0.5) / max(size, 1) for size in sizes]), kind="stable"
-            )
+        drawn = [self._draw(group, epoch, quota) for group, quota in enumerate(self._quotas) if quota]
+        members, copies = np.concatenate([np.zeros((2, 0), np.int32), *drawn], axis=1)
+        if not self._shuffle and drawn:  # the groups are evenly interleaved
+            places = [(np.arange(size) + 0.5) / size for _, size in map(np.shape, drawn)]
+            order = np.argsort(np.concatenate(places), kind="stable")
             members, copies = members[order], copies[order]
         if self._first_items is not None:
             firsts = self._first_items[members]
@@ -84,8 +80,8 @@ class Mixer:
             members, copies = ranges(firsts, pieces), np.repeat(copies, pieces)
         return self._kept[members], copies
 
-    def _draw(self, group: int, epoch: int, quota: int) -> list[np.ndarray]:
-        """The members that the epoch takes from each cycle."""
+    def _draw(self, group: int, epoch: int, quota: int) -> np.ndarray:
+        """`[2, members]`: those that the epoch takes, and from which of its cycles each is."""
         members, order = self._members[group], cache(partial(self._cycle, group))
         start, stop, parts = epoch * quota, (epoch + 1) * quota, []
         if self._counts_tokens:
@@ -97,7 +93,8 @@ class Mixer:
             whole = count == len(members)
             parts.append(members if whole else np.sort(order(cycle)[offset : offset + count]))
             start += count
-        return parts
+        cycles = np.repeat(positions(len(parts)), list(map(len, parts)))
+        return np.stack([np.concatenate([members[:0], *parts]), cycles])
 
     def _members_before(self, token: int, members: np.ndarray, order: Callable[[int], np.ndarray]) -> int:
         """How many members of a group's endless sequence lie before the boundary that is nearest to this token."""

@@ -1,1 +1,0 @@
-"""Cutting one global batch into micro-batches, and dealing them to the ranks."""
