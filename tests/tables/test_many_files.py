@@ -1,5 +1,6 @@
 """Several files as one data set, and files that change."""
 
+import gc
 import os
 import pickle
 
@@ -52,18 +53,34 @@ def test_files_are_not_held_open(tmp_path, suffix):
     assert len(psutil.Process().open_files()) <= before + 4
 
 
-def test_parquet_and_arrow_are_one_mapped_table(tmp_path):
+def test_large_parquet_and_arrow_are_one_mapped_table(tmp_path, monkeypatch):
+    monkeypatch.setattr("varlen.io.tables.arrow.MOST_IN_MEMORY", 1000)
     rows = [{"ids": list(range(at % 300)), "kind": "ab"[at // 300]} for at in range(600)]
     paths = [save(tmp_path, f"d.{suffix}", formats(rows)[suffix]) for suffix in ("arrow", "feather")]
     shards = [save(tmp_path, f"{at}.parquet", parquet(rows, row_group_size=140)) for at in range(2)]
     for files in paths, shards:
         before = pyarrow.total_allocated_bytes()
         table = DataFile(files)._arrow_table()
-        assert pyarrow.total_allocated_bytes() - before < table.nbytes / 100
-        assert table.to_pylist() == rows * 2
+        assert list(table.fetch(range(1200))) == rows * 2
+        assert pyarrow.total_allocated_bytes() - before < 7000  # the ids take 700,000 bytes
     kinds = pyarrow.table({"kind": pyarrow.array([row["kind"] for row in rows]).dictionary_encode()})
     pyarrow.parquet.write_table(kinds, tmp_path / "kinds.parquet", row_group_size=140)
     assert list(DataFile(tmp_path / "kinds.parquet")) == kinds.to_pylist()
+
+
+@pytest.mark.parametrize(("most", "held"), [(1 << 20, 2), (600_000, 1), (300_000, 0)])
+def test_small_parquet_holds_only_the_columns_that_are_read(tmp_path, monkeypatch, most, held):
+    monkeypatch.setattr("varlen.io.tables.arrow.MOST_IN_MEMORY", most)
+    rows = [{"ids": [at] * 100, "repeated": "x" * 4000} for at in range(100)]
+    for at in range(2):
+        save(tmp_path, f"{at}.parquet", parquet(rows))
+    gc.collect()
+    before = pyarrow.total_allocated_bytes()
+    recipe = {"fields": {"ids": {"kind": "text"}}, "batching": {"batch_size": 200}}
+    [batch] = loader = build_loader(recipe, DataFile(tmp_path), train=False)
+    assert (pyarrow.total_allocated_bytes() - before) // 40_000 == held
+    assert batch["ids"].tolist() == [row["ids"] for row in rows] * 2
+    assert list(loader.dataset) == rows * 2
 
 
 def test_a_folder_that_datasets_saved(tmp_path):

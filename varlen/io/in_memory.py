@@ -41,14 +41,6 @@ def pandas_rows(frame: pd.DataFrame | pd.Series, indices: Sequence[int]) -> list
     return [{name: column[at] for name, column in columns.items()} for at in range(len(rows))]
 
 
-def arrow_table(table: pa.Table | pa.RecordBatch) -> ArrowTable:
-    import pyarrow as pa
-
-    return ArrowTable(pa.Table.from_batches([table]) if isinstance(table, pa.RecordBatch) else table)
-
-
 def all_rows(table: pa.Table | pa.RecordBatch | pd.DataFrame) -> Sequence[object]:
-    indices = range(len(table))
-    return (
-        pandas_rows(table, indices) if is_instance(table, "pandas", "DataFrame") else arrow_table(table).fetch(indices)
-    )
+    rows = range(len(table))
+    return pandas_rows(table, rows) if is_instance(table, "pandas", "DataFrame") else ArrowTable(table).fetch(rows)

@@ -14,12 +14,12 @@ from varlen.collate.compiling import Augments, Root, Transforms
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError, nearest
 from varlen.forms import ColumnGuard
-from varlen.loading.datasets import SampleReader, size_of
-from varlen.loading.lengths import Lengths, as_lengths
+from varlen.loading.datasets import SampleReader
+from varlen.loading.lengths import Lengths
 from varlen.loading.loader import Loader
-from varlen.loading.measuring import as_read_by, measure_dataset, with_extra
+from varlen.loading.measuring import lengths_for
 from varlen.loading.migrations.recipes import without_overlap
-from varlen.loading.mixing import check_mixable, with_groups
+from varlen.loading.mixing import as_read_by, check_mixable
 from varlen.loading.ranks import Ranks
 from varlen.loading.rows import TokenFileStore
 from varlen.loading.sources.base import Source
@@ -135,18 +135,7 @@ def _open_source(
     if lengths is None and (table := token_table(pipeline, dataset)):
         return ConcatSource(pipeline, table, ranks, dataset, TokenFileStore(pipeline, table))
     is_fresh = lengths is None and cache is None
-    if lengths is None:
-        lengths = measure_dataset(pipeline, dataset, cache, ranks, **options)
-    elif cache is not None:
-        raise VarlenError("with lengths given nothing is measured, so the cache would not be used. Pass one of them")
-    lengths = as_lengths(pipeline, lengths)
-    if len(lengths) != size_of(dataset):
-        raise VarlenError(
-            f"there are {len(lengths)} lengths for {len(dataset)} samples. Leave lengths out to measure the data set"
-        )
-    if not is_fresh:
-        lengths = with_extra(pipeline, dataset, lengths, ranks, options)
-    lengths = with_groups(pipeline, dataset, lengths, options)
+    lengths = lengths_for(pipeline, dataset, lengths, cache, ranks, options)
     store = Store(pipeline, SampleReader(dataset), lengths._tokens, None if is_fresh else ColumnGuard(pipeline))
     return (ConcatSource if pipeline.concat else SampleSource)(pipeline, lengths, ranks, dataset, store)
 

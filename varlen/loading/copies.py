@@ -1,10 +1,11 @@
-"""Samples that outlive the stream's next step, and digests of what they hold."""
+"""Samples of data that refills its containers: noticing that, copying them, and digests of what they hold."""
 
 from __future__ import annotations
 
 import copy
-import hashlib
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -12,55 +13,81 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from varlen.loading import digests
+
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
-def own_copy(sample: object) -> object:
-    """The sample with containers and arrays of its own, because a stream may refill those that it has yielded."""
-    if type(sample) is dict or not hasattr(sample, "__dict__") or hasattr(sample, "__del__"):
-        return _copied(sample)
-    return _copied(sample) if isinstance(sample, dict | list | np.ndarray | Tensor) else _with_own_attributes(sample)
-
-
-def _copied(value: Any) -> object:
+def own_copy(value: Any, is_sample: bool = True) -> object:
+    """The value with containers and arrays of its own. Of other objects, only records and the sample are copied."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
-    if kind is dict:
-        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, dict):
+        own = value.copy() if kind is dict else copy.copy(value)
+        for key, item in value.items():
+            own[key] = own_copy(item, False)
+        return own
     if isinstance(value, list):
-        return list(map(_copied, value)) if value and type(value[0]) not in _IMMUTABLE else list(value)
+        return [own_copy(item, False) for item in value] if _is_nested(value) else list(value)
     if isinstance(value, tuple):
-        return getattr(kind, "_make", tuple)(map(_copied, value))
-    if isinstance(value, np.ndarray):  # one that cannot be written to may be a large file, mapped into memory
-        return value.copy() if value.flags.writeable and kind is not np.memmap else value
+        return getattr(kind, "_make", tuple)(own_copy(item, False) for item in value)
+    if isinstance(value, np.ndarray):
+        return value.copy() if _can_change(value) else value
     if isinstance(value, Tensor):
         return value.clone()
+    is_plain_sample = is_sample and hasattr(value, "__dict__") and not hasattr(value, "__del__")
+    if is_plain_sample or _is_record(value) or kind in (bytearray, array):
+        with suppress(TypeError):  # such as a handle of an open file
+            if (own := copy.copy(value)) is not value and hasattr(own, "__dict__"):
+                vars(own).update((name, own_copy(item, False)) for name, item in vars(value).items())
+            return own
+    return value
+
+
+def _is_record(value: object) -> bool:
+    return is_dataclass(value) or type(value) is SimpleNamespace
+
+
+def _is_nested(values: list[object]) -> bool:
+    return bool(values) and type(values[0]) not in _IMMUTABLE
+
+
+def _can_change(values: np.ndarray) -> bool:
+    """An array that cannot be written to may be a large file, mapped into memory."""
+    return values.flags.writeable and type(values) is not np.memmap
+
+
+def is_refilled(samples: Sequence[object], indices: Sequence[int]) -> bool:
+    """Whether the data set fills a dict, list or array again for each index, so that a sample looks like a later one.
+
+    The first sample is compared with the second and the last. A value that is merely shared costs a needless copy.
+    """
+    others = [at for at in {1, len(samples) - 1} if 0 < at < len(samples) and indices[at] != indices[0]]
+    return any(_share_memory(samples[0], samples[at]) for at in others)
+
+
+def _share_memory(first: Any, second: Any) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return _can_change(first) and np.may_share_memory(first, second)
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return -second.nbytes < second.data_ptr() - first.data_ptr() < first.nbytes
+    if first is second and (isinstance(first, dict | list | bytearray | array) or _is_record(first)):
+        return True
+    return any(map(_share_memory, _members(first), _members(second)))
+
+
+def _members(value: Any) -> Iterable[object]:
+    if _is_record(value):
+        value = getattr(value, "__dict__", ())
     if isinstance(value, dict):
-        own = copy.copy(value)
-        own.update((key, _copied(item)) for key, item in value.items())
-        return own
-    if is_dataclass(value) or kind is SimpleNamespace:
-        return _with_own_attributes(value)
-    return copy.copy(value) if kind is bytearray or kind.__module__ == "array" else value
-
-
-def _with_own_attributes(value: object) -> object:
-    try:
-        own = copy.copy(value)
-    except TypeError:  # such as a handle of an open file
-        return value
-    if own is not value and hasattr(own, "__dict__"):
-        vars(own).update((name, _copied(item)) for name, item in vars(value).items())
-    return own
+        return value.values()
+    return value if isinstance(value, tuple) or (isinstance(value, list) and _is_nested(value)) else ()
 
 
 def content_digest(value: object, floats: bool) -> str:
     """A digest of the texts and whole numbers in `value`, and with `floats` of its other numbers too."""
-    digest = hashlib.sha256()
-    for part in _contents(value, "iubf" if floats else "iub"):
-        digest.update(part)
-    return digest.hexdigest()[:16]
+    return digests.of_bytes(_contents(value, "iubf" if floats else "iub"))
 
 
 def _contents(value: object, kinds: str) -> Iterator[bytes]:

@@ -30,37 +30,26 @@ class WorkerFailure:
         self._traceback = f"in worker process {os.getpid()}:\n{''.join(traceback.format_exception(error))}"
         self._summary = "".join(traceback.format_exception_only(error)).strip()
         self._notes = getattr(error, "__notes__", [])
-        self._pickled = _pickled(error)
+        self._pickled = None
+        # Pickle calls an exception's `__init__` with its `args`, which fails where it takes others than it passes on.
+        for form in error, (type(error), error.args, vars(error)):
+            with suppress(Exception):
+                if not self._pickled and _unpickled(pickled := pickle.dumps(form)).args == error.args:
+                    self._pickled = pickled
 
     def exception(self) -> BaseException:
         """The same exception, with the worker's traceback as its cause. A `RuntimeError` if it cannot be pickled."""
-        error = pickle.loads(self._pickled) if self._pickled else RuntimeError(self._summary)
+        error = _unpickled(self._pickled) if self._pickled else RuntimeError(self._summary)
         if self._notes:
             vars(error)["__notes__"] = self._notes
         error.__cause__ = _Context(self._traceback)
         return error
 
 
-def _pickled(error: Exception) -> bytes | None:
-    for candidate in (error, _WithoutInit(error)):
-        with suppress(Exception):
-            pickled = pickle.dumps(candidate)
-            if pickle.loads(pickled).args == error.args:
-                return pickled
-    return None
-
-
-class _WithoutInit:
-    """Pickles an exception whose `__init__` takes other arguments than it passes on, which pickle cannot call."""
-
-    def __init__(self, error: Exception) -> None:
-        self._error = error
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _new_exception, (type(self._error), self._error.args), vars(self._error)
-
-
-def _new_exception(kind: type[Exception], args: tuple[object, ...]) -> Exception:
+def _unpickled(data: bytes) -> Exception:
+    if isinstance(form := pickle.loads(data), Exception):
+        return form
+    kind, args, attributes = form
     error = kind.__new__(kind)
-    error.args = args
+    error.args, error.__dict__ = args, attributes
     return error

@@ -123,9 +123,6 @@ class Lengths:
         """Where a field splits, how many pieces each sample has. A rejected sample counts as one."""
         return self._arrays.get(_PIECES)
 
-    def _with_groups(self, groups: Groups) -> Lengths:
-        return replace(self, _groups=groups)
-
     def _measured(self) -> Measured:
         """The inverse of `lengths_of`, without the raw lengths."""
         rows, longest, extra = (

@@ -60,6 +60,7 @@ class Measurer(Job):
         steady = {field for field, tokenizer in pipeline.tokenizers.items() if not _draws(tokenizer)}
         self.token_fields = frozenset(steady - pipeline.transforms.keys())
         self.made_for = digests.of_fields(pipeline.recipe)
+        self.reader.open_columns(pipeline)
 
     def run(self, task: tuple[Sequence[int], OfSamples | None]) -> object:
         """Apply the function to the samples at these indices, or without one measure them."""
@@ -71,15 +72,14 @@ class Measurer(Job):
         measured = measure_samples(self.pipeline, samples, indices, recorder := Recorder(self.token_fields))
         return MeasuredChunk(indices, lengths_of(measured, self.made_for), recorder.result(), measured.raw)
 
-    def map(self, function: OfSamples) -> Iterator[Any]:
-        """What `function` gives for each chunk of the data set."""
-        indices, size = range(self.size), chunk_size(self.pipeline)
-        workers = Workers(self, **({} if self.reader.in_memory else self._options))
-        return workers._run((indices[start : start + size], function) for start in indices[::size])
+    def map(self, function: OfSamples, indices: Sequence[int]) -> Iterator[Any]:
+        """What `function` gives for each chunk of these samples."""
+        size, workers = chunk_size(self.pipeline), Workers(self, **({} if self.reader.in_memory else self._options))
+        return workers._run((indices[start : start + size], function) for start in range(0, len(indices), size))
 
     def digest_contents(self, values: bool, files: bool) -> tuple[str, ...]:
         """`of_contents` for the whole data set."""
-        parts = self.map(partial(of_contents, values=values, files=files)) if values or files else ()
+        parts = self.map(partial(of_contents, values=values, files=files), range(self.size if values or files else 0))
         return tuple(digests.of_json(each) if any(each) else "" for each in zip(("", ""), *parts))
 
     def measure_some(self, most: int, others: Sequence[int] = ()) -> Iterator[MeasuredChunk]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,17 +13,17 @@ from varlen.collate.compiling import Augments, Root, Transforms
 from varlen.collate.items import items_of
 from varlen.collate.measuring import extra_keys
 from varlen.collate.pipeline import Pipeline
-from varlen.errors import SampleError
-from varlen.io.tables import DataFile
+from varlen.errors import SampleError, VarlenError
 from varlen.loading import digests
 from varlen.loading.cache.lengths_file import measure_with_cache
-from varlen.loading.datasets import MapDataset
-from varlen.loading.lengths import EXTRA, Lengths, Signature
+from varlen.loading.datasets import MapDataset, NamedDatasets, size_of
+from varlen.loading.lengths import EXTRA, Lengths, Signature, as_lengths
 from varlen.loading.measurer import Measurer
-from varlen.loading.mixing import DatasetAndRoot, NamedDatasets, by_name, cache_for, in_dataset, joined, with_groups
+from varlen.loading.mixing import as_read_by, groups_of, in_dataset
 from varlen.loading.ranks import Ranks
 from varlen.recipe.loading import Config, load_recipe
-from varlen.recipe.schema import Recipe
+
+Cache = str | os.PathLike[str] | None
 
 
 def measure(
@@ -61,45 +62,44 @@ def measure(
     recipe = load_recipe(cfg)
     dataset, root = as_read_by(recipe, dataset, root)
     pipeline = Pipeline(recipe, tokenizer, root, transforms, train, processor=processor, augment=augment)
-    lengths = measure_dataset(pipeline, dataset, cache, num_workers=num_workers)
-    lengths = with_groups(pipeline, dataset, lengths, {"num_workers": num_workers})
+    lengths = lengths_for(pipeline, dataset, None, cache, Ranks(None, None), {"num_workers": num_workers})
     encoders, passed = digests.of_encoders(pipeline), tokenizer is not None or processor is not None
     signature = Signature(encoders, passed, digests.of_tokens(pipeline), digests.of_transforms(pipeline))
     return replace(lengths, _signature=signature)
 
 
-def as_read_by(recipe: Recipe, dataset: MapDataset, root: Root | None) -> tuple[MapDataset, Root | None]:
-    """The data set and its root. A `DataFile` takes its columns' types from the recipe, and knows its folder."""
-    if recipe.batching.mix and (named := by_name(dataset)):
-        sources = {name: DatasetAndRoot(*as_read_by(recipe, each, root)) for name, each in named.items()}
-        return joined(sources, recipe)
-    if isinstance(dataset, DataFile):
-        return dataset._for_recipe(recipe), dataset.root if root is None else root
-    return dataset, root
-
-
-def measure_dataset(
-    pipeline: Pipeline,
-    dataset: MapDataset,
-    cache: str | os.PathLike[str] | None,
-    ranks: Ranks | None = None,
-    name: str = "",
-    **options: object,
+def lengths_for(
+    pipeline: Pipeline, dataset: MapDataset, given: Any, cache: Cache, ranks: Ranks, options: Mapping[str, object]
 ) -> Lengths:
-    """`measure`, with a DataLoader's options for the workers. `name` tells apart the data sets of a mix."""
-    if isinstance(dataset, NamedDatasets):
-        parts = []
-        for name, each in dataset.datasets.items():
-            try:
-                parts.append(measure_dataset(pipeline, each, cache_for(name, cache), ranks, name, **options))
-            except SampleError as error:
-                raise in_dataset(error, name) from error.__cause__
-        return Lengths._concatenate(parts)
-    measurer, ranks = Measurer(pipeline, dataset, options, name), ranks or Ranks(None, None)
-    return measurer.measure_all(ranks)[0] if cache is None else measure_with_cache(measurer, ranks, cache)
+    """The `given` lengths or else measured ones, with all that planning needs. `options` are a DataLoader's."""
+    if given is not None and cache is not None:
+        raise VarlenError("with lengths given nothing is measured, so the cache would not be used. Pass one of them")
+    lengths = _measure(pipeline, dataset, cache, ranks, options) if given is None else as_lengths(pipeline, given)
+    if len(lengths) != size_of(dataset):
+        raise VarlenError(
+            f"there are {len(lengths)} lengths for {len(dataset)} samples. Leave lengths out to measure the data set"
+        )
+    lengths = _with_extra(pipeline, dataset, lengths, ranks, options)
+    return replace(lengths, _groups=groups_of(pipeline, dataset, lengths, options))
 
 
-def with_extra(
+def _measure(
+    pipeline: Pipeline, dataset: MapDataset, cache: Cache, ranks: Ranks, options: Mapping[str, object]
+) -> Lengths:
+    """Each data set of a mix is measured and cached by itself."""
+    parts = []
+    for name, each in dataset.datasets.items() if isinstance(dataset, NamedDatasets) else [("", dataset)]:
+        try:
+            measurer = Measurer(pipeline, each, options, name)
+            parts.append(
+                measurer.measure_all(ranks)[0] if cache is None else measure_with_cache(measurer, ranks, cache)
+            )
+        except SampleError as error:
+            raise in_dataset(error, name) if name else error from error.__cause__
+    return Lengths._concatenate(parts)
+
+
+def _with_extra(
     pipeline: Pipeline, dataset: MapDataset, lengths: Lengths, ranks: Ranks, options: Mapping[str, object]
 ) -> Lengths:
     """Lengths that were given or cached, with what the planner needs besides, if they lack it.
@@ -109,7 +109,7 @@ def with_extra(
     keys, measured = extra_keys(pipeline.recipe), lengths._measured()
     missing = {attribute for attribute, name in keys.items() if name not in measured.extra}
     if missing - {"terms"}:
-        extra = measure_dataset(pipeline, dataset, None, ranks, "", **options)._measured().extra
+        extra = _measure(pipeline, dataset, None, ranks, options)._measured().extra
     elif missing and (guessed := items_of(pipeline, measured).terms) is not None and len(guessed):
         chunks = Measurer(pipeline, dataset, options).measure_some(256)
         probes = Lengths._concatenate([chunk.lengths for chunk in chunks])._measured()

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
-from pathlib import Path
-from typing import Any, NamedTuple
+from contextlib import suppress
+from itertools import chain
+from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -17,32 +15,38 @@ from varlen.collate.compiling import Root
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import RecipeError, SampleError, VarlenError, brief, nearest
 from varlen.io.tables import DataFile
-from varlen.loading import digests
-from varlen.loading.datasets import Concatenation, MapDataset, SampleReader, size_of
+from varlen.kinds.lookup import common_type
+from varlen.loading.datasets import NamedDatasets, SampleReader
 from varlen.loading.lengths import Groups, Lengths
-from varlen.loading.workers import Job, Workers, chunk_size
-from varlen.recipe.batching import Mix
+from varlen.loading.measurer import Measurer
 from varlen.recipe.schema import Recipe
 
 
-class DatasetAndRoot(NamedTuple):
-    """A data set, and the folder where its relative paths start."""
+def as_read_by(recipe: Recipe, dataset: Any, root: Root | None) -> tuple[Any, Root | None]:
+    """The data as one data set or stream, and the folder where its relative paths start.
 
-    dataset: Any
-    root: Root | None
-
-
-def joined(sources: Mapping[str, DatasetAndRoot], recipe: Recipe) -> DatasetAndRoot:
-    """The data sets as one, and the folder that all have for relative paths. If they differ, each resolves its own."""
-    _check_names(list(sources), recipe.batching.mix)
-    roots = {source.root for source in sources.values()}
-    shared = roots.pop() if len(roots) == 1 else None
-    datasets = {
-        name: dataset._with_absolute_paths(recipe) if roots and isinstance(dataset, DataFile) else dataset
-        for name, (dataset, _) in sources.items()
+    A `DataFile` takes its columns' types from the recipe, and knows its folder. In a mix of several folders, each
+    resolves its own paths.
+    """
+    if isinstance(dataset, DataFile):
+        return dataset._for_recipe(recipe), dataset.root if root is None else root
+    mix = recipe.batching.mix
+    if not (mix and isinstance(dataset, Mapping) and dataset and all(isinstance(name, str) for name in dataset)):
+        return dataset, root
+    for name in dataset if mix.by is None and not isinstance(mix.shares, str) else ():
+        if name not in mix.shares:  # a misspelt name must not wait until everything has been measured
+            raise VarlenError(
+                f"batching.mix.shares: the data set {name!r} has no share; there are shares for {list(mix.shares)}."
+                f"{nearest(name, mix.shares)} Give it one, or leave it out of the dict"
+            )
+    parts, roots = zip(*(as_read_by(recipe, each, root) for each in dataset.values()))
+    shares_root = len(set(roots)) == 1
+    named = {
+        name: part._with_absolute_paths(recipe) if isinstance(part, DataFile) and not shares_root else part
+        for name, part in zip(dataset, parts)
     }
-    has_streams = any(isinstance(each, IterableDataset) for each in datasets.values())
-    return DatasetAndRoot(NamedStreams(datasets) if has_streams else NamedDatasets(datasets), shared)
+    has_streams = any(isinstance(part, IterableDataset) for part in parts)
+    return NamedStreams(named) if has_streams else NamedDatasets(named), roots[0] if shares_root else None
 
 
 class NamedStreams(IterableDataset[object]):
@@ -54,39 +58,6 @@ class NamedStreams(IterableDataset[object]):
     def __iter__(self) -> Iterator[object]:
         for each in self.datasets.values():
             yield from each if isinstance(each, IterableDataset) else SampleReader(each).fetch(range(len(each)))
-
-
-class NamedDatasets(Concatenation):
-    """Data sets end to end, in the order of the dict. This is the order that `batch.indices` counts in."""
-
-    def __init__(self, datasets: Mapping[str, MapDataset]) -> None:
-        self.datasets, self.parts = datasets, list(datasets.values())
-        self._readers = list(map(SampleReader, self.parts))
-        self._starts = list(accumulate(map(size_of, self.datasets.values()), initial=0))
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, index: int) -> object:
-        return self.__getitems__([range(len(self))[index]])[0]
-
-    def __getitems__(self, indices: Sequence[int]) -> list[object]:
-        """Each data set is asked once, for all of its samples."""
-        sources = [bisect_right(self._starts, index) - 1 for index in indices]
-        wanted: dict[int, list[int]] = {}
-        for source, index in zip(sources, indices):
-            wanted.setdefault(source, []).append(index - self._starts[source])
-        found = {source: iter(self._readers[source].fetch(own)) for source, own in wanted.items()}
-        return [next(found[source]) for source in sources]
-
-    def groups(self) -> Groups:
-        numbers = np.arange(len(self.datasets), dtype=np.int32)
-        return Groups(tuple(self.datasets), np.repeat(numbers, np.diff(self._starts)))
-
-
-def by_name(dataset: object) -> Mapping[str, MapDataset]:
-    """The data sets in a dict of them. Anything else, such as a dict of samples by index, has none."""
-    return dataset if isinstance(dataset, Mapping) and all(isinstance(name, str) for name in dataset) else {}
 
 
 def in_dataset(error: SampleError, name: str) -> SampleError:
@@ -113,83 +84,42 @@ def check_mixable(pipeline: Pipeline, dataset: object) -> None:
         )
 
 
-def cache_for(name: str, cache: str | os.PathLike[str] | None) -> str | os.PathLike[str] | None:
-    """A folder serves all the data sets. In place of one file, each gets a file beside it."""
-    if cache is None or os.fspath(cache).endswith(("/", os.sep)) or os.path.isdir(os.path.expanduser(cache)):
-        return cache
-    path = Path(cache)
-    return path.with_stem(f"{path.stem}-{digests.of_json(name)[:8]}")
-
-
-def with_groups(pipeline: Pipeline, dataset: MapDataset, lengths: Lengths, options: Mapping[str, object]) -> Lengths:
-    """`lengths`, which then also say what `batching.mix` needs. `options` are a DataLoader's, for the workers."""
+def groups_of(pipeline: Pipeline, dataset: Any, lengths: Lengths, options: Mapping[str, object]) -> Groups | None:
+    """What `batching.mix` needs to know of each sample. `options` are a DataLoader's, for the workers."""
     mix, known = pipeline.recipe.batching.mix, lengths._groups
-    if mix is None:
-        return lengths
-    if mix.by is not None:
-        if not pipeline.train or (known and known.field == mix.by):
-            return lengths
-        return lengths._with_groups(_read_labels(pipeline, dataset, mix.by, lengths.rejected, options))
-    if not isinstance(dataset, NamedDatasets):
-        return lengths
-    groups = dataset.groups()
+    if mix and mix.by is not None and pipeline.train and not (known and known.field == mix.by):
+        kept, numbers, names = np.flatnonzero(~lengths.rejected).tolist(), np.zeros(len(lengths), np.int32), {}
+        for index, label in zip(kept, chain.from_iterable(Measurer(pipeline, dataset, options).map(_labels, kept))):
+            if isinstance(label, SampleError):
+                raise SampleError(label.cause, label.reason, mix.by, index=index)
+            numbers[index] = names.setdefault(label, len(names))
+        return Groups(tuple(names), numbers, mix.by)
+    if not (mix and mix.by is None and isinstance(dataset, NamedDatasets)):
+        return known
+    sizes = list(map(len, dataset.parts))
+    groups = Groups(tuple(dataset.datasets), np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
     if known and known.field is None and not (known.names == groups.names and (known.numbers == groups.numbers).all()):
         raise VarlenError(
             f"these lengths were measured on the data sets {list(known.names)}, which differ from "
             f"{list(groups.names)} in their order or sizes. Call measure with the same dict"
         )
-    return lengths._with_groups(groups)
+    return groups
 
 
-def _check_names(names: list[str], mix: Mix | None) -> None:
-    """A misspelt name must not wait until everything has been measured."""
-    if mix is None or mix.by is not None or isinstance(mix.shares, str):
-        return
-    for name in names:
-        if name not in mix.shares:
-            raise VarlenError(
-                f"batching.mix.shares: the data set {name!r} has no share; there are shares for {list(mix.shares)}."
-                f"{nearest(name, mix.shares)} Give it one, or leave it out of the dict"
-            )
+def _labels(pipeline: Pipeline, samples: Sequence[object]) -> list[str | SampleError]:
+    """Each sample's value of `batching.mix.by`, as `shares` would name it."""
+    member = pipeline.fields[pipeline.recipe.batching.mix.by]  # type: ignore[index, union-attr]
+    column, classes = member.reader.read(samples, common_type(samples)), member.field.option("classes") or ()
 
-
-def _read_labels(
-    pipeline: Pipeline, dataset: MapDataset, field: str, rejected: np.ndarray, options: Mapping[str, object]
-) -> Groups:
-    kept, size = np.flatnonzero(~rejected), chunk_size(pipeline)
-    chunks = (kept[start : start + size].tolist() for start in range(0, len(kept), size))
-    names: dict[str, int] = {}
-    labels = (
-        label for chunk in Workers(_Labelling(pipeline, dataset, field), **options)._run(chunks) for label in chunk
-    )
-    numbers = np.zeros(len(rejected), dtype=np.int32)
-    numbers[kept] = np.fromiter((names.setdefault(label, len(names)) for label in labels), np.int32)
-    return Groups(tuple(names), numbers, field)
-
-
-class _Labelling(Job):
-    """Reads one field of each sample, and gives its value as `batching.mix.shares` would name it."""
-
-    def __init__(self, pipeline: Pipeline, dataset: MapDataset, field: str) -> None:
-        super().__init__(dataset)
-        self.pipeline, self._reader, self._field = pipeline, SampleReader(dataset), field
-
-    def run(self, task: list[int]) -> list[str]:
-        column = self.pipeline.fields[self._field].reader.read(list(self._reader.fetch(task)), None)
-        for at, fault in column.faults.items():
-            raise SampleError(fault.cause, fault.reason, self._field, index=task[at])
-        values = [None if at in column.absent else value for at, value in enumerate(column.values)]
-        return list(map(self._name, values, task))
-
-    def _name(self, value: object, index: int) -> str:
+    def name(value: object) -> str | SampleError:
         if value is None or isinstance(value, str):
             return "null" if value is None else str(value)
-        try:
-            number = as_array(value).item()
-        except (ValueError, SampleError):
-            number = None
-        if not isinstance(number, int) and not (isinstance(number, float) and number.is_integer()):
-            cause = f"found {brief(value)}; batching.mix.by expects one class, whole number or text for each sample"
-            raise SampleError(cause, "wrong_type", self._field, index=index)
-        classes = getattr(self.pipeline.recipe.fields[self._field], "classes", None) or ()
-        return str(classes[int(number)] if 0 <= number < len(classes) else int(number))
+        with suppress(ValueError, SampleError):
+            if float(number := as_array(value).item()).is_integer():
+                return str(classes[int(number)] if 0 <= number < len(classes) else int(number))
+        cause = f"found {brief(value)}; batching.mix.by expects one class, whole number or text for each sample"
+        return SampleError(cause, "wrong_type")
+
+    return [
+        column.faults.get(at) or name(None if at in column.absent else each) for at, each in enumerate(column.values)
+    ]

@@ -14,7 +14,7 @@ import shutil
 import tempfile
 from array import array
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, groupby
 
 import numpy as np
@@ -27,7 +27,6 @@ from varlen.collate.work import Work
 from varlen.errors import SampleError
 from varlen.forms import ColumnGuard
 from varlen.io.arrow import RowBatch
-from varlen.io.ragged import Ragged
 from varlen.kinds.lookup import common_type
 from varlen.layout.columns import Column
 from varlen.loading.cache.tokens import TokenStore
@@ -75,19 +74,19 @@ class ReadSamples:
 
     @classmethod
     def join(cls, parts: Sequence[ReadSamples]) -> ReadSamples:
-        groups = {name: list(map(_joined, zip(*(part.groups[name] for part in parts)))) for name in parts[0].groups}
+        groups = {
+            name: list(map(Column.concatenate, zip(*(part.groups[name] for part in parts)))) for name in parts[0].groups
+        }
         return cls(groups, [chunk for part in parts for chunk in part.chunks])
 
     def rows(self, group: FieldGroup, places: Sequence[int]) -> GroupRows:
         """One group's rows of the samples at these places, in this order."""
         if group.name not in self.groups:
             return self._read_again(group, places)
+        rows = GroupRows(self.groups[group.name])
         if (firsts := self._first_rows.get(group.name)) is None:
-            return GroupRows([_taken(column, places, None) for column in self.groups[group.name]])
-        rows = [row for at in places for row in range(firsts[at], firsts[at + 1])]
-        counts = [firsts[at + 1] - firsts[at] for at in places]
-        owners = np.repeat(np.arange(len(counts)), counts).tolist()
-        return GroupRows([_taken(column, rows, counts) for column in self.groups[group.name]], owners=owners)
+            return rows.select(places)
+        return rows.with_alternatives([range(firsts[at], firsts[at + 1]) for at in places])
 
     def samples_at(self, places: Sequence[int]) -> list[Sequence[object]]:
         """The samples at these ascending places, chunk by chunk."""
@@ -118,13 +117,11 @@ class Store:
         self.pipeline, self._reader, self._tokens, self._guard = pipeline, reader, tokens, guard
         self._buffer: ReadSamples | None = None
         self._places: dict[int, int] = {}  # in the buffer, by index
-        self._long: dict[int, ReadSamples] = {}
-        self._epoch, self._size = 0, 0
-        self._overflow = _Overflow()
+        self._epoch: int | None = None
         if tokens:
             _ = tokens.index  # opens the files here, so that forked workers share them
-        if reader and isinstance(no_rows := reader.fetch([]), RowBatch):
-            pipeline.read(no_rows, [], 0)  # opens the columns here, so that forked workers need not in every epoch
+        if reader:
+            reader.open_columns(pipeline)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Store, (self.pipeline, self._reader, self._tokens, self._guard)
@@ -134,6 +131,9 @@ class Store:
 
     def read(self, indices: Sequence[int], epoch: int, pieces: Sequence[int] = ()) -> Work:
         """`pieces` says how many each sample has, where a field splits. Those with several are kept for the epoch."""
+        if self._reader and epoch != self._epoch:  # so that transforms run again, and changed values are noticed
+            self._reader.check_unchanged()
+            self._epoch, self._long, self._memory = epoch, dict[int, ReadSamples](), _Memory()
         if not (indices and (self._buffer or pieces)):
             return self._read_afresh(indices, epoch)
         work = Work(len(indices), indices, Draws(self.pipeline.recipe.seed, epoch, indices))
@@ -156,8 +156,6 @@ class Store:
         self, work: Work, indices: Sequence[int], epoch: int, pieces: Sequence[int]
     ) -> tuple[ReadSamples, list[int]]:
         """The samples that are kept, joined with the others, and the place there of each entry of `work`."""
-        if epoch != self._epoch:  # so that transforms run again, and changed values are noticed
-            self._long, self._epoch, self._size, self._overflow = {}, epoch, 0, _Overflow()
         positions = [position for position, index in enumerate(indices) if index in self._long]
         parts = [self._long[indices[position]] for position in positions]
         if missing := [position for position, index in enumerate(indices) if index not in self._long]:
@@ -165,9 +163,8 @@ class Store:
             parts.append(ReadSamples({name: rows.columns for name, rows in fresh.groups.items()}))
             positions += (own := [missing[position] for position in fresh.kept])
             work.faults = {missing[position]: fault for position, fault in fresh.faults.items()}
-            faulty = _faulty(fresh.groups.values())
             for at, position in enumerate(own):
-                if pieces[position] > 1 and at not in faulty:
+                if pieces[position] > 1:
                     self._keep_long(indices[position], parts[-1], at, pieces[position])
         work.kept = sorted(positions)
         return ReadSamples.join(parts), sorted(range(len(positions)), key=positions.__getitem__)
@@ -179,92 +176,52 @@ class Store:
         return self.pipeline.read(samples, indices, epoch, self._tokens)
 
     def _keep_long(self, index: int, read: ReadSamples, at: int, pieces: int) -> None:
-        is_full = self._size > MOST_BYTES
-        if is_full and pieces < _PIECES_WORTH_A_FILE:
+        pipeline, memory = self.pipeline, self._memory
+        if memory.size > MOST_BYTES and pieces < _PIECES_WORTH_A_FILE:
             return
-        assert self._reader
-        groups = {group.name: read.rows(group, [at]).columns for group in self.pipeline.groups}
+        groups = {group.name: read.rows(group, [at]).columns for group in pipeline.groups}
+        memory.size += _BYTES_OF_A_FIELD * len(pipeline.fields)
         with contextlib.suppress(OSError):  # with no room on the disk either, the sample is read again
-            for group in self.pipeline.groups:
+            for group in pipeline.groups:
                 for member, column in zip(group.members, groups[group.name]):
-                    self._size += _BYTES_OF_A_FIELD
-                    is_new = member.name in self.pipeline.transforms or member.name in self.pipeline.tokenizers
-                    if member.kind.sequence and (is_new or not self._reader.in_memory):
-                        column.values, column.form = [self._own(value, is_full) for value in column.values], None
+                    is_new = member.name in pipeline.transforms or member.name in pipeline.tokenizers
+                    if member.kind.sequence and (is_new or not (self._reader and self._reader.in_memory)):
+                        column.values = list(map(memory.copy, column.values))
             self._long[index] = ReadSamples(groups)
 
-    def _own(self, value: object, is_full: bool) -> object:
-        """The value in memory that the data set cannot change. Views of files cost none, and stay as they are."""
+
+class _Memory:
+    """Copies that the data set cannot change. Past `MOST_BYTES` they lie in temporary files without a name."""
+
+    def __init__(self) -> None:
+        self.size, self._free = 0, np.zeros(0, np.uint8)  # the rest of the last file
+
+    def copy(self, value: object) -> object:
         if type(value) is list and value:
             with contextlib.suppress(SampleError):  # fill names what is wrong with it
                 value = as_array(value)
-        if not isinstance(value, np.ndarray) or _is_mapped(value):
-            self._size += 0 if _is_mapped(value) else getattr(value, "nbytes", 0)
+        if _is_mapped(value):
             return value
-        if is_full:
-            return self._overflow.add(value)
-        self._size += value.nbytes
-        return value.copy()
-
-
-class _Overflow:
-    """Keeps arrays in temporary files without a name, which last as long as a view of them does."""
-
-    def __init__(self) -> None:
-        self._free = 0
-
-    def add(self, values: np.ndarray) -> np.ndarray:
-        size = -(-values.nbytes // 64) * 64 or 64
-        if size > self._free:
-            if shutil.disk_usage(tempfile.gettempdir()).free < 8 * max(size, _SEGMENT):
+        if not isinstance(value, np.ndarray) or self.size <= MOST_BYTES:
+            self.size += getattr(value, "nbytes", 0)
+            return value.copy() if isinstance(value, np.ndarray) else value
+        if value.nbytes > len(self._free):
+            size = max(value.nbytes, _SEGMENT)
+            if shutil.disk_usage(tempfile.gettempdir()).free < 8 * size:
                 raise OSError("the temporary folder is nearly full")
             with tempfile.TemporaryFile() as file:
-                # Reserved first: writing through a map to a full disk would kill the process.
-                getattr(os, "posix_fallocate", lambda fd, _, size: os.ftruncate(fd, size))(
-                    file.fileno(), 0, max(size, _SEGMENT)
-                )
-                self._segment = mmap.mmap(file.fileno(), 0)
-            self._free = len(self._segment)
-        self._free -= size
-        kept = np.ndarray(values.shape, values.dtype, self._segment, self._free)
-        kept[...] = values
+                if hasattr(os, "posix_fallocate"):  # writing through a map to a full disk would kill the process
+                    os.posix_fallocate(file.fileno(), 0, size)
+                self._free = np.memmap(file, shape=size)
+        kept = np.ndarray(value.shape, value.dtype, self._free)
+        kept[...], self._free = value, self._free[-(-value.nbytes // 64) * 64 :]
         return kept
-
-
-def _joined(columns: Sequence[Column]) -> Column:
-    """Ids that lie in Arrow's memory or a token file stay flat, which spares fill an array for each."""
-    if len(columns) == 1:
-        return columns[0]
-    flat = [column.values for column in columns if type(column.values) is Ragged]
-    if len(flat) < len(columns) or (values := Ragged.join(flat)) is None:
-        return Column.concatenate(columns)
-    joined = Column.concatenate([Column((), c.lengths, c.marks, c.faults, c.absent, c.counts) for c in columns])
-    joined.values = values
-    return joined
-
-
-def _taken(column: Column, rows: Sequence[int], counts: list[int] | None) -> Column:
-    """`Column.select`, which also keeps the faults, and flat values flat."""
-    values, lengths = column.values, list(map(column.lengths.__getitem__, rows))
-    return Column(
-        values.take(rows, lengths) if type(values) is Ragged else list(map(values.__getitem__, rows)),
-        lengths,
-        column.marks and list(map(column.marks.__getitem__, rows)),
-        column.faults and {at: column.faults[row] for at, row in enumerate(rows) if row in column.faults},
-        column.absent and frozenset(at for at, row in enumerate(rows) if row in column.absent),
-        counts,
-    )
 
 
 def _select(samples: Sequence[object], places: Sequence[int]) -> Sequence[object]:
     if isinstance(samples, RowBatch):
         return samples.select(places)
     return [samples[at] for at in places]
-
-
-def _faulty(groups: Collection[GroupRows]) -> set[int]:
-    faults = ((rows.owners, row) for rows in groups for column in rows.columns for row in column.faults)
-    return {row if owners is None else owners[row] for owners, row in faults}
 
 
 def _compact_ids(ids: object) -> object:
@@ -276,7 +233,7 @@ def _compact_ids(ids: object) -> object:
 
 
 def _is_mapped(value: object) -> bool:
-    """Whether an array is a view of a mapped file or of Arrow's memory."""
+    """Whether an array is a view of a mapped file or of Arrow's memory, and so costs none of its own."""
     while isinstance(value, np.ndarray | memoryview):
         value = value.base if isinstance(value, np.ndarray) else value.obj
     return isinstance(value, mmap.mmap) or type(value).__module__.startswith("pyarrow")

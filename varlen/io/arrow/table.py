@@ -5,19 +5,16 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from operator import getitem
-from typing import TYPE_CHECKING, Protocol, cast, overload
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from varlen.io.arrow.chunks import ListChunk, number_type, python_chunk
-from varlen.io.ragged import Ragged
+from varlen.io.arrow.chunks import Take, all_flat, as_arrays, as_python, number_type, row_by_row
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 Sample = dict[str, object]
-Take = Callable[[np.ndarray], Sequence[object]]
 
 
 class Numbers(enum.IntEnum):
@@ -30,64 +27,14 @@ class Numbers(enum.IntEnum):
     PYTHON = enum.auto()  # as the data set gives it, for code of the user's
 
 
-class _Chunk(Protocol):
-    def __getitem__(self, row: int, /) -> object: ...
-
-
-class _Chunks(dict[int, _Chunk]):
-    """A column's chunks by number. Each is opened when it is first read, so that a large file opens at once."""
-
-    def __init__(self, column: pa.ChunkedArray, opener: Callable[[pa.Array], _Chunk]) -> None:
-        self._arrays = [chunk for chunk in column.chunks if len(chunk)]
-        self._firsts = np.cumsum([0, *map(len, self._arrays)])
-        self.ends, self._opener = self._firsts[1:], opener
-
-    def __missing__(self, number: int) -> _Chunk:
-        self[number] = chunk = self._opener(self._arrays[number])
-        return chunk
-
-    def take(self, rows: np.ndarray) -> list[object]:
-        numbers = self.ends.searchsorted(rows, "right")
-        return [self[number][row] for number, row in zip(numbers.tolist(), (rows - self._firsts[numbers]).tolist())]
-
-
-class _FlatLists:
-    """Takes rows of a column of lists of numbers as a `Ragged`. It holds a copy of the offsets, and no more."""
-
-    def __init__(self, chunks: _Chunks, dtype: np.dtype) -> None:
-        self._chunks, self._dtype = chunks, dtype
-        opened = cast(list[ListChunk], [chunks[number] for number in range(len(chunks.ends))])
-        self._buffers = [memoryview(b"") if chunk.steps is None else chunk.steps.data for chunk in opened]
-        self._has_nulls = np.array([chunk.steps is None for chunk in opened], dtype=bool)
-        self._any_nulls = bool(self._has_nulls.any())
-        # Each chunk has one more offset than rows, so a row's is at its number plus that of its chunk.
-        self._starts = np.concatenate([*(chunk.offsets for chunk in opened), np.zeros(1, np.int32)])
-        self._stops = self._starts[1:]
-
-    def __call__(self, rows: np.ndarray) -> Sequence[object]:
-        numbers = self._chunks.ends.searchsorted(rows, "right")
-        if self._any_nulls and self._has_nulls[numbers].any():
-            return self._chunks.take(rows)
-        at = rows + numbers
-        starts, stops = self._starts[at], self._stops[at]
-        buffers = map(getitem, map(self._buffers.__getitem__, numbers.data), map(slice, starts.data, stops.data))
-        return Ragged(buffers, (stops - starts).tolist(), self._dtype)  # type: ignore[arg-type]
-
-
 class ArrowTable:
-    """A table whose rows are dicts of Python values. A data set that gives them in another form has a subclass.
+    """A table whose rows are dicts of Python values. A data set that gives them in another form has a subclass."""
 
-    `order` holds the table's row for each index, where the data set is shuffled or filtered.
-    """
+    _order: np.ndarray | None = None  # the table's row for each index, where the data set is shuffled or filtered
 
-    def __init__(self, table: pa.Table, order: np.ndarray | None = None) -> None:
-        self.table, self._order = table, order
-        self.size = len(table)
-        self.names: list[str] = table.column_names
-        self._readers: dict[tuple[str, Numbers], Take | None] = {}
-
-    def check_unchanged(self, indices: Sequence[int]) -> None:
-        """Raise an error if these rows come from a file that has been written since."""
+    def __init__(self, table: pa.Table | pa.RecordBatch, order: np.ndarray | None = None) -> None:
+        self.table, self._order, self.size = table, order, len(table)
+        self.names: list[str] = table.schema.names
 
     def fetch(self, indices: Sequence[int]) -> RowBatch:
         if type(indices) is range:
@@ -104,14 +51,6 @@ class ArrowTable:
         """The column that answers to `key`."""
         return key if key in self.names else None
 
-    def is_plain(self, name: str, numbers: Numbers) -> bool:
-        """Whether the data set gives this column's values as they are stored."""
-        return True
-
-    def widest_float(self, name: str) -> type[np.floating]:
-        """The dtype of the floats in this column, once the data set has given them."""
-        return np.float64
-
     def samples(self, rows: RowBatch, names: Sequence[str]) -> list[Sample]:
         """These columns of the rows, as the data set gives them."""
         columns = {name: rows.column(name, Numbers.PYTHON) or () for name in names}
@@ -123,34 +62,71 @@ class ArrowTable:
             self._readers[key, numbers] = self._find(key, numbers)
         return self._readers[key, numbers]
 
+    @cached_property
+    def _readers(self) -> dict[tuple[str, Numbers], Take | None]:
+        return {}
+
+    def _column(self, name: str, numbers: Numbers) -> pa.ChunkedArray | pa.Array | None:
+        """None if the data set gives other values than it stores. Of equal names the last wins, as in a dict."""
+        return self.table.column(self.table.schema.get_all_field_indices(name)[-1])
+
     def _find(self, key: str, numbers: Numbers) -> Take | None:
-        name, members = self.name_of(key), []
-        if name is None:
-            first, *members = key.split(".")
-            name = self.name_of(first)
-        if name is None or not self.is_plain(name, numbers):
+        first, *members = [key] if self.name_of(key) is not None else key.split(".")
+        if (name := self.name_of(first)) is None or (column := self._column(name, numbers)) is None:
             return None
-        column = self.table.column(len(self.names) - 1 - self.names[::-1].index(name))  # as in a dict, the last wins
         for member in members:
             at = column.type.get_field_index(member) if hasattr(column.type, "get_field_index") else -1
             if at < 0 or column.null_count:
                 return None
             column = column.flatten()[at]
-        return self._open(name, column, numbers)
-
-    def _open(self, name: str, column: pa.ChunkedArray, numbers: Numbers) -> Take:
-        dtype, depth = number_type(column.type) or (None, 0)
+        chunks, (dtype, depth) = list(filter(len, getattr(column, "chunks", [column]))), number_type(column.type)
         if dtype is None or not depth or numbers is Numbers.PYTHON:
-            return _Chunks(column, python_chunk).take
-        chunks = _Chunks(column, partial(ListChunk, bits=dtype.kind == "b"))
+            return row_by_row(chunks, as_python)
+        take = row_by_row(chunks, as_arrays)
         if numbers is Numbers.STORED and depth == 1 and dtype.kind != "b":
-            return _FlatLists(chunks, dtype)
-        take = chunks.take
-        wide = np.dtype(self.widest_float(name) if dtype.kind == "f" else np.int64)
-        as_stored = {Numbers.WIDE_INTEGERS: "fb", Numbers.WIDENED: "b"}.get(numbers, "iufb")
-        if dtype.kind in as_stored or dtype == np.uint64:
+            return all_flat(chunks, dtype) or take
+        widened = {Numbers.WIDE_INTEGERS: "iu", Numbers.WIDENED: "iuf"}.get(numbers, "")
+        if dtype.kind not in widened or dtype == np.uint64:
             return take
+        wide = self._widest_float(name) if dtype.kind == "f" else np.int64
         return lambda rows: [each.astype(wide, copy=False) if type(each) is np.ndarray else each for each in take(rows)]
+
+    def _widest_float(self, name: str) -> type[np.floating]:
+        """The dtype of the floats in this column, once the data set has given them."""
+        return np.float64
+
+
+class JoinedTables(ArrowTable):
+    """Tables end to end. Each reads its own rows, so a column that one of them lacks is missing there alone."""
+
+    def __init__(self, parts: Sequence[ArrowTable], firsts: np.ndarray) -> None:
+        self._parts, self._firsts, self.size = parts, firsts, int(firsts[-1])
+        self.names = list(dict.fromkeys(name for part in parts for name in part.names))
+
+    def undecoded(self) -> ArrowTable:
+        return JoinedTables([part.undecoded() for part in self._parts], self._firsts)
+
+    def name_of(self, key: str) -> str | None:
+        return key if any(part.name_of(key) is not None for part in self._parts) else None
+
+    def samples(self, rows: RowBatch, names: Sequence[str]) -> list[Sample]:
+        def of_part(part: ArrowTable, own: list[int]) -> list[Sample]:
+            return part.samples(part.fetch(own), [name for name in map(part.name_of, names) if name is not None])
+
+        return gather(self._parts, self._firsts, rows.rows, of_part)
+
+    def _find(self, key: str, numbers: Numbers) -> Take | None:
+        if not all(part.reader(key, numbers) for part in self._parts):
+            return None
+        return partial(gather, self._parts, self._firsts, take=lambda part, own: part.fetch(own).column(key, numbers))
+
+
+def gather(parts: Sequence[Any], firsts: np.ndarray, rows: np.ndarray, take: Callable[[Any, list[int]], Any]) -> list:
+    """Rows of parts that lie end to end, and start at `firsts`. `take(part, indices)` is asked once for each part."""
+    numbers = firsts[1:].searchsorted(rows, "right")
+    owners, within = numbers.tolist(), rows - firsts[numbers]
+    found = {number: iter(take(parts[number], within[numbers == number].tolist())) for number in dict.fromkeys(owners)}
+    return [next(found[number]) for number in owners]
 
 
 class RowBatch(Sequence[Sample]):
@@ -166,14 +142,8 @@ class RowBatch(Sequence[Sample]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    @overload
-    def __getitem__(self, at: int) -> Sample: ...
-    @overload
-    def __getitem__(self, at: slice) -> Sequence[Sample]: ...
-    def __getitem__(self, at: int | slice) -> Sample | Sequence[Sample]:
-        if isinstance(at, slice):
-            return RowBatch(self.table, self.indices[at], self.rows[at])
-        return self.table.samples(self.select([at]), self.table.names)[0]
+    def __getitem__(self, at: Any) -> Any:
+        return self.select(range(len(self))[at]) if isinstance(at, slice) else self.select([at])._samples[0]
 
     def __iter__(self) -> Iterator[Sample]:
         return iter(self._samples)

@@ -1,26 +1,30 @@
-"""Parquet and Arrow files, as memory-mapped Arrow record batches."""
+"""Parquet and Arrow files, as Arrow columns."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from types import ModuleType
 from typing import IO, TYPE_CHECKING, cast
 
+import numpy as np
+
 from varlen._util.extras import require
 from varlen.errors import DataError
-from varlen.io.arrow import ArrowTable
+from varlen.io.arrow.table import ArrowTable, Numbers, RowBatch, Sample
 from varlen.io.files import File
 from varlen.io.tables.rows import Row
 from varlen.io.tables.storage import Rows, Scratch
 
 if TYPE_CHECKING:
     import pyarrow
+    from pyarrow.parquet import ParquetFile
 
 PARQUET_START = b"PAR1"
 ARROW_FILE_START = b"ARROW1"
+MOST_IN_MEMORY = 256 << 20  # bytes of a data set's decoded Parquet. Writing a copy takes longer than decoding does
 _BATCH_BYTES = 4 << 20  # about what is held while Parquet is unpacked. Larger batches are slower, in fresh memory
-_BATCH_ROWS = 8192
 
 
 def _arrow(module: str = "pyarrow") -> ModuleType:
@@ -39,55 +43,87 @@ def _decoding(form: str) -> Iterator[None]:
 
 
 class ArrowRows(Rows):
-    """An uncompressed Arrow file is mapped in place.
+    """An uncompressed Arrow file is mapped in place, and any other is unpacked once into one.
 
-    Parquet must decode a whole row group to give one row, so it is unpacked once into an Arrow file.
-    So is an Arrow file that is compressed.
+    But while a data set's Parquet is small, only the columns that are read are decoded, and they stay in memory.
     """
 
     def __init__(self, file: File, scratch: Scratch, parquet: bool) -> None:
-        self.file, self._table = file, cast("ArrowTable | None", None)
+        self.file, self._decoded = file, dict[str, "pyarrow.ChunkedArray"]()
         with _decoding("Arrow"):
-            self._scratch = scratch if parquet or file.is_gzipped or _is_compressed(file) else None
+            self.in_place = not (parquet or file.is_gzipped or _is_compressed(file))
+            if parquet:
+                with _parquet(file) as source:
+                    self.schema, self._size = _narrowed(source), source.metadata.num_rows
+                    scratch.decoded_bytes += _decoded_bytes(source)
+            self._scratch = None if self.in_place or (parquet and scratch.decoded_bytes < MOST_IN_MEMORY) else scratch
             if self._scratch:
-                self._size = scratch.add(file, _unpack_parquet if parquet else _unpack_arrow)
-            else:
-                self.opened().table.validate(full=True)
-                self._size = self.opened().size
+                scratch.add(file, _unpack_parquet if parquet else _unpack_arrow)
+            elif self.in_place:
+                self._mapped.validate(full=True)
+            if not parquet:
+                self.schema, self._size = self._mapped.schema, len(self._mapped)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_table": None}
-
-    def opened(self) -> ArrowTable:
-        if self._scratch is None:
-            self.file.check()  # a map of a file that was cut short would crash the process
-        if self._table is None:
-            data = self._scratch.view(self.file) if self._scratch else _contents(self.file)
-            self._table = ArrowTable(_ipc_reader(data).read_all())
-        return self._table
+        return {name: each for name, each in vars(self).items() if name not in ("_mapped", "_table")} | {"_decoded": {}}
 
     def __len__(self) -> int:
         return self._size
 
     def rows(self, indices: Sequence[int]) -> list[object]:
         with _decoding("Arrow or Parquet"):
-            return list(map(Row, self.opened().fetch(indices)))
+            return list(self._table.fetch(indices))
+
+    def column(self, name: str) -> pyarrow.ChunkedArray:
+        if self.in_place or self._scratch:
+            return self._mapped.column(self.schema.get_all_field_indices(name)[-1])
+        if name not in self._decoded:
+            with self.file.naming_errors(), _parquet(self.file) as source:
+                (table := source.read([name], use_threads=False)).validate(full=True)
+                wanted = self.schema.types[self.schema.get_all_field_indices(name)[-1]]
+                self._decoded[name] = table.column(table.schema.get_all_field_indices(name)[-1]).cast(wanted)
+        return self._decoded[name]
+
+    @cached_property
+    def _mapped(self) -> pyarrow.Table:
+        return _ipc_reader(self._scratch.view(self.file) if self._scratch else _contents(self.file)).read_all()
+
+    @cached_property
+    def _table(self) -> FileTable:
+        return FileTable([self])
 
 
-def joined_table(files: Iterable[ArrowRows]) -> pyarrow.Table | None:
-    """The files as one table, without a copy. None if their columns or types differ."""
-    tables = [file.opened().table for file in files]
-    return _arrow().concat_tables(tables) if all(each.schema.equals(tables[0].schema) for each in tables) else None
+class FileTable(ArrowTable):
+    """Files with one schema as one table, whose columns also answer in another case or with spaces."""
+
+    def __init__(self, files: Sequence[ArrowRows]) -> None:
+        self._files, self._ends = files, np.cumsum(list(map(len, files)))
+        self.size, self.names = int(self._ends[-1]), files[0].schema.names
+        self._folded, self._any_in_place = Row(zip(self.names, self.names)), any(file.in_place for file in files)
+
+    def fetch(self, indices: Sequence[int]) -> RowBatch:
+        batch = super().fetch(indices)
+        for number in set(self._ends.searchsorted(batch.rows, "right").tolist()) if self._any_in_place else ():
+            self._files[number].file.check()  # a map of a file that was cut short would crash the process
+        return batch
+
+    def name_of(self, key: str) -> str | None:
+        return cast("str | None", self._folded.get(key))
+
+    def samples(self, rows: RowBatch, names: Sequence[str]) -> list[Sample]:
+        return list(map(Row, super().samples(rows, names)))
+
+    def _column(self, name: str, numbers: Numbers) -> pyarrow.ChunkedArray:
+        columns = [file.column(name) for file in self._files]
+        return _arrow().chunked_array([chunk for column in columns for chunk in column.chunks], columns[0].type)
 
 
-def _contents(stored: File) -> pyarrow.Buffer:
+def _contents(file: File) -> pyarrow.Buffer:
     """The file's map, which stays valid after it is closed; or what a gzipped one holds."""
-    with (
-        _arrow().input_stream(str(stored.path), "gzip")
-        if stored.is_gzipped
-        else _arrow().memory_map(str(stored.path)) as file
-    ):
-        return file.read_buffer()
+    file.check()
+    path = str(file.path)
+    with _arrow().input_stream(path, "gzip") if file.is_gzipped else _arrow().memory_map(path) as opened:
+        return opened.read_buffer()
 
 
 def _ipc_reader(data: pyarrow.Buffer | memoryview) -> pyarrow.RecordBatchReader:
@@ -99,32 +135,41 @@ def _ipc_reader(data: pyarrow.Buffer | memoryview) -> pyarrow.RecordBatchReader:
     return arrow.RecordBatchReader.from_batches(reader.schema, map(reader.get_batch, range(reader.num_record_batches)))
 
 
-def _is_compressed(stored: File) -> bool:
+def _is_compressed(file: File) -> bool:
     """Whether reading the first batch gives buffers outside the map, as Feather's default compression does."""
-    whole = _contents(stored)
+    whole = _contents(file)
     first = next((batch for batch in _ipc_reader(whole) if len(batch)), None)
     buffers = [buffer for column in (first.columns if first else ()) for buffer in column.buffers() if buffer]
     return any(not 0 <= buffer.address - whole.address < whole.size for buffer in buffers)
 
 
-def _unpack_parquet(stored: File, copy: IO[bytes]) -> int:
-    arrow, parquet = _arrow(), _arrow("pyarrow.parquet")
+@contextlib.contextmanager
+def _parquet(file: File) -> Iterator[ParquetFile]:
+    arrow = _arrow()
+    file.check()
     with (
         _decoding("Parquet"),
-        arrow.BufferReader(_contents(stored)) if stored.is_gzipped else arrow.OSFile(str(stored.path)) as file,
+        arrow.BufferReader(_contents(file)) if file.is_gzipped else arrow.OSFile(str(file.path)) as opened,
     ):
-        source = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        groups = list(map(source.metadata.row_group, range(source.num_row_groups)))
-        chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
-        size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
-        rows = min(max(_BATCH_BYTES * source.metadata.num_rows // max(size, 1), 1), _BATCH_ROWS)
-        return _write(_narrowed(source.schema_arrow, chunks), source.iter_batches(rows), copy)
+        yield _arrow("pyarrow.parquet").ParquetFile(opened, buffer_size=1 << 20, pre_buffer=False)
 
 
-def _narrowed(schema: pyarrow.Schema, chunks: Iterable[pyarrow.parquet.ColumnChunkMetaData]) -> pyarrow.Schema:
-    """Lists of int64 become lists of int32 where the file's statistics allow, which halves the copy of token ids."""
-    arrow, wide = _arrow(), set()
-    for chunk in chunks:
+def _column_chunks(source: ParquetFile) -> list[pyarrow.parquet.ColumnChunkMetaData]:
+    groups = map(source.metadata.row_group, range(source.num_row_groups))
+    return [group.column(at) for group in groups for at in range(group.num_columns)]
+
+
+def _decoded_bytes(source: ParquetFile) -> int:
+    """An estimate. The metadata counts a repeated text once, so the first rows are asked too."""
+    first = next(source.iter_batches(16, use_threads=False), None)
+    stated = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in _column_chunks(source))
+    return max(stated, first.nbytes * source.metadata.num_rows // len(first) if first else 1)
+
+
+def _narrowed(source: ParquetFile) -> pyarrow.Schema:
+    """Lists of int64 become lists of int32 where the file's statistics allow, which halves the size of token ids."""
+    arrow, schema, wide = _arrow(), source.schema_arrow, set()
+    for chunk in _column_chunks(source):
         known = chunk.statistics if chunk.physical_type == "INT64" else None
         fits = known and known.has_min_max and known.min_raw >= -(2**31) and known.max_raw < 2**31
         if not (fits or (known and not known.num_values)):
@@ -135,18 +180,21 @@ def _narrowed(schema: pyarrow.Schema, chunks: Iterable[pyarrow.parquet.ColumnChu
     return schema
 
 
-def _unpack_arrow(stored: File, copy: IO[bytes]) -> int:
+def _unpack_parquet(file: File, copy: IO[bytes]) -> None:
+    with _parquet(file) as source:
+        rows = _BATCH_BYTES * source.metadata.num_rows // _decoded_bytes(source)
+        _write(_narrowed(source), source.iter_batches(min(max(rows, 1), 8192)), copy)
+
+
+def _unpack_arrow(file: File, copy: IO[bytes]) -> None:
     with _decoding("Arrow"):
-        reader = _ipc_reader(_contents(stored))
-        return _write(reader.schema, reader, copy)
+        reader = _ipc_reader(_contents(file))
+        _write(reader.schema, reader, copy)
 
 
-def _write(schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch], copy: IO[bytes]) -> int:
-    """Write the batches in Arrow's stream format, and return the number of rows."""
-    rows = 0
+def _write(schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch], copy: IO[bytes]) -> None:
+    """Write the batches in Arrow's stream format."""
     with _arrow().ipc.new_stream(copy, schema) as writer:
         for batch in batches:
             batch.validate(full=True)
             writer.write_batch(batch if batch.schema == schema else batch.cast(schema))
-            rows += len(batch)
-    return rows

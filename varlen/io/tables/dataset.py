@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from varlen.errors import DataError, SampleError
+from varlen.io.arrow import ArrowTable
 from varlen.io.files import File
 from varlen.io.paths import resolve
-from varlen.io.tables.arrow import ArrowRows, joined_table
+from varlen.io.tables.arrow import ArrowRows, FileTable
 from varlen.io.tables.formats import Paths, list_files, open_rows
 from varlen.io.tables.json_rows import JsonRows
 from varlen.io.tables.rows import BadRow, ReadOptions, fold, required_columns
@@ -28,7 +29,6 @@ from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
 
 if TYPE_CHECKING:
-    import pyarrow
     from numpy.typing import DTypeLike
 
 _CHUNK = 64  # rows that iteration reads at a time
@@ -167,19 +167,19 @@ class DataFile:
             with contextlib.suppress(DataError):
                 yield rows, DataFile([each.file.name for each in self._files], rows=rows)
 
-    def _arrow_table(self) -> pyarrow.Table | None:
-        """All rows as one memory-mapped table, if the files are Parquet or Arrow with one schema."""
+    def _arrow_table(self) -> ArrowTable | None:
+        """All rows as one table, if the files hold tokens, or are Parquet or Arrow with one schema."""
         files = [file for file in self._files if isinstance(file, ArrowRows)]
-        table = joined_table(files) if len(files) == len(self._files) else None
+        if len(files) < len(self._files) or not all(file.schema.equals(files[0].schema) for file in files):
+            return self._tokens
         # The paths of media files may differ from the stored ones.
         with_paths = {fold(name) for key in self._file_keys for name in (key, key.partition(".")[0])}
-        return table if table is not None and with_paths.isdisjoint(map(fold, table.column_names)) else None
+        return FileTable(files) if with_paths.isdisjoint(map(fold, files[0].schema.names)) else None
 
-    def _check_unchanged(self, indices: Iterable[int] | None = None) -> None:
-        """Raise `DataError` if a file, or that of one of these rows, was written or removed since it was opened."""
-        every = indices is None or len(self._files) == 1
-        for number in range(len(self._files)) if every else {self._locate(index)[0] for index in indices}:  # type: ignore[union-attr]
-            self._files[number].file.check()
+    def _check_unchanged(self) -> None:
+        """Raise `DataError` if a file was written or removed since it was opened."""
+        for each in self._files:
+            each.file.check()
 
     def _locate(self, index: int) -> tuple[int, int]:
         """The number of a row's file, and the row's index in that file."""
@@ -204,7 +204,9 @@ class DataFile:
         """A folder or a glob may catch a file that is no part of the data, such as a list of class names."""
         first: tuple[str, set[str]] | None = None
         for number, file in enumerate(self._files):
-            row = self._read(number, [0])[0] if len(file) else None
+            if not len(file):
+                continue
+            row = dict.fromkeys(file.schema.names) if isinstance(file, ArrowRows) else self._read(number, [0])[0]
             if row is None or isinstance(row, BadRow):
                 continue
             keys = set(map(fold, row)) if isinstance(row, dict) else {type(row).__name__}

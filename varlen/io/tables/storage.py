@@ -36,6 +36,7 @@ class Scratch:
         self._places: dict[File, slice] = {}
         self._file: IO[bytes] | None = None
         self._mapped = memoryview(b"")
+        self.decoded_bytes = 0  # of the data set's Parquet files so far, which need no copy while they are small
 
     def __reduce__(self) -> tuple[type[Scratch], tuple[dict[File, Unpack]]]:
         return Scratch, (self._sources,)

@@ -43,6 +43,8 @@ def measure_with_cache(measurer: Measurer, ranks: Ranks, cache: str | os.PathLik
     path = found = Path(cache).expanduser().absolute()
     is_folder = os.path.isdir(path) or os.fspath(cache).endswith(("/", os.sep))
     if not is_folder:
+        if measurer.name:  # each data set of a mix has a file of its own
+            path = found = path.with_stem(f"{path.stem}-{digests.of_json(measurer.name)[:8]}")
         _refuse_foreign(path)
     pipeline, reader, size = measurer.pipeline, measurer.reader, measurer.size
     has_files = any(field.path_keys for field in pipeline.recipe.fields.values())

@@ -46,7 +46,7 @@ def _key_v1(measurer: Measurer) -> str:
 
 def _contents_v2(measurer: Measurer) -> str:
     """Changes with every text of a data set in memory, and with the size of every other value."""
-    return digests.of_bytes(measurer.map(_texts_and_sizes)) if measurer.reader.in_memory else ""
+    return digests.of_bytes(measurer.map(_texts_and_sizes, range(measurer.size))) if measurer.reader.in_memory else ""
 
 
 def _texts_and_sizes(pipeline: Pipeline, samples: Sequence[object]) -> bytes:

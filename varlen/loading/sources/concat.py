@@ -14,9 +14,8 @@ from varlen.io.tables import DataFile
 from varlen.io.tokens.table import COLUMN, TokenTable
 from varlen.kinds.text import Text
 from varlen.loading import digests
-from varlen.loading.datasets import MapDataset
+from varlen.loading.datasets import MapDataset, NamedDatasets
 from varlen.loading.lengths import Lengths
-from varlen.loading.mixing import NamedDatasets
 from varlen.loading.position import Position
 from varlen.loading.ranks import Ranks
 from varlen.loading.rows import RowBlock, learned_share
