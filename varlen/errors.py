@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from typing import Any
 
 # Length caches store a reason as its position here, so new ones go at the end.
 REASONS = (
@@ -72,9 +71,6 @@ class SampleError(VarlenError):
         self.position = position
         self.index = index
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.cause, self.reason, self.field, self.position, self.index)
-
 
 class Rejection(SampleError):
     """A sample that the recipe itself turns away. It is counted, never raised to the user."""
@@ -87,9 +83,6 @@ class DataError(VarlenError):
         place = ", ".join(str(part) for part in (path, line and f"line {line}") if part)
         super().__init__(f"{place}: {cause}" if place else cause)
         self.cause, self.line, self.path = cause, line, path
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.cause, self.line, self.path)
 
 
 class MissingExtraError(VarlenError, ImportError):

@@ -1,10 +1,13 @@
 """Each recipe here is refused, with the dotted key at fault and a word of the remedy."""
 
+import pickle
+
 import pytest
 import torch
 
 import varlen
 from tests.helpers import crop, window
+from varlen.errors import DataError
 
 CAUSAL = {"objective": "causal"}
 PARTS = [{"key": "p", "learn": False}, {"key": "c"}]
@@ -143,3 +146,9 @@ def test_errors_are_value_errors():
     assert issubclass(varlen.RecipeError, varlen.VarlenError)
     assert issubclass(varlen.SampleError, varlen.VarlenError)
     assert issubclass(varlen.VarlenError, ValueError)
+
+
+@pytest.mark.parametrize("error", [varlen.SampleError("bad", "too_long", "x", 1, 7), DataError("bad", 3, "a.csv")])
+def test_errors_come_whole_out_of_a_worker(error):
+    sent = pickle.loads(pickle.dumps(error))
+    assert (type(sent), str(sent), vars(sent)) == (type(error), str(error), vars(error))

@@ -86,6 +86,7 @@ def test_files_as_people_save_them(load, encoding, newline):
         (TEXT + "seed: ${fields.${oc.env:HOME}}\n", "no resolver"),
         (TEXT + "seed: ${nowhere}\n", "seed: .*nowhere"),
         (TEXT + "seed: ${seed}\n", "lead back"),
+        ("a: {x: '${b}'}\nb: {y: '${a}'}", "a.x.y: .*lead back"),
         (TEXT + "seed: ???\n", "seed: Missing"),
         (TEXT + "---\nseed: 1\n", "a second YAML document"),
         ("fields: &a {x: *a}", "recursive"),
@@ -140,6 +141,7 @@ def bomb(item):
     [
         pytest.param(bomb(lambda n: f"*a{n}" if n else "x"), "NODES", id="aliases"),
         pytest.param(bomb(lambda n: f'"${{a{n}}}"'), "NODES", id="references"),
+        pytest.param("a0: x\n" + "".join(f"a{n + 1}: {f'${{a{n}}}' * 9}\n" for n in range(11)), "NODES", id="texts"),
         pytest.param("[" * 5000, "DEPTH", id="nesting"),
         pytest.param(TEXT + "#" * (1 << 20), "BYTES", id="size"),
     ],

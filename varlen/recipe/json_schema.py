@@ -13,7 +13,7 @@ from varlen.recipe.parsing import CONTAINERS, field_options
 from varlen.recipe.registry import KINDS, POLICIES, load_built_ins
 from varlen.recipe.schema import Field, Length, Recipe
 
-Schema = dict[str, object]
+Schema = dict[str, Any]
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
 _REGISTERED: dict[tuple[type, str], Mapping[str, object]] = {(Field, "kind"): KINDS, (Length, "policy"): POLICIES}
@@ -35,7 +35,8 @@ def _object(cls: type) -> Schema:
     properties: dict[str, Any] = {}
     for known in map(field_options, KINDS.values()) if cls is Field else [options(cls)]:
         for key, option in known.items():
-            forms = [{"enum": list(names)}] if (names := _REGISTERED.get((cls, key))) else _forms(option.hint, option)
+            names = _REGISTERED.get((cls, key))
+            forms: list[Schema] = [{"enum": list(names)}] if names else _forms(option.hint, option)
             if option.seconds:
                 forms.append({"type": "string", "pattern": SECONDS_PATTERN})
             if option.default is not dataclasses.MISSING:

@@ -60,9 +60,13 @@ class Option(NamedTuple):
     seconds: bool = False
 
 
-@functools.cache
-def options(cls: type) -> dict[str, Option]:
+def options(cls: Any) -> dict[str, Option]:
     """The keys that a recipe may write for a dataclass. A plain attribute is a key without bounds."""
+    return _options(cls)
+
+
+@functools.cache
+def _options(cls: type) -> dict[str, Option]:
     hints = get_type_hints(cls)
     return {
         entry.name: Option(

@@ -17,7 +17,7 @@ from varlen.recipe.schema import Field
 _Section = TypeVar("_Section")
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 # The annotations that a recipe's lists and mappings may have. Whichever it is, the value is frozen.
-CONTAINERS = {tuple: list, list: list, Sequence: list, Mapping: dict, dict: dict}
+CONTAINERS: dict[object, type] = {tuple: list, list: list, Sequence: list, Mapping: dict, dict: dict}
 
 
 def refuse(where: str, value: object, allowed: Collection[str]) -> RecipeError:
@@ -85,11 +85,10 @@ def _field(data: dict[str, Any], where: str) -> Field:
         if data[key] is not None:
             cause = f"a {name} field has no {key}. It is for: {', '.join(takers)}"
             raise RecipeError(f"{where}.{key}: found {brief(data[key])}; {cause}")
-    field, own = (
-        parse(cls, {key: value for key, value in data.items() if key in options(cls)}, where)
-        for cls in (Field, KINDS[name].Options)
-    )
-    return dataclasses.replace(field, options=own)
+    own = options(KINDS[name].Options)
+    field = parse(Field, {key: value for key, value in data.items() if key in options(Field)}, where)
+    own_values = {key: value for key, value in data.items() if key in own}
+    return dataclasses.replace(field, options=parse(KINDS[name].Options, own_values, where))
 
 
 def _value(value: Any, option: Option, where: str) -> object:

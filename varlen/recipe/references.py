@@ -93,7 +93,7 @@ class _Resolver:
     def __init__(self) -> None:
         self.is_needed = False
         self._lookups = 1  # the most that one text can cause, if each reference leads to a text with more of them
-        self._children: dict[int, object] = {}
+        self._sections: dict[int, tuple[object, KeyPath]] = {}  # each one's children, and where it last stood
 
     def prepare(self, value: Any, path: KeyPath) -> object:
         if OmegaConf.is_config(value):  # the user's own, with any resolvers
@@ -132,6 +132,9 @@ class _Resolver:
         """A section is resolved one level at a time, and once however many refer to it. So the limits come first."""
         if not OmegaConf.is_config(value):
             return value.translate(_SHOW) if isinstance(value, str) else value
-        if id(value) not in self._children:
-            self._children[id(value)] = dict(value) if isinstance(value, DictConfig) else list(value)
-        return self._children[id(value)]
+        children, last = self._sections.get(id(value), (None, None))
+        if last is not None and path[: len(last)] == last:
+            raise RecipeError(f"{_dotted(path)}: its references lead back to itself. Replace one with a value")
+        children = children or (dict(value) if isinstance(value, DictConfig) else list(value))
+        self._sections[id(value)] = children, path
+        return children

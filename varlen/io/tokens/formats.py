@@ -39,7 +39,7 @@ def read_tokens(file: File, dtype: np.dtype | None, separator: int | None) -> To
         file = File(os.path.splitext(file.name)[0] + ".bin")
     else:
         with path.open("rb") as opened:
-            offset, found, count = _npy(opened) if suffix == ".npy" else _bin(opened, dtype)
+            offset, found, count = _npy(path) if suffix == ".npy" else _bin(opened, dtype)
             _check_size(path, offset + count * found.itemsize, f"its header promises {count:,} tokens")
             opened.seek(offset)
             bounds = _separated(opened, found, count, separator)
@@ -109,20 +109,18 @@ def _document_bounds(file: IO[bytes], starts: np.ndarray, count: int) -> np.ndar
     return starts[firsts if firsts[-1] == sequences else np.append(firsts, sequences)]
 
 
-def _npy(file: IO[bytes]) -> tuple[int, np.dtype, int]:
+def _npy(path: Path) -> tuple[int, np.dtype, int]:
     """The offset, dtype and number of the tokens."""
-    formats = np.lib.format
     try:
-        header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
-        shape, _, dtype = header(file)
+        array = np.lib.format.open_memmap(path, "r")
     except Exception as error:  # NumPy lets the errors of Python's parser through
-        raise DataError(f"this is not a .npy file ({error}). Copy it again") from None
-    if len(shape) != 1 or dtype.kind not in "iu":
+        raise DataError(f"this is not a .npy file, or is truncated ({error}). Copy it again") from None
+    if array.ndim != 1 or array.dtype.kind not in "iu":
         raise DataError(
-            f"it holds {dtype} of shape {shape}, and a token file holds integers on one axis. Pass rows of an array "
-            "as np.load(path, mmap_mode='r'), and list media files in a manifest"
+            f"it holds {array.dtype} of shape {array.shape}, and a token file holds integers on one axis. Pass rows "
+            "of an array as np.load(path, mmap_mode='r'), and list media files in a manifest"
         )
-    return file.tell(), dtype, shape[0]
+    return array.offset, array.dtype, len(array)
 
 
 def _bin(file: IO[bytes], dtype: np.dtype | None) -> tuple[int, np.dtype, int]:
