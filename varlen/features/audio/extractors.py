@@ -90,6 +90,7 @@ class _Whisper(Extractor):
         window = torch.hann_window(extractor.n_fft, dtype=torch.float32, device="cpu").numpy()
         self._spectrogram = MelSpectrogram(framing, window, extractor.mel_filters, "torchaudio")
 
+    @np.errstate(all="ignore")  # NaN in gives NaN out
     def extract(self, samples: np.ndarray) -> np.ndarray:
         n_fft, width = self._spectrogram.framing.length, max(self.fixed_steps, self.clock.count(len(samples)))
         sounding = min(self.clock.count(len(samples) + n_fft // 2 + 1), width)
@@ -111,11 +112,9 @@ class _Wav2Vec2(Extractor):
         super().__init__(extractor)
         self.clock, self._normalizes = Clock(self.sample_rate), extractor.do_normalize
 
+    @np.errstate(all="ignore")
     def extract(self, samples: np.ndarray) -> np.ndarray:
-        if not self._normalizes:
-            return samples
-        with np.errstate(all="ignore"):
-            return (samples - samples.mean()) / np.sqrt(samples.var() + np.float32(1e-7))
+        return (samples - samples.mean()) / np.sqrt(samples.var() + np.float32(1e-7)) if self._normalizes else samples
 
 
 class _AnyExtractor(Extractor):

@@ -76,7 +76,7 @@ class SpectralFrames:
         first, last = max(start - context, 0), min(stop + context, count)
         return self._compute(clip, first, last, statistics)[start - first : stop - first]
 
-    @np.errstate(all="ignore")
+    @np.errstate(all="ignore")  # NaN in gives NaN out
     def _compute(self, clip: Clip, start: int, stop: int, statistics: Statistics) -> np.ndarray:
         """The frames under these `statistics`. Those that it lacks are taken from these very frames, and added."""
         frames = self._spectrogram.log_power(clip, start, stop)

@@ -66,18 +66,17 @@ class MelSpectrogram:
             self._bands.append((filters, bins, np.ascontiguousarray(bank[bins, filters], window.dtype)))
 
     def log_power(self, clip: Source | np.ndarray, start: int, stop: int) -> np.ndarray:
-        """The natural logarithm of frames `start` to `stop`, as float32 `[frames, n_mels]`. NaN in gives NaN out."""
+        """The natural logarithm of frames `start` to `stop`, as float32 `[frames, n_mels]`."""
         power = np.empty((stop - start, self.n_mels), self._window.dtype)
         per_read, per_block = max(_READ // self.framing.hop, 1), max(_BLOCK // self._n_fft, 1)
-        with np.errstate(all="ignore"):
-            for first in range(start, stop, per_read):
-                out = power[first - start : first - start + per_read]
-                windows = self.framing.windows(clip, first, first + len(out))
-                for at in range(0, len(out), per_block):
-                    spectrum = self._spectrum(windows[at : at + per_block])
-                    for filters, bins, weights in self._bands:
-                        matmul_on_one_thread(spectrum[:, bins], weights, out[at : at + per_block, filters])
-            np.log(np.maximum(power, self.least_power, out=power), out=power)
+        for first in range(start, stop, per_read):
+            out = power[first - start : first - start + per_read]
+            windows = self.framing.windows(clip, first, first + len(out))
+            for at in range(0, len(out), per_block):
+                spectrum = self._spectrum(windows[at : at + per_block])
+                for filters, bins, weights in self._bands:
+                    matmul_on_one_thread(spectrum[:, bins], weights, out[at : at + per_block, filters])
+        np.log(np.maximum(power, self.least_power, out=power), out=power)
         return power.astype(np.float32, copy=False)
 
     def _spectrum(self, windows: np.ndarray) -> np.ndarray:

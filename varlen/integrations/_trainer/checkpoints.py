@@ -37,50 +37,43 @@ class Checkpoint:
         try:
             if self._saved is not None:
                 load_own_state(loader, self._saved, args.process_index)
-            elif loader.is_stream:
-                self._migrate_stream(loader, args)
             else:
-                self._migrate_data_set(loader, args)
+                self._migrate(loader, args)
         except VarlenError as error:
             raise VarlenError(
                 f"cannot resume the data from {self._folder}: {error}. To keep the model and the optimizer but start "
                 "the epoch again, set ignore_data_skip=True"
             ) from error
 
-    def _migrate_stream(self, loader: Loader, args: TrainingArguments) -> None:
-        """varlen 0.2.0 wrote a file for each process. 0.1.0 wrote none, so its batches are read again."""
-        file = self._folder / f"varlen_stream_{args.process_index}.json"
-        if all(gather_object([file.exists()])):
-            loader.load_state_dict(read_state(file)["loader"])
-            return
-        _refuse_once_ignored(loader, args, is_first_release=True)
-        if len(former_budgets(loader.recipe)) > 1:
+    def _migrate(self, loader: Loader, args: TrainingArguments) -> None:
+        """varlen 0.1.0 kept only the Trainer's counts. 0.2.0 added its planner's version, and a stream's state."""
+        plan, stream = self._folder / "varlen_plan.json", self._folder / f"varlen_stream_{args.process_index}.json"
+        version = max(gather_object([read_state(plan)["version"] if plan.exists() else 0]))
+        left, accumulation = self.global_step, args.gradient_accumulation_steps
+        if not loader.is_stream:
+            epochs = self._trainer_state["epoch"]  # the whole ones, and the share of the last one's batches
+            epoch, steps = divmod(left, ceil(left / epochs - 1e-9))
+            if batches := steps * accumulation:
+                _refuse_once_ignored(loader, args, version)
+            loader._skip(epoch, batches, batches and round(batches / (epochs - epoch)), version or 1)
+        elif all(gather_object([stream.exists()])):
+            loader.load_state_dict(read_state(stream)["loader"])
+        elif len(former_budgets(loader.recipe)) > 1:
             raise VarlenError(
                 "it only counts batches, and this shipped recipe had another budget then. Resume with the recipe's "
                 "file of that release"
             )
-        left = self.global_step
-        while left and (
-            taken := sum(1 for _ in islice(optimizer_steps(loader, args.gradient_accumulation_steps), left))
-        ):
-            left -= taken
-        loader.load_state_dict(loader.state_dict())  # else a pass that was left would begin again
-
-    def _migrate_data_set(self, loader: Loader, args: TrainingArguments) -> None:
-        """These releases kept only the Trainer's count of steps, and 0.2.0 also the version of its planner."""
-        file, accumulation = self._folder / "varlen_plan.json", args.gradient_accumulation_steps
-        version = max(gather_object([read_state(file)["version"] if file.exists() else 0]))
-        epochs = self._trainer_state["epoch"]  # the whole ones, and the share of the last one's batches that were taken
-        epoch, steps = divmod(self.global_step, ceil(self.global_step / epochs - 1e-9))
-        if batches := steps * accumulation:
-            _refuse_once_ignored(loader, args, is_first_release=not version)
-        loader._skip(epoch, batches, batches and round(batches / (epochs - epoch)), version or 1)
+        else:  # the stream's batches are read again
+            _refuse_once_ignored(loader, args, version)
+            while left and (taken := sum(1 for _ in islice(optimizer_steps(loader, accumulation), left))):
+                left -= taken
+            loader.load_state_dict(loader.state_dict())  # else a pass that was left would begin again
 
 
-def _refuse_once_ignored(loader: Loader, args: TrainingArguments, is_first_release: bool) -> None:
+def _refuse_once_ignored(loader: Loader, args: TrainingArguments, version: int) -> None:
     """A count of batches means other samples once an argument is followed that the release passed over."""
-    ignored = [*_ONCE_IGNORED, "data_seed"] if is_first_release else [*_ONCE_IGNORED]
-    if is_first_release or loader.recipe.batching.max_tokens:
+    ignored = [*_ONCE_IGNORED] if version else [*_ONCE_IGNORED, "data_seed"]
+    if not version or loader.recipe.batching.max_tokens:
         ignored.append("dataloader_drop_last")
     for name, value in changed(args).items():
         if name in ignored and value not in (None, "group_by_length"):

@@ -84,6 +84,8 @@ class EvaluationBatches:
         rejected: the samples that the recipe has left out, by reason. With `needs_all` they are an error.
     """
 
+    rejected: Counter[str]
+
     def __init__(self, trainer: Trainer, loader: Loader, prompts: Prompts | None, needs_all: bool) -> None:
         self._trainer, self._loader, self._needs_all = trainer, loader, needs_all
         self.dataset, self.prompts = loader.dataset, prompts

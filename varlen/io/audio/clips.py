@@ -174,7 +174,7 @@ def zero_extended(samples: np.ndarray, length: int) -> np.ndarray:
 def open_recording(value: Any, root: Path | None, default_rate: int) -> Recording:
     """All of the audio that `value` holds or names, at its own rate, or at `default_rate` if it has none."""
     if isinstance(value, _FILES):
-        return _open_file(resolve(value, root) if isinstance(value, str | os.PathLike) else bytes(value))
+        return _open_file(resolve(value, root) if isinstance(value, (str, os.PathLike)) else bytes(value))
     if hasattr(value, "as_py"):  # an Arrow scalar
         return open_recording(value.as_py(), root, default_rate)
     if isinstance(value, list | tuple) and len(value) == 2 and not _is_scalar(value[0]) and _is_scalar(value[1]):

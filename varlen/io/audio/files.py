@@ -64,9 +64,8 @@ class AudioFile(Recording):
         if not (0 < rate < 2**31 and 0 < sound < 2**31 and sound % 2 == 0):
             return False
         self.rate, self.length = rate, sound // 2
-        return header == _WAV_HEADER.pack(
-            b"RIFF", size - 8, b"WAVEfmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", sound
-        )
+        plain = _WAV_HEADER.pack(b"RIFF", size - 8, b"WAVEfmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", sound)
+        return header == plain
 
     def identity(self) -> Hashable | None:
         if not isinstance(self._content, Path):

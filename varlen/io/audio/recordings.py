@@ -113,7 +113,7 @@ def is_frames(value: Any, expects_clips: bool) -> bool:
     An array of two axes is frames, unless it has the shape of a few channels. That takes less of a difference
     between the axes in a field that `expects_clips`.
     """
-    shape = value.shape if isinstance(value, np.ndarray | torch.Tensor) else ()
+    shape: tuple[int, ...] = value.shape if isinstance(value, np.ndarray | torch.Tensor) else ()
     if isinstance(value, list | tuple) and value and _is_row(value[0]) and _is_row(value[-1]):
         shape = (len(value), *as_array(value[0]).shape)
     if len(shape) != 2:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
 from varlen.errors import SampleError, brief
@@ -55,6 +54,6 @@ def _number(value: Any) -> float | None:
     """The real number that a scalar or a table's cell holds, or None."""
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     try:
-        return float(value) if isinstance(value, numbers.Number | str) and not isinstance(value, bool) else None
+        return None if isinstance(value, bool | bytes) or getattr(value, "ndim", 0) else float(value)
     except (ValueError, TypeError, OverflowError):
         return None

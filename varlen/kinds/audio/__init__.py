@@ -100,11 +100,10 @@ class Audio(Kind):
         openers: list[Callable[[], Recording]] = [partial(self._open, each) for each in values]
         if self.varies or options.channel == "all":  # several clips are made of each recording
             openers = list(map(cache, openers))
+        channels = [None if isinstance(options.channel, str) else channel_numbers(channel)]
         if options.channel == "all":
-            heard = [(openers[0], (number,)) for number in range(openers[0]().channels)]
-        else:
-            heard = [(opener, None if options.channel == "mean" else channel_numbers(channel)) for opener in openers]
-        players: list[Player] = [partial(Clip, opener, options.sample_rate, segment, each) for opener, each in heard]
+            channels = [(number,) for number in range(openers[0]().channels)]
+        players = [partial(Clip, opener, options.sample_rate, segment, each) for opener in openers for each in channels]
         if not self.varies:
             return self._steps(players, self._speeds[0])
         longest = self._steps(players, min(self._speeds)).value
@@ -130,7 +129,7 @@ class Audio(Kind):
         frames = self._transformed(self._axis_first(value))
         return Drawn(frames, SoundMarks(energy=partial(_step_power, frames)) if self._reads_energy else UNMARKED)
 
-    def _vary(self, players: list[Player], keys: RowKeys, row: int) -> Drawn:
+    def _vary(self, players: Sequence[Player], keys: RowKeys, row: int) -> Drawn:
         speed = self._speeds[mix(keys.one(row), 0) % len(self._speeds)]
         if not self._augment_waveform:
             return self._steps(players, speed)
@@ -138,7 +137,7 @@ class Audio(Kind):
         change = partial(augmented, self._augment_waveform, dtype=np.dtype(np.float32), key=key, name=name)
         return self._steps(players, speed, change)
 
-    def _steps(self, players: list[Player], speed: float, change: Callable[..., Any] | None = None) -> Drawn:
+    def _steps(self, players: Sequence[Player], speed: float, change: Callable[..., Any] | None = None) -> Drawn:
         """The value that has a channel for each of `players`."""
         featurizer = self._featurizer
         clips = [play(speed, change) for play in players]
