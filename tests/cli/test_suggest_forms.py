@@ -114,6 +114,15 @@ def test_each_form_gets_a_recipe_that_reads_its_point(tmp_path, name):
     assert show(suggestion.recipe, data).batch.size
 
 
+@pytest.mark.parametrize(("name", "recipe"), [("completion_mask", "token_ids"), ("entity_spans", "labelled_spans")])
+def test_a_suggestion_has_the_targets_of_the_shipped_recipe_that_it_names(tmp_path, name, recipe):
+    path = opened(name, tmp_path)
+    suggestion = suggest(path, tokenizer="google-bert/bert-base-cased")
+    assert f"varlen recipes {recipe}" in suggestion.text
+    shipped, ours = (show(each, path).batch["labels"] for each in (recipe, suggestion.recipe))
+    assert torch.equal(shipped.sign(), ours.sign())  # the data has fewer classes
+
+
 def tiny(kind, tokenizer, **options):
     small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = {

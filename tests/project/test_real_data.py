@@ -29,6 +29,15 @@ def clinic(data):
     ]
 
 
+def text_pairs(data, label):
+    """A sentence with its translation, or with the next one's."""
+    pairs = rows(data / "translation/data.jsonl")
+    return [
+        {"sentence1": pairs[at]["source"], "sentence2": pairs[at + at % 2]["target"], label: 1 - at % 2}
+        for at in range(99)
+    ]
+
+
 def strokes(data):
     """Generated: there are no real pen strokes in the collection."""
     rng = np.random.default_rng(0)
@@ -73,12 +82,16 @@ SETS = {
     "preferences": jobs.preference_pairs,
     "retrieval": jobs.questions_with_passages,
     "multiple_choice": jobs.questions_with_choices,
+    "summaries": "translation/data.jsonl",
+    "text_pairs": lambda data: text_pairs(data, "label"),
+    "text_similarity": lambda data: text_pairs(data, "score"),
 }
 TESTED_ELSEWHERE = {"alpaca", "chat_tools", "chat_preferences", "chat_pictures"}  # in tests/chat/test_shipped.py
 TESTED_ELSEWHERE |= {"lhotse_fbank"}  # in tests/media/test_speech_recipes.py
 TESTED_ELSEWHERE |= {"mixed_corpora"}  # in tests/loading/test_mix.py
 TESTED_ELSEWHERE |= {"scan_patches", "scan_slabs", "mri_channels", "text_lines"}  # in tests/media
 TESTED_ELSEWHERE |= {"chat_alpaca", "chat_completion", "rollouts"}  # in tests/chat and tests/language
+TESTED_ELSEWHERE |= {"token_ids", "labelled_spans"}  # in tests/cli/test_suggest_forms.py
 TESTED_ELSEWHERE |= {"token_files"}  # in tests/pretraining
 # The collection has no photos or videos. Generated ones are in tests/media/test_picture_loading.py.
 TESTED_ELSEWHERE |= {"native_resolution", "photo_segmentation", "diffusion_buckets", "video_classification"}

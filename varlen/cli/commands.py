@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import varlen
-from varlen.cli import reports
+from varlen.cli import batches, reports
 from varlen.cli.terminal import Terminal, working
 from varlen.errors import NotWrittenWarning, VarlenError, brief
 from varlen.inspection.visible import visible
@@ -84,13 +84,13 @@ def suggest(arguments: Namespace) -> int:
 
 def check(arguments: Namespace) -> int:
     """Run all the data through a recipe, and report what would go wrong in training."""
-    from varlen.inspection.check.recipe_warnings import recipe_warnings
+    from varlen.inspection.check.checking import ABOUT_A_KEY
 
     terminal = None if arguments.json else Terminal()
     with working("Checking") as progress:
         data, options = _data(arguments), {**_functions(arguments), "root": arguments.root, "ignore": arguments.ignore}
-        with recipe_warnings():  # `check` gives them again, as findings
-            recipe = varlen.load_recipe(arguments.recipe, arguments.overrides)
+        warnings.filterwarnings("ignore", ABOUT_A_KEY)  # `check` gives them again, as findings
+        recipe = varlen.load_recipe(arguments.recipe, arguments.overrides)
         report = varlen.check(recipe, data, spawn=arguments.spawn, progress=progress, **options)
     if terminal:
         reports.print_report(terminal, report)
@@ -131,8 +131,8 @@ def show(arguments: Namespace) -> int:
         data, options = _data(arguments), {**_functions(arguments), "root": arguments.root}
         recipe = varlen.load_recipe(arguments.recipe, arguments.overrides)
         view = varlen.show(recipe, data, samples=arguments.samples, start=arguments.start, **options)
-    reports.print_batch(terminal, view)
-    reports.print_tokens(terminal, view, whole=arguments.all)
+    batches.print_batch(terminal, view)
+    batches.print_tokens(terminal, view, whole=arguments.all)
     return _plot(terminal, view, arguments.plot)
 
 
@@ -156,7 +156,7 @@ def demo(arguments: Namespace) -> int:
     terminal.say(f"{report.samples} generated samples (made-up reports, tones in WAV files, NIfTI phantoms)", "bold")
     terminal.say("through the shipped recipe clinic. To read it: varlen recipes clinic")
     terminal.say()
-    reports.print_batch(terminal, view)
+    batches.print_batch(terminal, view)
     reports.print_report(terminal, report)
     return _plot(terminal, view, arguments.plot) or int(not report.ok)
 

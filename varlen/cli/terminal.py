@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from rich.text import Text
 
     from varlen.inspection.data import Progress
+
+_CELLS = {int: "{:,}", float: "{:.1%}", type(None): ""}
 
 
 def _rich(module: str) -> ModuleType:
@@ -50,21 +53,17 @@ class Terminal:
         self._print(passage, soft_wrap=True)
 
     def table(
-        self, header: Iterable[str], rows: Iterable[Iterable[object]], align: str, styles: Iterable[str] = ()
+        self, header: Iterable[str], rows: Sequence[Iterable[object]], align: str, styles: Sequence[str] = ()
     ) -> None:
-        """`align` has `<` or `>` for each column; `styles` has one for each row."""
-        table = _rich("table").Table(
-            box=None,
-            header_style="bold",
-            padding=(0, 0, 0, 2),
-            row_styles=list(styles),
-            show_header=any(header := list(header)),
-        )
-        for name, side in zip(header, align):
+        """`align` has `<` or `>` for each column; `styles` has one for each row. A float is a share."""
+        names = list(header)
+        table = _rich("table").Table(box=None, padding=(0, 0, 0, 2), row_styles=styles, show_header=bool(names))
+        for name, side in itertools.zip_longest(names, align, fillvalue=""):
             table.add_column(self._text(name), justify="left" if side == "<" else "right", overflow="fold")
         for row in rows:
-            table.add_row(*map(self._text, row))
-        self._print(table)
+            table.add_row(*(self._text(_CELLS.get(type(each), "{}").format(each)) for each in row))
+        if rows:
+            self._print(table)
 
 
 @contextlib.contextmanager

@@ -1,50 +1,100 @@
-"""One value that a recipe does not use, as a role sees it, and what a role may find wrong with that."""
+"""What a column is for, one value of it that a recipe does not use, and what is wrong with that."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from varlen.collate.groups import CompiledField
 from varlen.collate.pipeline import Pipeline
 from varlen.kinds.lookup import Missing
 from varlen.recipe.keys import Key
+from varlen.recipe.schema import Field
 
 Level = Literal["error", "warning"]
 
 
-class Problem(NamedTuple):
-    """What goes wrong because a column is not used. A loader refuses an error; only `check` reports a warning."""
+@dataclass(frozen=True, eq=False)
+class Role:
+    """What a column is for.
 
-    cause: str  # continues "the column 'system' ..."
-    remedy: str
+    Attributes:
+        holds: the types of its values, as `ValueType` names them. `prose` is a string that is not a class name.
+        judge: says what goes wrong in one sample if the recipe does not use the column.
+        kind: the name under which `check` reports that.
+        setting: the dotted key of a field that names such a column, if there is one.
+        screen: a quick look at many values. Where it is false, none of them needs to be judged.
+        reader: tells a field that fills this role, whatever its column is called.
+        many: several columns may fill it at once.
+        by_meta: a `meta` field uses it, since it is for the training loop and not for the model.
+        always: it is judged even where the recipe reads it, since it may be read in part.
+    """
+
+    name: str
+    holds: str
+    judge: Callable[[Cell], Problem | None] | None = None
     kind: str = "unused_column"
-    level: Level = "error"
+    setting: str = ""
+    screen: Callable[[Sequence[Any]], bool] | None = None
+    reader: Callable[[CompiledField], bool] | None = None
+    many: bool = False
+    by_meta: bool = False
+    always: bool = False
+
+
+class Problem(NamedTuple):
+    """What goes wrong because a cell is not used. A loader refuses an error; only `check` reports a warning."""
+
+    cell: Cell
+    level: Level
+    message: str
 
 
 class Cell(NamedTuple):
     """The value of `column` in the sample `at` of a chunk. `member` is the field whose meaning it may change."""
 
     column: str
+    role: Role
+    member: CompiledField
     at: int
     values_of: Callable[[Key], Sequence[Any]]
-    member: CompiledField
     pipeline: Pipeline
+
+    @property
+    def field(self) -> Field:
+        return self.member.field
 
     @property
     def value(self) -> Any:
         return self.values_of(self.column)[self.at]
 
-    def beside(self, key: Key) -> Any:
-        """The sample's value in another column; None if it is absent or empty."""
-        value = self.values_of(key)[self.at]
-        return None if is_blank(value) else value
+    def beside(self, *keys: Key) -> Any:
+        """The sample's value in the first of these columns that is neither absent nor empty, else None."""
+        return next((value for key in keys if not is_blank(value := self.values_of(key)[self.at])), None)
 
     def texts_read(self) -> list[Any]:
         """The sample's values that the recipe tokenizes, in the order of the recipe."""
         members = [member for member in self.pipeline.fields.values() if member.kind.tokenized]
         keys = [key for member in members for each in member.field.inputs if each.positional for key in each.keys]
         return [value for key in keys if (value := self.beside(key)) is not None]
+
+    @property
+    def setting(self) -> str:
+        """The line of a recipe that names this column."""
+        key = self.role.setting.removesuffix(".key")
+        value = self.column if key == self.role.setting else f"{{key: {self.column}}}"
+        return f"fields.{self.field.name}.{key}: {value}"
+
+    def problem(self, cause: str, remedy: str = "", level: Level = "error") -> Problem:
+        """`cause` continues "the column 'system' ...". The remedy is by default the role's setting."""
+        remedy = remedy or f"Set {self.setting}"
+        return Problem(self, level, f"the column {self.column!r} {cause}. {remedy}. {unless_meant(self.column)}")
+
+
+def unless_meant(column: object) -> str:
+    """The end of every message about a column that is not used."""
+    return f"To train without it, add ignore_columns: [{column}] to the recipe"
 
 
 def is_blank(value: object) -> bool:

@@ -4,37 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from varlen.collate.groups import CompiledField
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import RecipeError
 from varlen.forms import roles
-from varlen.forms.cells import Cell, Problem, is_blank
-from varlen.forms.roles import Role
+from varlen.forms.cells import Cell, Problem, Role, is_blank
 from varlen.forms.table import FORMS, Form, is_named
-from varlen.forms.text_rules import option
 from varlen.io.arrow import RowBatch
 from varlen.io.tables.rows import BadRow, fold
 from varlen.kinds.lookup import common_type, pick
-
-
-class Unused(NamedTuple):
-    """A column that matters in the sample `at` of a chunk, and that the field does not use."""
-
-    at: int
-    column: str
-    field: str
-    problem: Problem
-
-    @property
-    def message(self) -> str:
-        return f"the column {self.column!r} {self.problem.cause}. {self.problem.remedy}. {unless_meant(self.column)}"
-
-
-def unless_meant(column: object) -> str:
-    """The end of every message about a column that is not used."""
-    return f"To train without it, add ignore_columns: [{column}] to the recipe"
 
 
 class ColumnGuard:
@@ -51,12 +31,12 @@ class ColumnGuard:
 
     def check(self, samples: Sequence[object], indices: Sequence[int], of: str = "") -> None:
         """Raise `RecipeError` for the first sample whose meaning the recipe would change. `of` names the data."""
-        for found in self.unused(samples):
-            if found.problem.level == "error":
-                place = f"sample {indices[found.at]} of {of}" if of else f"sample {indices[found.at]}"
-                raise RecipeError(f"fields.{found.field}: in {place}, {found.message}")
+        for cell, level, message in self.problems(samples):
+            if level == "error":
+                place = f"sample {indices[cell.at]} of {of}" if of else f"sample {indices[cell.at]}"
+                raise RecipeError(f"fields.{cell.field.name}: in {place}, {message}")
 
-    def unused(self, samples: Sequence[object]) -> Iterator[Unused]:
+    def problems(self, samples: Sequence[object]) -> Iterator[Problem]:
         if not self._forms or not len(samples):
             return
         form = common_type(samples)
@@ -69,9 +49,9 @@ class ColumnGuard:
         for column, role, member in self._watched[columns]:
             values = values_of(column)
             for at in range(len(values)) if role.screen is None or role.screen(values) else ():
-                cell = Cell(column, at, values_of, member, self._pipeline)
+                cell = Cell(column, role, member, at, values_of, self._pipeline)
                 if role.judge and not is_blank(values[at]) and (problem := role.judge(cell)):
-                    yield Unused(at, column, member.name, problem)
+                    yield problem
 
     def _main_field(self, form: Form) -> CompiledField | None:
         """The field that reads the form's first column, if the recipe is one for the form's job."""
@@ -80,7 +60,7 @@ class ColumnGuard:
         for names, role in form.needs.items():
             if role.reader:
                 found.append(next(filter(role.reader, members), None))
-            elif role is roles.ANSWER and found[0] and option(found[0], "generate"):
+            elif role is roles.ANSWER and found[0] and found[0].field.option("generate"):
                 continue
             elif role.judge is None or not found:
                 found.append(next((each for each in members if _reads_one_of(each, names)), None))
@@ -94,20 +74,22 @@ class ColumnGuard:
             for names, role in form.columns:
                 paths = [name for name in names.split() if "." in name and name.partition(".")[0] in present]
                 own = [name for name in present if is_named(name, names)] + paths
-                unused = [name for name in own if role.always or not self._uses(name, role)]
+                unused = [name for name in own if role.always or not readers(self._pipeline, name, role.by_meta)]
                 is_filled = not role.many and any(name in present and name not in unused for name in own)
                 for name in unused if role.judge and not is_filled else ():
                     if not is_within(name, self._pipeline.recipe.ignore_columns):
                         watched.setdefault(name, (name, role, member))
         return list(watched.values())
 
-    def _uses(self, column: str, role: Role) -> bool:
-        for member in self._pipeline.fields.values():
-            keys = member.field.input_keys
-            is_read = is_within(column, keys) or any(is_within(key, [column]) for key in keys)
-            if is_read and (member.field.dtype or role.by_meta):
-                return True
-        return False
+
+def readers(pipeline: Pipeline, column: object, meta: bool = False) -> list[CompiledField]:
+    """The fields that read a column, something inside it, or the mapping around it. With `meta`, those count too."""
+    return [
+        member
+        for member in pipeline.fields.values()
+        if (member.field.dtype or meta)
+        and any(is_within(key, [column]) or is_within(column, [key]) for key in member.field.input_keys)
+    ]
 
 
 def _reads_one_of(member: CompiledField, names: str) -> bool:

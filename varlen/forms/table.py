@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from varlen.forms import roles as r
-from varlen.forms.roles import Role
+from varlen.forms.cells import Role
 from varlen.io.tables.rows import fold
 
 
@@ -16,7 +16,7 @@ class Form:
     """A form of data. A key of `needs` or `may_have` lists the names of one role's column, as shell patterns.
 
     Attributes:
-        recipe: the shipped recipe for its job.
+        recipe: the shipped recipe for its job, into which `suggest` puts the data's columns.
         needs: the columns by which it is recognised.
         may_have: its optional columns.
         harmless: its columns that change nothing about a sample. No column that it does not list is ever refused.
@@ -71,7 +71,7 @@ _LANGUAGE_CODES = (
 FORMS = (
     Form(
         "Lhotse cuts",
-        "lhotse_fbank",
+        "speech_ctc",
         {"recording.sources.0.source": r.RECORDING},
         {
             **_BESIDE_A_CLIP,
@@ -84,7 +84,7 @@ FORMS = (
     ),
     Form(
         "a NeMo manifest",
-        "nemo_fbank",
+        "speech_ctc",
         {"audio_filepath": r.RECORDING},
         {**_BESIDE_A_CLIP, "text answer": r.TRANSCRIPT},
         "pnc target_lang speaker orig_sr pred_text",
@@ -98,7 +98,7 @@ FORMS = (
     ),
     Form(
         "audio clips (Common Voice, LJSpeech, datasets)",
-        "whisper",
+        "speech_ctc",
         {"*": r.CLIP},
         {**_BESIDE_A_CLIP, _TRANSCRIPTS: r.TRANSCRIPT},
         "client_id *_votes age gender accent* variant segment sentence_domain",
@@ -120,7 +120,7 @@ FORMS = (
         {"question": r.QUESTION, "context passage paragraph": r.CONTEXT, "answers answer": r.ANSWER_SPAN},
         harmless="title is_impossible plausible_answers",
     ),
-    Form("labelled spans", "tagging", {"text sentence content document": r.TEXT, "*": r.ENTITIES}),
+    Form("labelled spans", "labelled_spans", {"text sentence content document": r.TEXT, "*": r.ENTITIES}),
     Form(
         "multiple choice (SWAG, HellaSwag, ARC, MMLU, RACE, PIQA)",
         "multiple_choice",
@@ -130,7 +130,7 @@ FORMS = (
             "question startphrase ctx goal sent1 ctx_a sentence premise prompt query": r.QUESTION,
             "label answer answerkey answer_key correct gold cop": r.RIGHT_CHOICE,
         },
-        {"context passage article story paragraph premise sent2 ctx_b": r.CONTEXT},
+        {"context passage article story paragraph premise": r.BACKGROUND, "sent2 ctx_b": r.CONTINUATION},
         "activity_label subject gold_source video_id fold_ind ind source_id split_type choices.label",
     ),
     Form(
@@ -170,7 +170,7 @@ FORMS = (
     ),
     Form(
         "token ids (transformers, TRL)",
-        "pretraining",
+        "token_ids",
         {"input_ids ids tokens": r.IDS},
         {
             "labels": r.READY_LABELS,
@@ -181,7 +181,7 @@ FORMS = (
     ),
     Form(
         "pairs of texts (GLUE, sentence-transformers)",
-        "long_classification",
+        "text_pairs",
         {
             "sentence1 premise question1 text1 text_a question query": r.TEXT,
             "sentence2 hypothesis question2 text2 text_b sentence passage document": r.SECOND_TEXT,
@@ -190,12 +190,7 @@ FORMS = (
         harmless="idx index genre year filename source? old_index pairid promptid label[1-5] annotator_labels *_parse",
     ),
     Form("queries with documents", "retrieval", {"query anchor": r.QUERY, "passage document doc": r.POSITIVE}),
-    Form(
-        "labelled texts (GLUE)",
-        "long_classification",
-        {"text sentence": r.TEXT, "label": r.LABEL},
-        harmless="idx label_text label_name",
-    ),
+    Form("labelled texts", "long_reviews", {"text sentence": r.TEXT, "label": r.LABEL}, {}, "label_text label_name"),
     Form("pictures with captions", "diffusion_buckets", {"*": r.PICTURE, "text caption prompt": r.CAPTION}),
     Form(
         "a web corpus (FineWeb, C4)",

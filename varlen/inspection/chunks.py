@@ -2,183 +2,126 @@
 
 from __future__ import annotations
 
-import itertools
-import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from varlen.batch import Batch, layout_of
+from varlen.batch import layout_of
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import MissingExtraError, SampleError, VarlenError
-from varlen.inspection.data import Data
-from varlen.io.tables.rows import BadRow, fold
+from varlen.inspection.data import Data, Numbered
+from varlen.io.tables.rows import BadRow
 from varlen.kinds.lookup import common_type
-from varlen.layout.columns import Column
+from varlen.layout.contents import FieldLayout
 
 _STEPS = 1 << 20  # a chunk is halved while one long sample would pad it to more steps than this
 
 
-@dataclass
-class CollatedChunk:
-    """A batch, with the `samples` that it holds and their `indices`, and the `faults` of those it does not.
+class Chunk:
+    """A batch of numbered samples, in which nothing that is wrong with one of them is raised.
 
-    A split sample is listed once for each piece. A field with `each` has a value for each alternative.
+    Attributes:
+        offered: every sample that could be read, by index, whether it was kept or not.
+        samples, indices: those that the batch holds. A split sample is listed once for each piece.
+        faults: what is wrong with the others.
     """
 
-    pipeline: Pipeline
-    batch: Batch
-    samples: list[object]
-    indices: list[int]
-    faults: list[SampleError]
-    offered: dict[int, object]  # every sample that could be read, by index, whether it was kept or not
+    def __init__(self, pipeline: Pipeline, some: Numbered, faults: list[SampleError] | None = None) -> None:
+        self.pipeline, self.faults = pipeline, faults or []
+        for index, bad in (each for each in some if type(each[1]) is BadRow):
+            self.faults.append(SampleError(bad.error.cause, "corrupt_file", index=index))
+            self.faults[-1].__cause__ = bad.error
+        some = [each for each in some if type(each[1]) is not BadRow]
+        self.offered = dict(some)
+        self.work = pipeline.read([sample for _, sample in some], [index for index, _ in some], 0)
+        self.batch = pipeline.finish(self.work, report=self.faults)
+        self.faults.sort(key=lambda fault: fault.index or 0)
+        self.samples, self.indices = [some[at][1] for at in self.batch.kept], self.batch.indices or []
 
     @cached_property
-    def by_index(self) -> dict[int, Any]:
-        """Each sample once, whatever its pieces."""
-        return dict(zip(self.indices, self.samples))
+    def columns(self) -> list[str]:
+        """The names that any of the kept samples has, where those are mappings."""
+        names = set().union(*(sample for sample in self.samples if isinstance(sample, Mapping)))
+        return sorted(name for name in names if isinstance(name, str))
+
+
+class FieldRows:
+    """One field of a chunk. A row is a sample, a piece of one, or one of its alternatives.
+
+    Attributes:
+        column: each row's value as its kind read it, before any cut or cast.
+        owners, indices: each row's sample, as its place in the chunk and as its index in the data.
+    """
+
+    def __init__(self, chunk: Chunk, name: str) -> None:
+        self.chunk, self.batch, self.name = chunk, chunk.batch, name
+        self.member, self.group = chunk.pipeline.fields[name], chunk.pipeline.group_of[name]
+        self.field, self.kind = self.member.field, self.member.kind
+        rows = chunk.work.groups[self.group.name]
+        rows = rows.key_by_key() if self.group.rows_by_key else rows
+        self.column = rows.columns[self.group.members.index(self.member)]
+        self.owners = np.arange(self.batch.size) if rows.owners is None else np.array(rows.owners, dtype=np.int64)
+        self.indices = np.array(chunk.indices, dtype=np.int64)[self.owners]
 
     @cached_property
-    def mappings(self) -> dict[int, Mapping[object, Any]]:
-        """Those of them that are mappings."""
-        forms = {form for form in set(map(type, self.samples)) if issubclass(form, Mapping)}
-        return {index: sample for index, sample in self.by_index.items() if type(sample) in forms}
+    def given(self) -> dict[int, Any]:
+        """Each sample's value as the data set gave it, by index; of several parts, the first."""
+        samples = self.chunk.samples
+        return dict(zip(self.chunk.indices, self.member.reader.given(samples, common_type(samples))))
 
-    @cached_property
-    def columns(self) -> dict[str, str]:
-        """The names that any of the mappings has, by their folded form."""
-        keys = dict.fromkeys(itertools.chain.from_iterable(self.mappings.values()))
-        return {fold(key): key for key in keys if isinstance(key, str)}
+    @property
+    def layout(self) -> FieldLayout:
+        return layout_of(self.batch, self.name)
 
-    def given_by_index(self, name: str) -> dict[int, Any]:
-        return dict(zip(self.indices, self.given(name)))
-
-    def given(self, name: str) -> list[Any]:
-        """Each sample's value for a field, as the data set gave it; of several parts, the first."""
-        return _given(self.pipeline, name, self.samples)
-
-    def read(self, name: str, at: int) -> Any:
-        """One of a field's values as its kind reads it, before any cut or cast."""
-        owners = self.owners(name)
-        alternative = int(np.count_nonzero(owners[:at] == owners[at]))
-        group = self.pipeline.group_of[name]  # a follower may take its axes from its leader
-        columns = group.read([self.samples[owners[at]]], None, None).columns
-        return columns[group.members.index(self.pipeline.fields[name])].values[alternative]
-
-    def column(self, name: str) -> Column:
-        """A field's values, read again, with their marks and in the order of its rows in the batch."""
-        group = self.pipeline.group_of[name]
-        rows = group.read(self.samples, common_type(self.samples), None)
-        return (rows.key_by_key() if group.rows_by_key else rows).columns[
-            group.members.index(self.pipeline.fields[name])
-        ]
-
-    def owners(self, name: str) -> np.ndarray:
-        """For each of a field's values, the place of its sample in `samples`."""
-        member, samples = self.pipeline.fields[name], np.arange(len(self.samples))
-        if member.kind.sequence:
-            owners = layout_of(self.batch, name).owners
-            return samples if owners is None else np.array(owners, dtype=np.int64)
-        each = member.field.alternatives
-        if each and each.counted:  # a value for each row of the field with the alternatives
-            counts = (self.batch.get(f"{other}_counts") for other in (name, *self.pipeline.fields))
-            return samples.repeat(next(own for own in counts if own is not None).numpy())
-        return np.resize(samples, len(self.batch[name]))  # under a list of keys, key after key
-
-    def indices_of(self, name: str) -> np.ndarray:
-        """For each of a field's values, the index of its sample in the data."""
-        return np.array(self.indices, dtype=np.int64)[self.owners(name)]
-
-    def unsplit(self, name: str, values: Iterable[int]) -> list[int]:
-        """Of these values of a field, one for each that `read` can tell apart: a sample's pieces are read alike."""
-        if self.pipeline.fields[name].field.alternatives:
-            return sorted(values)
-        indices = self.indices_of(name)
-        return sorted({indices[at]: at for at in values}.values())
-
-    def array(self, key: str) -> np.ndarray:
-        """An output for NumPy, which unlike torch wakes no threads for one quick look."""
-        tensor = self.batch[key]
+    def array(self, key: str | None = None) -> np.ndarray:
+        """The field's data, or another output, for NumPy, which unlike torch wakes no threads for one quick look."""
+        tensor = self.batch[key or self.name]
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
-    def sizes(self, name: str) -> np.ndarray:
-        return np.array(layout_of(self.batch, name).place.sizes, dtype=np.int64)
-
-    def count(self, key: str, flags: np.ndarray) -> np.ndarray:
-        """For each sample, how many of its real steps are flagged. `flags` has the shape of `batch[key]`, of rank 2."""
-        name, axis, _ = self.pipeline.axes[key]
-        place = layout_of(self.batch, name).place
-        hits = np.flatnonzero(np.moveaxis(flags, axis, 1)[place.mask])
+    def count(self, flags: np.ndarray) -> np.ndarray:
+        """For each row, how many of its real steps are flagged. `flags` has the shape of the field's ids."""
+        place = self.layout.place
+        hits = np.flatnonzero(np.moveaxis(flags, self.field.out_axis, 1)[place.mask])
         return np.diff(np.searchsorted(hits, place.offsets()))
 
 
-def _given(pipeline: Pipeline, name: str, samples: list[object], part: int = 0) -> list[Any]:
-    return list(pipeline.fields[name].reader.given(samples, common_type(samples), part))
-
-
-def chunks(pipeline: Pipeline, data: Data) -> Iterator[CollatedChunk]:
+def chunks(pipeline: Pipeline, data: Data) -> Iterator[Chunk]:
     fields = pipeline.recipe.fields.values()
-    size = min(1 if field.traits.spatial_axes else field.traits.samples_per_read // 2 for field in fields)
+    count = min(1 if field.traits.spatial_axes else field.traits.samples_per_read // 2 for field in fields)
     if any("attention" in field.extras.values() for field in fields):
-        size = min(size, 4)  # its mask is square
-    numbered = data.numbered(
-        0, _STEPS if pipeline.recipe.batching.pack == "flat" or pipeline.splitting else sys.maxsize
-    )
-    while some := list(itertools.islice(numbered, size)):
+        count = min(count, 4)  # its mask is square
+    for some in data.chunks(count, 0, _STEPS) if pipeline.concat or pipeline.splitting else data.chunks(count):
         yield from _bounded(pipeline, some)
-
-
-def _bounded(pipeline: Pipeline, some: list[tuple[int, object]]) -> Iterator[CollatedChunk]:
-    """The samples as one chunk, or in halves: to keep it small, or to find the one that no batch can hold."""
-    chunk = None
-    try:
-        if len(some) == 1 or len(some) * _longest(pipeline, some) <= _STEPS:
-            chunk = collated(pipeline, some)
-    except MissingExtraError:
-        raise
-    except Exception as error:
-        if len(some) == 1:
-            cause = str(error) if isinstance(error, VarlenError) else f"it raised {error!r}. Fix the code that reads it"
-            chunk = CollatedChunk(pipeline, Batch(), [], [], [Unbatchable(cause, index=some[0][0])], {})
-    if chunk:
-        yield chunk
-    else:
-        yield from _bounded(pipeline, some[: len(some) // 2])
-        yield from _bounded(pipeline, some[len(some) // 2 :])
 
 
 class Unbatchable(SampleError):
     """A sample on which the collator fails in a way that `on_error: reject` does not catch."""
 
 
-def _longest(pipeline: Pipeline, some: list[tuple[int, object]]) -> int:
+def _bounded(pipeline: Pipeline, some: Numbered) -> Iterable[Chunk]:
+    """The samples as one chunk, or in halves: to keep it small, or to find the one that no batch can hold."""
+    try:
+        if len(some) == 1 or len(some) * _longest(pipeline, some) <= _STEPS:
+            return [Chunk(pipeline, some)]
+    except MissingExtraError:
+        raise
+    except Exception as error:
+        if len(some) == 1:
+            cause = str(error) if isinstance(error, VarlenError) else f"it raised {error!r}. Fix the code that reads it"
+            return [Chunk(pipeline, [], [Unbatchable(cause, index=some[0][0])])]
+    return (chunk for half in (some[: len(some) // 2], some[len(some) // 2 :]) for chunk in _bounded(pipeline, half))
+
+
+def _longest(pipeline: Pipeline, some: Numbered) -> int:
     """About the most steps in a sample, from a look at the values alone."""
-    samples = [sample for _, sample in some if sample is not None and type(sample) is not BadRow]
-    longest = 0
-    for name, member in pipeline.fields.items():
+    samples, longest = [sample for _, sample in some if sample is not None and type(sample) is not BadRow], 0
+    for member in pipeline.fields.values():
         if member.leads and (not member.field.length.max or member.field.length.splits):
             for part in range(len(member.reader.inputs)):
-                values = _given(pipeline, name, samples, part)
+                values = member.reader.given(samples, common_type(samples), part)
                 sized = (len(value) for value in values if type(value) in (str, list) or getattr(value, "ndim", 0) > 0)
                 longest = max(longest, max(sized, default=0))
     return longest
-
-
-def collated(pipeline: Pipeline, some: list[tuple[int, object]]) -> CollatedChunk:
-    """A batch of numbered samples, in which nothing that is wrong with one of them is raised."""
-    faults = []
-    for index, sample in some:
-        if type(sample) is BadRow:
-            faults.append(SampleError(sample.error.cause, "corrupt_file", index=index))
-            faults[-1].__cause__ = sample.error
-    indices = [index for index, sample in some if type(sample) is not BadRow]
-    samples = [sample for _, sample in some if type(sample) is not BadRow]
-    batch = pipeline.collate(samples, indices=indices, report=faults)
-    faults.sort(key=lambda fault: fault.index or 0)
-    return CollatedChunk(
-        pipeline, batch, [samples[at] for at in batch.kept], batch.indices or [], faults, dict(zip(indices, samples))
-    )

@@ -9,10 +9,9 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
@@ -23,68 +22,69 @@ from varlen.io.tables.rows import BadRow
 from varlen.loading.datasets import SampleReader
 from varlen.recipe.schema import Recipe
 
-_CHUNK = 16  # rows of a file that are read at a time
+Numbered = list[tuple[int, Any]]
+"""Samples with their indices."""
 
 Progress = Callable[[int, int | None], object]
 """Called now and then with the count of samples done, and of all where that is known."""
 
 
-@dataclass(frozen=True)
-class FileSpec:
+class FileSpec(NamedTuple):
     """Data files with the arguments of `DataFile` that flags gave. They are opened once the recipe is known."""
 
     path: str | os.PathLike[str]
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any]
 
 
 class Data:
-    """Samples in order, each with its place. One that cannot be read is a `BadRow`."""
+    """Samples in order, each with its place. One that cannot be read is a `BadRow`.
+
+    Attributes:
+        file, tokens: the data set if it is a `DataFile`, and its table if that is one of token files.
+        size: None for a stream.
+    """
 
     def __init__(self, data: object, recipe: Recipe | None = None, root: str | os.PathLike[str] | None = None) -> None:
         given = data.path if isinstance(data, FileSpec | DataFile) else data
         self.name = os.fspath(given) if isinstance(given, str | os.PathLike) else type(given).__name__
         self.dataset = _open(imported(data), recipe)
         self.file = self.dataset if isinstance(self.dataset, DataFile) else None
-        self.is_tokens = self.file is not None and self.file._is_tokens()
+        self.tokens = None if self.file is None else self.file._tokens
         indexed = hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__")
         self.size = len(self.dataset) if indexed and not isinstance(self.dataset, IterableDataset) else None
         if isinstance(self.dataset, Mapping) or (self.size is None and not isinstance(self.dataset, Iterable)):
             raise VarlenError(f"{self.name} is {brief(self.dataset)}; expected a data set or a list of samples")
         root = getattr(self.dataset, "root", None) if root is None else root
         self.root = Path(root) if isinstance(root, str | os.PathLike) else None
-        self._reader = SampleReader(self.dataset)
+        self._fetch = SampleReader(self.dataset).fetch if self.file is None else self.file.__getitems__
 
-    def samples(self, start: int = 0) -> Iterator[object]:
-        if self.size is None:
-            return itertools.islice(self.dataset, start, None)
-        if self.file is None:
-            return map(self.sample, range(start, self.size))
-        chunks = (range(at, min(at + _CHUNK, self.size)) for at in range(start, self.size, _CHUNK))
-        return itertools.chain.from_iterable(map(self.file.__getitems__, chunks))
-
-    def numbered(self, start: int, most_tokens: int) -> Iterator[tuple[int, object]]:
-        """The samples with their indices. A token file's document may be a whole corpus, and so comes in parts."""
-        for index, sample in enumerate(self.samples(start), start):
-            if not self.is_tokens:
-                yield index, sample
-                continue
-            ids = sample["input_ids"]  # type: ignore[index]
-            yield from (
-                (index, {"input_ids": ids[at : at + most_tokens]}) for at in range(0, len(ids) or 1, most_tokens)
-            )
-
-    def sample(self, index: int) -> object:
+    def read(self, indices: Sequence[int]) -> Numbered:
+        """Samples of a data set, as a loader fetches them."""
         try:
-            return self._reader.fetch([index])[0] if self._reader.gives_tables else self.dataset[index]
-        except DataError as error:
-            return BadRow(error)
+            return list(zip(indices, self._fetch(indices)))
         except Exception as error:
             if self.file is not None:
                 raise
-            return BadRow(DataError(f"the data set raised {error!r}. Fix its __getitem__ or this sample"))
+            if len(indices) > 1:
+                return [each for index in indices for each in self.read([index])]
+            cause = DataError(f"the data set raised {error!r}. Fix its __getitem__ or this sample")
+            return [(indices[0], BadRow(error if isinstance(error, DataError) else cause))]
 
-    def line(self, index: int) -> int | None:
-        return None if self.file is None else self.file.line(index)
+    def chunks(self, count: int, start: int = 0, most_tokens: int = sys.maxsize) -> Iterator[Numbered]:
+        """`count` samples at a time. A token file's document may be a whole corpus, and so comes in parts."""
+        samples: Iterator[tuple[int, Any]]
+        if self.size is None:
+            samples = itertools.islice(enumerate(self.dataset), start, None)
+        else:
+            runs = (range(at, min(at + count, self.size)) for at in range(start, self.size, count))
+            samples = itertools.chain.from_iterable(map(self.read, runs))
+        if self.tokens is not None:
+            samples = (
+                (index, {"input_ids": sample["input_ids"][at : at + most_tokens]})
+                for index, sample in samples
+                for at in range(0, len(sample["input_ids"]) or 1, most_tokens)
+            )
+        return iter(lambda: list(itertools.islice(samples, count)), [])
 
     def place(self, index: int) -> str:
         """`line 17`, with the row where rows share a line; else `row 17` of a file, or `sample 16`."""
@@ -100,7 +100,7 @@ def imported(data: object) -> object:
 def _open(data: object, recipe: Recipe | None) -> Any:
     if isinstance(data, DataFile):
         return data if recipe is None else data._for_recipe(recipe)
-    spec = FileSpec(data) if isinstance(data, str | os.PathLike) else data
+    spec = FileSpec(data, {}) if isinstance(data, str | os.PathLike) else data
     if not isinstance(spec, FileSpec):
         return data
     name = os.fspath(spec.path)

@@ -2,50 +2,49 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
+import warnings
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from varlen.collate.compiling import Augments, Root, Transforms
-from varlen.collate.groups import has_loss_mask
 from varlen.collate.pipeline import Pipeline
 from varlen.collator import Collator
-from varlen.errors import Rejection, SampleError
-from varlen.inspection.check.audio_checks import ClipCheck
-from varlen.inspection.check.base import Check
-from varlen.inspection.check.column_checks import JobCheck, UnreadItemCheck, UnusedColumnCheck
+from varlen.errors import DataError, MissingExtraError, Rejection, SampleError
+from varlen.forms import ColumnGuard
+from varlen.inspection.check import array_checks, column_checks, token_checks
 from varlen.inspection.check.epoch import Epoch
-from varlen.inspection.check.loss_checks import CutAnswerCheck, TokenlessWordCheck
-from varlen.inspection.check.number_checks import AgreementCheck, FloatCheck, UnlabelledCheck
-from varlen.inspection.check.recipe_warnings import recipe_warnings, report_warnings
-from varlen.inspection.check.report import Finding, Findings, Level, Report
-from varlen.inspection.check.scan_checks import ScanCheck
-from varlen.inspection.check.token_checks import CompanionCheck, EmptyCheck, TokenCheck
+from varlen.inspection.check.report import CheckedRows, Finding, Findings, Report
 from varlen.inspection.check.worker import worker_fault
-from varlen.inspection.chunks import Unbatchable, chunks
+from varlen.inspection.chunks import Chunk, Unbatchable, chunks
 from varlen.inspection.data import Data, Progress, imported
-from varlen.io.tables import DataError, DataFile
+from varlen.inspection.survey import EXAMPLES, Survey
 from varlen.loading import build_loader
 from varlen.recipe.loading import Config, load_recipe, load_resolved
 from varlen.recipe.registry import only_built_ins
 from varlen.recipe.schema import Recipe
 
-CHECKS: tuple[type[Check], ...] = (
-    EmptyCheck,
-    TokenCheck,
-    FloatCheck,
-    UnlabelledCheck,
-    AgreementCheck,
-    CompanionCheck,
-    ClipCheck,
-    ScanCheck,
-    UnusedColumnCheck,
-    JobCheck,
-    UnreadItemCheck,
-    TokenlessWordCheck,
-    CutAnswerCheck,
+# Each looks at one field of one chunk, if it is for such a field.
+_CHECKS = (
+    token_checks.empty_rows,
+    token_checks.pad_ids,
+    token_checks.unknown_ids,
+    token_checks.doubled_special_tokens,
+    token_checks.nothing_to_learn,
+    token_checks.words_without_tokens,
+    token_checks.cut_answers,
+    token_checks.negative_labels,
+    array_checks.floats,
+    array_checks.dtypes_and_shapes,
+    array_checks.clips,
+    array_checks.planes,
+    column_checks.masks_and_lengths,
+    column_checks.unread_items,
 )
+ABOUT_A_KEY = r"(fields|batching)\."  # how the recipe's own warnings start
 _BY_DESIGN = ("too_long", "too_short", "too_many_protected", "none")  # these show in the drop rate alone
 _TRIED = 2  # samples that go to the spawned worker
 
@@ -81,120 +80,113 @@ def check(
     (False, [('lossy_cast', 'sample 1')])
     """
     data = imported(data)
-    with recipe_warnings() as warned:
+    given: dict[str, Any] = {
+        "tokenizer": tokenizer,
+        "processor": processor,
+        "transforms": transforms,
+        "augment": augment,
+    }
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.filterwarnings("always", ABOUT_A_KEY, UserWarning)
         recipe = load_recipe(cfg)
         try:
             source = Data(data, recipe, root)
         except DataError as error:
             place = f"line {error.line}" if error.line else None
             return Report(0, 0, {}, {}, {}, [Finding("error", "bad_file", None, place, error.line, None, error.cause)])
+        # The drop rate is a finding here. Samples are looked at apart, and `Epoch` tries the rest of `batching`.
         ignored = [*recipe.ignore_columns, *([ignore] if isinstance(ignore, str) else ignore)]
-        # The drop rate is a finding here. Samples are looked at whole, and `Epoch` tries the rest of `batching`.
-        pack = "flat" if recipe.batching.packing == "concat" else recipe.batching.pack
-        quiet = load_resolved(
-            recipe.to_dict() | {"warn_drop_rate": 1, "ignore_columns": ignored, "batching": {"pack": pack}}
-        )
-        pipeline = Pipeline(quiet, tokenizer, source.root, transforms, processor=processor, augment=augment)
-        run = _Run(pipeline, source, recipe)
-        run.stream(progress)
-        is_all_ours = type(source.dataset) is DataFile and only_built_ins()
-        is_all_ours &= tokenizer is None and processor is None and not transforms and not augment
-        given: dict[str, Any] = {
-            "tokenizer": tokenizer,
-            "processor": processor,
-            "transforms": transforms,
-            "augment": augment,
-        }
-        build = functools.partial(build_loader, root=source.root, rank=0, world_size=1, **given)
-        return run.report(build, spawn and not is_all_ours, warned)
+        layout = {key: (recipe.to_dict().get("batching") or {}).get(key) for key in ("pack", "packing")}
+        quiet = load_resolved(recipe.to_dict() | {"warn_drop_rate": 1, "ignore_columns": ignored, "batching": layout})
+        run = _Run(Pipeline(quiet, root=source.root, **given), source, recipe, progress)
+        batches = run.epoch.run(functools.partial(build_loader, root=source.root, rank=0, world_size=1, **given))
+    for each in warned:
+        if not re.match(ABOUT_A_KEY, text := str(each.message)):
+            warnings.showwarning(each.message, each.category, each.filename, each.lineno)
+            continue
+        field = next((name for name in recipe.fields if re.match(rf"fields\.{re.escape(name)}[.:]", text)), None)
+        run.findings.add("warning", "no_effect" if "no effect" in text else "recipe", field, None, text)
+    fields = {name: run.statistics(name) for name in recipe.fields}  # before the worker counts its batch
+    is_all_ours = source.file is not None and only_built_ins() and all(each in (None, {}) for each in given.values())
+    if spawn and run.good and not is_all_ours:
+        dataset = run.good if source.size is None else source.dataset
+        if fault := worker_fault(Collator(run.pipeline), dataset, list(run.good)):
+            run.findings.add("error", "spawn", None, None, fault)
+    return Report(run.samples, run.reasons.total(), dict(run.reasons), fields, batches, run.findings.listed())
 
 
 class _Run:
-    def __init__(self, pipeline: Pipeline, source: Data, recipe: Recipe) -> None:
-        self._pipeline, self._source, self._recipe = pipeline, source, recipe
-        self._findings = Findings(source)
-        self._epoch = Epoch(pipeline, source, recipe)
-        self._checks = [each for kind in CHECKS for each in kind.create(pipeline, self._findings)]
-        for each in self._checks:
-            each.start()
-        self._samples = 0
-        self._reasons: Counter[str] = Counter()
+    """Every sample through the checks.
+
+    Attributes:
+        reasons: how many samples no batch would hold, for each reason.
+        good: a few that one would, by index.
+    """
+
+    def __init__(self, pipeline: Pipeline, source: Data, recipe: Recipe, progress: Progress | None) -> None:
+        self.pipeline, self._source, self._recipe = pipeline, source, recipe
+        self.findings = Findings(source)
+        self.epoch = Epoch(pipeline, source, recipe, self.findings)
+        self.samples, self.reasons, self.good = 0, Counter[str](), dict[int, object]()
         self._dropped: Counter[str] = Counter()  # those rejected that are no errors
         self._first_dropped: dict[str, SampleError] = {}
-        self._good: dict[int, object] = {}
-
-    def stream(self, progress: Progress | None) -> None:
-        for chunk in chunks(self._pipeline, self._source):
-            self._samples = 1 + max([*chunk.indices, *(fault.index or 0 for fault in chunk.faults)])
-            for fault in chunk.faults:
-                self._reject(fault)
-            for each in self._checks:
-                if chunk.indices or each.sees_rejected:
-                    each.look(chunk)
-            if chunk.indices:
-                self._epoch.add(chunk)
-                self._good = self._good or dict(zip(chunk.indices[:_TRIED], chunk.samples))
+        self._guard, self._survey = ColumnGuard(pipeline), Survey(source.root)
+        for chunk in chunks(pipeline, source):
+            self._look(chunk)
             if progress:
-                progress(self._samples, self._source.size)
+                progress(self.samples, source.size)
+        column_checks.JobCheck(pipeline, self._survey, self.findings).run()
+        self._check_drop_rate()
+
+    def _look(self, chunk: Chunk) -> None:
+        self.samples = 1 + max([*chunk.offered, *(fault.index or 0 for fault in chunk.faults)])
+        for fault in chunk.faults:
+            self._reject(fault)
+        indices, samples = list(chunk.offered), list(chunk.offered.values())
+        for cell, level, message in self._guard.problems(samples):
+            if cell.role.kind != "mask_mismatch":  # `masks_and_lengths` looks at masks of every name
+                self.findings.add(level, cell.role.kind, cell.field.name, indices[cell.at], message)
+        with contextlib.suppress(MissingExtraError):  # the recipe may have no use for the column that needs it
+            for sample in chunk.samples[: max(EXAMPLES - self._survey.rows, 0)]:
+                self._survey.add(sample)
+        if chunk.indices:
+            for rows in (CheckedRows(chunk, name, self.findings) for name in self.pipeline.fields):
+                for check_one in _CHECKS:
+                    check_one(rows)
+            self.epoch.add(chunk)
+            self.good = self.good or dict(zip(chunk.indices[:_TRIED], chunk.samples))
 
     def _reject(self, fault: SampleError) -> None:
         """What the recipe drops is a warning at most; what would stop training is an error."""
-        is_joined = self._recipe.batching.packing == "concat" and fault.reason == "no_targets"
-        if is_joined and not has_loss_mask(self._recipe.fields[str(fault.field)]):
-            return  # a document of one token, which `concat` keeps
-        self._reasons[fault.reason] += 1
+        self.reasons[fault.reason] += 1
         row = fault.__cause__ if isinstance(fault.__cause__, DataError) else None
-        caught = self._recipe.on_error == "reject" and not isinstance(fault, Unbatchable)
-        dropped = isinstance(fault, Rejection) or (caught and (row is None or self._source.file is not None))
-        if dropped:
+        is_caught = self._recipe.on_error == "reject" and not isinstance(fault, Unbatchable)
+        is_dropped = isinstance(fault, Rejection) or (is_caught and (row is None or self._source.file is not None))
+        if is_dropped:
             self._dropped[fault.reason] += 1
             self._first_dropped.setdefault(fault.reason, fault)
         if not (isinstance(fault, Rejection) and fault.reason in _BY_DESIGN):
-            kind = "bad_row" if row else fault.reason
-            message = f"{fault.cause}. The sample is dropped" if dropped else fault.cause
-            level: Level = "warning" if dropped else "error"
-            self._findings.add(level, kind, fault.field, fault.index, message, line=row.line if row else None)
+            kind, line = ("bad_row", row.line or 0) if row else (fault.reason, 0)
+            message = f"{fault.cause}. The sample is dropped" if is_dropped else fault.cause
+            self.findings.add("warning" if is_dropped else "error", kind, fault.field, fault.index, message, line=line)
 
     def _check_drop_rate(self) -> None:
-        count, most = self._dropped.total(), self._recipe.warn_drop_rate
-        if not self._samples:
-            self._findings.add("error", "no_samples", None, None, "the data has no rows. Export it again")
-        elif count == self._samples or (most is not None and count > most * self._samples):
+        count, total, most = self._dropped.total(), self.samples, self._recipe.warn_drop_rate
+        if not total:
+            self.findings.add("error", "no_samples", None, None, "the data has no rows. Export it again")
+        elif count == total or (most is not None and count > most * total):
             first = self._first_dropped[self._dropped.most_common(1)[0][0]]
             message = (
-                f"a high drop rate: {count:,} of {self._samples:,} samples ({count / self._samples:.1%}) are rejected, "
-                f"most like this one ({first.reason}): {first.cause}. Fix the data, loosen length.max or "
-                "length.min, or choose a policy that cuts"
+                f"a high drop rate: {count:,} of {total:,} samples ({count / total:.1%}) are rejected, most like this "
+                f"one ({first.reason}): {first.cause}. Fix the data, loosen length.max or length.min, or choose a "
+                "policy that cuts"
             )
-            self._findings.add(
-                "error" if count == self._samples else "warning", "drop_rate", first.field, first.index, message
-            )
+            self.findings.add("error" if count == total else "warning", "drop_rate", first.field, first.index, message)
 
-    def report(self, build: Callable[..., object], spawn: bool, warned: list[str]) -> Report:
-        for each in self._checks:
-            each.finish()
-        self._check_drop_rate()
-        batches = self._epoch.run(build, self._findings)
-        report_warnings(self._findings, self._pipeline.recipe, warned)
-        fields = self._fields()  # before the worker counts its batch
-        if spawn and self._good:
-            dataset = self._source.dataset if self._source.size is not None else self._good
-            if fault := worker_fault(Collator(self._pipeline), dataset, list(self._good)):
-                self._findings.add("error", "spawn", None, None, fault)
-        return Report(
-            self._samples, self._reasons.total(), dict(self._reasons), fields, batches, self._findings.listed()
-        )
-
-    def _fields(self) -> dict[str, dict[str, Any]]:
-        counted = self._pipeline.counters.snapshot().fields
-        fields: dict[str, dict[str, Any]] = {}
-        for name, field in self._pipeline.recipe.fields.items():
-            fields[name] = {"kind": field.kind, "dtype": field.dtype}
-            if name in counted:
-                fields[name] |= {
-                    "policy": self._pipeline.recipe.fields[field.follows or name].length.chosen,
-                    **self._epoch.statistics(name),
-                    "cropped": counted[name].cropped,
-                    "unknown_rate": counted[name].unknown_rate,
-                }
-        return fields
+    def statistics(self, name: str) -> dict[str, Any]:
+        field, leader = self.pipeline.fields[name].field, self.pipeline.group_of[name].leader.field
+        facts: dict[str, Any] = {"kind": field.kind, "dtype": field.dtype}
+        if counted := self.pipeline.counters.snapshot().fields.get(name):
+            facts |= {"policy": leader.length.chosen, **self.epoch.statistics(leader.name)}
+            facts |= {"cropped": counted.cropped, "unknown_rate": counted.unknown_rate}
+        return facts

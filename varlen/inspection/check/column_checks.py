@@ -1,177 +1,155 @@
-"""The data's columns against the recipe's keys, by the table of known forms."""
+"""The data's columns against the recipe's keys. What a loader refuses is in `forms`; these go further."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from varlen.collate.groups import CompiledField
-from varlen.forms import ColumnGuard
+from varlen.collate.pipeline import Pipeline
 from varlen.forms import roles as r
-from varlen.forms.cells import is_blank, is_contained, strings_in
-from varlen.forms.guard import is_within, unless_meant
-from varlen.forms.matching import has_word, recognise
-from varlen.forms.text_rules import is_plain_text, learns, option
-from varlen.forms.values import plain, shape_of
-from varlen.inspection.check.base import Check, FieldCheck
-from varlen.inspection.check.report import Level
-from varlen.inspection.chunks import CollatedChunk
+from varlen.forms.cells import Level, Role, unless_meant
+from varlen.forms.guard import is_within, readers
+from varlen.forms.text_rules import is_joined, is_plain_text, learns, numbers_in
+from varlen.inspection.check.report import CheckedRows, Findings
+from varlen.inspection.survey import MASK_NAMES, Column, Survey, recognise
+from varlen.io.tables.rows import fold
 from varlen.kinds.lookup import find
 
 _KNOWN_LISTS = {"supervisions", "recording.sources"}  # the table of forms judges these
 _CLASS_LISTS = "label class classe category categorie genre topic"
 
 
-class UnusedColumnCheck(Check):
-    """What a loader would refuse, in every row."""
-
-    sees_rejected = True
-
-    def start(self) -> None:
-        self._guard = ColumnGuard(self.pipeline)
-
-    def look(self, chunk: CollatedChunk) -> None:
-        indices, samples = list(chunk.offered), list(chunk.offered.values())
-        for found in self._guard.unused(samples):
-            if found.problem.kind != "mask_mismatch":  # `CompanionCheck` looks at masks of every name
-                self.findings.add(
-                    found.problem.level, found.problem.kind, found.field, indices[found.at], found.message
-                )
-
-
-class UnreadItemCheck(FieldCheck):
+def unread_items(rows: CheckedRows) -> None:
     """A key such as `answers.0.text` reads one item of a list that may have more."""
-
-    def start(self) -> None:
-        keys = [str(key) for each in self.pipeline.fields.values() for key in each.field.input_keys]
-        lists = {found[1] for key in self.member.field.input_keys if (found := re.match(r"(.+?)\.0(\.|$)", str(key)))}
-        lists = {path for path in lists - _KNOWN_LISTS if not self.is_ignored(path)}
-        self._read = {
-            path: len({key[len(path) :].split(".")[1] for key in keys if key.startswith(f"{path}.")}) for path in lists
-        }
-
-    def look(self, chunk: CollatedChunk) -> None:
-        for path, read in self._read.items():
-            for index, sample in chunk.by_index.items():
-                if isinstance(items := find(sample, path, None, False), list | tuple) and len(items) > read:
-                    message = (
-                        f"{path!r} has {len(items)} items, and the recipe reads {read}. Give each a row of its own"
-                    )
-                    self.report("warning", "unread_items", index, f"{message}. {unless_meant(path)}")
+    lists = {found[1] for key in rows.field.input_keys if (found := re.match(r"(.+?)\.0(\.|$)", str(key)))}
+    for path in (each for each in lists - _KNOWN_LISTS if not rows.ignores(each)):
+        keys = [str(key) for each in rows.chunk.pipeline.fields.values() for key in each.field.input_keys]
+        read = len({key[len(path) :].split(".")[1] for key in keys if key.startswith(f"{path}.")})
+        for index, sample in rows.chunk.offered.items():
+            if isinstance(items := find(sample, path, None, False), list | tuple) and len(items) > read:
+                message = f"{path!r} has {len(items)} items, and the recipe reads {read}. Give each a row of its own"
+                rows.report("warning", "unread_items", index, f"{message}. {unless_meant(path)}")
 
 
-class JobCheck(Check):
-    """Whether the recipe does the job that the data's form is for. It judges by each column's longest early value."""
-
-    def start(self) -> None:
-        self._row: dict[str, Any] = {}
-        self._index: int | None = None
-        self._members = [member for member in self.pipeline.fields.values() if member.field.dtype]
-
-    def look(self, chunk: CollatedChunk) -> None:
-        if self._index is None and chunk.mappings:
-            self._index, row = max(chunk.mappings.items(), key=lambda item: _fullness(item[1]))
-            self._row = {
-                key: plain(value) for key, value in row.items() if isinstance(key, str) and not is_blank(value)
-            }
-            for key in [key for key, value in self._row.items() if shape_of(value).type == "record"]:
-                self._row |= {f"{key}.{name}": plain(value) for name, value in self._row[key].items()}
-
-    def finish(self) -> None:
-        types = {key: shape_of(value).type for key, value in self._row.items()}
-        form, found = recognise({key: "prose" if each == "string" else each for key, each in types.items()}) or (
-            None,
-            {},
+def masks_and_lengths(rows: CheckedRows) -> None:
+    """Compares masks and lengths that came with the data to the values that they describe."""
+    pipeline = rows.chunk.pipeline
+    leaders = [member for member in pipeline.fields.values() if member.leads and not is_joined(member)]
+    if rows.member not in leaders:
+        return
+    stems = [re.escape(fold(f"{name}_")) for name in (rows.name, rows.field.key)] + ([""] if len(leaders) == 1 else [])
+    for column in rows.chunk.columns:
+        is_own = re.fullmatch(f"({'|'.join(stems)})(mask|lengths?|len)", fold(column)) and not readers(pipeline, column)
+        is_attention = fold(column) == "attention_mask" and rows.member is leaders[0] and is_plain_text(rows.member)
+        if not (is_own or is_attention) or rows.ignores(column):
+            continue
+        kind, compare = (
+            ("mask_mismatch", _mask_fault) if "mask" in fold(column)[-4:] else ("length_mismatch", _length_fault)
         )
-        roles = {key: role for role, keys in found.items() for key in (keys if role.many else keys[:1])}
-        read = [value for key, value in self._row.items() if self._readers(key) and types[key] != "record"]
-        for key, value in self._row.items():
-            role = roles.get(key)
-            is_needed = bool(form and role in form.needs.values()) or role is r.NEGATIVE
-            if self._readers(key):
-                self._check_joined(key, role)
-            elif role is r.ANSWER_SPAN or not is_contained(value, read):
-                self._check_unread(key, role if is_needed else None, sum(map(len, strings_in(read))))
-        self._check_answers({role: keys[0] for role, keys in found.items()})
+        for index, value in rows.given.items():
+            # The length of a string or a file could be in any unit.
+            is_list, axis = isinstance(value, list), rows.field.axis
+            if (is_list and axis == 0) or (getattr(value, "ndim", 0) and len(value)):
+                fault = compare(rows.beside(index, column), len(value) if is_list else value.shape[axis])
+                if fault:
+                    rows.report("error", kind, index, f"{column!r} {fault}")
 
-    def _readers(self, column: str, members: Any = None) -> list[CompiledField]:
-        """The fields that read the column, something inside it, or the mapping around it."""
-        return [
-            member
-            for member in members or self._members
-            if any(is_within(key, [column]) or is_within(column, [key]) for key in member.field.input_keys)
-        ]
 
-    def _check_unread(self, key: str, role: r.Role | None, characters_read: int) -> None:
+def _mask_fault(mask: object, steps: int) -> str | None:
+    flags = numbers_in(mask)
+    if len(flags) not in (0, steps):
+        return f"has {len(flags)} values, and the data has {steps} steps. Remove it: a batch makes its own mask"
+    cause = f"hides {steps - np.count_nonzero(flags)} of {steps} steps, which the batch's mask would call real"
+    return None if flags.all() else f"{cause}. Strip the padding from the data"
+
+
+def _length_fault(length: Any, steps: int) -> str | None:
+    if (not isinstance(length, int | float) and getattr(length, "ndim", None) != 0) or length == steps:
+        return None
+    return f"says {length}, and the data has {steps} steps. Fix it, or strip any padding from the data"
+
+
+class JobCheck:
+    """Whether the recipe does the job that the data's form is for. It judges by a survey of the first samples."""
+
+    def __init__(self, pipeline: Pipeline, survey: Survey, findings: Findings) -> None:
+        self._pipeline, self._findings = pipeline, findings
+        self._columns = [each for each in survey.columns.values() if each.types and isinstance(each.key, str)]
+        self._members = [member for member in pipeline.fields.values() if member.field.dtype]
+        self._read = [each for each in self._columns if self._readers(each) and each.type not in ("record", "records")]
+
+    def run(self) -> None:
+        form, found = recognise(self._columns)
+        roles = {each: role for role, own in found.items() for each in (own if role.many else own[:1])}
+        needed = [*(form.needs.values() if form else ()), r.NEGATIVE]
+        for column in self._columns:
+            role = roles.get(column)
+            if self._readers(column):
+                self._check_joined(column, role)
+            elif column.type == "stack" and column.has_word(MASK_NAMES):
+                self._check_mask(column)
+            elif role is r.ANSWER_SPAN or (column.characters and not any(map(column.is_in, self._read))):
+                self._check_unread(column, role if role in needed else None)
+        for answer in (found[r.ANSWER] + found[r.CHOSEN])[:1]:
+            self._check_answer(answer, (found[r.PROMPT] + found[r.OPENING])[:1], found[r.REJECTED][:1])
+
+    def _readers(self, column: Column) -> list[CompiledField]:
+        return readers(self._pipeline, column.key)
+
+    def _check_mask(self, column: Column) -> None:
+        scans = [each for each in self._members if each.kind.spatial_axes]
+        if len(scans) == 1 and not readers(self._pipeline, column.key, meta=True):
+            field = f"{column.key}: {{kind: {scans[0].field.kind}, follows: {scans[0].name}, dtype: int64}}"
+            message = f"looks like a mask, and no field reads it. To train on it, add the field {field}"
+            self._report("warning", "unread_mask", column, scans[0], message)
+
+    def _check_unread(self, column: Column, role: Role | None) -> None:
         """An error where the recipe can do no job. A warning where it may be for prediction, or for another job."""
-        value, is_passed = self._row[key], bool(self._readers(key, self.pipeline.fields.values()))
-        is_nested = shape_of(value).type in ("record", "records", "chat", "strings")
-        size = sum(map(len, strings_in(value)))
-        is_most = is_nested and (size > characters_read or has_word(key, _CLASS_LISTS))
-        is_code = isinstance(value, str) and size < 4
-        is_for_text = all(each.kind.tokenized for each in self._members if each.kind.sequence)
-        # An answer is often passed through, to score what a model predicts.
-        is_reference = role is r.ANSWER_SPAN or (role in (r.ANSWER, r.TARGET) and isinstance(value, str))
-        if is_passed and (role or is_most) and not is_reference and not learns(self.pipeline):
-            level: Level = "error"
-        elif (
-            role
-            and not role.judge
-            and role not in (r.LABEL, r.RIGHT_CHOICE, r.URL, r.CRAWL)
-            and not is_code
-            and is_for_text
-        ):
-            level = "warning"
-        else:
+        is_passed = bool(readers(self._pipeline, column.key, meta=True))
+        if any(member.field.option("generate") for member in self._members):
             return
-        if not any(option(member, "generate") for member in self._members):
+        is_large = column.characters > sum(each.characters for each in self._read) or column.has_word(_CLASS_LISTS)
+        is_most = is_large and column.type in ("record", "records", "chat", "strings") and not column.parent
+        # An answer is often passed through, to score what a model predicts.
+        is_reference = role is r.ANSWER_SPAN or (role in (r.ANSWER, r.TARGET) and column.type == "string")
+        is_useless = is_passed and (role or is_most) and not is_reference and not learns(self._pipeline)
+        is_optional = role is None or role.judge or role in (r.LABEL, r.RIGHT_CHOICE, r.URL, r.CRAWL)
+        is_code = column.type == "string" and column.characters < 4
+        is_for_text = all(each.kind.tokenized for each in self._members if each.kind.sequence)
+        if is_useless or (is_for_text and not is_optional and not is_code):
             what = f"the {role.name}" if role else "what the samples are about"
             fate = "it is only passed through as meta" if is_passed else "no field reads it"
-            message = (
-                f"the column {key!r} seems to hold {what}, and {fate}. varlen suggest writes a recipe that uses it"
-            )
-            self._report(level, "unused_column", key, None, message)
+            message = f"seems to hold {what}, and {fate}. varlen suggest writes a recipe that uses it"
+            self._report("error" if is_useless else "warning", "unused_column", column, None, message)
 
-    def _check_joined(self, key: str, role: r.Role | None) -> None:
+    def _check_joined(self, column: Column, role: Role | None) -> None:
         """A text field takes a list of strings as the words of one text."""
-        value, is_classes = self._row[key], has_word(key, _CLASS_LISTS)
-        is_apart = role in (r.POSITIVE, r.NEGATIVE, r.CHOICES)
-        if shape_of(value).type != "strings" or not (is_apart or is_classes):
-            return
-        for member in self._readers(key):
-            if len(value) > 1 and is_plain_text(member) and not self.pipeline.group_of[member.name].followers:
-                what, remedy = "separate texts", f"Write {{each: {key}}} as its key, for a row each"
+        is_apart, is_classes = role in (r.POSITIVE, r.NEGATIVE, r.CHOICES), column.has_word(_CLASS_LISTS)
+        for member in self._readers(column) if column.type == "strings" and (is_apart or is_classes) else ():
+            if column.longest > 1 and is_plain_text(member) and not self._pipeline.group_of[member.name].followers:
+                what, remedy = "separate texts", f"Write {{each: {column.key}}} as its key, for a row each"
                 if is_classes:
                     what, remedy = "class names", "Read it in a label field with classes and multi: true"
-                level: Level = "error" if is_apart or (is_classes and not learns(self.pipeline)) else "warning"
-                message = (
-                    f"the column {key!r} seems to hold {what}, which are joined as the words of one text. {remedy}"
-                )
-                self._report(level, "joined_texts", key, member, message)
+                level: Level = "error" if is_apart or not learns(self._pipeline) else "warning"
+                message = f"seems to hold {what}, which are joined as the words of one text. {remedy}"
+                self._report(level, "joined_texts", column, member, message)
 
-    def _check_answers(self, keys: Mapping[r.Role, str]) -> None:
+    def _check_answer(self, answer: Column, prompts: list[Column], rivals: list[Column]) -> None:
         """An answer must be in one row with its prompt, and never with the answer that it competes with."""
-        prompt = keys.get(r.PROMPT) or keys.get(r.OPENING)
-        answer, rejected = keys.get(r.ANSWER) or keys.get(r.CHOSEN), keys.get(r.REJECTED)
-        for member in self._readers(answer) if answer else ():
-            if rejected and member in self._readers(rejected) and not member.field.alternatives:
-                message = (
-                    f"{answer!r} and {rejected!r} are joined into one text. Write {{each: [{answer}, {rejected}]}}"
-                )
-                self._report("error", "joined_texts", rejected, member, f"{message}, for a row each")
-            is_causal = getattr(member.targets, "objective", None) == "causal"
-            is_apart = prompt and self._readers(prompt) and member not in self._readers(prompt)
-            if is_causal and is_apart and not is_contained(self._row[str(prompt)], self._row[str(answer)]):
-                message = f"{answer!r} is learned without {prompt!r}, which is in another field. List both as parts"
-                self._report("error", "prompt_apart", str(prompt), member, f"{message} of one field")
+        for member in self._readers(answer):
+            for rival in (each for each in rivals if member in self._readers(each) and not member.field.alternatives):
+                remedy = f"Write {{each: [{answer.key}, {rival.key}]}}, for a row each"
+                self._report("error", "joined_texts", rival, member, f"is joined to {answer.key!r}. {remedy}")
+            for prompt in prompts if getattr(member.targets, "objective", None) == "causal" else ():
+                if self._readers(prompt) and member not in self._readers(prompt) and not prompt.is_in(answer):
+                    cause = f"is in another field than {answer.key!r}, which is therefore learned without it"
+                    self._report("error", "prompt_apart", prompt, member, f"{cause}. List both as parts of one field")
 
-    def _report(self, level: Level, kind: str, column: str, member: CompiledField | None, message: str) -> None:
-        if not self.is_ignored(column):
-            name = member.name if member else None
-            self.findings.add(level, kind, name, self._index, f"{message}. {unless_meant(column)}")
-
-
-def _fullness(row: Mapping[object, Any]) -> int:
-    """How many cells say something. A list of several items counts twice."""
-    return sum(1 + (isinstance(value, list) and len(value) > 1) for value in row.values() if not is_blank(value))
+    def _report(self, level: Level, kind: str, column: Column, member: CompiledField | None, message: str) -> None:
+        """`message` continues "the column 'prompt' ..."."""
+        if not is_within(column.key, self._pipeline.recipe.ignore_columns):
+            message = f"the column {column.key!r} {message}. {unless_meant(column.key)}"
+            self._findings.add(level, kind, member.name if member else None, None, message)

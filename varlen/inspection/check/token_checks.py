@@ -1,194 +1,142 @@
-"""Faults of ids, labels, masks and lengths that the collator lets pass."""
+"""Faults of ids and labels that the collator lets pass, and what it loses on the way that no statistic counts."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
-from varlen._util.arrays import as_array
-from varlen.collate.groups import CompiledField
-from varlen.errors import SampleError
-from varlen.forms.text_rules import is_plain_text, option
-from varlen.inspection.check.base import Check, FieldCheck
-from varlen.inspection.chunks import CollatedChunk
-from varlen.io.tables.rows import fold
+from varlen.inspection.check.report import CheckedRows, Judged, Tally
+from varlen.inspection.chunks import FieldRows
 from varlen.kinds.classes import IGNORED_ID
 
 _PADDING_RUN = 3  # so many EOS in a row are padding that came with the data
 
 
-class EmptyCheck(FieldCheck):
-    """A row with no steps."""
-
-    def applies(self) -> bool:
-        return self.member.leads and not self.member.field.optional and not self.member.kind.holds_labels
-
-    def look(self, chunk: CollatedChunk) -> None:
+def empty_rows(rows: CheckedRows) -> None:
+    if rows.member.leads and not rows.field.optional and not rows.kind.holds_labels:
         message = "it is empty, which attention may turn into NaN. To drop such samples, set length.min: 1"
-        self.flag(chunk, "warning", "empty", chunk.sizes(self.member.name) == 0, message)
+        rows.flag("warning", "empty", np.equal(rows.layout.place.sizes, 0), message)
 
 
-class TokenCheck(FieldCheck):
-    """Ids that are padding, unknown, out of range or doubled, and rows with nothing to learn."""
+def pad_ids(rows: CheckedRows) -> None:
+    """The pad id among real ones. Concatenated rows have no padding to confuse it with."""
+    pad = rows.kind.pad
+    if not rows.kind.tokenized or pad == IGNORED_ID or not (hits := rows.count(rows.array() == pad)).any():
+        return
+    eos, never = rows.field.option("eos"), "The batch's mask and targets are right, but never make them from the ids"
+    is_eos = pad == getattr(rows.member.tokenizer, "eos", None) or (type(eos) is int and pad == eos)
+    if is_eos and rows.member.leads and not rows.kind.holds_labels:  # as in many tokenizers: no row is at fault
+        harm = "that would hide every EOS, and the model would not learn to stop"
+        rows.report("warning", "pad_is_real", None, f"the pad id {pad} is also EOS. {never} (ids != pad): {harm}")
+        message = f"it starts or ends with a run of the id {pad}, which the batch takes as real. Strip the padding"
+        rows.flag("warning", "padded", _has_run(rows, pad, _PADDING_RUN, (0, -1)), message)
+    elif not rows.chunk.pipeline.concat:
+        if rows.field.follows:  # special tokens and later sub-tokens get the pad value by design
+            hits = np.array([count and pad in value for count, value in zip(hits, rows.column.values)])
+        remedy = f"{never} (ids != pad). Padding that is in the data should be stripped"
+        if rows.kind.holds_labels:
+            remedy = "A loss that ignores it ignores those labels too. Remove pad.value, which then is -100"
+        rows.flag("warning", "pad_is_real", hits, f"the pad id {pad} is also a real id here. {remedy}")
 
-    def applies(self) -> bool:
-        return self.member.kind.tokenized
 
-    def look(self, chunk: CollatedChunk) -> None:
-        member = self.member
-        ids, tokenizer = chunk.array(member.name).astype(np.int64, copy=False), member.tokenizer
-        if member.kind.pad != IGNORED_ID:
-            self._check_pad(chunk)
-        if (unknown := member.writer.unknown) is not None:
-            message = (
-                f"the tokenizer does not know some of the text, which becomes the id {unknown}. "
-                f"Clean the text, or use a tokenizer that covers it"
-            )
-            self.flag(chunk, "warning", "unknown_tokens", chunk.count(member.name, ids == unknown), message)
-        size = getattr(tokenizer, "size", None)
-        outside = (ids < 0) | (ids >= size) if size else ids < 0
-        if member.field.follows or member.kind.holds_labels:
-            outside &= (ids != IGNORED_ID) & (ids != member.kind.pad)
-        if outside.any():
-            known = f"an id outside the tokenizer's 0 to {size - 1}" if size else "a negative id"
-            message = (
-                f"it holds {known}, on which an embedding or a loss fails. "
-                f"Fix the data, or name the tokenizer that made it"
-            )
-            self.flag(chunk, "error", "out_of_range", chunk.count(member.name, outside), message)
-        self._check_doubled(chunk)
-        self._check_learned(chunk)
+def _has_run(rows: CheckedRows, token: int, count: int, ends: tuple[int, ...]) -> list[bool]:
+    """For each row, whether it has `count` of this token at one of these ends: 0 is its start, and -1 its end."""
+    if not (suspects := rows.count(rows.array() == token) >= count).any():
+        return []
+    return [
+        is_suspect
+        and len(row) > 2
+        and any(bool(((row[-count:] if end else row[:count]) == token).all()) for end in ends)
+        for row, is_suspect in zip(rows.batch.unpad(rows.name), suspects)
+    ]
 
-    def _check_pad(self, chunk: CollatedChunk) -> None:
-        member = self.member
-        pad, field, eos = member.kind.pad, member.field, option(member, "eos")
-        hits = chunk.count(member.name, chunk.array(member.name) == pad)
-        is_eos = pad == getattr(member.tokenizer, "eos", None) or (type(eos) is int and pad == eos)
-        if is_eos and member.leads and not member.kind.holds_labels:
-            self._check_pad_as_eos(chunk, hits)
-            return
-        if field.follows:  # special tokens and later sub-tokens get the pad value by design
-            hits = np.array([count and pad in chunk.read(member.name, at) for at, count in enumerate(hits)])
-        remedy = (
-            "A loss that ignores it ignores those labels too. Remove pad.value, which then is -100"
-            if member.kind.holds_labels
-            else "The batch's mask and targets are right, but never make them from the ids (ids != pad). "
-            "Padding that is in the data should be stripped"
-        )
-        self.flag(chunk, "warning", "pad_is_real", hits, f"the pad id {pad} is also a real id here. {remedy}")
 
-    def _check_pad_as_eos(self, chunk: CollatedChunk, hits: np.ndarray) -> None:
-        """Many tokenizers pad with EOS, which is no fault of any row. Several in a row are padding in the data."""
-        member = self.member
-        pad = member.kind.pad
-        if hits.any():
-            message = (
-                f"the pad id {pad} is also EOS. The batch's mask and targets are right, but never make them from the "
-                "ids (ids != pad): that would hide every EOS, and the model would not learn to stop"
-            )
-            self.findings.add_once("warning", "pad_is_real", member.name, message)
-        if (hits >= _PADDING_RUN).any():
-            rows = chunk.batch.unpad(member.name)
-            ends = [
-                (row[:_PADDING_RUN], row[-_PADDING_RUN:]) if count >= _PADDING_RUN else ()
-                for row, count in zip(rows, hits)
-            ]
-            is_padded = [any(bool((end == pad).all()) for end in own) for own in ends]
-            message = f"it starts or ends with a run of the id {pad}, which the batch takes as real. Strip the padding"
-            self.flag(chunk, "warning", "padded", is_padded, message)
-
-    def _check_doubled(self, chunk: CollatedChunk) -> None:
-        """A text or ids that had their BOS or EOS already, and were given another."""
-        member = self.member
-        tokenizer, added = member.tokenizer, self.pipeline.group_of[member.name].special_tokens
-        if tokenizer is None or not member.leads:
-            return
-        ids = chunk.array(member.name)
-        for role, token, count, ends in (
-            ("bos", tokenizer.bos, added.head, slice(2)),
-            ("eos", tokenizer.eos, added.tail, slice(-2, None)),
-        ):
-            if count and token is not None and ((hits := chunk.count(member.name, ids == token)) > 1).any():
-                rows = chunk.batch.unpad(member.name)
-                is_doubled = [
-                    found > 1 and len(row) > 2 and bool((row[ends] == token).all()) for row, found in zip(rows, hits)
-                ]
+def doubled_special_tokens(rows: CheckedRows) -> None:
+    """A text or ids that had their BOS or EOS already, and were given another."""
+    tokenizer, added = rows.member.tokenizer, rows.group.special_tokens
+    if tokenizer and rows.member.leads:
+        for role, token, is_added, end in ("bos", tokenizer.bos, added.head, 0), ("eos", tokenizer.eos, added.tail, -1):
+            if is_added and token is not None:
                 message = f"it has {role.upper()} twice, since the data has one. Set {role}: false"
-                self.flag(chunk, "warning", "doubled_special", is_doubled, message)
+                rows.flag("warning", "doubled_special", _has_run(rows, token, 2, (end,)), message)
 
-    def _check_learned(self, chunk: CollatedChunk) -> None:
-        member = self.member
-        targets = [key for key, extra in member.field.extras.items() if extra == "targets"]
-        for key in targets or ([member.name] if member.kind.holds_labels and not option(member, "ctc") else []):
-            idle = chunk.count(key, chunk.array(key) != IGNORED_ID) == 0
-            if member.field.optional:
-                idle &= chunk.array(f"{member.name}_present")[chunk.owners(member.name)]
-            subject, remedy = (
-                "it",
-                "Give it a target, or set targets.if_none: reject" if targets else "Label it, or remove it",
+
+def unknown_ids(rows: CheckedRows) -> None:
+    if not rows.kind.tokenized:
+        return
+    ids, size = rows.array().astype(np.int64, copy=False), getattr(rows.member.tokenizer, "size", None)
+    if (unknown := rows.member.writer.unknown) is not None:
+        cause = f"the tokenizer does not know some of the text, which becomes the id {unknown}"
+        remedy = "Clean the text, or use a tokenizer that covers it"
+        rows.flag("warning", "unknown_tokens", rows.count(ids == unknown), f"{cause}. {remedy}")
+    outside = (ids < 0) | (ids >= size) if size else ids < 0
+    if rows.field.follows or rows.kind.holds_labels:
+        outside &= (ids != IGNORED_ID) & (ids != rows.kind.pad)
+    if outside.any():
+        known = f"an id outside the tokenizer's 0 to {size - 1}" if size else "a negative id"
+        remedy = "Fix the data, or name the tokenizer that made it"
+        message = f"it holds {known}, on which an embedding or a loss fails. {remedy}"
+        rows.flag("error", "out_of_range", rows.count(outside), message)
+
+
+def nothing_to_learn(rows: CheckedRows) -> None:
+    """Under `concat` a row is not a sample, and any document may add a single token to it."""
+    targets = rows.field.output_key("targets")
+    is_labels = rows.kind.tokenized and rows.kind.holds_labels and not rows.field.option("ctc")
+    if not (targets or is_labels) or rows.chunk.pipeline.concat:
+        return
+    idle = rows.count(rows.array(targets) != IGNORED_ID) == 0
+    idle[list(rows.column.absent)] = False
+    subject, remedy = "it", "Give it a target, or set targets.if_none: reject" if targets else "Label it, or remove it"
+    if rows.field.length.splits:  # `if_none` judges the whole sample
+        subject, remedy = "one of its pieces", "Raise length.max, or crop the sample instead of splitting it"
+    message = f"{subject} has nothing to learn, and a batch of such rows has a NaN loss. {remedy}"
+    rows.flag("warning", "no_targets", idle, message)
+
+
+def words_without_tokens(rows: CheckedRows) -> None:
+    """A word for which the tokenizer gives no token takes its tag with it."""
+    if not (rows.field.follows and rows.kind.sequence and rows.group.leader.kind.tokenized):
+        return
+    words = FieldRows(rows.chunk, rows.group.name).column
+    for at in rows.distinct(range(len(words.marks or ()))):
+        marks = words.marks_at(at)
+        if marks.word is None or at in rows.column.absent:
+            continue
+        tokenless = np.setdiff1d(np.arange(marks.words), marks.word).tolist()
+        if lost := [word for word in tokenless if np.any(np.asarray(rows.column.values[at][word]) != IGNORED_ID)]:
+            message = (
+                f"word {lost[0]} of {rows.group.name!r} (counted from 0) has no token, so its value here is lost. It "
+                "may be empty, white space or a control character. Remove the word and its value, or replace the word"
             )
-            if member.field.length.splits:  # `if_none` judges the whole sample
-                subject, remedy = "one of its pieces", "Raise length.max, or crop the sample instead of splitting it"
-            message = f"{subject} has nothing to learn, and a batch of such rows has a NaN loss. {remedy}"
-            self.flag(chunk, "warning", "no_targets", idle, message)
+            rows.report("warning", "word_without_token", rows.indices[at], message)
 
 
-class CompanionCheck(Check):
-    """Compares masks and lengths that came with the data to the values that they describe."""
-
-    def look(self, chunk: CollatedChunk) -> None:
-        columns, fields = chunk.columns, chunk.pipeline.recipe.fields.values()
-        used = {fold(str(key)) for field in fields if field.dtype for key in field.input_keys}
-        leaders = [member for member in chunk.pipeline.fields.values() if member.leads and not _is_joined(member)]
-        for member in (member for member in leaders if not member.field.alternatives):
-            stems = {fold(f"{name}_") for name in (member.name, member.field.key)}
-            if len(leaders) == 1:
-                stems.add("")
-            masks = {f"{stem}mask" for stem in stems} - used
-            if member is leaders[0] and is_plain_text(member):
-                masks.add("attention_mask")
-            lengths = {stem + end for stem in stems for end in ("length", "lengths", "len")} - used
-            for word in sorted((masks | lengths) & columns.keys()):
-                if self.is_ignored(columns[word]):
-                    continue
-                compare = _mask_fault if word in masks else _length_fault
-                for index, value in chunk.given_by_index(member.name).items():
-                    told, steps = chunk.mappings.get(index, {}).get(columns[word]), _steps(value, member.field.axis)
-                    if told is not None and steps is not None and (fault := compare(told, steps)):
-                        kind = "mask_mismatch" if word in masks else "length_mismatch"
-                        self.findings.add("error", kind, member.name, index, f"{columns[word]!r} {fault}")
+def cut_answers(rows: CheckedRows) -> None:
+    """An answer that no row holds whole is labelled as if there were none. Its start and its end are one finding."""
+    alike = [each for each in rows.group.members if each.in_batch and each.field.key == rows.field.key]
+    length = rows.group.leader.field.length
+    if alike[:1] != [rows.member] or not length.cuts:
+        return
+    answers = zip(rows.column.values, rows.batch.steps(rows.group.name))
+    is_whole = [not len(span) or np.isin(np.arange(span[0], span[1] + 1), kept).all() for span, (_, kept) in answers]
+    remedy = "Raise length.overlap" if length.splits else "Set length.policy: split, with an overlap,"
+    message = f"no row holds the whole answer, so the sample teaches that there is none. {remedy} in {rows.group.name}"
+    rows.flag("warning", "answer_cut", ~np.isin(rows.indices, rows.indices[is_whole]), message)
 
 
-def _is_joined(member: CompiledField) -> bool:
-    return any(option(member, name) for name in ("parts", "pair", "chat"))
+def negative_labels(rows: CheckedRows) -> None:
+    """Many data sets write -1 for a sample that has no class."""
+    if rows.kind.holds_labels and not rows.kind.sequence and rows.kind.pad == IGNORED_ID and rows.array().ndim == 1:
+        for at in np.flatnonzero((rows.array() <= 0) & (rows.array() != IGNORED_ID)).tolist():
+            rows.tally(_minus_one_among_classes).add(max(int(rows.array()[at]), -2), int(rows.indices[at]))
 
 
-def _steps(value: Any, axis: int) -> int | None:
-    """The length of a plain sequence. That of a string or a file could be in any unit."""
-    if isinstance(value, list) and axis == 0:
-        return len(value)
-    return value.shape[axis] if getattr(value, "ndim", 0) and len(value) else None
-
-
-def _mask_fault(mask: object, steps: int) -> str | None:
-    try:
-        flags = as_array(mask)
-    except SampleError:
-        return None
-    if flags.ndim != 1:
-        return None
-    if len(flags) != steps:
-        return f"has {len(flags)} values, and the data has {steps} steps. Remove it: a batch makes its own mask"
-    if not flags.all():
-        hidden = steps - np.count_nonzero(flags)
-        return (
-            f"hides {hidden} of {steps} steps, which the batch's mask would call real. Strip the padding from the data"
+def _minus_one_among_classes(labels: Tally) -> Iterator[Judged]:
+    if labels.keys() == {-1, 0}:
+        message = (
+            "its label is -1, on which cross_entropy fails. If that means no label, remove the sample or write "
+            "-100. If it is a class, list the classes, with class_numbers: names"
         )
-    return None
-
-
-def _length_fault(length: Any, steps: int) -> str | None:
-    if (not isinstance(length, int | float) and getattr(length, "ndim", None) != 0) or length == steps:
-        return None
-    return f"says {length}, and the data has {steps} steps. Fix it, or strip any padding from the data"
+        yield "warning", "negative_label", -1, message

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import cast
+import contextlib
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from varlen.batch import layout_of
+from varlen._util.arrays import as_array
 from varlen.collate.groups import CompiledField
-from varlen.features.tokenizers import Tokenizer
 from varlen.features.tokenizers.simple import Bytes
-from varlen.forms.text_rules import option
-from varlen.inspection.chunks import CollatedChunk
-from varlen.inspection.show.chats import ChatPassage, chat_passages
-from varlen.inspection.show.slices import SliceView, middle_slice
+from varlen.inspection.chunks import FieldRows
 from varlen.inspection.visible import visible
+from varlen.io.source import Source
 from varlen.kinds.classes import IGNORED_ID
+from varlen.layout.planes import Box
+
+_MOST_CLASSES = 256
 
 
-@dataclass(frozen=True)
+class SliceView(NamedTuple):
+    """The middle one of a stack's kept slices, with its whole plane."""
+
+    number: int  # among the stack's slices, from 0
+    pixels: np.ndarray  # [H, W], or [H, W, 3] for colour
+    masks: list[np.ndarray]  # [H, W] class ids, from each follower that holds them
+    box: Box
+    plane: tuple[int, ...]  # the batch's height and width
+    aspect: float  # a pixel's height over its width
+
+
+@dataclass
 class SampleView:
     """One sample, piece or alternative of one sequence field, and where it lies in the batch.
 
@@ -27,11 +39,12 @@ class SampleView:
         row, start, width: its row, its first column there, and the width of the batch.
         values: its real steps.
         before, kept: how many steps it had, and which of them survived.
-        tokens, targets: for ids, each step as text and what is learned there, None for nothing.
+        tokens, targets: for ids, each step as text and what is learned there, empty for nothing.
+        learned: for ids, whether each has a target, or is marked in the output `learned`.
         middle: for a stack that leads, its middle slice.
-        chat: for a chat, its text in passages that are learned or not.
     """
 
+    member: CompiledField
     place: str
     row: int
     start: int
@@ -39,10 +52,10 @@ class SampleView:
     values: np.ndarray
     before: int
     kept: np.ndarray
-    tokens: list[str] | None
-    targets: list[str | None] | None
-    middle: SliceView | None = None
-    chat: list[ChatPassage] | None = None
+    tokens: list[str]
+    targets: list[str]
+    learned: list[bool]
+    middle: SliceView | None
 
     @property
     def stop(self) -> int:
@@ -52,77 +65,85 @@ class SampleView:
     def cut(self) -> int:
         return self.before - len(self.kept)
 
-    def gaps(self) -> list[tuple[int, int]]:
+    @property
+    def gaps(self) -> dict[int, int]:
         """Each cut: the kept step before which it lies, and how many steps it took."""
         sizes = np.diff(self.kept, prepend=-1, append=self.before) - 1
-        return [(min(int(at), len(self.values)), int(sizes[at])) for at in np.flatnonzero(sizes)]
+        return {min(int(at), len(self.values)): int(sizes[at]) for at in np.flatnonzero(sizes)}
 
 
-def sample_views(chunk: CollatedChunk, places: list[str]) -> dict[str, list[SampleView]]:
-    """Each sequence field's values. `places` says where each of the batch's samples is in the data."""
-    members = [member for member in chunk.pipeline.fields.values() if member.kind.sequence]
-    return {member.name: _field_views(chunk, member, places) for member in members}
-
-
-def _field_views(chunk: CollatedChunk, member: CompiledField, places: list[str]) -> list[SampleView]:
-    batch, field, name = chunk.batch, member.field, member.name
-    layout = layout_of(batch, name)
-    place = layout.place
-    key = field.output_key("targets")
-    key = name if member.kind.holds_labels and member.kind.tokenized else key
-    answers = batch.unpad(key) if key else None
+def sample_views(rows: FieldRows, places: list[str]) -> list[SampleView]:
+    """A sequence field's rows. `places` says where each of the batch's samples is in the data."""
+    batch, member, place = rows.batch, rows.member, rows.layout.place
+    key = rows.name if rows.kind.holds_labels and rows.kind.tokenized else rows.field.output_key("targets")
+    answers, marks = (batch.unpad(each) if each else None for each in (key, rows.field.output_key("learned")))
     views = []
-    for at, (owner, (row, start), values, (before, kept)) in enumerate(
-        zip(chunk.owners(name), place.slots(), batch.unpad(name), batch.steps(name))
+    for at, (slot, values, (before, kept)) in enumerate(
+        zip(place.slots(), batch.unpad(rows.name), batch.steps(rows.name))
     ):
-        tokens = _token_texts(member, values.long().tolist()) if member.kind.tokenized else None
-        targets = [text or None for text in _token_texts(member, answers[at].long().tolist())] if answers else None
+        tokens = _token_texts(member, values.long().tolist()) if rows.kind.tokenized else []
+        targets = _token_texts(member, answers[at].long().tolist()) if answers else [""] * len(tokens)
+        learned = marks[at].tolist() if marks and not answers else list(map(bool, targets))
         array = (values.float() if values.is_floating_point() else values).numpy()
-        if layout.one_step:
+        if rows.layout.one_step:
             array = array[None]
-        elif side := option(member, "patches"):  # drawn side by side, like slices
+        elif side := rows.field.option("patches"):  # drawn side by side, like slices
             array = np.moveaxis(array.reshape(len(array), side, side, array.shape[1] // side**2), 3, 1)
-        if member.kind.spatial_axes and field.optional and not batch[f"{name}_present"][owner]:
+        if rows.kind.spatial_axes and at in rows.column.absent:
             array, before, kept = array[:0], 0, kept[:0]  # an absent mask, whose place is filled with padding
-        middle = middle_slice(chunk, name, at) if member.leads and member.kind.spatial_axes else None
-        views.append(SampleView(places[owner], row, start, place.width, array, before, kept, tokens, targets, middle))
-    return _with_chats(chunk, member, views) if option(member, "chat") else views
-
-
-def _with_chats(chunk: CollatedChunk, member: CompiledField, views: list[SampleView]) -> list[SampleView]:
-    field, tokenizer = member.field, cast(Tokenizer, member.tokenizer)
-    key = field.output_key("learned")
-    masks = chunk.batch.unpad(key) if key else None
-    chats = []
-    for at, view in enumerate(views):
-        learned = [target is not None for target in view.targets or ()] or (masks[at].tolist() if masks else [])
-        # A shifted target stands under the token before it.
-        learned = ([False] if member.targets and member.targets.shift else []) + learned + [False] * len(view.values)
-        chats.append(replace(view, chat=chat_passages(tokenizer, view.values.tolist(), learned, dict(view.gaps()))))
-    return chats
+        has_slices = member.leads and rows.layout.boxes and len(kept) and all(rows.layout.boxes[at].size)
+        middle = _slice_view(rows, at, int(kept[len(kept) // 2])) if has_slices else None
+        where = places[rows.owners[at]], *slot, place.width
+        views.append(SampleView(member, *where, array, before, kept, tokens, targets, learned, middle))
+    return views
 
 
 def _token_texts(member: CompiledField, ids: list[int]) -> list[str]:
     """Each id as safe text; nothing for the id that losses ignore."""
-    tokenizer, classes = member.tokenizer, option(member, "classes") or ()
+    tokenizer, classes = member.tokenizer, member.field.option("classes") or ()
     pieces = [classes[each] if 0 <= each < len(classes) else str(each) for each in ids]
     if tokenizer:
         known = [at for at, each in enumerate(ids) if 0 <= each < (tokenizer.size or each + 1)]
         for at, piece in zip(known, tokenizer.pieces([ids[at] for at in known])):
             pieces[at] = piece
-    if isinstance(tokenizer, Bytes):
-        _spell_characters(ids, pieces)
-    return [
-        "" if each == IGNORED_ID else visible(piece).replace(" ", "␣") or str(each) for each, piece in zip(ids, pieces)
-    ]
-
-
-def _spell_characters(ids: list[int], pieces: list[str]) -> None:
-    """A character of several bytes stands at its first, and dots at the others."""
-    for at, first in enumerate(ids):
+    # A character of several bytes stands at its first, and dots at the others. One that was cut stays as numbers.
+    for at, first in enumerate(ids if isinstance(tokenizer, Bytes) else ()):
         size = 2 + (first >= 0xE0) + (first >= 0xF0)
-        try:
+        with contextlib.suppress(ValueError):
             if first >= 0xC2:
                 pieces[at : at + size] = [bytes(ids[at : at + size]).decode(), *"·" * (size - 1)]
-        except ValueError:
-            continue  # it was cut in two, and stays as numbers
+    spelt = (visible(piece).replace(" ", "␣") for piece in pieces)
+    return ["" if each == IGNORED_ID else piece or str(each) for each, piece in zip(ids, spelt)]
+
+
+def _slice_view(rows: FieldRows, at: int, number: int) -> SliceView:
+    stack = rows.column.values[at]
+    pixels, geometry = _slice_of(stack, number), getattr(stack, "geometry", None)
+    is_colour = len(pixels) == 3 and geometry is None and len(rows.field.inputs) == 1
+    followers = [
+        FieldRows(rows.chunk, each.name).column.values[at] for each in rows.group.followers if each.kind.spatial_axes
+    ]
+    masks = [_class_ids(own) for each in followers if len(each) and _is_mask(own := _slice_of(each, number))]
+    aspect = float(geometry.spacing[1] / geometry.spacing[2]) if geometry and geometry.size == stack.size else 1.0
+    values = rows.batch[rows.name]
+    plane = (values if rows.layout.one_step else values.movedim(rows.field.out_axis, 1)).shape[-2:]
+    shown = np.moveaxis(pixels, 0, -1) if is_colour else pixels[0]
+    return SliceView(number, shown, masks, (rows.layout.boxes or ())[at], tuple(plane), aspect)
+
+
+def _slice_of(stack: object, number: int) -> np.ndarray:
+    """One slice, as `[C, H, W]`."""
+    pixels = stack.take(slice(number, number + 1)) if isinstance(stack, Source) else as_array(stack)[number]
+    return pixels.reshape(-1, *pixels.shape[-2:])
+
+
+def _is_mask(pixels: np.ndarray) -> bool:
+    return np.array_equal(pixels, np.round(pixels)) and len(np.unique(pixels)) <= _MOST_CLASSES
+
+
+def _class_ids(pixels: np.ndarray) -> np.ndarray:
+    """A mask's slice as ids, also from a channel for each class."""
+    if len(pixels) == 1:
+        return pixels[0].astype(np.int64)
+    first = int((pixels.sum(axis=0) == 1).all())  # one-hot channels start with the background
+    return np.where(pixels.any(axis=0), pixels.argmax(axis=0) + 1 - first, 0)

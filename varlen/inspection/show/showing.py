@@ -8,18 +8,18 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from varlen._util.extras import require
 from varlen.batch import Batch
 from varlen.collate.compiling import Augments, Root, Transforms
 from varlen.collate.pipeline import Pipeline
-from varlen.errors import Rejection
-from varlen.inspection.chunks import collated
-from varlen.inspection.data import Data, imported
-from varlen.inspection.show.picture import draw
+from varlen.errors import DataError, Rejection, VarlenError
+from varlen.inspection.chunks import Chunk, FieldRows
+from varlen.inspection.data import Data, Numbered, imported
 from varlen.inspection.show.samples import SampleView, sample_views
-from varlen.io.tables import DataError
-from varlen.kinds.hooks import HasPlanes
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe
+
+_SOUGHT = 500  # samples among which those of one bucket are sought
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,14 @@ class View:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw tokens, frames and slices, with what is padding and what was cut, as PNG, SVG or PDF."""
-        draw(self.recipe, self.batch, self._fields, path)
+        if not os.fspath(path).lower().endswith((".png", ".svg", ".pdf", ".jpg")):
+            raise VarlenError(f"{os.fspath(path)}: name the picture .png, .svg, .pdf or .jpg")
+        if not self._fields:
+            raise VarlenError("there is nothing to draw: the batch is empty, or the recipe has no sequence field")
+        require("matplotlib", "cli", "Drawing a batch")
+        from varlen.inspection.show.picture import draw
+
+        draw(self.batch, self._fields, os.fspath(path))
 
 
 def show(
@@ -68,11 +75,10 @@ def show(
     source = Data(data, recipe, root)
     pipeline = Pipeline(recipe, tokenizer, source.root, transforms, processor=processor, augment=augment)
     row = recipe.batching.pack if isinstance(recipe.batching.pack, int) and pipeline.concat else sys.maxsize
-    some = list(itertools.islice(_of_one_bucket(pipeline, source.numbered(start, row)), samples))
+    some = _of_one_bucket(pipeline, source.chunks(1, start, row), samples)
     if not some:
         raise DataError(f"there is no sample at the index {start}. Give more data, or start earlier", None, source.name)
-    chunk = collated(pipeline, some)
-    left_out = []
+    chunk, left_out = Chunk(pipeline, some), []
     for fault in chunk.faults:
         place = source.place(fault.index or 0)
         cause = f"field {fault.field!r}: {fault.cause}" if fault.field else fault.cause
@@ -80,18 +86,21 @@ def show(
             raise DataError(cause, None, f"{source.name}, {place}")
         left_out.append((place, cause))
     places = list(map(source.place, chunk.indices))
-    return View(chunk.batch, recipe, places, left_out, sample_views(chunk, places))
+    names = [name for name, member in pipeline.fields.items() if member.kind.sequence and places]
+    fields = {name: views for name in names if (views := sample_views(FieldRows(chunk, name), places))}
+    return View(chunk.batch, recipe, places, left_out, fields)
 
 
-def _of_one_bucket(pipeline: Pipeline, numbered: Iterator[tuple[int, object]]) -> Iterator[tuple[int, object]]:
-    """The samples that may share a batch with the first, among the next few hundred."""
-    kinds = {name: member.kind for name, member in pipeline.fields.items()}
-    bucketed = [name for name, kind in kinds.items() if isinstance(kind, HasPlanes) and kind.planes.buckets]
-    first = None
-    for each in itertools.islice(numbered, 500) if bucketed else numbered:
-        chunk = collated(pipeline, [each]) if bucketed else None
-        if chunk and chunk.indices:
-            planes = [chunk.batch[name].shape[-2:] for name in bucketed]
-            if planes != (first := first or planes):
-                continue
-        yield each
+def _of_one_bucket(pipeline: Pipeline, singles: Iterator[Numbered], count: int) -> Numbered:
+    """The first `count` samples that may share a batch. Those that are rejected stay, to be named."""
+    bucketed = [name for name, member in pipeline.fields.items() if member.kind.planes.buckets]
+    some, first = [], None
+    for one in itertools.islice(singles, _SOUGHT if bucketed else count):
+        batch = Chunk(pipeline, one).batch if bucketed else None
+        planes = [batch[name].shape[-2:] for name in bucketed] if batch and batch.size else None
+        first = first or planes
+        if planes in (None, first):
+            some += one
+        if len(some) == count:
+            break
+    return some

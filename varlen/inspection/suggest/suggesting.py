@@ -3,54 +3,43 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from varlen.collate.measuring import measure_samples
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import REASONS, DataError
-from varlen.forms import ColumnGuard, Form
+from varlen.forms import ColumnGuard
 from varlen.forms import roles as r
 from varlen.forms.guard import is_within
-from varlen.forms.matching import recognise
-from varlen.inspection.chunks import collated
+from varlen.forms.table import is_named
+from varlen.inspection.chunks import Chunk
 from varlen.inspection.data import Data, Progress
 from varlen.inspection.lengths import Cost, costs, histogram, limit_for, quantiles
-from varlen.inspection.suggest import limits, media_jobs, recipe_text, text_jobs
+from varlen.inspection.suggest.by_form import confirm_roles, fill
 from varlen.inspection.suggest.by_type import assign_by_type
-from varlen.inspection.suggest.draft import Draft, FieldDraft, Found
-from varlen.inspection.suggest.model import Model, model_of
-from varlen.inspection.suggest.survey import Survey
+from varlen.inspection.suggest.draft import Draft, FieldDraft
+from varlen.inspection.suggest.limits import choose_batching, choose_policy, unit_of
+from varlen.inspection.suggest.reading import Model, model_of
+from varlen.inspection.survey import Survey, recognise
 from varlen.io.tables.rows import BadRow
 from varlen.recipe.loading import load_recipe
 from varlen.recipe.schema import Recipe
 from varlen.recipe.shipped import shipped_text
+from varlen.recipe.yaml_text import read_text
 
 _STREAMED = 10_000  # samples of a stream that are looked at
 _CHUNK = 64
 _TRIED = 512  # samples, spread over the data, that go through the finished recipe
 _MANY_REJECTED = 0.2
-_BY_THE_RECIPE = ("none", "no_targets", "ctc")  # reasons that are no fault of the data
-
-# What writes the fields for a form, by the shipped recipe that the form names.
-_JOBS = {
-    **dict.fromkeys(("lhotse_fbank", "nemo_fbank", "speech_ctc", "whisper"), media_jobs.speech),
-    **dict.fromkeys(("chat", "alpaca", "instruct", "preferences"), text_jobs.prompt_and_answer),
-    "question_answering": text_jobs.question_answering,
-    "tagging": text_jobs.labelled_spans,
-    "multiple_choice": text_jobs.multiple_choice,
-    "retrieval": text_jobs.retrieval,
-    "pretraining": text_jobs.token_ids,
-    "diffusion_buckets": media_jobs.captioned_pictures,
-    "translation": text_jobs.translation,
-    "long_classification": lambda draft, found: text_jobs.pair_of_texts(draft, found[r.TEXT] + found[r.SECOND_TEXT]),
-}
+_BY_THE_RECIPE = [REASONS.index(each) for each in ("", "none", "no_targets", "ctc")]  # no faults of the data
+_ASKED = (r.PROMPT, r.ANSWER, r.LABEL, r.CHAT, r.SOURCE, r.TARGET, r.RIGHT_CHOICE)  # where a second column is a doubt
 
 
 @dataclass(frozen=True)
@@ -119,172 +108,170 @@ def suggest(
     """
     source, model, ignore = Data(data, None, root), model_of(tokenizer), [ignore] if isinstance(ignore, str) else ignore
     name = source.name
-    if source.is_tokens:
-        return _for_token_files(source, model)
+    if source.tokens is not None:
+        return _for_token_files(np.diff(source.tokens.bounds), model)
     if source.size is None:
-        source = Data(list(itertools.islice(source.samples(), _STREAMED)), None, source.root)
-    source, draft, notes = _understand(source, model, ignore, progress)
+        source = Data(list(itertools.islice(source.dataset, _STREAMED)), None, source.root)
+    source, draft = _understand(source, model, ignore, progress)
+    size, warning = source.size or 0, ""
     if not _has_input(draft):
         reasons = "".join(f"\n  {key}: {reason}" for key, reason in draft.left_out.items())
         cause = "the data is not understood, so no sample can be read: no column holds a sequence that varlen knows"
         raise DataError(f"{cause}. Check the header, or write the recipe yourself.{reasons}", None, name)
-    settings: dict[str, Any] = {"ignore_columns": list(ignore)} if ignore else {}
-    lengths, unreadable, first = _measure(source, draft, settings, progress)
-    if unreadable == source.size:
-        raise DataError(f"no sample can be read. The first is {first}", None, name)
-    warning = ""
-    if unreadable:
-        warning = f"{unreadable:,} of {source.size:,} samples cannot be read, and are dropped. The first is {first}."
-        notes.append(f"{warning} Fix them, then remove on_error.")
-        settings["on_error"] = "reject"
-    for each in (each for each in lengths if each.kind != "picture"):
-        limits.choose_policy(draft, each, lengths[each])
-    body = recipe_text.body(settings, draft.fields, limits.choose_batching(draft, lengths))
-    recipe = recipe_text.loaded(body)
-    _try_recipe(source, draft, recipe)
+    trial = _Trial(source, draft)
+    lengths, reasons = trial.measure(progress)
+    if unreadable := np.flatnonzero(~np.isin(reasons, _BY_THE_RECIPE)).tolist():
+        fault = trial.collate(unreadable[0]).faults[0]
+        first = f"The first is {source.place(unreadable[0])}, field {fault.field!r}: {fault.cause}"
+        if len(unreadable) == size:
+            raise DataError(f"no sample can be read. {first}", None, name)
+        warning = f"{len(unreadable):,} of {size:,} samples cannot be read, and are dropped. {first}."
+        draft.notes.append(f"{warning} Fix them, then remove on_error.")
+        draft.settings["on_error"] = "reject"
+    kept = {each: own[own >= 0] for each, own in lengths.items() if each.kind != "picture"}
+    for each, own in kept.items():
+        choose_policy(draft, each, own)
+    trial = _Trial(source, draft)
+    trial.count_rejections()
+    largest = {each: trial.extent(each.name, own) for each, own in lengths.items()}
+    draft.batching = choose_batching(draft, trial.pipeline.recipe, largest) | draft.batching
     if model.given is not None:
-        notes.append("The limits are for the tokenizer that suggest was given. Pass it as tokenizer= with this recipe.")
-    notes += [f"NOT UNDERSTOOD: {doubt}." for doubt in draft.doubts]
-    notes += [f"Left out, {key}: {reason}." for key, reason in draft.left_out.items()]
-    opening = f"Suggested for {source.size:,} samples. Each field's comment says what was assumed."
-    text = "\n".join([*recipe_text.comment([opening, *notes]), *body, ""])
-    profiles = {each.name: _profile(draft, each, lengths.get(each), recipe) for each in draft.fields}
-    return Suggestion(text, recipe, source.size or 0, profiles, warning, draft.left_out, tuple(draft.doubts))
+        draft.notes.append("The limits are for the tokenizer that suggest was given. Pass it as tokenizer= too.")
+    draft.notes.insert(0, f"Suggested for {size:,} samples. Each field's comment says what was assumed.")
+    recipe = _loaded(text := draft.text())
+    profiles = {each.name: _profile(draft, each, kept.get(each), recipe) for each in draft.fields}
+    return Suggestion(text, recipe, size, profiles, warning, draft.left_out, tuple(draft.doubts))
 
 
-def _for_token_files(source: Data, model: Model) -> Suggestion:
-    """The shipped recipe as it is. The lengths come from the files' index."""
-    assert source.file is not None and source.file._tokens is not None
-    text, lengths = shipped_text("token_files"), np.diff(source.file._tokens.bounds)
-    text = re.sub(r"pack: \d+", f"pack: {min(model.most_tokens, 2048)}", text)
+def _loaded(text: str, *overrides: str) -> Recipe:
+    return load_recipe(read_text(text, "the suggested recipe"), overrides)  # type: ignore[arg-type]
+
+
+def _for_token_files(lengths: np.ndarray, model: Model) -> Suggestion:
+    """The shipped recipe, with a row that the model takes. The lengths come from the files' index."""
+    text = re.sub(r"pack: \d+", f"pack: {min(model.most_tokens, 2048)}", shipped_text("token_files"))
     profile = Profile("token ids", "text", "ids", "concat", quantiles(lengths), histogram(lengths))
-    return Suggestion(text, recipe_text.loaded([text]), len(lengths), {"input_ids": profile}, "", {}, ())
+    return Suggestion(text, _loaded(text), len(lengths), {"input_ids": profile}, "", {}, ())
 
 
-def _understand(
-    source: Data, model: Model, ignore: Collection[str], progress: Progress | None
-) -> tuple[Data, Draft, list[str]]:
-    """The data with its draft and notes; or, where the rows only hold lists of the real samples, those samples."""
-    draft, form = _draft(source, model, ignore, progress)
-    notes = []
-    if source.file is not None and (draft.doubts or not _has_input(draft)):
-        for rows, inner in source.file._inner_rows():
-            nested = Data(inner, None, source.root)
-            deeper, its_form = _draft(nested, model, ignore, None)
-            # The inner rows repeat the outer columns, and a job that needs only those is the outer rows' own.
-            read = {column.key for each in deeper.fields if each.kind != "meta" for column in each.columns}
-            if deeper.complete and not deeper.doubts and read - {column.key for column in draft.columns}:
-                source, draft, form = nested, deeper, its_form
-                notes.append(
-                    f"The samples are nested. Open the file with DataFile(path, rows={rows!r}), or --rows {rows}."
-                )
-                break
-    if form:
-        notes.append(f"The data has the form of {form.name}. Compare the shipped recipe: varlen recipes {form.recipe}")
-    return source, draft, notes
+def _understand(source: Data, model: Model, ignore: Collection[str], progress: Progress | None) -> tuple[Data, Draft]:
+    """The data with its draft; or, where the rows only hold lists of the real samples, those samples."""
+    draft = _draft(source, model, ignore, progress)
+    for rows, inner in source.file._inner_rows() if source.file and (draft.doubts or not _has_input(draft)) else ():
+        deeper = _draft(nested := Data(inner, None, source.root), model, ignore, None)
+        # The inner rows repeat the outer columns, and a job that needs only those is the outer rows' own.
+        read = {column.key for each in deeper.fields if each.kind != "meta" for column in each.columns}
+        if deeper.complete and not deeper.doubts and read - {column.key for column in draft.columns}:
+            note = f"The samples are nested. Open the file with DataFile(path, rows={rows!r}), or --rows {rows}."
+            deeper.notes.insert(0, note)
+            return nested, deeper
+    return source, draft
 
 
-def _draft(source: Data, model: Model, ignore: Collection[str], progress: Progress | None) -> tuple[Draft, Form | None]:
+def _draft(source: Data, model: Model, ignore: Collection[str], progress: Progress | None) -> Draft:
     survey = Survey(source.root)
     for sample in itertools.chain.from_iterable(chunk for _, chunk in _chunks(source, progress, 0)):
         survey.add(sample)
     if not survey.rows:
         raise DataError("there are no rows. Export the data again", None, source.name)
     draft = Draft(survey, model, tabular=source.file is not None and source.file._is_table())
+    draft.settings = {"ignore_columns": list(ignore)} if ignore else {}
     for column in [each for each in draft.free if is_within(each.key, ignore)]:
         draft.leave_out(column, "it is ignored")
-    columns = {each.key: each for each in draft.free if isinstance(each.key, str)}
-    types = {
-        key: "prose" if each.type == "string" and not each.is_category else each.type for key, each in columns.items()
-    }
-    form, keys = recognise(types) or (None, {})
-    found: Found = defaultdict(list)
-    for role, (first, *others) in keys.items():
-        found[role] = [columns[key] for key in ([first, *others] if role.many else [first])]
+    form, candidates = recognise(draft.free)
     if form:
-        _JOBS[form.recipe](draft, found)
-    for role, (first, *others) in keys.items():
-        rivals = [
-            columns[key] for key in others if columns[key] in draft.free and not columns[key].is_in(columns[first])
-        ]
-        if rivals and role in (r.PROMPT, r.ANSWER, r.LABEL, r.CHAT, r.SOURCE, r.TARGET, r.RIGHT_CHOICE):
-            draft.ask(role.name, [columns[first], *rivals])
-            for rival in rivals if role is not r.LABEL else ():
-                draft.leave_out(rival, f"{first!r} was taken as the {role.name}")
-    numbers = [each for role, own in found.items() for each in own if role.judge and each.type in ("int", "float")]
-    for column in (each for each in numbers if each in draft.free):
-        draft.leave_out(column, "the recipe has no use for it")  # whether that matters is found while measuring
-    assign_by_type(draft, found[r.LABEL], form.harmless if form else "")
+        draft.notes.append(f"The data has the form of {form.name}.")
+        for column in draft.free:
+            column.is_harmless = is_named(column.key, form.harmless)
+        found = defaultdict(list, {role: own if role.many else own[:1] for role, own in candidates.items()})
+        if confirm_roles(draft, found):
+            fill(draft, form.recipe, found)
+    for role, (first, *others) in (each for each in candidates.items() if each[1]):
+        if role in _ASKED and first not in draft.free:
+            if rivals := [each for each in others if each in draft.free and not each.is_in(first)]:
+                draft.ask(role.name, [first, *rivals])
+            for rival in rivals:
+                draft.leave_out(rival, f"{first.key!r} was taken as the {role.name}")
+        elif role.judge and first in draft.free and first.type in ("int", "float"):
+            draft.leave_out(first, "the recipe has no use for it")  # whether that matters is found while measuring
+    assign_by_type(draft)
     if partial := [each.key for field in draft.fields for each in field.columns if each.is_partial]:
         draft.doubts.append(f"{partial[0]!r} is only the first item of a list. Give each item a row of its own")
     draft.name_fields()
-    return draft, form
+    return draft
 
 
 def _has_input(draft: Draft) -> bool:
     return any(each.kind not in ("meta", "label") for each in draft.fields)
 
 
-def _chunks(source: Data, progress: Progress | None, lap: int) -> Iterator[tuple[range, list[object]]]:
-    """The samples with their indices, a few at a time. `lap` is 0 or 1, of two passes over the data."""
-    size, samples = source.size or 0, source.samples()
-    for start in range(0, size, _CHUNK):
-        chunk = list(itertools.islice(samples, _CHUNK))
-        for index, sample in enumerate(chunk, start):
+def _chunks(source: Data, progress: Progress | None, lap: int) -> Iterator[tuple[Sequence[int], Sequence[object]]]:
+    """The indices and the samples, a few at a time. `lap` is 0 or 1, of two passes over the data."""
+    for chunk in source.chunks(_CHUNK):
+        for index, sample in chunk:
             if isinstance(sample, BadRow):
                 raise sample.error if sample.error.path else DataError(sample.error.cause, None, source.place(index))
-        yield range(start, start + len(chunk)), chunk
-        if progress:
-            progress((lap * size + start + len(chunk)) // 2, size)
+        yield [index for index, _ in chunk], [sample for _, sample in chunk]
+        if progress and source.size:
+            progress((lap * source.size + chunk[-1][0] + 1) // 2, source.size)
 
 
-def _measure(
-    source: Data, draft: Draft, settings: dict[str, Any], progress: Progress | None
-) -> tuple[dict[FieldDraft, np.ndarray], int, str]:
-    """Each leading field's lengths, and how many samples cannot be read, with the first one's fault.
+class _Trial:
+    """The draft as it stands, tried on the data."""
 
-    What a loader would refuse, since the recipe passes over a column that matters, becomes a doubt.
-    """
-    recipe = recipe_text.loaded(recipe_text.body({**settings, "on_error": "reject"}, draft.fields, {}))
-    pipeline, source = Pipeline(recipe, draft.model.given, source.root), Data(source.dataset, recipe)
-    guard, refused = ColumnGuard(pipeline), dict[str, str]()
-    parts: dict[str, list[np.ndarray]] = defaultdict(list)
-    unreadable, first = 0, ""
-    for indices, chunk in _chunks(source, progress, 1):
-        for found in (each for each in guard.unused(chunk) if each.problem.level == "error"):
-            refused.setdefault(found.column, f"in {source.place(indices[found.at])}, {found.message}")
-        measured = measure_samples(pipeline, chunk, indices)
-        for name, lengths in (measured.lengths | measured.longest).items():
-            parts[name].append(lengths[(measured.reasons == 0) & ((lengths > 0) | (not recipe.fields[name].optional))])
-        for at in np.flatnonzero(measured.reasons).tolist():
-            if REASONS[measured.reasons[at]] not in _BY_THE_RECIPE:
-                unreadable += 1
-                for fault in () if first else collated(pipeline, [(indices[at], chunk[at])]).faults:
-                    first = f"{source.place(indices[at])}, field {fault.field!r}: {fault.cause}"
-    draft.doubts += refused.values()
-    leaders = [each for each in draft.fields if "follows" not in each.options and any(map(len, parts[each.name]))]
-    return {each: np.concatenate(parts[each.name]) for each in leaders}, unreadable, first
+    def __init__(self, source: Data, draft: Draft) -> None:
+        recipe = _loaded(draft.text(), "on_error=reject", "warn_drop_rate=1")
+        self.pipeline = Pipeline(recipe, draft.model.given, source.root)
+        self._source, self._draft = Data(source.dataset, recipe), draft
 
+    def measure(self, progress: Progress | None) -> tuple[dict[FieldDraft, np.ndarray], np.ndarray]:
+        """By sample: each leading field's length, -1 where it has none; and the reason for a rejection.
 
-def _try_recipe(source: Data, draft: Draft, recipe: Recipe) -> None:
-    """A finished recipe that rejects many samples is of no use."""
-    recipe = load_recipe(recipe, ["on_error=reject"])
-    pipeline, source = Pipeline(recipe, draft.model.given, source.root), Data(source.dataset, recipe)
-    indices = np.unique(np.linspace(0, (source.size or 1) - 1, _TRIED, dtype=np.int64)).tolist()
-    reasons: Counter[str] = Counter()
-    for some in (indices[start : start + _CHUNK] for start in range(0, len(indices), _CHUNK)):
-        codes = measure_samples(pipeline, list(map(source.sample, some)), some).reasons
-        reasons.update(REASONS[code] for code in codes.tolist() if REASONS[code] not in ("", "none"))
-    if (share := reasons.total() / len(indices)) > _MANY_REJECTED:
-        reason = reasons.most_common(1)[0][0]
-        draft.doubts.append(f"the recipe rejects {share:.0%} of the samples, mostly as {reason}. varlen check says why")
+        What a loader would refuse, since the recipe passes over a column that matters, becomes a doubt.
+        """
+        guard, refused = ColumnGuard(self.pipeline), dict[str, str]()
+        lengths, reasons = defaultdict(list), []
+        for indices, chunk in _chunks(self._source, progress, 1):
+            for cell, _, message in (each for each in guard.problems(chunk) if each.level == "error"):
+                refused.setdefault(cell.column, f"in {self._source.place(indices[cell.at])}, {message}")
+            measured = measure_samples(self.pipeline, chunk, indices)
+            reasons.append(measured.reasons)
+            for name, own in (measured.lengths | measured.longest).items():
+                is_absent = (own == 0) & self.pipeline.recipe.fields[name].optional
+                lengths[name].append(np.where((measured.reasons > 0) | is_absent, -1, own))
+        self._draft.doubts += refused.values()
+        leaders = [each for each in self._draft.fields if each.name in lengths and "follows" not in each.options]
+        joined = {each: np.concatenate(lengths[each.name]) for each in leaders}
+        return {each: own for each, own in joined.items() if own.max() >= 0}, np.concatenate(reasons)
+
+    def count_rejections(self) -> None:
+        """A recipe that rejects many samples is of no use."""
+        indices = np.unique(np.linspace(0, (self._source.size or 1) - 1, _TRIED, dtype=np.int64)).tolist()
+        reasons: Counter[str] = Counter()
+        for some in (indices[start : start + _CHUNK] for start in range(0, len(indices), _CHUNK)):
+            codes = measure_samples(self.pipeline, [sample for _, sample in self._source.read(some)], some).reasons
+            reasons.update(REASONS[code] for code in codes.tolist() if REASONS[code] not in ("", "none"))
+        if (share := reasons.total() / len(indices)) > _MANY_REJECTED:
+            most = f"mostly as {reasons.most_common(1)[0][0]}"
+            self._draft.doubts.append(f"the recipe rejects {share:.0%} of the samples, {most}. varlen check says why")
+
+    def collate(self, index: int) -> Chunk:
+        return Chunk(self.pipeline, self._source.read([index]))
+
+    def extent(self, name: str, lengths: np.ndarray) -> tuple[int, int]:
+        """The most steps that a sample, or a piece of one, takes in this field, and its bytes with the followers."""
+        limit = self.pipeline.recipe.fields[name].length.max or lengths.max()
+        batch = self.collate(int(lengths.argmax())).batch
+        if not batch.size:  # it is dropped for its length
+            batch = self.collate(int(np.where(lengths <= limit, lengths, -1).argmax())).batch
+        size, members = max(batch.size, 1), self.pipeline.group_of[name].members
+        steps = max(math.prod(batch[name].shape[:2]) // size, int(min(lengths.max(), limit)))
+        return steps, sum(batch[each.name].nbytes for each in members) // size
 
 
 def _profile(draft: Draft, of: FieldDraft, lengths: np.ndarray | None, recipe: Recipe) -> Profile:
-    facts = of.found, of.kind, limits.unit_of(draft, of)
-    if lengths is None or of.kind == "picture":
+    facts = of.found, of.kind, unit_of(draft, of)
+    if lengths is None:
         return Profile(*facts)
-    length = recipe.fields[of.name].length
-    limit = length.max if "max" in of.options["length"] else None
-    each_policy = costs(lengths, limit or limit_for(lengths), 32)
-    return Profile(*facts, length.chosen, quantiles(lengths), histogram(lengths), each_policy)
+    each_policy = costs(lengths, of.options["length"].get("max") or limit_for(lengths), 32)
+    return Profile(*facts, recipe.fields[of.name].length.chosen, quantiles(lengths), histogram(lengths), each_policy)

@@ -42,6 +42,13 @@ class Shape(NamedTuple):
     seconds: float = 0.0  # of a recording
     channels: int = 1
 
+    @property
+    def extent(self) -> object:
+        """What two values that run beside each other share: a duration, a grid in any axes, or a length."""
+        if self.type in ("stack", "picture"):
+            return sorted(self.sizes[-3:])
+        return round(self.seconds, 2) if self.seconds else self.sizes[:1] or object()
+
 
 def plain(value: Any) -> Any:
     """A NumPy or torch scalar, or an array of strings or objects, in Python's own types."""

@@ -1,4 +1,4 @@
-"""One pass over the data that notes, for each column, what its values are like."""
+"""One pass over the data that notes what each column's values are like, and the known form that they fit."""
 
 from __future__ import annotations
 
@@ -6,27 +6,38 @@ import dataclasses
 import os
 import re
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from varlen.forms.cells import is_contained, strings_in
-from varlen.forms.matching import has_word, is_about, words_of
-from varlen.forms.values import Shape, ValueType, plain, shape_of
-from varlen.inspection.suggest.media import MediaProbe
+from varlen.forms import roles as r
+from varlen.forms.cells import Role, is_contained, strings_in
+from varlen.forms.table import FORMS, Form, is_named
+from varlen.inspection.media import MediaProbe
+from varlen.inspection.values import Shape, ValueType, plain, shape_of
+from varlen.io.tables.rows import fold
 from varlen.recipe.keys import Key
 
 MOST_CLASSES = 1000
-LABEL_NAMES = (
+EXAMPLES = 200  # values that are kept of each column, to compare it with others
+MASK_NAMES = "mask seg segmentation label labelmap annotation gt truth roi target"
+_LABEL_NAMES = (
     "label class classe category categorie target diagnosis sentiment rating star score tag ner pos upos topic genre "
     "intent emotion"
 )
-_EXAMPLES = 200  # values that are kept of each column, to compare it with others
+# Facts about a sample, and what a batch makes for itself. No model is meant to learn from them.
+_IS_ABOUT = re.compile(
+    r"(?!(label|class|category)_(id|idx|index|name)$)"
+    r"(.*[_.])?(id|uid|uuid|key|idx|index|name|file|filename|path|url|date|time|timestamp|speaker|author|split|rate|sr"
+    r"|duration|lengths?|len|size|samples|frames|slices|axis|shape|spacing|dtype|format|language|lang|locale|number"
+    r"|meta|metadata|info|votes|channel|offset|count|licen[cs]e|version|fold|width|height)|(unnamed|num_|n_).*"
+).fullmatch
 _MOST_COLUMNS = 500  # past it, mappings are not opened: their keys are data, and not names
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{4}").search  # scripts that put no space between words
+_BULKY = ("audio", "picture", "stack", "frames", "floats", "images")
 # A column's commonest type gives way to these, where it has any: no cast loses a value, and no fault hides a file.
 _WIDER: dict[str, tuple[ValueType, ...]] = {
     "int": ("float",),
@@ -41,16 +52,17 @@ class Column:
     """What one column holds. A value inside a mapping is a column too, under its path.
 
     Attributes:
-        word: the last name in its key, in lower case.
+        word: the last name in its key, in lower case and with `_` between its words: `answer_key` for `answerKey`.
         blank: how many values are empty strings or lists.
         distinct: its strings, whole numbers, or items of lists of them, up to just over `MOST_CLASSES`.
         examples, shapes: the first values that are not empty, and their shapes, by row.
+        is_harmless: whether the data's form says that it changes nothing about a sample.
     """
 
     def __init__(self, key: Key | None, parent: Column | None, root: Path | None) -> None:
         self.key, self.parent = key, parent
-        last = key if parent is None else str(key).rpartition(".")[2]
-        self.word: str = parent.word if parent and str(last).isdecimal() else words_of(last)
+        last = str(key).rpartition(".")[2] if parent else key if isinstance(key, str) else ""
+        self.word: str = parent.word if parent and last.isdecimal() else fold(re.sub("(?<=[a-z])(?=[A-Z])", "_", last))
         self.types: Counter[ValueType] = Counter()
         self.blank = self.longest = 0
         self.distinct: set[Any] = set()
@@ -58,7 +70,7 @@ class Column:
         self.examples: dict[int, Any] = {}
         self.shapes: dict[int, Shape] = {}
         self.media = MediaProbe(root)
-        self.is_label = self.word == "y" or has_word(self.word, LABEL_NAMES)
+        self.is_label, self.is_harmless = self.word == "y" or self.has_word(_LABEL_NAMES), False
 
     def add(self, row: int, value: Any) -> ValueType:
         shape = shape_of(value)
@@ -75,19 +87,12 @@ class Column:
             self.symbols.update(value)
         if len(self.distinct) <= MOST_CLASSES:
             self.distinct.update(_items(value, shape))
-        if len(self.shapes) < _EXAMPLES:
+        if len(self.shapes) < EXAMPLES:
             self.shapes[row] = shape
-            # Arrays of sound or pixels are not kept, and of texts inside mappings only the texts are.
+            # Arrays of sound or pixels are not kept, and of mappings only their texts are.
             if shape.type in ("record", "records"):
                 self.examples[row] = list(strings_in(value))
-            elif isinstance(value, str) or shape.type not in (
-                "audio",
-                "picture",
-                "stack",
-                "frames",
-                "floats",
-                "images",
-            ):
+            elif isinstance(value, str) or shape.type not in _BULKY:
                 self.examples[row] = value[:100_000].tolist() if hasattr(value, "tolist") else value
         return shape.type
 
@@ -115,16 +120,15 @@ class Column:
     def is_category(self) -> bool:
         """Whether its strings are the names of classes."""
         repeats = len(self.distinct) <= min(self.types.total() / 2, 100)
-        is_named = self.is_label and (repeats or not has_word(self.word, "target"))
+        is_named = self.is_label and (repeats or not self.has_word("target"))
         is_short = self.type == "string" and self.longest <= 100 and len(self.distinct) <= MOST_CLASSES
-        return is_short and (is_named or (repeats and not (self.is_prose and has_word(self.word, "text sentence"))))
+        return is_short and (is_named or (repeats and not (self.is_prose and self.has_word("text sentence"))))
 
     @property
     def is_about(self) -> bool:
         """Whether its name, or that of a mapping around it, says that it only tells about the sample."""
-        names_class = re.fullmatch(r"(label|class|category)_(id|idx|index|name)", self.word)
-        is_own = is_about(self.word) and not names_class and not (self.type == "ints" and self.varies)
-        return bool(is_own or (self.parent and self.parent.is_about))
+        is_own = _IS_ABOUT(self.word) and not (self.type == "ints" and self.varies)
+        return bool(is_own or self.is_harmless or (self.parent and self.parent.is_about))
 
     @property
     def is_partial(self) -> bool:
@@ -132,9 +136,19 @@ class Column:
         outer = self.parent
         return outer is not None and ((outer.type == "records" and outer.longest > 1) or outer.is_partial)
 
-    def has_lengths_of(self, other: Column) -> bool:
+    def has_word(self, names: str) -> bool:
+        """Whether one of these names stands in its own, as `query` does in `user_query`."""
+        words = f"_{self.word.rpartition('.')[2]}_"
+        return any(re.search(rf"_{re.escape(name)}s?\d*_", words) for name in names.split() if len(name) > 1)
+
+    def fits(self, role: Role) -> bool:
+        holds = role.holds.split()
+        return self.type in holds or ("prose" in holds and self.type == "string" and not self.is_category)
+
+    def runs_beside(self, other: Column) -> bool:
+        """Whether, row by row, the two are equally long lists or clips, or scans on one grid."""
         both = self.shapes.keys() & other.shapes.keys()
-        return mostly(self.shapes[row].sizes[:1] == other.shapes[row].sizes[:1] for row in both)
+        return mostly(self.shapes[row].extent == other.shapes[row].extent for row in both)
 
     def beside(self, other: Column) -> list[tuple[Any, Any]]:
         """The two columns' values in the rows of which both have an example."""
@@ -154,7 +168,7 @@ def _items(value: Any, shape: Shape) -> Iterable[object]:
     if shape.type in ("string", "int"):
         return [value[:200] if shape.type == "string" else int(value)]
     if shape.type == "spans":
-        return [span["label"] if isinstance(span, Mapping) else span[-1] for span in value]
+        return [str(span["label"] if isinstance(span, Mapping) else span[-1]) for span in value]
     is_list = shape.type in ("strings", "ints") and not isinstance(value, str)
     return np.asarray(value[:100_000]).tolist() if is_list else ()
 
@@ -163,9 +177,8 @@ class Survey:
     """The columns of a data set, in the order in which they first appear."""
 
     def __init__(self, root: Path | None) -> None:
-        self.rows = 0
+        self.rows, self._root = 0, root
         self.columns: dict[Key | None, Column] = {}
-        self._root = root
 
     def add(self, sample: object) -> None:
         for key, value in _named_values(sample):
@@ -198,3 +211,45 @@ def _named_values(sample: Any) -> Iterable[tuple[Key | None, object]]:
     if shape_of(sample).type == "other" and hasattr(sample, "__dict__"):
         return [(key, value) for key, value in vars(sample).items() if not key.startswith("_")]
     return [] if sample is None else [(None, sample)]
+
+
+Found = defaultdict[Role, list[Column]]
+"""The columns that fill each role of a form. A role that none fills gives an empty list."""
+
+
+def recognise(columns: list[Column]) -> tuple[Form | None, Found]:
+    """The first form that the columns fit, and for each role the columns that could fill it, best first.
+
+    >>> survey = Survey(None)
+    >>> survey.add({"genre": "news", "sentence1": "A cat sits.", "sentence2": "It purrs.", "score": 2.5})
+    >>> form, found = recognise(list(survey.columns.values()))
+    >>> form.recipe, [column.key for column in found[r.LABEL]]
+    ('text_pairs', ['score'])
+    """
+    for form in FORMS:
+        free = [each for each in columns if isinstance(each.key, str) and not is_named(each.key, form.harmless)]
+        found: Found = defaultdict(list)
+        # A column with the very name of a role comes first. Only then may a needed role go to a like name.
+        for names, role in form.columns:
+            exact = [each for name in names.split() if name != "*" for each in free if is_named(each.key, name)]
+            _fill(found, free, role, exact)
+        for names, role in (each for each in form.needs.items() if not found[each[1]]):
+            alike = [each for each in free if each.has_word(names) and not (each.is_about or each.has_word("mask"))]
+            _fill(found, free, role, free if "*" in names.split() else alike)
+        if all(_is_filled(role, found[role]) for role in form.needs.values()):
+            return form, found
+    return None, defaultdict(list)
+
+
+def _fill(found: Found, free: list[Column], role: Role, candidates: list[Column]) -> None:
+    fitting = [each for each in dict.fromkeys(candidates) if each.fits(role)]
+    found[role] += fitting
+    for column in fitting if role.many else fitting[:1]:
+        free.remove(column)
+
+
+def _is_filled(role: Role, columns: list[Column]) -> bool:
+    """Choices and translations come in one list, or else in several columns."""
+    if role in (r.CHOICES, r.LANGUAGES) and len(columns) == 1:
+        return columns[0].type == "strings"
+    return bool(columns)
