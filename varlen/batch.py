@@ -14,9 +14,8 @@ from varlen._util.pickles import open_earlier_pickles
 from varlen.errors import VarlenError, brief, nearest
 from varlen.layout.contents import Contents, FieldLayout, as_plain_data, contents_from
 from varlen.layout.marks import step_numbers
-from varlen.layout.original import in_original_axes
 from varlen.layout.place import Placement
-from varlen.layout.unpadding import as_rows, check_stride, without_padding
+from varlen.layout.unpadding import as_rows, check_stride, in_original_axes, without_padding
 
 
 class LostError(VarlenError, AttributeError):

@@ -125,7 +125,7 @@ class Merger:
             own, steps = own[None] if layout.one_step else own, step_numbers(layout.cuts.get(at), length)
             marks = Marks(*layout.special[at]) if layout.special else UNMARKED
             if words := layout.words and layout.words[at]:
-                units, size = words.of_steps, words.total
+                units, size = words
             else:
                 units, size = marks.unit_of(steps, length), marks.content(length)
             if self._stride > 1:

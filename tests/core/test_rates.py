@@ -86,3 +86,17 @@ def test_lengths_may_differ_by_the_tolerance_and_no_more():
 def test_a_rate_that_cannot_stay_aligned_is_refused(cfg, words):
     with pytest.raises(varlen.RecipeError, match=f"fields.y.follow_rate.*{words}"):
         varlen.load_recipe(cfg)
+
+
+def test_a_follower_that_is_a_step_off_and_holds_no_numbers_is_blamed_on_its_sample():
+    given = [{"x": [1], "y": [1, 2]}, {"x": [1, 2], "y": [1, None, 3]}]
+    assert varlen.build_collator(recipe(2) | {"on_error": "reject"})(given).kept == [0]
+
+
+@pytest.mark.parametrize("text", [{"targets": {"shift": True}}, {"eos": 2, "length": {"source": "noise", "max": 4}}])
+def test_ranks_agree_on_the_labels_that_a_shift_or_a_cut_leaves(text):
+    fields = {"x": {"kind": "text", **text}, "y": {"kind": "sequence_label", "follows": "x", "pad": {"value": 0}}}
+    collate = varlen.build_collator({"fields": fields, "batching": {"max_tokens": 12, "loss_terms": "y"}})
+    given = [{"x": [5] * length, "y": [1, 0, 2, 1, 1, 2][:length]} for length in (6, 2, 5, 3)]
+    weights = [batch.weight for rank in range(2) for batch in collate.micro_batches(given, rank, 2)]
+    assert sum(weights) == pytest.approx(2)

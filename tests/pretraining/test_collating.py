@@ -77,6 +77,9 @@ def test_a_bad_token_is_blamed_on_its_own_document(isolate):
     assert caught.value.position == 1
     ids = collated(cfg | {"on_error": "reject"}, samples)["ids"]
     assert [token for row in ids for token in row if token] == [1, 2, 4, 5]
+    collate = varlen.build_collator(cfg | {"on_error": "reject"})
+    collate(samples)
+    assert (collate.stats().samples, collate.stats().rejected) == (3, 1)
 
 
 def test_concat_takes_the_place_of_a_split():
@@ -96,8 +99,9 @@ def test_concat_takes_the_place_of_a_split():
         (recipe(False, {"y": {"kind": "label"}}), r"fields\.y: .*value for each sample"),
         (recipe(False, outputs={"segments": "s"}), "the output segments"),
         (recipe(length={"policy": "split", "max": 4}), "Remove length"),
+        (recipe(False, {"y": {"kind": "array", "follows": "ids", "follow_only": "learned"}}), r"y\.follow_only: "),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_cannot_go_with_concat_says_why(cfg, message):
     with pytest.raises(varlen.RecipeError, match=message):

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 from varlen._util.augment import Augment
 from varlen.collate.derive import STEPWISE
+from varlen.collate.field import CompiledField
 from varlen.collate.given import given_tokenizers, processors_by_field, tokenizers_by_field
-from varlen.collate.groups import CompiledField, FieldGroup
+from varlen.collate.groups import FieldGroup
 from varlen.errors import RecipeError, brief
-from varlen.kinds.base import Kind, Setup, Transform
+from varlen.kinds.base import Setup, Transform
 from varlen.kinds.reader import FieldReader, slots_of
-from varlen.kinds.text import pictures_of
 from varlen.layout.contents import StepAxis
 from varlen.recipe.parsing import refuse
 from varlen.recipe.schema import Recipe
@@ -38,7 +38,10 @@ def setups(
     processors = processors_by_field(recipe, processor)
     tokenizers = given_tokenizers(recipe, tokenizers_by_field(recipe, tokenizer), processors)
     transforms = _functions("transforms", transforms, list(recipe.fields))
-    augment = _augments(recipe, augment, train)
+    sequences = [name for name, field in recipe.fields.items() if field.traits.sequence]
+    waveforms = [f"{name}.waveform" for name in sequences if recipe.fields[name].traits.audible]
+    checked = _functions("augment", augment, sequences + waveforms)
+    augment = checked if train else {}
     folder = None if root is None else Path(root).expanduser().absolute()
     return {
         name: Setup(
@@ -58,13 +61,13 @@ def setups(
 def compile_groups(recipe: Recipe, setups: Mapping[str, Setup], train: bool) -> list[FieldGroup]:
     """A group for each field that follows no other, in the recipe's order."""
     kinds = {name: field.traits(field, setups[name]) for name, field in recipe.fields.items()}  # type: ignore[operator]
-    _check_kinds(recipe, kinds)
     slots = [slots_of(field) - (field.length.protect is not None) for field in recipe.fields.values()]
     fields, slot = {}, 0
     for name, field in recipe.fields.items():
         reader = FieldReader(kinds[name], slot, bare=slots == [1])
         fields[name] = CompiledField(reader, kinds[field.follows or name], train)
         slot += slots_of(field)
+    _refuse_colliding_keys(recipe, fields.values())
     return [
         FieldGroup(leader, [each for each in fields.values() if each.field.follows == name], recipe.batching, train)
         for name, leader in fields.items()
@@ -72,42 +75,29 @@ def compile_groups(recipe: Recipe, setups: Mapping[str, Setup], train: bool) -> 
     ]
 
 
-def _check_kinds(recipe: Recipe, kinds: Mapping[str, Kind]) -> None:
-    """Check what is known only once tokenizers and processors are loaded."""
-    owners = {key: name for name, field in recipe.fields.items() for key in (name, *field.extras)}
-    for name, kind in kinds.items():
-        for key in pictures.keys if (pictures := pictures_of(kind)) else ():
-            if owners.setdefault(key, name) != name:
-                raise RecipeError(
-                    f"fields.{name}.processor: its key {key!r} collides with one of the field {owners[key]}. Rename "
-                    "that field, or make the two chats one field with each"
-                )
-
-
-def step_axes(recipe: Recipe) -> dict[str, StepAxis]:
+def step_axes(fields: Iterable[CompiledField]) -> dict[str, StepAxis]:
     """Each output that has a value for each step."""
     axes = {}
-    for name, field in recipe.fields.items():
-        if field.traits.sequence:
-            axes[name] = StepAxis(name, field.out_axis, True)
-        for key, extra in field.extras.items():
-            if extra == "copy":
-                axes[key] = axes[name]
-            elif extra in ("targets", "decoder_inputs"):
-                axes[key] = StepAxis(name, field.out_axis, False)
-            elif extra == "pixel_mask":
-                axes[key] = StepAxis(name, 1, True)
-            elif extra in STEPWISE and not (extra == "offsets" and field.traits.spatial_axes):
-                axes[key] = StepAxis(name, 1, False)
+    for member in (member for member in fields if member.kind.sequence):
+        name, out_axis = member.name, member.field.out_axis
+        for key, extra in {name: "copy", **member.extras}.items():
+            if extra in ("copy", "targets", "decoder_inputs"):
+                axes[key] = StepAxis(name, out_axis, extra == "copy")
+            elif extra == "pixel_mask" or (extra in STEPWISE and not (extra == "offsets" and member.kind.spatial_axes)):
+                axes[key] = StepAxis(name, 1, extra == "pixel_mask")
     return axes
 
 
-def _augments(recipe: Recipe, given: Augments | None, train: bool) -> Augments:
-    """Checked also for evaluation, which then uses none of them."""
-    fields = [field for field in recipe.fields.values() if field.traits.sequence]
-    stages = [f"{field.name}.waveform" for field in fields if field.traits.audible]
-    checked = _functions("augment", given, [*(field.name for field in fields), *stages])
-    return checked if train else {}
+def _refuse_colliding_keys(recipe: Recipe, fields: Iterable[CompiledField]) -> None:
+    """The keys of a chat's pictures are known only once its processor is loaded."""
+    owners = {key: name for name, field in recipe.fields.items() for key in (name, *field.extras)}
+    for member in fields:
+        for key in member.pictures.keys if member.pictures else ():
+            if owners.setdefault(key, member.name) != member.name:
+                raise RecipeError(
+                    f"fields.{member.name}.processor: its key {key!r} collides with one of the field {owners[key]}. "
+                    "Rename that field, or make the two chats one field with each"
+                )
 
 
 def _functions(argument: str, given: Mapping[str, _Function] | None, names: list[str]) -> Mapping[str, _Function]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
+from operator import sub
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,10 +77,10 @@ class Concatenator:
         parts, numbers = work.groups[self.group.name], work.rows
         truncation, leader = parts.truncation, parts.columns[0]
         assert truncation and numbers is not None and work.pieces is not None
-        firsts = [bisect_left(numbers, row) for row in dict.fromkeys(numbers)]
+        firsts = list(map(partial(bisect_left, numbers), dict.fromkeys(numbers)))
         ends = list(accumulate(truncation.lengths, initial=0))
-        bounds = [ends[first] for first in firsts] + ends[-1:]
-        lengths = [stop - start for start, stop in pairwise(bounds)]
+        bounds = [*map(ends.__getitem__, firsts), ends[-1]]
+        lengths = list(map(sub, bounds[1:], bounds))
 
         def in_rows(values: Sequence[Any], writer: ArrayWriter) -> Sequence[Any]:
             """The parts are written end to end, which finds the document that is at fault, if one can be."""
@@ -90,11 +92,11 @@ class Concatenator:
         columns, member = [], self.group.leader
         try:
             marks = None
-            if isinstance(targets := member.writer.targets, CausalTargets) and (given := given_labels(leader)):
+            if isinstance(targets := member.target_maker, CausalTargets) and (given := given_labels(leader)):
                 marks = [TextMarks(labels=own) for own in in_rows(kept_values(given, truncation.cuts), targets.writer)]
             for member, column in zip(self.group.members, parts.columns):
-                values = member.writer.kept(column, leader, truncation)
-                columns.append(Column(in_rows(values, member.writer.arrays), lengths))
+                values = member.kept(column, leader, truncation)
+                columns.append(Column(in_rows(values, member.writer), lengths))
         except BadSamples as bad:
             work.add_faults(member.name, bad.faults)
             return None
@@ -102,7 +104,7 @@ class Concatenator:
         learned = truncation.learned and np.split(np.concatenate(truncation.learned), bounds[1:-1])
         inputs = [length - 1 for length in lengths] if self.cutter.shift else lengths
         whole = Work(work.given, work.indices, work.draws)
-        whole.kept, whole.pieces = [work.kept[at] for at in firsts], [work.pieces[at] for at in firsts]
+        whole.kept, whole.pieces = list(map(work.kept.__getitem__, firsts)), list(map(work.pieces.__getitem__, firsts))
         whole.faults = work.faults
         whole.groups = {self.group.name: GroupRows(columns, Truncation(inputs, {}, {}, learned))}
         return whole

@@ -17,7 +17,7 @@ from varlen.kinds.classes import IGNORED_ID
 from varlen.kinds.sequence_label import SequenceLabelOptions
 from varlen.kinds.tokens import targets_of, tokenizer_of
 from varlen.layout.columns import Column
-from varlen.layout.contents import FieldLayout, Words
+from varlen.layout.contents import FieldLayout
 from varlen.layout.marks import step_numbers
 from varlen.layout.place import Placement
 from varlen.layout.planes import Box
@@ -35,7 +35,6 @@ class FieldResult:
         boxes: for images, where each sample's plane lies in the batch's.
         targets: the language-model targets, as `[rows, width]`, and `target_count` how many are not ignored.
         unknown: how many real tokens are the unknown token.
-        augment_keys: where the field was augmented, the seed of each value's generator.
     """
 
     kind: Kind
@@ -50,7 +49,6 @@ class FieldResult:
     targets: np.ndarray | None = None
     target_count: int = 0
     unknown: int = 0
-    augment_keys: list[int] | None = None
 
     def kept_steps(self, at: int) -> np.ndarray:
         """The steps of the leader's value `at` that are in the batch."""
@@ -63,11 +61,13 @@ class FieldResult:
             special = [(marks.head, marks.tail, marks.separator) for marks in leader.marks]
             if self.column is not leader and any(marks.word is not None for marks in leader.marks):
                 words = [
-                    None if marks.word is None else Words(marks.first_of_unit(self.kept_steps(at), length), marks.words)
+                    None if marks.word is None else (marks.first_of_unit(self.kept_steps(at), length), marks.words)
                     for at, (marks, length) in enumerate(zip(leader.marks, leader.lengths))
                 ]
-        cut = self.place, self.boxes, leader.lengths, self.truncation.cuts, special, words
-        return FieldLayout(*cut, self.owners, self.augment_keys, self.kind.one_step, self.target_count)
+        place, cuts, one_step = self.place, self.truncation.cuts, self.kind.one_step
+        return FieldLayout(
+            place, self.boxes, leader.lengths, cuts, special, words, self.owners, one_step, self.target_count
+        )
 
     def real_and_padded(self) -> tuple[int, int]:
         """How many steps are real and how many there are in all. Where the field has planes, pixels are counted."""

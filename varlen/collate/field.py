@@ -1,4 +1,4 @@
-"""Fill and derive for one field: from a truncated column to its keys of the batch."""
+"""One compiled field: from its truncated column to its keys of the batch."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from varlen.collate.memory import to_tensor
 from varlen.collate.targets import CausalTargets, MaskedTargets
 from varlen.io.source import PaddedSource, Source, Steps
 from varlen.kinds import Kind
+from varlen.kinds.reader import FieldReader
+from varlen.kinds.spans import Span
 from varlen.kinds.text import pictures_of
 from varlen.kinds.tokens import Tokens, targets_of, tokenizer_of
 from varlen.layout.columns import Column, Faults
@@ -32,54 +34,56 @@ from varlen.recipe.schema import Field
 _Augment = Callable[[np.ndarray], np.ndarray]
 
 
-class FieldWriter:
-    """Fills one field and derives its extras. `leader` is its own kind unless it follows.
+class CompiledField:
+    """One field, with what reads it, fills it and derives its extras. `leader` is its own kind unless it follows.
 
     Attributes:
         following: for a sequence that follows, where its values lie under its leader's steps.
-        unknown: the id of the tokenizer's unknown token, if it has one.
+        in_batch: for a label that points at its leader's steps, what turns it into places in their rows.
+        targets: the options of its language-model targets, and `target_maker` what makes them.
     """
 
-    def __init__(self, kind: Kind, leader: Kind, train: bool) -> None:
-        field, tokenizer = kind.field, tokenizer_of(kind)
-        self.kind, self.arrays, self.pictures = kind, ArrayWriter(kind), pictures_of(kind)
-        self._shift = kind.sequence and getattr(targets_of(leader), "shift", False)
-        self._tensor = _to_bfloat16 if field.dtype == "bfloat16" else to_tensor
+    def __init__(self, reader: FieldReader, leader: Kind, train: bool) -> None:
+        kind, field = reader.kind, reader.kind.field
+        self.reader, self.kind, self.field = reader, kind, field
+        self.name, self.leads = field.name, kind.sequence and field.follows is None
+        self.writer, self.tokenizer, self.pictures = ArrayWriter(kind), tokenizer_of(kind), pictures_of(kind)
+        self.in_batch = kind.in_batch if isinstance(kind, Span) else None
         following = ByRate if field.follows_by_rate else ByLearnedToken if field.follow_only else ByStep
         self.following = following(kind, leader.field) if field.follows and kind.sequence else None
-        self.targets: CausalTargets | MaskedTargets | None = None
-        if isinstance(kind, Tokens) and (targets := kind.target_options):
-            masked = targets.objective == "masked"
-            self.targets = MaskedTargets(kind, targets, train) if masked else CausalTargets(kind, targets)
-        self._extras = [
-            (key, extra)
+        self.targets = targets_of(kind)
+        self.target_maker: CausalTargets | MaskedTargets | None = None
+        if isinstance(kind, Tokens) and self.targets:
+            maker = MaskedTargets if self.targets.objective == "masked" else CausalTargets
+            self.target_maker = maker(kind, self.targets, train)
+        self._shift = kind.sequence and getattr(targets_of(leader), "shift", False)
+        self._tensor = _to_bfloat16 if field.dtype == "bfloat16" else to_tensor
+        self.extras = {
+            key: extra
             for key, extra in field.extras.items()
-            if (extra != "own_token_types" or (tokenizer and tokenizer.has_token_types))
+            if (extra != "own_token_types" or (self.tokenizer and self.tokenizer.has_token_types))
             and not (self.pictures and key in self.pictures.keys)
-        ]
-        # GPT-2 calls its end-of-text token unknown, though it has no unknown text.
-        known = tokenizer is None or tokenizer.unk in (tokenizer.pad, tokenizer.bos, tokenizer.eos)
-        self.unknown = None if known else getattr(tokenizer, "unk", None)
-        changes = kind.augment or kind.varies or kind.spatial_axes or field.fixed_width or self.pictures or self._shift
+        }
+        changes = kind.augment or kind.spatial_axes or field.fixed_width or self.pictures or self._shift
         self._as_read = not (changes or self.following) and field.out_axis == 1
 
     def write(self, outputs: dict[str, object], result: FieldResult, first: FieldResult | None, keys: RowKeys) -> None:
         """Add a sequence field's keys to `outputs`. For a follower, `first` is its leader's result."""
-        column, field = result.column, self.kind.field
+        column = result.column
         if self._as_read and not result.truncation.cuts:
             values = column.values
-            result.grid = out = self.arrays.write(values, result.place, column.form)
+            result.grid = out = self.writer.write(values, result.place, column.form)
         else:
             values, out = self.fill(result, first, keys)
-        if self.unknown is not None:
-            result.unknown = int(np.count_nonzero(result.grid[result.place.mask] == self.unknown))
-        if self.targets:
-            self.targets.add_to(result, values, keys)
-        if field.pad.mode == "repeat":
+        if self.writer.unknown is not None:
+            result.unknown = int(np.count_nonzero(result.grid[result.place.mask] == self.writer.unknown))
+        if self.target_maker:
+            self.target_maker.add_to(result, values, keys)
+        if self.field.pad.mode == "repeat":
             _repeat_into_padding(result.grid, result.place)
-        outputs[field.name] = self._tensor(out).squeeze(1) if self.kind.one_step else self._tensor(out)
-        for key, extra in self._extras:
-            value = outputs[field.name] if extra == "copy" else EXTRAS[extra](result)
+        outputs[self.name] = data = self._tensor(out).squeeze(1) if self.kind.one_step else self._tensor(out)
+        for key, extra in self.extras.items():
+            value = data if extra == "copy" else EXTRAS[extra](result)
             outputs[key] = to_tensor(value) if type(value) is np.ndarray else value
         if self.pictures:
             faults: Faults = {}
@@ -89,19 +93,19 @@ class FieldWriter:
 
     def write_labels(self, outputs: dict[str, object], column: Column) -> None:
         """Add the keys of a field with one value for each sample, which is written as a sequence of one step."""
-        name, ones = self.kind.field.name, [1] * len(column.values)
-        if self.kind.field.dtype is None:
+        name, ones = self.field.name, [1] * len(column.values)
+        if self.field.dtype is None:
             outputs[name] = [None if at in column.absent else value for at, value in enumerate(column.values)]
         else:
-            outputs[name] = self._tensor(self.arrays.write(column.values, Placement(ones, ones, 1))).squeeze_(1)
-        for key, _ in self._extras:
+            outputs[name] = self._tensor(self.writer.write(column.values, Placement(ones, ones, 1))).squeeze_(1)
+        for key in self.extras:
             outputs[key] = to_tensor(is_present(column))
 
     def fill(
         self, result: FieldResult, first: FieldResult | None, keys: RowKeys | None
     ) -> tuple[Sequence[Any], np.ndarray]:
         """Give `result` its grid. Returns the kept values and the output. Without `keys`, nothing is augmented."""
-        kind, field, column, plane = self.kind, self.kind.field, result.column, None
+        kind, field, column, plane = self.kind, self.field, result.column, None
         if self.pictures:
             self.pictures.make_room(column, result.truncation, result.place)
         if kind.spatial_axes:
@@ -113,11 +117,9 @@ class FieldWriter:
             result.leader = result.column
         place = result.place
         augments: list[_Augment | None] = [None] * len(values)
-        if keys and (kind.augment or kind.varies):
-            result.augment_keys = list(map(keys.for_augment, range(len(values))))
-            if kind.augment:
-                change = partial(augmented, kind.augment, dtype=storage_dtype(field.dtype), name=field.name)
-                augments = [partial(change, key=key) for key in result.augment_keys]
+        if keys and kind.augment:
+            change = partial(augmented, kind.augment, dtype=storage_dtype(field.dtype), name=field.name)
+            augments = [partial(change, key=keys.for_augment(at)) for at in range(len(values))]
         if field.fixed_width:
             cuts = result.truncation.cuts
             values = [
@@ -131,8 +133,8 @@ class FieldWriter:
             values = map_or_raise(lambda pair: self._augmented(*pair), zip(values, augments))
         # Values of learned tokens lie under the targets, and all others under the inputs.
         inputs = shifted(values, 1 if field.follow_only else 0) if self._shift else values
-        out = self.arrays.write(inputs, place, None, plane)
-        result.grid = self.arrays.as_grid(out)
+        out = self.writer.write(inputs, place, None, plane)
+        result.grid = self.writer.as_grid(out)
         if result.truncation.repeated and labels_once(field):
             for at, (row, start) in enumerate(place.slots()):
                 result.grid[row, start : start + result.truncation.repeated.get(at, 0)] = kind.pad

@@ -21,7 +21,7 @@ from varlen.io.source import Source, is_in_memory
 from varlen.kinds.base import Kind
 from varlen.kinds.classes import IGNORED_ID
 from varlen.kinds.lookup import common_type
-from varlen.kinds.tokens import Tokens
+from varlen.kinds.tokens import Tokens, tokenizer_of
 from varlen.layout.columns import CONTAINERS
 from varlen.layout.place import Placement
 from varlen.layout.planes import BatchPlane
@@ -31,10 +31,14 @@ _INTERLEAVE_UNDER = 1 << 20  # the bytes in a row up to which one concatenation 
 
 
 class ArrayWriter:
-    """Writes values of `kind` in its field's dtype, or as `targets`: int64, padded with -100, time second."""
+    """Writes values of `kind` in its field's dtype, or as `targets`: int64, padded with -100, time second.
+
+    Attributes:
+        unknown: the id of the tokenizer's unknown token, if it has one.
+    """
 
     def __init__(self, kind: Kind, targets: bool = False) -> None:
-        field = kind.field
+        field, tokenizer = kind.field, tokenizer_of(kind)
         self.allocator = Allocator(field.name)
         self._field = field
         self._dtype = storage_dtype("int64" if targets else field.dtype)
@@ -52,6 +56,9 @@ class ArrayWriter:
         self._ignored = kind.pad if field.follows or kind.holds_labels else None
         self._bulk = self._out_axis == 1 and not self._planes
         self._takes_flat = 1 in self._ranks and not self._shape
+        # GPT-2 calls its end-of-text token unknown, though it has no unknown text.
+        known = tokenizer is None or tokenizer.unk in (tokenizer.pad, tokenizer.bos, tokenizer.eos)
+        self.unknown = None if known else getattr(tokenizer, "unk", None)
 
     def write(
         self, values: Sequence[Any], place: Placement, form: type | None = None, plane: BatchPlane | None = None

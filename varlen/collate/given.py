@@ -24,37 +24,35 @@ from varlen.recipe.text import TokenizerOptions
 _PROBE = "Sphinx of black quartz, judge my vow 12345."
 
 
-def _by_field(argument: str, given: Mapping[str, object], takers: list[str]) -> Mapping[str, object]:
-    for name in given:
-        if name not in takers:
-            raise refuse(argument, name, takers or [f"a field that takes a {argument}, of which the recipe has none"])
-    return given
+def _by_field(argument: str, given: object, takers: list[str], users: list[str]) -> Mapping[str, object]:
+    """A dict may name any of the `takers`. A single object goes to the `users`."""
+    if given is None or isinstance(given, Mapping):
+        if strangers := [name for name in given or () if name not in takers]:
+            raise refuse(
+                argument, strangers[0], takers or [f"a field that takes a {argument}, of which the recipe has none"]
+            )
+        return given or {}
+    if not users:
+        raise RecipeError(f"{argument}: one was given, but the recipe has no field that would use it. Leave it out")
+    return dict.fromkeys(users, given)
 
 
 def tokenizers_by_field(recipe: Recipe, given: object) -> Mapping[str, object]:
     """One tokenizer for all serves the text fields and the labels that are text, but not an alphabet's."""
     takers = {name: field.options for name, field in recipe.fields.items() if isinstance(field.options, TokenOptions)}
-    if given is None or isinstance(given, Mapping):
-        return _by_field("tokenizer", given or {}, list(takers))
     users = [
         name
         for name, own in takers.items()
         if not getattr(own, "classes", None) and not (recipe.fields[name].follows and own.tokenizer is None)
     ]
-    if not users:
-        raise RecipeError("tokenizer: one was given, but the recipe has no field that would use it. Leave it out")
     without_alphabet = [name for name in users if not getattr(takers[name].tokenizer, "alphabet", None)]
-    return dict.fromkeys(without_alphabet or users, given)
+    return _by_field("tokenizer", given, list(takers), without_alphabet or users)
 
 
 def processors_by_field(recipe: Recipe, given: object) -> Mapping[str, object]:
     """One processor for all is offered to each field whose kind has the option."""
     takers = [name for name, field in recipe.fields.items() if "processor" in options(field.traits.Options)]
-    if given is None or isinstance(given, Mapping):
-        return _by_field("processor", given or {}, takers)
-    if not takers:
-        raise RecipeError("processor: one was given, but the recipe has no field that would use it. Leave it out")
-    return dict.fromkeys(takers, given)
+    return _by_field("processor", given, takers, takers)
 
 
 def given_tokenizers(
@@ -117,7 +115,7 @@ def _check_tokenizer(field: Field, written: str | TokenizerOptions, name: str, g
     except RecipeError:  # a name that cannot be loaded here, as on a machine without a network, says nothing
         return
     probe = getattr(written, "alphabet", None) or _PROBE
-    is_chat = bool(getattr(field.options, "chat", None))
+    is_chat = bool(field.option("chat"))
     if what := tokenizer_difference(named, open_tokenizer(given, where), is_chat, probe):
         raise _conflict(where, name, "tokenizer", f"another {what}")
 

@@ -9,14 +9,12 @@ from dataclasses import replace
 from varlen._util.draws import NO_KEYS, RowKeys
 from varlen.collate.alternatives import equal_after_cut, sampled_rows
 from varlen.collate.derive import FieldResult
-from varlen.collate.field import FieldWriter
+from varlen.collate.field import CompiledField
 from varlen.collate.gather import BadSamples, map_or_raise
 from varlen.collate.work import GroupRows, Work, owners_of
-from varlen.kinds import Kind
 from varlen.kinds.image.stacks import Planar
-from varlen.kinds.reader import ColumnMemo, FieldReader
-from varlen.kinds.spans import Span
-from varlen.kinds.tokens import Tokens, targets_of, tokenizer_of
+from varlen.kinds.reader import ColumnMemo
+from varlen.kinds.tokens import Tokens
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED, Drawn, of_sound
 from varlen.layout.place import Placer
@@ -29,22 +27,7 @@ from varlen.recipe.schema import Field
 
 def has_loss_mask(field: Field) -> bool:
     """Whether a text's samples say which of their tokens are learned."""
-    return any(getattr(field.options, key, None) for key in ("is_supervised", "parts", "chat"))
-
-
-class CompiledField:
-    """One field, with the objects that read and write it. `leader` is its own kind unless it follows."""
-
-    def __init__(self, reader: FieldReader, leader: Kind, train: bool) -> None:
-        self.reader = reader
-        self.kind = reader.kind
-        self.field = reader.kind.field
-        self.name = self.field.name
-        self.leads = self.kind.sequence and self.field.follows is None
-        self.tokenizer = tokenizer_of(self.kind)
-        self.targets = targets_of(self.kind)
-        self.in_batch = self.kind.in_batch if isinstance(self.kind, Span) else None
-        self.writer = FieldWriter(self.kind, leader, train)
+    return any(field.option(key) for key in ("is_supervised", "parts", "chat"))
 
 
 class FieldGroup:
@@ -75,8 +58,7 @@ class FieldGroup:
         self._train = train
         self._compares_rows = bool(field.alternatives and kind.tokenized and not POLICIES[field.length.chosen].random)
         self._draws_in_write = bool(self.draw) or any(
-            each.kind.varies or each.kind.augment or (each.targets and each.targets.objective == "masked")
-            for each in self.members
+            each.kind.augment or (each.targets and each.targets.objective == "masked") for each in self.members
         )
         # With a list of keys under `each`, all the rows of one key come before those of the next.
         self.rows_by_key = bool(field.alternatives and not field.alternatives.counted)
@@ -86,7 +68,7 @@ class FieldGroup:
         columns = [leader]
         for follower in self.followers:
             columns.append(follower.reader.read(samples, form, leader, memo))
-            if following := follower.writer.following:
+            if following := follower.following:
                 following.match(columns[-1], leader)
         return GroupRows(columns, None, None if leader.counts is None else owners_of(leader.counts))
 
@@ -116,7 +98,7 @@ class FieldGroup:
         for at, member in enumerate(self.members):
             if member.kind.varies:
                 rows.columns[at] = _drawn(rows.columns[at], work.keys(self.name, rows))
-            if following := member.writer.following:
+            if following := member.following:
                 following.match(rows.columns[at], rows.columns[0])
 
     def piece_counts(self, work: Work) -> list[int]:
@@ -164,9 +146,9 @@ class FieldGroup:
             try:
                 values = rows.columns[at].values
                 if member.kind.sequence and rows.truncation:
-                    values = member.writer.kept(rows.columns[at], rows.columns[0], rows.truncation)
+                    values = member.kept(rows.columns[at], rows.columns[0], rows.truncation)
                 if member.field.dtype and not member.in_batch:
-                    map_or_raise(member.writer.arrays.validate, values)
+                    map_or_raise(member.writer.validate, values)
             except BadSamples as bad:
                 work.add_faults(member.name, bad.faults, rows.owners)
 
@@ -178,7 +160,7 @@ class FieldGroup:
         leader, truncation, first = rows.columns[0], rows.truncation, None
         try:
             if not (self.placer and truncation):
-                member.writer.write_labels(outputs, leader)
+                member.write_labels(outputs, leader)
                 return True
             place = self.placer.place(truncation.lengths)
             keys = work.keys(self.name, rows) if self._draws_in_write else NO_KEYS
@@ -189,14 +171,15 @@ class FieldGroup:
                 if truncation.faults:
                     raise BadSamples(truncation.faults)
             for member, column in zip(self.members, rows.columns):
-                kind, writer = member.kind, member.writer
-                if kind.sequence:
-                    result = FieldResult(kind, writer.arrays.allocator, column, leader, truncation, place, rows.owners)
-                    writer.write(outputs, result, first, keys)
+                if member.kind.sequence:
+                    result = FieldResult(
+                        member.kind, member.writer.allocator, column, leader, truncation, place, rows.owners
+                    )
+                    member.write(outputs, result, first, keys)
                     results[member.name], first = result, first or result
                 else:
                     labels = member.in_batch(column, leader, truncation, place) if member.in_batch else column
-                    writer.write_labels(outputs, labels)
+                    member.write_labels(outputs, labels)
         except BadSamples as bad:
             work.add_faults(member.name, bad.faults, rows.owners)
             return False

@@ -141,7 +141,7 @@ def extra_keys(recipe: Recipe) -> dict[str, str]:
         fields = "+".join(batching.distinct)
         keys |= {"values": f"distinct.{fields}", "value_counts": f"distinct_counts.{fields}"}
     for name, field in recipe.fields.items():
-        is_fixed = getattr(field.options, "crop_or_pad", None) or getattr(field.options, "buckets", None)
+        is_fixed = field.option("crop_or_pad") or field.option("buckets")
         varies = name in batching.by and batching.pack is None and not is_fixed
         needed = varies or (name in batching.by and batching.max_pixels) or has_buckets(field)
         if field.traits.spatial_axes and needed:

@@ -22,7 +22,6 @@ from varlen.collate.work import Work
 from varlen.errors import Rejection, SampleError
 from varlen.kinds.lookup import common_type
 from varlen.kinds.reader import ColumnMemo
-from varlen.kinds.sequence_label import SequenceLabel
 from varlen.layout.columns import Faults
 from varlen.layout.contents import Contents
 from varlen.layout.truncation import Pieces
@@ -63,11 +62,10 @@ class Pipeline:
         self.splitting = next((group for group in self.groups if group.leader.field.length.splits), None)
         self.concat = next((Concatenator(group, recipe.batching) for group in self.groups if group.concat), None)
         self.tokenizers = {name: each.tokenizer for name, each in self.fields.items() if each.tokenizer}
-        taken = {key for each in members.values() if each.writer.pictures for key in each.writer.pictures.keys}
-        self.axes = {key: axis for key, axis in step_axes(recipe).items() if key not in taken}
+        self.axes = step_axes(self.fields.values())
         self._static = StaticShapes(recipe.batching, self.fields, self.axes) if recipe.batching.static_shapes else None
         self._varying = [group for group in self.groups if group.varies]
-        self._rules = {name: each.kind for name, each in members.items() if isinstance(each.kind, SequenceLabel)}
+        self._rules = {name: each.kind for name, each in members.items() if each.field.option("ctc")}
         tokenized = {name: name in self.tokenizers for name, each in members.items() if each.kind.sequence}
         self.counters = Counters(tokenized, recipe.warn_drop_rate)
         # Fields are written group by group, and their keys come out in the recipe's order.
@@ -162,7 +160,7 @@ class Pipeline:
                 each.name: rows.truncation for members, rows in groups for each in members if rows.truncation
             }
             for name, kind in self._rules.items():
-                work.add_faults(name, kind.faults_among(columns, truncations))
+                work.add_faults(name, kind.faults_among(columns, truncations))  # type: ignore[attr-defined]
 
     def raise_errors(self, faults: Faults) -> None:
         """Under `on_error: raise`, raise the first fault that is no rejection."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from varlen.collate.derive import FieldResult
-from varlen.collate.groups import CompiledField
+from varlen.collate.field import CompiledField
 from varlen.errors import RecipeError, VarlenError
 from varlen.kinds.classes import IGNORED_ID
 from varlen.layout.contents import StepAxis
@@ -117,9 +117,9 @@ def _obstacle(member: CompiledField, packed: bool) -> str | None:
         return (
             "cannot go with each, because a loss over a sample's rows would count the filler rows. Remove one of them"
         )
-    if getattr(field.options, "ctc", None) or member.in_batch:
+    if field.option("ctc") or member.in_batch:
         return "cannot go with CTC labels or spans, whose losses would count the filler rows. Remove static_shapes"
-    if member.writer.pictures:
+    if member.pictures:
         return "cannot go with a chat's pictures, whose number varies. Remove static_shapes"
     if member.leads and not (packed or kind.one_step or field.fixed_width or field.pad.to != "longest"):
         return "needs the widths to choose from. Give this field, say, length: {max: 512} and pad: {to: [128, 512]}"

@@ -23,8 +23,8 @@ INT64 = np.dtype(np.int64)
 
 def given_labels(column: Column) -> Column | None:
     """The labels that came with the data, and the ids of a sample that has none. None if no sample has any."""
-    given = [of_text(marks).labels for marks in column.marks or ()]
-    if all(labels is None for labels in given):
+    given = [of_text(marks).labels for marks in column.marks] if column.marks else None
+    if not given or all(labels is None for labels in given):
         return None
     return Column([ids if labels is None else labels for ids, labels in zip(column.values, given)], column.lengths)
 
@@ -32,14 +32,14 @@ def given_labels(column: Column) -> Column | None:
 class CausalTargets:
     """Next-token targets. No sample's first token is one, so nothing is predicted across samples."""
 
-    def __init__(self, kind: Tokens, options: Targets) -> None:
-        self._shift = int(options.shift)
+    def __init__(self, kind: Tokens, options: Targets, train: bool) -> None:
+        self._shift = options.shift
         self.writer = ArrayWriter(kind, targets=True)
 
     def add_to(self, result: FieldResult, values: Sequence[object], keys: RowKeys) -> None:
         """`values` are the kept steps before any shift."""
         place, learned, source = result.place, result.truncation.learned, result.grid
-        if labels := result.column.marks and given_labels(result.column):
+        if labels := given_labels(result.column):
             values = kept_values(labels, result.truncation.cuts)
         if labels or self._shift:
             source = self.writer.write(shifted(values, 1) if self._shift else values, place)

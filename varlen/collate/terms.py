@@ -10,8 +10,9 @@ import numpy as np
 from varlen._util.arrays import as_array
 from varlen.batch import Batch, contents_of
 from varlen.collate.derive import FieldResult
+from varlen.collate.field import CompiledField
 from varlen.collate.gather import BadSamples
-from varlen.collate.groups import CompiledField, FieldGroup
+from varlen.collate.groups import FieldGroup
 from varlen.collate.pipeline import Pipeline
 from varlen.collate.work import GroupRows, Work
 from varlen.kinds.classes import IGNORED_ID
@@ -36,7 +37,7 @@ class LossTerms:
     def __init__(self, recipe: Recipe) -> None:
         self._field = field = _counted_field(recipe)
         self.field = field.name if field else None
-        self._targets = getattr(field.options, "targets", None) if field else None
+        self._targets = field.option("targets") if field else None
         self._is_masked = bool(self._targets and self._targets.objective == "masked")
         leader = recipe.fields[field.follows] if field and field.follows else None
         self._tokens = leader if leader and leader.traits.tokenized else None  # the text that it follows
@@ -110,15 +111,15 @@ class LossTerms:
 
         def in_one_row(own: CompiledField, column: Column) -> FieldResult:
             place = Placement.flat(truncation.lengths)
-            return FieldResult(own.kind, own.writer.arrays.allocator, column, rows.columns[0], truncation, place)
+            return FieldResult(own.kind, own.writer.allocator, column, rows.columns[0], truncation, place)
 
         if member.kind.holds_labels and not member.in_batch:
             # The labels are written into one row, and counted as those of a batch are. So are ids that they may repeat.
             result, ids = in_one_row(member, column), None
             try:
-                member.writer.fill(result, None, None)
+                member.fill(result, None, None)
                 if self._tokens and self._tokens.has_preset and member.kind.sequence:
-                    _, ids = group.leader.writer.fill(in_one_row(group.leader, rows.columns[0]), None, None)
+                    _, ids = group.leader.fill(in_one_row(group.leader, rows.columns[0]), None, None)
             except BadSamples:  # which collating will report
                 return np.array(truncation.lengths)
             [flags] = self._has_label(result.grid, result.place, ids)
@@ -154,8 +155,8 @@ def _counted_field(recipe: Recipe) -> Field | None:
     if (written := recipe.batching.loss_terms) is not None:
         return None if written == "samples" else recipe.fields[written]
     fields = recipe.fields.values()
-    with_targets = [field for field in fields if getattr(field.options, "targets", None)]
-    labels = [field for field in fields if field.kind == "sequence_label" and not getattr(field.options, "ctc", None)]
+    with_targets = [field for field in fields if field.option("targets")]
+    labels = [field for field in fields if field.kind == "sequence_label" and not field.option("ctc")]
     return next(iter(with_targets + labels), None)
 
 

@@ -24,13 +24,6 @@ class StepAxis(NamedTuple):
     has_plane: bool
 
 
-class Words(NamedTuple):
-    """For a follower of a list of words: the word whose value each kept step holds, or -1, and how many there are."""
-
-    of_steps: np.ndarray
-    total: int
-
-
 class FieldLayout(NamedTuple):
     """Where one sequence field's values lie, and what they were cut from. A value is a sample, a piece or an
     alternative, and each list has an entry for each.
@@ -40,9 +33,8 @@ class FieldLayout(NamedTuple):
         lengths: the steps before the policy, special tokens included.
         cuts: the kept steps of each value that did not keep them all.
         special: the special tokens at the start and at the end, and the range between a pair's texts.
-        words: for a follower, the words of each value whose leader is a list of words.
+        words: for a follower of a list of words, the word that each kept step holds, or -1, and how many there are.
         owners: with `each`, the place in `Batch.kept` of the sample that each value belongs to.
-        augment_keys: where the field was augmented, the seed of each value's generator.
         one_step: each value is one picture, and the outputs leave out the axis of the steps.
         targets: where the field has language-model targets, how many.
     """
@@ -52,9 +44,8 @@ class FieldLayout(NamedTuple):
     lengths: list[int]
     cuts: dict[int, Steps]
     special: list[tuple[int, int, range | None]] | None = None
-    words: list[Words | None] | None = None
+    words: list[tuple[np.ndarray, int] | None] | None = None
     owners: list[int] | None = None
-    augment_keys: list[int] | None = None
     one_step: bool = False
     targets: int = 0
 
@@ -86,8 +77,6 @@ def as_plain_data(contents: Contents) -> dict[str, Any]:
         own = layout._asdict() | {"place": layout.place.__reduce__()[1]}
         if layout.boxes:
             own["boxes"] = [box._asdict() | {"from_file": tuple(box.from_file)} for box in layout.boxes]
-        if layout.words:
-            own["words"] = [words and tuple(words) for words in layout.words]
         return own
 
     fields = {name: plain(layout) for name, layout in contents.fields.items()}
@@ -103,8 +92,7 @@ def contents_from(data: dict[str, Any]) -> Contents:
 
     def layout(own: dict[str, Any]) -> FieldLayout:
         boxes = own["boxes"] and [Box(**box)._replace(from_file=AxisTurn(*box["from_file"])) for box in own["boxes"]]
-        words = own["words"] and [words and Words(*words) for words in own["words"]]
-        return FieldLayout(**own)._replace(place=Placement(*own["place"]), boxes=boxes, words=words)
+        return FieldLayout(**own)._replace(place=Placement(*own["place"]), boxes=boxes)
 
     fields = {name: layout(own) for name, own in data["fields"].items()}
     return Contents(**data)._replace(fields=fields, axes={key: StepAxis(*axis) for key, axis in data["axes"].items()})

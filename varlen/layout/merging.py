@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from varlen.errors import VarlenError
-from varlen.layout.original import in_original_axes
 from varlen.layout.planes import Box
+from varlen.layout.unpadding import in_original_axes
 
 _IGNORED = -100  # among labels, it stands where another piece has the label
 

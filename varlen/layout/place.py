@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, compress, count
@@ -72,7 +73,7 @@ class Placement:
     @property
     def mask(self) -> np.ndarray:
         """A new `[rows, width]`, true on real steps. Its rows are copied from a ramp, not compared step by step."""
-        return _mask_rows(self.width, self.left)[np.array(self.filled, np.int64)]
+        return _mask_rows(self.width, self.left)[np.fromiter(self.filled, np.int64, len(self.filled))]
 
     @property
     def is_full(self) -> bool:
@@ -94,7 +95,7 @@ class Placement:
 
     def set_firsts(self, grid: np.ndarray, value: int) -> None:
         """Write `value` at each sample's first step."""
-        if self.row_of is None and not self.left:
+        if len(self.sizes) == len(self.filled) and not self.left:
             grid[:, :1] = value
         else:
             grid.put(list(compress(self.starts(), self.sizes)), value)
@@ -155,12 +156,15 @@ class Placer:
             if self._rounds and (sizes or self._fixed):
                 width = int(self.widths(np.int64(width)))  # type: ignore[arg-type]
             return Placement(sizes, sizes, width, self._left)
-        width = self._pack if isinstance(self._pack, int) else sum(sizes)
+        if not isinstance(width := self._pack, int):
+            return Placement.flat(sizes) if sizes else Placement([], [], 0, False, [])
+        if sizes.count(width) == len(sizes):
+            return Placement(sizes, sizes, width, False, list(range(len(sizes))))
+        ends = list(accumulate(sizes, initial=0))
         filled: list[int] = []
-        row_of = []
-        for size in sizes:
-            if not filled or filled[-1] + size > width:
-                filled.append(0)
-            filled[-1] += size
-            row_of.append(len(filled) - 1)
+        row_of: list[int] = []
+        while (first := len(row_of)) < len(sizes):  # each row takes as many of the next samples as fit
+            stop = max(bisect_right(ends, ends[first] + width) - 1, first + 1)
+            row_of += [len(filled)] * (stop - first)
+            filled.append(ends[stop] - ends[first])
         return Placement(sizes, filled, width, False, row_of)

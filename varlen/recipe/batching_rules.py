@@ -162,6 +162,8 @@ def _check_packed(field: Field, packed: str, batching: Batching, rules: Rules) -
         joined = "with batching.isolate: false a row is one sequence of many documents, so it cannot have"
         cause = f"{joined} a value for each sample, or an optional one. Remove the field, or isolate"
         rules.need(field.traits.sequence and not field.optional, "", cause)
+        cause = f"{joined} values for learned tokens only, as a document's first has none. Remove it, or isolate"
+        rules.need(not field.follow_only, "follow_only", cause)
         for extra in _BY_DOCUMENT:
             rules.need(not field.named_outputs.get(extra), "", f"{joined} the output {extra}. Remove it, or isolate")
 
