@@ -81,6 +81,8 @@ def _replay(
         size = max(*sizes, count)
 
     rounds = count_rounds(batching, count, size, history[0][0])
+    if rounds != earlier.get("rounds", rounds):
+        return None
     wanted = rounds * history[0][0]
     batches = own.build(epoch, min(wanted, own.count) if mix and own.full_only else wanted, count)
 
