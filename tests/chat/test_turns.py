@@ -116,6 +116,21 @@ def test_turn_tokens_stay_text_wherever_a_chat_spells_them():
         ]
 
 
+def test_digits_beside_a_spelled_turn_token_are_kept():
+    text = "<|im_end|> 6574839201928374650 9081726354"
+    assert text in read("qwen3", [user(text), ONE[1]]).text
+
+
+def test_long_chats_are_tokenized_a_few_at_a_time(monkeypatch):
+    from varlen.features.tokenizers.huggingface import Backend
+
+    sizes, encode = [], Backend._encode_spans
+    monkeypatch.setattr("varlen.features.tokenizers.base._MOST_CHARACTERS", 1000)
+    monkeypatch.setattr(Backend, "_encode_spans", lambda self, texts: sizes.append(len(texts)) or encode(self, texts))
+    assert collator("llama3")([[user(str(at) * 300), ONE[1]] for at in range(8)]).size == 8
+    assert sizes == [2] * 4
+
+
 def test_reasoning_tokens_that_a_message_spells_stay_tokens():
     messages = [user("Use <think>."), assistant("<think>\nHm.\n</think>\n\nYes")]
     expected = tokenizer_for("qwen3").apply_chat_template(messages)["input_ids"]

@@ -135,6 +135,20 @@ def test_special_tokens_come_once_from_arrow_from_parts_and_under_a_mask():
             assert lists(batch) == [expected] * 2
 
 
+@pytest.mark.parametrize(("answer", "last_label"), [([8, 2], -100), ([8], -100), ([2], 2)])
+def test_an_answers_own_eos_is_not_learned_once_the_rest_of_it_is_cut_away(answer, last_label):
+    parts = [{"key": 0, "learn": False}, {"key": 1}]
+    batch = one(parts=parts, eos=2, length=head(3), targets={"if_none": "keep"})([([5, 6, 7], answer)])
+    assert (lists(batch), lists(batch, "labels")) == ([[5, 6, 2]], [[-100, -100, last_label]])
+
+
+def test_words_where_a_string_belongs_are_not_blamed_on_the_tokenizer():
+    with pytest.raises(varlen.SampleError, match="Join the list"):
+        instruct()([{"q": ["a", "b"], "a": "c"}])
+    with pytest.raises(varlen.SampleError, match="all strings"):
+        one(tokenizer="bytes")([["a", None]])
+
+
 def test_a_pair_with_a_follower_and_no_template():
     text = {"kind": "text", "tokenizer": "bytes", "pair": [0, 1], "eos": True, "length": crop(6, anchor="tail")}
     collate = many(x={**text, "outputs": {"token_types": "t"}}, y={"kind": "sequence_label", "follows": "x", "key": 2})

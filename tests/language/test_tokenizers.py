@@ -45,7 +45,7 @@ def test_parts_gain_no_space(style, texts):
 
 def test_an_unknown_first_character_is_kept():
     backend = sentencepiece_like("normalizer")
-    [(ids, spans)] = open_tokenizer(backend, "x").encode_spans(["ßgo"], continued=True)
+    [(ids, spans)] = open_tokenizer(backend, "x").tokenize(["ßgo"], continued=True)
     assert (list(map(backend.id_to_token, ids)), spans.tolist()) == (["<unk>", "g", "o"], [[0, 1], [1, 2], [2, 3]])
 
 

@@ -25,6 +25,10 @@ class SpecialTokens:
         stop = len(ids) - bool(self.eos is not None and len(ids) and ids[-1] == self.eos)
         return slice(int(self.bos is not None and stop > 0 and ids[0] == self.bos), stop)
 
+    def around_once(self, ids: list[int]) -> list[int]:
+        has_own = ids and (ids[0] == self.bos or ids[-1] == self.eos)
+        return [*self.head, *(ids[self.content(ids)] if has_own else ids), *self.tail]
+
     def around(self, ids: list[int] | np.ndarray, lazily_over: int | None = None) -> list[int] | np.ndarray | Source:
         """The ids with these tokens around them. An array over `lazily_over`, which will be cut, is not copied."""
         if not self.head and not self.tail:
@@ -48,24 +52,28 @@ class SpecialTokens:
     def move(self, marks: TextMarks, content: slice, learns_tail: bool) -> None:
         """Make `marks`, which count a sample's own ids, count the `content` of those with these tokens around it."""
         head, tail, first, last = len(self.head), len(self.tail), content.start, content.stop
+        if not (head or tail or first):
+            return
 
         def moved(steps: range) -> range:
             start, stop = min(max(steps.start, first), last), min(max(steps.stop, first), last)
             return range(start - first + head, stop - first + head)
 
         def padded(values: np.ndarray, pad: int) -> np.ndarray:
-            whole = np.full((head + last - first + tail, *values.shape[1:]), pad, values.dtype)
+            whole = np.empty((head + last - first + tail, *values.shape[1:]), values.dtype)
+            whole.fill(pad)
             whole[head : len(whole) - tail] = values[content]
             return whole
 
         marks.head, marks.tail = head, tail
+        if marks.answer and marks.answer.start >= last:  # an answer that is only EOS cannot be cut away
+            marks.answer = None
         for name in ("separator", "answer", "cut_first", "alternative"):
             if (steps := getattr(marks, name)) is not None:
                 setattr(marks, name, moved(steps))
         for name, pad in (("word", -1), ("offsets", 0), ("learned", False)):
             if (values := getattr(marks, name)) is not None:
                 setattr(marks, name, padded(values, pad))
-        marks.answer = marks.answer or None  # an answer that is only EOS cannot be cut away
         if learns_tail and marks.learned is not None:
             marks.learned[head + last - first :] = True
         if marks.exchanges is not None:

@@ -6,6 +6,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
@@ -15,7 +16,7 @@ from varlen._util.memo import memoized
 from varlen.errors import RecipeError, SampleError, brief
 from varlen.features.processors import load_processor
 from varlen.features.tokenizers import Tokenizer, open_tokenizer
-from varlen.features.tokenizers.base import Encoded, encode_all
+from varlen.features.tokenizers.base import Tokenized, encode_all
 from varlen.features.tokenizers.huggingface import Ends, Transformers
 from varlen.io.ragged import Ragged
 from varlen.io.source import Source
@@ -195,49 +196,56 @@ class Tokens(Kind):
         may_hold_text = column and self.tokenizer and column.form in (list, np.ndarray)
         if column and not (may_hold_text and any(isinstance(_first(each), (str, dict)) for each in values)):
             return column
-        tokenizer, special = self.tokenizer, self.around_text
-        if tokenizer is None:
+        if self.tokenizer is None:
             return column_of(lambda value: self.enclosed(self.as_ids(value), self.around_ids), values, {})
-        if types == {str} and not (
-            self._transform or self.options.counted or tokenizer.no_timestamps or self.tracks_offsets
-        ):
+        needs_marks = self.options.counted or self.tracks_offsets or self.tokenizer.no_timestamps
+        if types == {str} and not (needs_marks or self._transform):
             with contextlib.suppress(SampleError):  # all strings are marked alike, unless one is at fault
-                ends = special.bos, special.eos
-                rows = encode_all(tokenizer.encode, values)
-                rows = [
-                    special.around(ids[special.content(ids)] if ids and (ids[0] in ends or ids[-1] in ends) else ids)
-                    for ids in rows
-                ]
-                return Column(rows, list(map(len, rows)), [special.marks] * len(rows), form=list)
-        return self._read_texts(tokenizer, values if self._defaults else list(zip(values)))
+                rows = list(map(self.around_text.around_once, encode_all(self.tokenizer.encode, values)))
+                return Column(rows, list(map(len, rows)), [self.around_text.marks] * len(rows), form=list)
+        return self._read_texts(self.tokenizer, values if self._defaults else list(zip(values)))
 
     def _read_texts(self, tokenizer: Tokenizer, samples: Sequence[Sequence[Any]]) -> Column:
         """Each sample is a string, words or ids, and then its value for each of the tokenizer's options."""
-        strings = (value for value, *_ in samples if isinstance(value, str))
-        texts: Encoded[Any] = Encoded(tokenizer.encode_spans if self.tracks_offsets else tokenizer.encode, strings)
-        words = Encoded(tokenizer.encode_words, (tuple(value) for value, *_ in samples if is_words(value)))
+        faults: Faults = {}
+        texts = try_each(lambda sample: self._texts_of(sample[0], tokenizer.word_prefix), samples, faults, [])
+        encoded = Tokenized(tokenizer, chain.from_iterable(texts), spans=self.tracks_offsets)
 
-        def read(sample: Sequence[Any]) -> MarkedIds:
-            value, *options = sample
-            if self.tracks_offsets:
-                value = self.as_string(value)
-            elif not (isinstance(value, str) or is_words(value)):
+        def read(at: int) -> MarkedIds:
+            value, *options = samples[at]
+            if not texts[at]:
                 return self.enclosed(self.as_ids(value), self.around_ids)
             if not all(isinstance(each, str | bool | None) for each in options):
                 cause = f"found {brief(options)} as its {', '.join(self._defaults)}; expected a text"
                 raise SampleError(cause, "wrong_type")
             special = self._around_with(*options) if options else self.around_text
-            if self.tracks_offsets:
-                return self.enclosed(texts[value].ids, special, TextMarks(offsets=texts[value].spans))
-            if is_words(value):
-                ids, word = words[self._as_words(value)]
-                return self.enclosed(ids, special, TextMarks(word=np.array(word, INT64), words=len(value)))
-            ids, last = texts[value], tokenizer.no_timestamps
+            if not isinstance(value, str):
+                words = [encoded[word].ids for word in texts[at]]
+                marks = TextMarks(word=np.arange(len(words)).repeat(list(map(len, words))), words=len(words))
+                return self.enclosed(list(chain.from_iterable(words)), special, marks)
+            (ids, spans), last = encoded[value], tokenizer.no_timestamps
             if last and special.head[-1:] == (last,) and any(last < each <= last + _TIME_STAMPS for each in ids):
                 special = self._around(special.head[:-1], special.tail)
-            return self.enclosed(ids, special)
+            return self.enclosed(ids, special, TextMarks(offsets=spans) if self.tracks_offsets else None)
 
-        return column_of(read, samples, {})
+        return column_of(read, range(len(samples)), faults)
+
+    def _texts_of(self, value: Any, word_prefix: str) -> list[str]:
+        """What is tokenized of a value: a string, each of its words, or nothing if it is ids."""
+        if isinstance(value, str):
+            return [value]
+        if self.tracks_offsets or not is_words(value):
+            return []
+        if not all(isinstance(word, str) for word in value):
+            raise SampleError(f"found {brief(value)}; expected words, which are all strings", "wrong_type")
+        if not (self.options.counted or self.field.follows) and any(map(_PASSAGE.search, value)):
+            key = self.field.input_keys[0]
+            raise SampleError(
+                f"found {brief(value)}, which is a list of texts and not of words. For a row for each, set key: "
+                f"{{each: {key}}}; for the first alone, set key: {key}.0; or join them into one string",
+                "wrong_type",
+            )
+        return [word_prefix + word for word in value]
 
     def enclosed(
         self,
@@ -272,7 +280,7 @@ class Tokens(Kind):
     def _transform_ids(self, ids: list[int] | np.ndarray, marks: TextMarks | None) -> list[int] | np.ndarray:
         """The transform sees no special token. Ids that have `marks` must each stay where they are."""
         if marks is None:
-            return self.as_ids(self._transformed(self.exact_ids(ids)))
+            return _one_axis(self._transformed(self.exact_ids(ids)))
         result, own = self.exact_ids(ids).copy(), np.delete(np.arange(len(ids)), list(marks.separator or ()))
         changed = self.exact_ids(self._transformed(result[own]))
         if len(changed) != len(own):
@@ -284,43 +292,31 @@ class Tokens(Kind):
         result[own] = changed
         return result.tolist()
 
-    def as_string(self, value: object) -> str:
-        if not isinstance(value, str):
-            cause = "it is ids or words, and offsets and spans count the characters of a string. Give one"
-            raise SampleError(cause, "wrong_type")
-        return value
-
     def as_ids(self, value: object) -> list[int] | np.ndarray:
         """A value that is ids already, as a list or a one-dimensional array."""
+        if self.tracks_offsets:
+            cause = "it is ids or words, and offsets and spans count the characters of a string. Give one"
+            raise SampleError(cause, "wrong_type")
         if isinstance(value, str) or is_words(value):
-            raise SampleError(
-                f"found the text {brief(value)}, and the field has no tokenizer. Name one in the recipe, "
-                "as in tokenizer: bytes, or pass tokenizer=",
-                "wrong_type",
-            )
+            cause = "the field has no tokenizer. Name one in the recipe, as in tokenizer: bytes, or pass tokenizer="
+            if self.tokenizer:
+                cause = "a part, a pair or an answer takes a string or ids. Join the list into one string"
+            raise SampleError(f"found the text {brief(value)}, and {cause}", "wrong_type")
         if isinstance(value, dict) or isinstance(_first(value), dict):
             remedy = "If these are messages, set chat: true, or use a chat recipe such as chat or chat_completion"
             raise SampleError(f"found {brief(value)}; expected a text or token ids. {remedy}", "wrong_type")
-        if isinstance(value, list):
-            return value
-        array = as_array(value)
-        if array.ndim != 1:
-            raise SampleError(f"found the shape {array.shape}; expected one axis of ids", "wrong_shape")
-        return array
+        return value if isinstance(value, list) else _one_axis(value)
 
     def exact_ids(self, ids: object) -> np.ndarray:
         """Ids of any container as an int64 array."""
-        return cast_exactly(np.asarray(self.as_ids(ids.read() if isinstance(ids, Source) else as_array(ids))), INT64)
+        return cast_exactly(_one_axis(ids.read() if isinstance(ids, Source) else ids), INT64)
 
-    def _as_words(self, words: Sequence[str]) -> tuple[str, ...]:
-        if not (self.options.counted or self.field.follows) and any(map(_PASSAGE.search, words)):
-            key = self.field.input_keys[0]
-            raise SampleError(
-                f"found {brief(words)}, which is a list of texts and not of words. For a row for each, set key: "
-                f"{{each: {key}}}; for the first alone, set key: {key}.0; or join them into one string",
-                "wrong_type",
-            )
-        return tuple(words)
+
+def _one_axis(ids: object) -> np.ndarray:
+    array = as_array(ids)
+    if array.ndim != 1:
+        raise SampleError(f"found the shape {array.shape}; expected one axis of ids", "wrong_shape")
+    return array
 
 
 def tokenizer_of(kind: Kind) -> Tokenizer | None:

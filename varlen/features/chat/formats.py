@@ -15,26 +15,22 @@ from varlen._util.extras import require
 from varlen._util.memo import memoized
 from varlen.errors import RecipeError, SampleError
 from varlen.features.chat.markers import locate_texts, unused
-from varlen.features.chat.messages import (
-    ASSISTANT,
-    SYSTEM,
-    TOOL,
-    Chat,
-    Json,
-    Message,
-    as_text,
-    is_answer,
-    parts_of,
-    text_of,
-)
+from varlen.features.chat.messages import ASSISTANT, SYSTEM, TOOL, Json, Message, as_text, is_answer, parts_of, text_of
 from varlen.features.chat.template import ANSWER, FIRST, QUESTION, TAG, ChatTemplate, merged
 from varlen.features.chat.turns import TurnFinder
-from varlen.features.tokenizers.base import Encoded, Encoding, Tokenizer, encode_all, tokens_between
+from varlen.features.tokenizers.base import Encoding, Tokenized, Tokenizer, encode_all, tokens_between
 from varlen.features.tokenizers.huggingface import Transformers
 from varlen.features.tokenizers.simple import BytesChat
 
 _ESCAPE = "6574839201928374650"  # digits, which JSON and a template's filters leave alone
 _REASONING = re.compile("think|thought|reason|channel", re.IGNORECASE)  # messages may spell these tokens on purpose
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[Json]
+    options: Json  # arguments for the template
+    pictures: list[str]  # for each image part, the text of the tokens that its picture becomes
 
 
 class Rendering(NamedTuple):
@@ -182,7 +178,7 @@ class TemplateFormat:
     def encoder(self, renderings: list[Rendering]) -> Callable[[Rendering], Rendering]:
         """Tokenize these together. The result takes one of them, and gives it with its ids."""
         tokenizer = self._tokenizer
-        encoded = Encoded(tokenizer.encode_spans, [each.text for each in renderings if not each.escape])
+        encoded = Tokenized(tokenizer, [each.text for each in renderings if not each.escape], spans=True)
 
         def encode(rendering: Rendering) -> Rendering:
             text, _, messages, answers, pictures, escape = rendering
@@ -210,7 +206,7 @@ def _encode_escaped(tokenizer: Tokenizer, text: str, escape: str) -> Encoding:
     """The ids of a text without its escapes, and their characters in the text as it is."""
     ids, spans, start = [], [], 0
     for piece in text.split(escape):
-        [own] = encode_all(functools.partial(tokenizer.encode_spans, continued=start > 0), [piece])
+        own = Tokenized(tokenizer, continued=start > 0, spans=True)[piece]
         ids += own.ids
         spans.append(own.spans + start)
         start += len(piece) + len(escape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -35,13 +35,6 @@ _PART_TYPES = {"input_text": "text", "output_text": "text", "image_url": "image"
 _READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_WEIGHT_KEYS, *REASONING_KEYS}
 
 
-class Chat(NamedTuple):
-    messages: list[Message]
-    tools: list[Json]
-    options: Json  # arguments for the template
-    pictures: list[str]  # for each image part, the text of the tokens that its picture becomes
-
-
 def as_text(value: object) -> str:
     """A string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
@@ -57,6 +50,8 @@ def parts_of(message: Message) -> list[Json]:
 
 
 def text_of(message: Message) -> str:
+    if isinstance(content := message.get("content"), str):
+        return content
     return "".join([part["text"] for part in parts_of(message) if part["type"] == "text"])
 
 
@@ -119,13 +114,11 @@ def read_options(value: object) -> Json:
 
 def _plain(value: Any) -> Any:
     """A copy in dicts and lists, without the keys that hold None: Arrow gives every row the keys of all rows."""
-    if isinstance(value, str | bytes):
-        return value
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
+        return {key: own if type(own) is str else _plain(own) for key, own in value.items() if own is not None}
     if isinstance(value, np.ndarray) and value.ndim == 1:  # pandas holds Arrow's lists as arrays
         value = value.tolist()
-    return list(map(_plain, value)) if isinstance(value, Sequence) else value
+    return list(map(_plain, value)) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else value
 
 
 def _listed(value: object) -> list[Any]:
@@ -162,11 +155,12 @@ def _add_message(messages: list[Message], stored: object, learn: bool) -> None:
         reasoning = "".join([reasoning or "", *thoughts]) if thoughts else reasoning
     if reasoning is not None:
         message |= dict.fromkeys(REASONING_KEYS, reasoning)
-    if calls := list(map(_read_call, _listed(parsed(calls or [])))):
-        message["tool_calls"] = calls
+    if calls and (calls := _listed(parsed(calls))):
+        message["tool_calls"] = list(map(_read_call, calls))
     before = messages[-1] if messages else {}
     if written == "tool_call" and before.get("role") == ASSISTANT:  # ms-swift stores each call of a turn as a message
-        before.update(tool_calls=[*before.get("tool_calls", ()), *calls], weight=before["weight"] and learn)
+        before["tool_calls"] = [*before.get("tool_calls", ()), *message.get("tool_calls", ())]
+        before["weight"] &= learn
     else:
         messages += _observations(message, before.get("tool_calls", ())) if written == "observation" else [message]
 

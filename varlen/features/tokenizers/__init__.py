@@ -12,7 +12,7 @@ from varlen._util.extras import require
 from varlen.errors import RecipeError, brief
 from varlen.features.processors import load_pretrained
 from varlen.features.tokenizers.base import PairTemplate, Tokenizer
-from varlen.features.tokenizers.huggingface import Backend, FastTransformers, SlowTransformers
+from varlen.features.tokenizers.huggingface import Backend, FastTransformers, Transformers
 from varlen.features.tokenizers.simple import Alphabet, Bytes, BytesChat, Encoder, Tiktoken
 from varlen.recipe.text import TokenizerOptions
 
@@ -42,7 +42,7 @@ def open_tokenizer(given: Any, where: str) -> Tokenizer:
     if isinstance(given, str):
         return _BUILT_IN[given]() if given in _BUILT_IN else _load(given, where, {})
     if hasattr(given, "all_special_ids"):
-        return FastTransformers(given) if hasattr(given, "backend_tokenizer") else SlowTransformers(given)
+        return FastTransformers(given) if hasattr(given, "backend_tokenizer") else Transformers(given)
     if hasattr(given, "post_processor"):
         return Backend(given)
     if hasattr(given, "encode_ordinary"):

@@ -7,8 +7,8 @@ import functools
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, takewhile
-from typing import Any, NamedTuple, TypeVar
+from itertools import takewhile
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,12 +19,13 @@ Ids = list[int]
 _T = TypeVar("_T")
 _PROBE = "Sphinx of black quartz, judge my vow 12345.\n  Größe 用户"
 _ANCHORS = "\ue000§。\n"  # the first is a private-use character, which few vocabularies have
+_NO_SPANS = np.zeros((0, 2), np.int32)
 _MOST_CHARACTERS = 200_000  # in one call of a tokenizer, which needs hundreds of bytes for each token
 
 
 class Encoding(NamedTuple):
     ids: Ids
-    spans: np.ndarray  # [ids, 2]: each id's first character, and the one after its last
+    spans: np.ndarray  # [ids, 2]: each id's first character, and the one after its last. Empty unless asked for
 
 
 class PairTemplate(NamedTuple):
@@ -68,20 +69,24 @@ class Tokenizer(ABC):
         """The ids as running text, special tokens included."""
         return "".join(self.pieces(ids))
 
-    def encode_words(self, sentences: list[tuple[str, ...]]) -> list[tuple[Ids, list[int]]]:
-        """Each sentence's ids, and for each id the number of its word."""
-        encoded = iter(self.encode([self.word_prefix + word for words in sentences for word in words]))
-        grouped = [[next(encoded) for _ in words] for words in sentences]
-        return [
-            (list(chain.from_iterable(words)), [at for at, ids in enumerate(words) for _ in ids]) for words in grouped
-        ]
+    def tokenize(self, texts: list[str], continued: bool = False, spans: bool = False) -> list[Encoding]:
+        """As `encode`. No space is put before texts that are `continued`, and `spans` need `has_offsets`."""
+        anchor = (continued and self._anchor) or ""
+        if not (spans or (anchor and self.has_offsets)):
+            first = len(self.encode([anchor])[0]) if anchor else 0
+            return [Encoding(ids[first:], _NO_SPANS) for ids in self.encode([anchor + text for text in texts])]
+        encodings = self._encode_spans([anchor + text for text in texts])
+        for at, (ids, own) in enumerate(encodings if anchor else ()):
+            # By position, not by count: an unknown anchor and an unknown first character are one token.
+            first = bisect_right(own[:, 1], 1)
+            encodings[at] = Encoding(ids[first:], (own[first:] - 1).clip(0))
+        return encodings
 
-    def encode_spans(self, texts: list[str], continued: bool = False) -> list[Encoding]:
-        """With `has_offsets`: each text's ids and their characters. `continued` is as for `encode_continued`."""
+    def _encode_spans(self, texts: list[str]) -> list[Encoding]:
         raise NotImplementedError
 
     def is_continued(self, before: str) -> bool:
-        """Whether a text that comes right after `before` needs `encode_continued`.
+        """Whether a text that comes right after `before` must be tokenized as `continued`.
 
         SentencePiece puts a space before every text. That space is wanted only where it stands in for white space
         that the tokenizer drops from the end of `before`.
@@ -89,13 +94,6 @@ class Tokenizer(ABC):
         if not before or self._anchor is None:
             return False
         return not before[-1].isspace() or self._keeps_last(before[-1])
-
-    def encode_continued(self, texts: list[str]) -> list[Ids]:
-        """As `encode`, for texts that continue another: no space is put before them."""
-        if self._anchor is None:
-            return self.encode(texts)
-        [anchor] = self.encode([self._anchor])
-        return [ids[len(anchor) :] for ids in self.encode([self._anchor + text for text in texts])]
 
     @functools.cached_property
     def _anchor(self) -> str | None:
@@ -117,7 +115,7 @@ class Tokenizer(ABC):
         return [self.size, self.head, self.tail, self.eos, self.encode([_PROBE])]
 
 
-def encode_all(encode: Callable[[list[Any]], list[_T]], texts: Sequence[Any]) -> list[_T]:
+def encode_all(encode: Callable[[list[str]], list[_T]], texts: Sequence[str]) -> list[_T]:
     """What `encode` gives for each text, in as few calls as memory allows."""
     if len(texts) > 1 and sum(map(len, texts)) > _MOST_CHARACTERS:
         return encode_all(encode, texts[: len(texts) // 2]) + encode_all(encode, texts[len(texts) // 2 :])
@@ -130,16 +128,19 @@ def encode_all(encode: Callable[[list[Any]], list[_T]], texts: Sequence[Any]) ->
         raise SampleError(f"{cause}. Clean the text", "wrong_type") from None
 
 
-class Encoded(dict[Any, _T]):
-    """What `encode` gives for a text. `texts` are encoded together; if that fails, each when it is looked up."""
+class Tokenized(dict[str, Encoding]):
+    """The encoding of any text. `texts` are tokenized together; if that fails, each when it is looked up."""
 
-    def __init__(self, encode: Callable[[list[Any]], list[_T]], texts: Iterable[Any]) -> None:
-        self._encode, texts = encode, list(dict.fromkeys(texts))
+    def __init__(
+        self, tokenizer: Tokenizer, texts: Iterable[str] = (), continued: bool = False, spans: bool = False
+    ) -> None:
+        self._tokenize = functools.partial(tokenizer.tokenize, continued=continued, spans=spans)
+        texts = list(dict.fromkeys(texts))
         with contextlib.suppress(SampleError):
-            self.update(zip(texts, encode_all(encode, texts)))
+            self.update(zip(texts, encode_all(self._tokenize, texts)))
 
-    def __missing__(self, text: Any) -> _T:
-        return encode_all(self._encode, [text])[0]
+    def __missing__(self, text: str) -> Encoding:
+        return encode_all(self._tokenize, [text])[0]
 
 
 def shared_start(sequences: Iterable[Sequence[object]]) -> int:

@@ -8,7 +8,7 @@ import functools
 import json
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -89,23 +89,11 @@ class Backend(Tokenizer):
     def encode(self, texts: list[str]) -> list[Ids]:
         return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def encode_words(self, sentences: list[tuple[str, ...]]) -> list[tuple[Ids, list[int]]]:
-        words = [[self.word_prefix + word for word in each] for each in sentences]
-        encoded = self.backend.encode_batch(words, is_pretokenized=True, add_special_tokens=False)
-        return [(each.ids, cast(list[int], each.word_ids)) for each in encoded]
-
-    def encode_spans(self, texts: list[str], continued: bool = False) -> list[Encoding]:
-        anchor, results = (continued and self._anchor) or "", []
-        for each in self.backend.encode_batch([anchor + text for text in texts], add_special_tokens=False):
-            ids, spans = each.ids, np.fromiter(chain.from_iterable(each.offsets), np.int32).reshape(-1, 2)
-            if anchor:  # it goes by position, not by count: an unknown anchor and first character are one token
-                first = spans[:, 1].searchsorted(1, "right")
-                ids, spans = ids[first:], (spans[first:] - 1).clip(0)
-            results.append(Encoding(ids, spans))
-        return results
-
-    def encode_continued(self, texts: list[str]) -> list[Ids]:
-        return [ids for ids, _ in self.encode_spans(texts, continued=True)]
+    def _encode_spans(self, texts: list[str]) -> list[Encoding]:
+        return [
+            Encoding(each.ids, np.fromiter(chain.from_iterable(each.offsets), np.int32).reshape(-1, 2))
+            for each in self.backend.encode_batch(texts, add_special_tokens=False)
+        ]
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         decoded = [self._backend.decode([each], skip_special_tokens=False) for each in ids]
@@ -120,6 +108,14 @@ class Transformers(Tokenizer):
 
     side = "text"  # its argument for a text: text or text_target
 
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._take_roles(tokenizer)
+        single = tokenizer("a", return_special_tokens_mask=True)
+        pair = tokenizer("a", "a", return_special_tokens_mask=True, return_token_type_ids=True)
+        self.head, self.tail = _ends(single["input_ids"], single["special_tokens_mask"])
+        self.pair = _pair_template(pair["input_ids"], pair["special_tokens_mask"], pair["token_type_ids"])
+        self.adds_space = "".join(tokenizer.tokenize("a")).startswith(_SPACES)
+
     def _take_roles(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.original = tokenizer
         self.pad, self.unk, self.mask = tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.mask_token_id
@@ -128,6 +124,12 @@ class Transformers(Tokenizer):
         self.no_timestamps = tokenizer.get_added_vocab().get("<|notimestamps|>")
         self.special, self.size = self.special | frozenset(tokenizer.all_special_ids), len(tokenizer)
         self.has_token_types = "token_type_ids" in tokenizer.model_input_names
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        return self.original(**{self.side: texts}, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return self.original.convert_ids_to_tokens(list(ids))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.original.decode(list(ids), clean_up_tokenization_spaces=False)
@@ -191,25 +193,9 @@ class Transformers(Tokenizer):
         return [super().identity(), json.dumps(self.original.chat_template)]
 
 
-class FastTransformers(Transformers, Backend):
+class FastTransformers(Backend, Transformers):
+    """One that is not written in Python, and so encodes through its backend."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(tokenizer.backend_tokenizer)
         self._take_roles(tokenizer)
-
-
-class SlowTransformers(Transformers):
-    """One that is written in Python."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._take_roles(tokenizer)
-        single = tokenizer("a", return_special_tokens_mask=True)
-        pair = tokenizer("a", "a", return_special_tokens_mask=True, return_token_type_ids=True)
-        self.head, self.tail = _ends(single["input_ids"], single["special_tokens_mask"])
-        self.pair = _pair_template(pair["input_ids"], pair["special_tokens_mask"], pair["token_type_ids"])
-        self.adds_space = "".join(tokenizer.tokenize("a")).startswith(_SPACES)
-
-    def encode(self, texts: list[str]) -> list[Ids]:
-        return self.original(**{self.side: texts}, add_special_tokens=False, verbose=False)["input_ids"]
-
-    def pieces(self, ids: Sequence[int]) -> list[str]:
-        return self.original.convert_ids_to_tokens(list(ids))

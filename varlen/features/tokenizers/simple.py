@@ -20,7 +20,7 @@ class _OfBytes(Tokenizer):
 
     has_offsets = True
 
-    def encode_spans(self, texts: list[str], continued: bool = False) -> list[Encoding]:
+    def _encode_spans(self, texts: list[str]) -> list[Encoding]:
         results = []
         for text, ids in zip(texts, self.encode(texts)):
             character = (

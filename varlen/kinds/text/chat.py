@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from varlen.errors import RecipeError, SampleError, brief
-from varlen.features.chat.formats import BytesFormat, Rendering, TemplateFormat
+from varlen.features.chat.formats import BytesFormat, Chat, Rendering, TemplateFormat
 from varlen.features.chat.messages import (
     ASSISTANT,
     SYSTEM,
     USER,
-    Chat,
     Message,
     read_messages,
     read_options,
@@ -25,7 +24,7 @@ from varlen.features.tokenizers.simple import BytesChat
 from varlen.io.images.photos import Photo
 from varlen.kinds.special_tokens import SpecialTokens
 from varlen.kinds.text.options import TURNS, Part, TextOptions, is_empty, lacks_prompt
-from varlen.kinds.text.pictures import Pictures, with_pictures
+from varlen.kinds.text.pictures import Pictures, place_pictures
 from varlen.kinds.tokens import MarkedIds, Tokens, column_of
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import Attachment, TextMarks
@@ -79,7 +78,7 @@ class ChatReader:
         listed = next((named[key] for key in ("images", "image") if not is_empty(named.get(key))), None)
         photos, pictures = [], []
         if self._pictures:
-            messages, photos = with_pictures(messages, listed, self._kind.root)
+            photos = place_pictures(messages, listed, self._kind.root)
             pictures = [self._pictures.expansion(photo.size, len(photos) > 1) for _, photo in photos]
         elif listed is not None and not self._options.shares_pictures:
             raise SampleError(
@@ -102,7 +101,8 @@ class ChatReader:
             remedy = "If it is not a system prompt, set chat.system to another key or to false"
             raise SampleError(f"{self._chat.system!r} is {brief(system)}; expected a text. {remedy}", "wrong_type")
         default = [{"role": SYSTEM, "content": system}] if system and system.strip() else []
-        messages, cut_first, alternative, speaker = list(default), None, None, None
+        messages, cut_first, alternative = list(default), None, None
+        speaker: object = None  # of the last part, if that was a plain text
         for part, value in zip(self._parts, values):
             own = _messages(part, value)
             if messages == default and own and own[0]["role"] == SYSTEM:

@@ -143,13 +143,10 @@ class TextOptions(TokenOptions):
             rules.only_if(False, keys, "in a pair, whose texts are cut one by one")
         rules.only_if(self.parts is not None or self.chat, ["length.cut_first"], "without parts or a chat")
         rules.only_if(not self.chat and self.parts is None, ["length.protect"], "with parts or a chat")
-        if self.parts is not None:
-            _check_parts(self, field, rules)
+        _check_parts(self, field, rules)
         if field.alternatives and (self.pair or self.parts):
             message = "how much each alternative keeps would depend on the draw. With each, choose crop"
             rules.need(not POLICIES[field.length.chosen].random, "length.policy", message)
-        if self.chat:
-            _check_chat(self, field, rules)
         if self.targets:
             _check_targets(self.targets, self, field, rules)
         if self.generate:
@@ -209,9 +206,11 @@ class TextOptions(TokenOptions):
 def _check_parts(options: TextOptions, field: Field, rules: Rules) -> None:
     parts = options.parts or ()
     keys = [str(part.key) for part in parts if part.key is not None]
-    rules.need(keys, "parts", "expected at least one part with a key")
+    rules.need(keys or options.parts is None, "parts", "expected at least one part with a key")
     for at, part in enumerate(parts):
         rules.only_if(options.chat, [f"parts.{at}.role"], "without chat")
+        message = "the chat template writes the text around messages. Remove it, or give a part of plain text a role"
+        rules.need(part.template == "{}" or part.role or not options.chat, f"parts.{at}.template", message)
         if part.key is None:
             rules.need("{}" not in part.template, f"parts.{at}.key", "is missing; add it, or a template without {}")
             rules.only_if(False, [f"parts.{at}.optional"], "in literal text")
@@ -222,14 +221,6 @@ def _check_parts(options: TextOptions, field: Field, rules: Rules) -> None:
     cut_first, keys = field.length.cut_first, [*keys, TURNS] if options.chat else keys
     if cut_first is not None and cut_first not in keys and not any(part.is_named(cut_first) for part in parts):
         raise refuse(f"{rules.where}.length.cut_first", cut_first, keys)
-
-
-def _check_chat(options: TextOptions, field: Field, rules: Rules) -> None:
-    for at, part in enumerate(options.parts or ()):
-        message = "the chat template writes the text around messages. Remove it, or give a part of plain text a role"
-        rules.need(part.template == "{}" or part.role, f"parts.{at}.template", message)
-    if options.parts is None and field.length.cut_first not in (None, TURNS):
-        raise refuse(f"{rules.where}.length.cut_first", field.length.cut_first, [TURNS])
 
 
 def _check_targets(targets: Targets, options: TextOptions, field: Field, rules: Rules) -> None:

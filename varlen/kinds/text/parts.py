@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from varlen._util.memo import memoized
 from varlen.errors import RecipeError, SampleError, brief
-from varlen.features.tokenizers.base import Encoded, Tokenizer, encode_all, shared_start
+from varlen.features.tokenizers.base import Tokenized, shared_start
 from varlen.kinds.text.options import Part, TextOptions, is_empty, lacks_prompt
 from varlen.kinds.tokens import MarkedIds, Tokens, column_of, is_words
 from varlen.layout.columns import Column, Faults, try_each
@@ -51,22 +50,23 @@ class PartsReader:
 
     @memoized
     def _literal(self, text: str, continued: bool) -> list[int]:
-        if not (text and self._tokenizer):
-            return []
-        return encode_all(self._tokenizer.encode_continued if continued else self._tokenizer.encode, [text])[0]
+        return Tokenized(self._tokenizer, (), continued)[text].ids if text and self._tokenizer else []
 
     def read(self, values: Sequence[Any]) -> Column:
         faults: Faults = {}
         samples = try_each(self._pieces, zip(values) if self._is_single else values, faults, ([], [], False))
-        texts = [piece for pieces, others, _ in samples for piece in pieces + others if isinstance(piece.value, str)]
-        encoded = [self._encode(self._tokenizer, texts, each) for each in (False, True)] if self._tokenizer else []
+        texts: tuple[list[str], list[str]] = [], []  # by whether they are continued
+        for part, value, continued in chain.from_iterable(pieces + others for pieces, others, _ in samples):
+            if isinstance(value, str):
+                texts[continued].append(part.fill(value))
+        tokenizer, has_offsets = self._tokenizer, self._kind.tracks_offsets
+        encoded = [Tokenized(tokenizer, texts[each], each, has_offsets) for each in (False, True) if tokenizer]
 
         def ids_of(piece: _Piece) -> list[int]:
             part, value, continued = piece
             if isinstance(value, str) and encoded:
-                found = encoded[continued][part.fill(value)]
-                return found.ids if self._kind.tracks_offsets else found
-            ids, (before, after) = self._kind.as_ids(value), part.around
+                return encoded[continued][part.fill(value)].ids
+            ids, (before, after) = value if part.key is None else self._kind.as_ids(value), part.around
             ids = ids if isinstance(ids, list) else ids.tolist()
             return [*self._literal(before, continued), *ids, *self._literal(after, True)] if before or after else ids
 
@@ -75,7 +75,7 @@ class PartsReader:
             part, value, continued = piece
             if part.key is None:
                 return np.zeros((len(ids), 2), np.int32)
-            spans = encoded[continued][part.fill(self._kind.as_string(value))].spans - len(part.around[0])
+            spans = encoded[continued][part.fill(value)].spans - len(part.around[0])
             outside = (spans[:, 1] <= 0) | (spans[:, 0] >= len(value))
             return spans if part.template == "{}" else np.where(outside[:, None], 0, spans.clip(0, len(value)))
 
@@ -86,7 +86,7 @@ class PartsReader:
                 raise lacks_prompt(self._parts[0])
             tokens = list(map(ids_of, pieces))
             marks, learns = self._marks(pieces, tokens, shared)
-            if self._kind.tracks_offsets:
+            if has_offsets:
                 marks.offsets = np.concatenate([np.zeros((0, 2), np.int32), *map(offsets_of, pieces, tokens)])
             is_text = self._options.pair or any(isinstance(piece.value, str) for piece in pieces)
             special = self._kind.around_text if is_text else self._kind.around_ids
@@ -94,16 +94,11 @@ class PartsReader:
 
         return column_of(read, samples, faults)
 
-    def _encode(self, tokenizer: Tokenizer, pieces: list[_Piece], continued: bool) -> Encoded[Any]:
-        texts = [piece.part.fill(piece.value) for piece in pieces if piece.continued == continued]
-        if self._kind.tracks_offsets:
-            return Encoded(partial(tokenizer.encode_spans, continued=continued), texts)
-        return Encoded(tokenizer.encode_continued if continued else tokenizer.encode, texts)
-
     def _pieces(self, given: Sequence[Any]) -> tuple[list[_Piece], list[_Piece], bool]:
         """The sample's pieces; one for each alternative if no prompt comes before them; and whether it is missing."""
         rest = iter(given)
-        values, answers = [[] if part.key is None else next(rest) for part in self._parts], list(rest)
+        values: list[Any] = [[] if part.key is None else next(rest) for part in self._parts]
+        answers = list(rest)
         pieces: list[_Piece] = []
         others: list[_Piece] = []
         prompt = None

@@ -37,10 +37,8 @@ _IMAGE: Json = {"type": "image"}
 _PLACEHOLDER = "<image>"  # how ShareGPT files mark a picture's place in a text
 
 
-def with_pictures(
-    messages: list[Message], listed: object, root: Path | None
-) -> tuple[list[Message], list[tuple[int, Photo]]]:
-    """The messages with a bare image part for each picture; and those pictures, each with its message's position.
+def place_pictures(messages: list[Message], listed: object, root: Path | None) -> list[tuple[int, Photo]]:
+    """The chat's pictures, each with its message's position. The messages are left with a bare image part for each.
 
     A picture is in its part, or is the next of those `listed`. Where no part asks for a listed picture, `<image>` in
     a text does; where nothing does, they go before the text of the first user message.
@@ -48,10 +46,12 @@ def with_pictures(
     is_list = isinstance(listed, list | tuple) or (isinstance(listed, np.ndarray) and listed.dtype.kind in "OU")
     pictures = [] if listed is None else list(listed) if is_list else [listed]  # type: ignore[call-overload]
     if pictures and not _open_places(messages):
-        messages = list(map(_with_placeholders, messages))
+        for message in messages:
+            if message["role"] != ASSISTANT and _PLACEHOLDER in text_of(message):
+                message["content"] = [each for part in parts_of(message) for each in _split_at_placeholders(part)]
         if not _open_places(messages):
-            first = next((at for at, message in enumerate(messages) if message["role"] == USER), 0)
-            messages[first] = {**messages[first], "content": [_IMAGE] * len(pictures) + parts_of(messages[first])}
+            first = next((message for message in messages if message["role"] == USER), messages[0])
+            first["content"] = [_IMAGE] * len(pictures) + parts_of(first)
     if (places := _open_places(messages)) != len(pictures):
         raise SampleError(
             f"its messages have places for {places} pictures, and it lists {len(pictures)}. Make them agree, or set "
@@ -64,24 +64,17 @@ def with_pictures(
             if part["type"] == "image":
                 photos.append((at, Photo(pictures.pop(0) if picture_in(part) is None else part, root)))
                 parts[place] = _IMAGE
-    return messages, photos
+    return photos
 
 
 def _open_places(messages: list[Message]) -> int:
     return sum(part["type"] == "image" and picture_in(part) is None for each in messages for part in parts_of(each))
 
 
-def _with_placeholders(message: Message) -> Message:
-    if message["role"] == ASSISTANT or _PLACEHOLDER not in text_of(message):
-        return message
-    content: list[Json] = []
-    for part in parts_of(message):
-        if part["type"] == "text":
-            texts = filter(None, re.split(f"({_PLACEHOLDER})", part["text"]))
-            content += [_IMAGE if text == _PLACEHOLDER else text_part(text) for text in texts]
-        else:
-            content.append(part)
-    return {**message, "content": content}
+def _split_at_placeholders(part: Json) -> list[Json]:
+    if part["type"] != "text":
+        return [part]
+    return [_IMAGE if text == _PLACEHOLDER else text_part(text) for text in re.split("(<image>)", part["text"]) if text]
 
 
 class Pictures:
@@ -142,12 +135,12 @@ class Pictures:
         return self._run([[_blank_picture((64, 64))]], **({"do_image_splitting": False} if can_split else {}))
 
     @memoized
-    def expansion(self, size: tuple[int, int], has_others: bool) -> str:
+    def expansion(self, size: tuple[int, ...], has_others: bool) -> str:
         """The text that a picture of this size becomes. Some processors give fewer tokens to one of several.
 
         The processor is run on a blank picture, and only once for all sizes that it says it lays out alike.
         """
-        count, grid = predicted_picture_tokens(self._processor, size)
+        count, grid = predicted_picture_tokens(self._processor, (size[0], size[1]))
         if known := self._by_layout.get((count, has_others)) or self._by_layout.get((count, has_others, grid)):
             return known
         picture, tokenizer = _blank_picture(size), self._processor.tokenizer
@@ -242,7 +235,7 @@ class Pictures:
         return result
 
 
-def _blank_picture(size: tuple[int, int]) -> Image:
+def _blank_picture(size: tuple[int, ...]) -> Image:
     return require("PIL.Image", "image", "A picture in a chat").new("RGB", size[::-1])
 
 
