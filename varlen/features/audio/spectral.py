@@ -11,9 +11,8 @@ import numpy as np
 
 from varlen._util.extras import require
 from varlen._util.limits import CLIP_BYTES
-from varlen.features.audio.backends import build_spectrogram
 from varlen.features.audio.options import MeanAndStd, Mel, MfccOptions
-from varlen.features.audio.spectrogram import matmul_on_one_thread
+from varlen.features.audio.spectrogram import build_spectrogram, matmul_on_one_thread
 from varlen.io.audio.clips import Clip, Stretches
 from varlen.io.guards import check_size
 from varlen.recipe.rules import Rules

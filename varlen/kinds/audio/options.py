@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from varlen.errors import RecipeError
-from varlen.features.audio.backends import framing_of
 from varlen.features.audio.extractors import Extractor, build_extractor
 from varlen.features.audio.options import Mel, MfccOptions
+from varlen.features.audio.spectrogram import framing_of
 from varlen.features.processors import load_processor
 from varlen.recipe.clock import PENDING, Clock
 from varlen.recipe.keys import Input, Key
