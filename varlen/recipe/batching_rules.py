@@ -25,7 +25,7 @@ def resolve_batching(recipe: Recipe, rules: Rules, of_fields: Mapping[str, Rules
     budget = batching.max_pixels or batching.max_tokens  # the planner then counts pixels
     if batching.max_seconds is not None:
         budget = _steps_in(batching.max_seconds, by, rules)
-        recipe = recipe.with_field(replace(by[0], timed=True))
+        recipe = recipe._with_field(replace(by[0], timed=True))
     pack, mix = batching.pack, batching.mix
     if pack is not None:
         rules.need(len(by) == 1, "by", "packing takes one field, with its followers")
@@ -36,7 +36,7 @@ def resolve_batching(recipe: Recipe, rules: Rules, of_fields: Mapping[str, Rules
     if batching.concat:
         rules.need(by[0].traits.tokenized, "packing", f"it joins tokens, and {by[0].name} is a {by[0].kind} field")
     if batching.concat and by[0].length.splits:
-        recipe = recipe.with_field(_without_split(by[0], batching, of_fields[by[0].name]))
+        recipe = recipe._with_field(_without_split(by[0], batching, of_fields[by[0].name]))
     if batching.static_shapes:
         advice = "it fills each batch up to the budget. Set batching.batch_size or max_tokens"
         rules.need(batching.batch_size or budget, "static_shapes", advice)

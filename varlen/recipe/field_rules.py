@@ -22,7 +22,7 @@ def resolve_fields(recipe: Recipe, of_fields: Mapping[str, Rules], processors: M
     if not recipe.fields:
         raise RecipeError("fields: is empty; name at least one, as in fields: {text: {kind: text}}")
     for name, rules in of_fields.items():
-        recipe = recipe.with_field(_alone(name, recipe.fields[name], rules, processors))
+        recipe = recipe._with_field(_alone(name, recipe.fields[name], rules, processors))
     for name, rules in of_fields.items():
         field = _with_leader(recipe.fields[name], recipe.fields, rules)
         keys = ["follow_only", "follow_rate", "follow_tolerance"]
@@ -30,7 +30,7 @@ def resolve_fields(recipe: Recipe, of_fields: Mapping[str, Rules], processors: M
         field = field.options.resolve_in_recipe(field, recipe, rules)
         if field.follows and field.follows_by_rate:
             _check_rate(field, recipe.fields[field.follows], recipe.batching.pack, rules)
-        recipe = recipe.with_field(field)
+        recipe = recipe._with_field(field)
     splitting = [name for name, field in recipe.fields.items() if field.length.splits]
     for name in splitting[1:]:
         cause = f"one field of a recipe may split, and {splitting[0]} does"

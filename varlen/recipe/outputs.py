@@ -49,7 +49,7 @@ def resolve_outputs(recipe: Recipe, of_fields: Mapping[str, Rules]) -> Recipe:
             rules.need(key not in owners, "outputs", f"{cause}. Rename a field, or give the extra another key here")
             owners[key] = f"the {extra} of {name}"
         rules.only_if("attention" in dict(extras).values(), ["attention"], "unless outputs names a key for attention")
-        recipe = recipe.with_field(replace(field, extras=FrozenMap(extras)))
+        recipe = recipe._with_field(replace(field, extras=FrozenMap(extras)))
     labels = recipe.fields.get("labels")
     if labels and labels.follows and batching.pack and recipe.fields[labels.follows].has_preset:
         of_fields["labels"].need(

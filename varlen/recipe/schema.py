@@ -264,7 +264,7 @@ class Recipe:
             open_earlier_pickles()
         return super().__new__(cls)
 
-    def with_field(self, field: Field) -> Recipe:
+    def _with_field(self, field: Field) -> Recipe:
         """While the recipe is loaded: a copy in which this field takes the place of the one of its name."""
         return replace(self, fields=FrozenMap({**self.fields, field.name: field}))
 
