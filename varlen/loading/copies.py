@@ -1,10 +1,10 @@
-"""Samples of data that refills its containers: noticing that, copying them, and digests of what they hold."""
+"""Samples of data that refills its containers: noticing that, and copying them."""
 
 from __future__ import annotations
 
 import copy
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from types import SimpleNamespace
@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-
-from varlen.loading import digests
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
@@ -23,19 +21,19 @@ def own_copy(value: Any, is_sample: bool = True) -> object:
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
-    if isinstance(value, dict):
-        own = value.copy() if kind is dict else copy.copy(value)
-        for key, item in value.items():
-            own[key] = own_copy(item, False)
-        return own
+    if kind is dict:
+        return {key: own_copy(item, False) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return value.copy() if _can_change(value) else value
     if isinstance(value, list):
         return [own_copy(item, False) for item in value] if _is_nested(value) else list(value)
     if isinstance(value, tuple):
         return getattr(kind, "_make", tuple)(own_copy(item, False) for item in value)
-    if isinstance(value, np.ndarray):
-        return value.copy() if _can_change(value) else value
     if isinstance(value, Tensor):
         return value.clone()
+    if isinstance(value, dict):
+        (own := copy.copy(value)).update({key: own_copy(item, False) for key, item in value.items()})
+        return own
     is_plain_sample = is_sample and hasattr(value, "__dict__") and not hasattr(value, "__del__")
     if is_plain_sample or _is_record(value) or kind in (bytearray, array):
         with suppress(TypeError):  # such as a handle of an open file
@@ -78,27 +76,8 @@ def _share_memory(first: Any, second: Any) -> bool:
 
 
 def _members(value: Any) -> Iterable[object]:
-    if _is_record(value):
+    if type(value) is not dict and _is_record(value):
         value = getattr(value, "__dict__", ())
     if isinstance(value, dict):
         return value.values()
     return value if isinstance(value, tuple) or (isinstance(value, list) and _is_nested(value)) else ()
-
-
-def content_digest(value: object, floats: bool) -> str:
-    """A digest of the texts and whole numbers in `value`, and with `floats` of its other numbers too."""
-    return digests.of_bytes(_contents(value, "iubf" if floats else "iub"))
-
-
-def _contents(value: object, kinds: str) -> Iterator[bytes]:
-    if isinstance(value, str | bytes):
-        yield value.encode(errors="replace") if isinstance(value, str) else value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value[:64]:
-            yield from _contents(item, kinds)
-    elif isinstance(value, Tensor):
-        yield from _contents(value.flatten()[:64].tolist(), kinds)
-    elif isinstance(value, np.ndarray | np.generic):
-        yield from _contents(value.flat[:64].tolist(), kinds)
-    elif isinstance(value, int) or (isinstance(value, float) and "f" in kinds):
-        yield b"%r," % value

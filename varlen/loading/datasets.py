@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -100,19 +100,12 @@ class SampleReader:
         """Whether `fingerprint` covers every sample."""
         return all(part.tells_changes for part in self._parts) if self._parts else bool(self.fingerprint)
 
-    @property
+    @cached_property
     def in_memory(self) -> bool:
         """Whether a sample costs next to nothing to fetch, and can change without the data set telling."""
         if self._is_subset:
             return self._parts[0].in_memory
         return type(self.dataset) in (list, tuple) or is_table(self.dataset) or _is_pandas(self.dataset)
-
-    @property
-    def gives_tables(self) -> bool:
-        """Whether indexing the data set itself gives a column or a table, and not a sample."""
-        if is_instance(self.dataset, "datasets", "Dataset"):
-            return self.dataset.format["type"] in _TABLE_FORMATS
-        return is_table(self.dataset) or _is_pandas(self.dataset)
 
     def open_columns(self, pipeline: Pipeline) -> None:
         """Open those of a table that the recipe reads, so that workers that are forked later need not."""

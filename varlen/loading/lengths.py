@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -25,22 +24,6 @@ LONGEST = 2**31 - 1
 
 # The names of arrays, or how they start, as caches store them. See `Measured`.
 _PIECES, _PIECE_LENGTHS, _ROWS, _LONGEST_ROW, EXTRA = "pieces", "piece_lengths", "rows.", "longest.", "extra."
-
-
-class Signature(NamedTuple):
-    """What `measure` used besides the recipe's fields, for a loader that is given its result.
-
-    Attributes:
-        encoders: a digest of each tokenizer and processor.
-        passed: whether any of those was passed as an argument.
-        reading: a digest of all that the cached tokens depend on.
-        transforms: a digest of each field's transform. None in lengths that varlen 0.2 pickled.
-    """
-
-    encoders: Mapping[str, str]
-    passed: bool
-    reading: str
-    transforms: Mapping[str, str] | None = None
 
 
 class Groups(NamedTuple):
@@ -65,31 +48,30 @@ class Lengths:
 
     fields: tuple[str, ...]
     _arrays: Mapping[str, np.ndarray]  # as a cache stores them. "lengths" has a row for each field
-    _made_for: str  # `digests.of_fields` of the recipe
-    _signature: Signature | None = None
+    _signature: Mapping[str, str] | None = None  # see `signature_of`
     _groups: Groups | None = None
     _tokens: TokenStore | None = None  # what measuring tokenized
 
     def __reduce__(self) -> tuple[object, ...]:
         """Plain data, so that a pickle depends on no class of varlen."""
-        tokens, notes = self._tokens, [each and tuple(each) for each in (self._signature, self._groups)]
+        tokens, groups = self._tokens, self._groups and tuple(self._groups)
         files = tokens and ([(str(file.path), file.name, file.temporary) for file in tokens.files], tokens.fields)
-        return from_plain_data, (self.fields, self._arrays, self._made_for, *notes, files)
+        return from_plain_data, (self.fields, self._arrays, self._signature, groups, files)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Only pickles of earlier releases come here."""
-        open_earlier_pickles()  # which replaces this method
-        self.__setstate__(state)
+    def __new__(cls, *arguments: object, **keywords: object) -> Lengths:
+        if not (arguments or keywords):  # only pickles of earlier releases make one so
+            open_earlier_pickles()
+        return super().__new__(cls)
 
     def __len__(self) -> int:
         return len(self._codes)
 
     def __getitem__(self, field: str) -> np.ndarray:
-        if field not in self._by_field:
+        if field not in self.fields:
             raise VarlenError(
                 f"{brief(field)} was not measured; the fields are {list(self.fields)}.{nearest(field, self.fields)}"
             )
-        return self._by_field[field]
+        return self._arrays["lengths"][self.fields.index(field)]
 
     def __repr__(self) -> str:
         return f"Lengths({len(self)} samples, fields={list(self.fields)}, rejected={self.reasons})"
@@ -108,20 +90,11 @@ class Lengths:
     def _codes(self) -> np.ndarray:
         return self._arrays["reasons"]
 
-    @cached_property
-    def _by_field(self) -> dict[str, np.ndarray]:
-        return dict(zip(self.fields, self._arrays["lengths"]))
-
     @property
     def _details(self) -> dict[str, np.ndarray]:
         """What `split` and `each` add."""
         starts = _ROWS, _LONGEST_ROW, _PIECES, _PIECE_LENGTHS
         return {name: array for name, array in self._arrays.items() if name.startswith(starts)}
-
-    @property
-    def _pieces(self) -> np.ndarray | None:
-        """Where a field splits, how many pieces each sample has. A rejected sample counts as one."""
-        return self._arrays.get(_PIECES)
 
     def _measured(self) -> Measured:
         """The inverse of `lengths_of`, without the raw lengths."""
@@ -129,8 +102,8 @@ class Lengths:
             {name.removeprefix(start): array for name, array in self._arrays.items() if name.startswith(start)}
             for start in (_ROWS, _LONGEST_ROW, EXTRA)
         )
-        pieces = self._pieces, self._arrays.get(_PIECE_LENGTHS)
-        return Measured(self._by_field, {}, self._codes, rows, longest, *pieces, extra=extra)
+        by_field, pieces = {name: self[name] for name in self.fields}, map(self._arrays.get, (_PIECES, _PIECE_LENGTHS))
+        return Measured(by_field, {}, self._codes, rows, longest, *pieces, extra=extra)
 
     def _agrees_at(self, indices: Sequence[int], other: Lengths) -> bool:
         """Whether `other` holds what these lengths have at `indices`."""
@@ -138,15 +111,6 @@ class Lengths:
         return (self.fields, self._details.keys()) == (other.fields, other._details.keys()) and all(
             np.array_equal(self._arrays[name].take(indices, axis=-1), other._arrays[name]) for name in by_sample
         )
-
-    def _validate(self, size: int) -> None:
-        """Raise `ValueError` unless measuring `size` samples can have given these arrays."""
-        shapes = {"lengths": (len(self.fields), size), _PIECE_LENGTHS: (np.sum(self._arrays.get(_PIECES, 0)),)}
-        for name in "lengths", "reasons", *self._details:
-            if self._arrays[name].shape != shapes.get(name, (size,)) or self._arrays[name].min(initial=0) < 0:
-                raise ValueError(f"{name} does not fit the other arrays")
-        if self._codes.dtype != np.uint8 or self._codes.max(initial=0) >= len(REASONS):
-            raise ValueError("a reason is unknown")
 
     @staticmethod
     def _concatenate(parts: Sequence[Lengths]) -> Lengths:
@@ -158,13 +122,13 @@ class Lengths:
         arrays = {name: np.concatenate([part._arrays[name] for part in parts], axis=-1) for name in names}
         stores = [part._tokens for part in parts if part._tokens]
         tokens = TokenStore([file for store in stores for file in store.files], stores[0].fields) if stores else None
-        return Lengths(first.fields, arrays, first._made_for, _tokens=tokens)
+        return Lengths(first.fields, arrays, _tokens=tokens)
 
 
-def from_plain_data(fields: Any, arrays: Any, made_for: str, signature: Any, groups: Any, tokens: Any) -> Lengths:
+def from_plain_data(fields: Any, arrays: Any, signature: Any, groups: Any, tokens: Any) -> Lengths:
     """Pickles name this function, so it keeps its name and its arguments."""
     store = tokens and TokenStore([TokenFile(*file) for file in tokens[0]], tokens[1])
-    return Lengths(fields, arrays, made_for, signature and Signature(*signature), groups and Groups(*groups), store)
+    return Lengths(fields, arrays, signature, groups and Groups(*groups), store)
 
 
 def count_reasons(codes: np.ndarray) -> dict[str, int]:
@@ -172,8 +136,7 @@ def count_reasons(codes: np.ndarray) -> dict[str, int]:
     return {reason: count for reason, count in zip(REASONS, counts) if count}
 
 
-def lengths_of(measured: Measured, made_for: str) -> Lengths:
-    """`made_for` is `digests.of_fields` of the recipe."""
+def lengths_of(measured: Measured) -> Lengths:
     fields, size = tuple(measured.lengths), len(measured.reasons)
     table = np.array(list(measured.lengths.values()), np.int64).reshape(len(fields), size)
     if table.max(initial=0) > LONGEST and measured.pieces is None:
@@ -187,7 +150,15 @@ def lengths_of(measured: Measured, made_for: str) -> Lengths:
     if measured.pieces is not None and measured.piece_lengths is not None:
         counts |= {_PIECES: measured.pieces, _PIECE_LENGTHS: measured.piece_lengths}
     arrays = {name: array.astype("<i4") for name, array in counts.items()} | {"reasons": measured.reasons}
-    return Lengths(fields, arrays | {EXTRA + name: array for name, array in measured.extra.items()}, made_for)
+    return Lengths(fields, arrays | {EXTRA + name: array for name, array in measured.extra.items()})
+
+
+def signature_of(pipeline: Pipeline, passed: bool = False) -> dict[str, str]:
+    """Digests of what `measure` used. `passed` says whether a tokenizer or processor was one of its arguments."""
+    transforms = digests.of_transforms(pipeline)
+    signature = {"fields": digests.of_fields(pipeline.recipe), **digests.of_encoders(pipeline)}
+    signature |= {f"transform for {name!r}": transforms.get(name, "") for name in pipeline.fields}
+    return signature | {"tokens": digests.of_tokens(pipeline), "passed": "yes" if passed else ""}
 
 
 def as_lengths(
@@ -203,26 +174,24 @@ def as_lengths(
             raise VarlenError(
                 f"one array cannot give the lengths of batching.by, which has {len(by)} fields. Pass measure's result"
             )
-        return lengths_of(measure_lengths(pipeline, by[0], _checked(given)), digests.of_fields(recipe))
-    if given._made_for not in (digests.of_fields(recipe), digests.of_fields(recipe, ("pad", "outputs"))):  # as in 0.1
+        return lengths_of(measure_lengths(pipeline, by[0], _checked(given)))
+    own = signature_of(pipeline)
+    theirs = {**own, **(given._signature or {})}  # earlier releases noted less
+    if theirs["fields"] not in (own["fields"], digests.of_fields(recipe, ("pad", "outputs"))):  # as in 0.1
         raise VarlenError("these lengths were measured with other fields. Call measure with this recipe")
     if not pipeline.train and given.reasons.get("too_long") and _rejects_only_in_training(pipeline):
         raise VarlenError(
             "these lengths leave out samples that are too long, which evaluation must not lose. "
             "Call measure with train=False"
         )
-    if (signature := given._signature) is None:
-        return given
-    for name, digest in digests.of_encoders(pipeline).items() if knows_tokenizer or not signature.passed else ():
-        if signature.encoders.get(name, digest) != digest:
-            raise VarlenError(f"these lengths were measured with another {name}. Call measure with the one used here")
-    if reads and signature.transforms not in (None, transforms := digests.of_transforms(pipeline)):
-        field, _ = min(transforms.items() ^ dict(signature.transforms or {}).items())
-        raise VarlenError(
-            f"these lengths were measured with another transform for {field!r}, or only one of the two has one. "
-            "Pass the same transforms= to measure and to build_loader"
-        )
-    return given if signature.reading == digests.of_tokens(pipeline) else replace(given, _tokens=None)
+    compared = ("tokenizer", "processor") if knows_tokenizer or not theirs["passed"] else ()
+    for name in own:
+        if theirs[name] != own[name] and name.startswith((*compared, "transform") if reads else compared):
+            raise VarlenError(
+                f"these lengths were measured with another {name}, or only one side has one. Call measure with the "
+                "tokenizer=, processor= and transforms= that are used here"
+            )
+    return given if theirs["tokens"] == own["tokens"] else replace(given, _tokens=None)
 
 
 def _rejects_only_in_training(pipeline: Pipeline) -> bool:

@@ -23,7 +23,6 @@ from varlen.errors import NotWrittenWarning
 from varlen.features.tokenizers import Tokenizer
 from varlen.forms import ColumnGuard
 from varlen.loading import digests
-from varlen.loading.cache.contents import of_contents
 from varlen.loading.cache.token_files import Records, write_tokens
 from varlen.loading.cache.tokens import Recorder, TokenStore
 from varlen.loading.datasets import MapDataset, SampleReader, size_of
@@ -59,7 +58,6 @@ class Measurer(Job):
         self.size, self.reader, self._guard = size_of(dataset), SampleReader(dataset), ColumnGuard(pipeline)
         steady = {field for field, tokenizer in pipeline.tokenizers.items() if not _draws(tokenizer)}
         self.token_fields = frozenset(steady - pipeline.transforms.keys())
-        self.made_for = digests.of_fields(pipeline.recipe)
         self.reader.open_columns(pipeline)
 
     def run(self, task: tuple[Sequence[int], OfSamples | None]) -> object:
@@ -70,7 +68,7 @@ class Measurer(Job):
             return function(self.pipeline, samples)
         self._guard.check(samples, indices, self.name and f"the data set {self.name!r}")
         measured = measure_samples(self.pipeline, samples, indices, recorder := Recorder(self.token_fields))
-        return MeasuredChunk(indices, lengths_of(measured, self.made_for), recorder.result(), measured.raw)
+        return MeasuredChunk(indices, lengths_of(measured), recorder.result(), measured.raw)
 
     def map(self, function: OfSamples, indices: Sequence[int]) -> Iterator[Any]:
         """What `function` gives for each chunk of these samples."""
@@ -78,8 +76,9 @@ class Measurer(Job):
         return workers._run((indices[start : start + size], function) for start in range(0, len(indices), size))
 
     def digest_contents(self, values: bool, files: bool) -> tuple[str, ...]:
-        """`of_contents` for the whole data set."""
-        parts = self.map(partial(of_contents, values=values, files=files), range(self.size if values or files else 0))
+        """`digests.of_contents` for the whole data set."""
+        digest = partial(digests.of_contents, values=values, files=files)
+        parts = self.map(digest, range(self.size)) if values or files else ()
         return tuple(digests.of_json(each) if any(each) else "" for each in zip(("", ""), *parts))
 
     def measure_some(self, most: int, others: Sequence[int] = ()) -> Iterator[MeasuredChunk]:

@@ -14,10 +14,9 @@ from varlen.collate.items import items_of
 from varlen.collate.measuring import extra_keys
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError, VarlenError
-from varlen.loading import digests
 from varlen.loading.cache.lengths_file import measure_with_cache
 from varlen.loading.datasets import MapDataset, NamedDatasets, size_of
-from varlen.loading.lengths import EXTRA, Lengths, Signature, as_lengths
+from varlen.loading.lengths import EXTRA, Lengths, as_lengths, signature_of
 from varlen.loading.measurer import Measurer
 from varlen.loading.mixing import as_read_by, groups_of, in_dataset
 from varlen.loading.ranks import Ranks
@@ -63,9 +62,7 @@ def measure(
     dataset, root = as_read_by(recipe, dataset, root)
     pipeline = Pipeline(recipe, tokenizer, root, transforms, train, processor=processor, augment=augment)
     lengths = lengths_for(pipeline, dataset, None, cache, Ranks(None, None), {"num_workers": num_workers})
-    encoders, passed = digests.of_encoders(pipeline), tokenizer is not None or processor is not None
-    signature = Signature(encoders, passed, digests.of_tokens(pipeline), digests.of_transforms(pipeline))
-    return replace(lengths, _signature=signature)
+    return replace(lengths, _signature=signature_of(pipeline, passed=tokenizer is not None or processor is not None))
 
 
 def lengths_for(

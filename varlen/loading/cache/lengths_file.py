@@ -90,8 +90,9 @@ def _read(path: Path, expected: dict[str, Any], measurer: Measurer) -> Lengths |
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as stored:
             arrays = dict(stored)
         header = json.loads(arrays.pop("header").tobytes())
-        lengths = Lengths(tuple(header["fields"]), arrays, measurer.made_for)
-        lengths._validate(header["samples"])
+        lengths = Lengths(tuple(header["fields"]), arrays)
+        if arrays["lengths"].shape != (len(lengths.fields), header["samples"]) or len(lengths) != header["samples"]:
+            raise ValueError("its arrays do not match its header")
         names = [Path(name).name for name in header.get("token_files", ())]
     except Exception as error:  # zipfile, zlib and NumPy each have errors of their own for a damaged file
         return f"cannot be read ({type(error).__name__})"

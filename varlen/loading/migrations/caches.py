@@ -12,7 +12,6 @@ from typing import Any
 from varlen._util import internals
 from varlen.collate.pipeline import Pipeline
 from varlen.loading import digests
-from varlen.loading.cache.contents import given_values
 from varlen.loading.cache.records import digest
 from varlen.loading.measurer import Measurer
 from varlen.loading.migrations.recipes import without_gained_keys
@@ -51,7 +50,7 @@ def _contents_v2(measurer: Measurer) -> str:
 
 def _texts_and_sizes(pipeline: Pipeline, samples: Sequence[object]) -> bytes:
     parts = []
-    for field, _, fetch in given_values(pipeline, samples):
+    for field, _, fetch in digests.given_values(pipeline, samples):
         for value in fetch():
             size = (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
             text = digest(value, b"") if field.name in pipeline.tokenizers else None

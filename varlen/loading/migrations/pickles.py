@@ -34,6 +34,7 @@ _PICKLED_NAMES = {
     "layout.contents": "Contents FieldLayout StepAxis Words",
     "layout.place": "Placement",
     "layout.planes": "Box",
+    "loading.lengths": "Signature",
     "recipe.batching": "Batching Mix",
     "recipe.clock": "Clock",
     "recipe.schema": "Attention Batching Ctc FrozenMap Length Mfcc Pad Part Targets Tokenizer",
@@ -76,8 +77,11 @@ def _set_lengths(lengths: Lengths, state: dict[str, Any]) -> None:
     by_field, codes = state["_by_field"], state["_codes"]
     table = np.array(list(by_field.values()), "<i4").reshape(len(by_field), len(codes))
     arrays = {"lengths": table, "reasons": codes, **state.get("_details", {})}
-    notes = map(state.get, ("_signature", "_groups", "_tokens"))  # 0.1 had none of these
-    Lengths.__init__(lengths, tuple(by_field), arrays, state["_made_for"], *notes)
+    signature = {"fields": state["_made_for"]}
+    if noted := state.get("_signature"):  # since 0.2
+        encoders, passed, tokens = noted
+        signature |= {**encoders, "passed": "yes" if passed else "", "tokens": tokens}
+    Lengths.__init__(lengths, tuple(by_field), arrays, signature, state.get("_groups"), state.get("_tokens"))
 
 
 _StandIn.Options = _StandIn
@@ -86,5 +90,5 @@ for _path, _names in _PICKLED_NAMES.items():
         vars(_module(f"varlen.{_path}")).setdefault(_name, _StandIn)
 vars(sys.modules.setdefault("varlen.batching.lengths", ModuleType("varlen.batching.lengths")))["Lengths"] = Lengths
 Batch.__setstate__ = _set_batch  # type: ignore[method-assign, assignment]
-Lengths.__setstate__ = _set_lengths  # type: ignore[method-assign, assignment]
+Lengths.__setstate__ = _set_lengths  # type: ignore[attr-defined]
 Recipe.__setstate__ = _set_recipe  # type: ignore[attr-defined]

@@ -15,7 +15,6 @@ from varlen.errors import SampleError, VarlenError
 from varlen.layout.tape import Cutter
 from varlen.loading import digests
 from varlen.loading.block import Block, SampleBlock
-from varlen.loading.copies import content_digest
 from varlen.loading.position import BufferMark
 from varlen.loading.rows import RowBlock, learned_share
 from varlen.loading.sources.feeds import Chunk, Feed
@@ -137,9 +136,9 @@ class Buffering:
         # The check changes if a sample is missing or out of place. Where all have one length, it takes their values.
         check = digests.of_arrays([~samples.is_kept, *lengths])
         if probes and not any(np.ptp(each[samples.is_kept]) for each in lengths):
-            check += content_digest([_tensor_values(store, index) for index in probes], floats=False)
+            check += digests.of_beginnings([_tensor_values(store, index) for index in probes], floats=False)
         if self.needs_fingerprint:  # samples that are all alike tell nothing
-            contents = [content_digest(store.everything(index), floats=True) for index in probes]
+            contents = [digests.of_beginnings(store.everything(index), floats=True) for index in probes]
             fingerprint = digests.of_json([check, contents]) if len(set(contents)) > 1 else None
         return {
             "store": store,

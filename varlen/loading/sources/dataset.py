@@ -130,14 +130,14 @@ class SampleSource(DatasetSource):
         return {**super().__getstate__(), "_planners": {}}
 
     def _block(self, start: Position, world_size: int) -> SampleBlock:
-        lengths = self._lengths
+        measured = self._lengths._measured()
         block = partial(
             SampleBlock,
             store=self._store,
-            rejected=lengths._codes[lengths._codes > 0].tobytes(),
+            rejected=measured.reasons[measured.reasons > 0].tobytes(),
             key=[self.pipeline.recipe.seed],
-            lengths=lengths._by_field,
-            first_pieces=None if lengths._pieces is None else np.cumsum(np.append(0, lengths._pieces)),
+            lengths=measured.lengths,
+            first_pieces=None if measured.pieces is None else np.cumsum(np.append(0, measured.pieces)),
         )
         if (mix := self._mix) is None:
             return block(items=self._items, planner=self._planner(world_size))
