@@ -187,7 +187,9 @@ class Batch(dict[str, Any]):
                 in_original_axes(sample, kept, length, box, key)
                 for sample, (length, kept), box in zip(samples, self.steps(key), boxes)
             ]
-        return [stack[0] for stack in samples] if layout.one_step else samples
+        if layout.one_step:  # an absent picture has no slice, and so no pixels
+            return [stack[0] if len(stack) else stack.new_empty((*stack.shape[1:-2], 0, 0)) for stack in samples]
+        return samples
 
     def nested(self, field: str) -> Tensor:
         """The samples as a jagged nested tensor. Only their steps are jagged, so planes stay padded."""

@@ -12,10 +12,13 @@ from varlen.testing import samples
 FLOATS = ["float32", "float64", "float16", "bfloat16"]
 WHOLE = ["int64", "int32", "int16"]
 NARROW = ["int8", "uint8", "bool"]
-POLICIES = ["pad", "crop", "window", "subsample", "reject", "every_other", "scatter"]
+POLICIES = ["pad", "crop", "window", "subsample", "reject", "every_other", "scatter", "sample"]
+RANDOM = ["window", "scatter", "sample"]
 MFCC = {"n_mfcc": 3, "n_fft": 64, "hop_length": 16, "n_mels": 6}
+MEL = {"n_fft": 64, "hop_length": 16, "n_mels": 6}
 FAMILIES = ["arrays", "audio", "images", "tokens", "language", "packed", "mixed"]
 SEVERAL_ROWS = ["split", "each"]
+OTHER_LAYOUTS = ["pictures", "tiles", "concat", "static", "sampled"]
 
 
 class Case(NamedTuple):
@@ -140,7 +143,10 @@ class _Writer:
             field.update(sample_rate=8000, mfcc={**MFCC, "deltas": self.pick(0, 2), "normalize": self.sometimes()})
         elif kind == "audio" and dtype in FLOATS:
             self.maybe(field, 6, input_rate=[8000])
-        if "mfcc" not in field:
+            if self.sometimes(4):
+                field.update(sample_rate=8000, mel={**MEL, "backend": self.pick("hifigan", "kaldi")})
+            self.maybe(field, 6, channel=[0, 1])
+        if not field.keys() & {"mfcc", "mel", "channel"}:
             shapes = {"image": [[2, 3], [2, 3, 2]], "audio": [[2]]}.get(kind, [[2], [1, 3]])
             self.maybe(field, 4, axis=[1, -1], shape=shapes)
         self.maybe(field, 4, out_axis=[0, -1, 2], finite=[True])
@@ -152,7 +158,7 @@ class _Writer:
             if "shape" not in field:
                 self.maybe(field, 5, channels=[1, 2], channels_last=[True], orient=["RAS", "ILP"])
             if dtype in FLOATS:
-                self.maybe(field, 4, intensity=[[-5, 20], "standardize"])
+                self.maybe(field, 4, intensity=[[-5, 20], "standardize"], normalize=[{"mean": 1, "std": 2}])
             else:
                 self.maybe(field, 4, classes=[["a", "b"]])
         return 0
@@ -193,7 +199,7 @@ class _Writer:
         length, policy = field["length"], self.pick(*POLICIES)
         if name == "x" and self.family == "split":
             policy = "split"
-        if name == "x" and self.family == "each" and "key" not in field and policy in ("window", "scatter"):
+        if name == "x" and self.family == "each" and "key" not in field and policy in RANDOM:
             policy = "crop"  # alternatives that share steps cannot draw
         room = self.draw(st.integers(1, 9)) + (self.pick(0, 12, 30) if "chat" in field or "parts" in field else 0)
         if policy != "pad" or self.sometimes(2):
@@ -247,7 +253,7 @@ class _Writer:
             if name not in self.tokenizers and "tokenizer" not in field:
                 field.setdefault("vocab_size", 50)
         self.maybe(targets, if_none=["keep", "raise"])
-        if field["length"].get("policy") in ("window", "scatter") and ("chat" in field or not all(learns)):
+        if field["length"].get("policy") in RANDOM and ("chat" in field or not all(learns)):
             targets["if_none"] = "keep"
 
     def extras(self, name, field):
@@ -260,6 +266,7 @@ class _Writer:
         possible = ["mask", "lengths", "padding_mask", "positions", "segments", "attention"]
         possible += ["token_types"] * ("pair" in field) + ["pixel_mask"] * (field["kind"] == "image")
         possible += ["cu_seqlens", "max_seqlen", "seq_idx"] * bool(self.pack) + ["targets"] * bool(targets)
+        possible += ["shift_labels"] * (targets.get("objective") == "causal")
         possible += ["learned"] * (
             field["kind"] == "text" and "follows" not in field and targets.get("objective") != "masked"
         )
@@ -273,6 +280,60 @@ class _Writer:
         if "decoder_inputs" in chosen:
             field["decoder_start"] = 1
             self.maybe(field, decoder_pad=[3])
+
+    def learned_only(self, leader):
+        if self.fields[leader].get("targets", {}).get("objective") == "causal" and self.sometimes(4):
+            self.fields["advantages"] = {"kind": "array", "follows": leader, "follow_only": "learned"}
+
+    def pictures(self):
+        field = self.fields["x"] = {"kind": "picture"}
+        self.maybe(field, channels=[1], normalize=[{"mean": 0.5, "std": 0.25}], optional=[True])
+        if self.sometimes(4):
+            field.update(patches=2, length={"max": self.pick(4, 9)})
+            return {"pack": self.pick(None, 9, "flat")}
+        sizes = [{"max_pixels": 6}, {"max_pixels": 40, "multiple_of": 2}, {"buckets": [[4, 6], [4, 4]]}]
+        field.update(self.pick({}, {"crop_or_pad": [2, 3]}, *({"size": size} for size in sizes)))
+        if "crop_or_pad" in field or "buckets" in field.get("size", ()):
+            self.maybe(field, 2, plane=[{"policy": "window"}])
+        if self.sometimes(2):
+            self.fields["mask"] = {"kind": "picture", "follows": "x", "classes": ["a", "b"]}
+        return {}
+
+    def tiles(self):
+        plane = {"policy": "split", "overlap": self.pick(0, 1)}
+        field = self.fields["x"] = {"kind": "image", "crop_or_pad": self.pick([2, 3], [3, 3]), "plane": plane}
+        self.maybe(field, 2, length=[{"policy": "split", "max": 4, "overlap": 1}], channels=[1, 2])
+        if self.sometimes(2):
+            self.fields["mask"] = {"kind": "image", "follows": "x", "classes": ["a", "b"]}
+        return {}
+
+    def plain_text(self):
+        """A text with causal targets, and at times its tags."""
+        field = self.fields["x"] = {"kind": "text", "targets": {"shift": self.sometimes(2)}}
+        self.maybe(field, tokenizer=["bytes"], bos=[1], eos=[2])
+        field["length"] = {"source": "noise", "max": 9, "policy": self.pick("crop", "window", "sample")}
+        self.maybe(field, 2, outputs=[{"positions": "positions", "shift_labels": "next"}])
+        if self.sometimes():
+            self.fields["tags"] = {"kind": "sequence_label", "follows": "x"}
+        return field
+
+    def concat(self):
+        field = self.plain_text()
+        if self.sometimes(2):
+            del field["length"]
+        return {"pack": self.pick(4, 7, 16), "packing": "concat", "isolate": not self.sometimes(2)}
+
+    def static(self):
+        field, pack = self.plain_text(), self.pick(None, 12, "flat")
+        field["pad"] = {} if pack else {"to": [4, 9], "side": self.pick("right", "left")}
+        self.maybe(self.fields, y=[{"kind": "label"}])
+        return {"pack": pack, "static_shapes": True, **({"max_tokens": 64} if pack == "flat" else {"batch_size": 6})}
+
+    def sampled(self):
+        self.plain_text()["key"] = {"each": "texts", "sample": self.pick(1, 2)}
+        self.fields.pop("tags", None)
+        self.maybe(self.fields, 2, reward=[{"kind": "label", "follows": "x", "key": {"each": "rewards"}}])
+        return {"pack": self.pick(None, "flat")}
 
     def transcript(self, frames):
         length = self.fields[frames]["length"]
@@ -296,6 +357,10 @@ def cases(draw, family=None):
     family = family or draw(st.sampled_from(FAMILIES))
     packs = {"packed": [8, "flat", 13, 40], "split": [None, None, 13, "flat"], "each": [None, None, None, "flat"]}
     writer = _Writer(draw, draw(st.sampled_from(packs.get(family, [None]))), family)
+    if family in OTHER_LAYOUTS:
+        batching = getattr(writer, family)()
+        cfg = {"fields": writer.fields, "warn_drop_rate": None, "batching": batching}
+        return Case(cfg, {}, train=not writer.sometimes(5))
     every = ["text", "array", "audio", "image", "sequence_label", "backwards"]
     kinds = {
         "arrays": ["array", "array", "backwards"],
@@ -313,6 +378,8 @@ def cases(draw, family=None):
         writer.leader("z", writer.pick(*every))
     if family == "audio" and writer.sometimes(2):
         writer.transcript("x")
+    if family in ("language", "packed"):
+        writer.learned_only("x")
     writer.singles()
     cfg = {"fields": writer.fields, "warn_drop_rate": None, "seed": writer.pick(0, 1)}
     if writer.pack:

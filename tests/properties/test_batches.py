@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.properties.recipes import FAMILIES, SEVERAL_ROWS, cases
+from tests.properties.recipes import FAMILIES, OTHER_LAYOUTS, SEVERAL_ROWS, cases
 from tests.properties.tally import MARKS, collated, examples
 
 pytestmark = MARKS
@@ -14,6 +14,17 @@ pytestmark = MARKS
 @examples(80, 1250)
 @given(data=st.data())
 def test_batches_follow_the_contract(family, data):
+    check_many_batches(family, data)
+
+
+@pytest.mark.parametrize("family", OTHER_LAYOUTS)
+@examples(25, 400)
+@given(data=st.data())
+def test_other_layouts_follow_it_too(family, data):
+    check_many_batches(family, data)
+
+
+def check_many_batches(family, data):
     case = data.draw(cases(family))
     collate, sample = case.build()
     pool = data.draw(st.lists(sample, min_size=4, max_size=6))

@@ -208,3 +208,21 @@ def test_under_a_window_a_sample_with_nothing_to_mask_is_judged_whole():
     collate = one(bos=1, eos=2, vocab_size=9, targets=targets, length=window(3, keep_last=1))
     assert good(collate, [[5, 2, 2], [2, 2]])["x"].tolist() == [[1, 2, 2]]
     assert collate.stats().reasons == {"no_targets": 1}
+
+
+@pytest.mark.parametrize("policy", ["window", "sample"])
+def test_the_windows_of_two_fields_are_both_found_also_under_masking(policy):
+    masked = {"tokenizer": "bytes", "targets": {"objective": "masked"}, "outputs": {"offsets": "offsets"}}
+    fields = {"x": masked, "y": {}}
+    collate = many(**{name: {"kind": "text", "length": crop(4, policy=policy), **own} for name, own in fields.items()})
+    samples = [{"x": "abababab", "y": list(range(30))}] * 4
+    batch = good(collate, samples)
+    refuses(collate, samples, {**batch, "y": batch["y"].flip(1)}, "field 'y'")
+
+
+def test_draws_that_the_keys_do_not_show_need_the_batch():
+    collate = one(length=window(9), top={"batching": {"pack": 4, "packing": "concat"}})
+    samples = [list(range(99))] * 4
+    check_batch(collate.recipe, samples, batch := collate(samples))
+    with pytest.raises(varlen.VarlenError, match="own Batch"):
+        check_batch(collate.recipe, samples, dict(batch))

@@ -82,7 +82,7 @@ class Placement:
 
     def slots(self) -> list[tuple[int, int]]:
         """Each sample's row, and its first column there."""
-        rows = range(self.rows) if self.row_of is None else self.row_of
+        rows = range(len(self.sizes)) if self.row_of is None else self.row_of
         return [(row, start - row * self.width) for row, start in zip(rows, self.starts())]
 
     def starts(self) -> Iterable[int]:

@@ -96,23 +96,25 @@ def _check_kept(trial: Trial, claimed: list[int] | None) -> None:
 def _check_without_draws(outputs: dict[str, Any], trial: Trial) -> None:
     """Check a batch that does not say what was drawn for it. Windows are looked for, and masking is undone."""
     groups = trial.pipeline.groups
+    hiding = [group for group in groups if trial.pipeline.train and _hides_draws(group)]
+    masking = [group for group in groups if _masks_tokens(group) and group.leader.field.output_key("targets")]
+    masked = [group.leader.field.output_key(extra) for group in masking for extra in ("targets", "learned")]
     try:
         compare_forms(outputs, trial)
         batch = Batch(outputs, trial.contents)
-        masking = list(filter(_masks_tokens, groups))
         for group in masking:
             _unmask(batch, trial, group)
         for group in groups:
-            if group.truncator and (group.truncator.draws or group.draw):
-                trial = with_windows_of(batch, trial, group)
+            if group.truncator and (group.truncator.draws or group.draw) and group not in hiding:
+                trial = with_windows_of(batch, trial, group, [*masked, group.name] if group in masking else [])
         for group in masking:
             _adopt_masking(batch, trial, group)
         compare_values(batch, trial)
     except AssertionError as error:
-        if hidden := next(filter(_hides_draws, groups), None):
+        if hiding:
             raise VarlenError(
-                f"check_batch cannot tell what was drawn for {hidden.name!r} from the batch's keys alone. Pass the "
-                "collator's own Batch, or collate and check with train=False"
+                f"check_batch cannot tell what was drawn for {hiding[0].name!r} from the batch's keys alone. Pass "
+                "the collator's own Batch, or collate and check with train=False"
             ) from error
         raise
 
@@ -120,15 +122,15 @@ def _check_without_draws(outputs: dict[str, Any], trial: Trial) -> None:
 def _hides_draws(group: FieldGroup) -> bool:
     """Whether a random choice changes the group's values, so that they cannot be looked for in the input."""
     field, truncator = group.leader.field, group.truncator
-    if truncator and truncator.draws and field.option("extractor"):
+    if truncator and truncator.draws and (field.option("extractor") or group.concat):
         return True
-    samples_alternatives = getattr(field.alternatives, "sample", None)
-    return bool(group.varies or samples_alternatives) or any(member.kind.augment for member in group.members)
+    if _masks_tokens(group) and not field.output_key("targets"):
+        return True
+    return bool(group.varies) or any(member.kind.augment for member in group.members)
 
 
 def _masks_tokens(group: FieldGroup) -> bool:
-    targets = group.leader.targets
-    return bool(targets and targets.objective == "masked" and group.leader.field.output_key("targets"))
+    return bool(group.leader.targets and group.leader.targets.objective == "masked")
 
 
 def _unmask(batch: Batch, trial: Trial, group: FieldGroup) -> None:

@@ -169,6 +169,8 @@ class _Drawer:
                 made.setdefault(field.sole_key, maker.spans(field, str({**made, **sample}[field.option("text")])))
             elif field.follow_only and field.name not in self.given:
                 made.setdefault(field.sole_key, 1)  # one number stands for all learned tokens
+            elif not field.traits.sequence and field.name not in self.given:
+                made.setdefault(field.sole_key, maker.label(field, draw(self._steps[field.name])))
             else:
                 made = {**make(field, math.ceil(units * field.ratio), draw(self._steps[field.name])), **made}
         sample.update({key: value for key, value in made.items() if key not in sample})

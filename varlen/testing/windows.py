@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,10 +29,10 @@ _MOST_TRIED = 200  # windows that fit all the probes equally well
 
 
 class Window(NamedTuple):
-    """What is drawn for one value: the steps that its policy keeps each time that it is asked, and a plane's corner."""
+    """What is drawn for one value: the steps kept of each stretch that its policy gets, and the corner of its plane."""
 
-    picks: Sequence[np.ndarray] = ()
-    corner: tuple[int, ...] = ()
+    picks: dict[bytes, np.ndarray]
+    corner: tuple[int, ...]
 
 
 class Evidence(NamedTuple):
@@ -55,16 +55,16 @@ class Evidence(NamedTuple):
         return is_known & differences(self.field, self.field.name, found, expected).numpy()
 
 
-def with_windows_of(batch: Batch, trial: Trial, group: FieldGroup) -> Trial:
-    """The trial whose windows in this group are those of `batch`, or else those that come closest."""
-    chosen: dict[int, Window] = defaultdict(Window)  # by each value's random key
-    asked: dict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)  # the steps free to go, and those kept
+def with_windows_of(batch: Batch, trial: Trial, group: FieldGroup, unknown: Container[str]) -> Trial:
+    """The trial whose windows in this group are those of `batch`, if there are such. `unknown` outputs may differ."""
+    # Both are by each value's random key.
+    chosen: dict[int, Window] = defaultdict(lambda: Window({}, ()))
+    drawn: dict[int, dict[bytes, np.ndarray]] = defaultdict(dict)
 
     def pick(policy: Callable[..., Any], free: Any, keep: int, key: Callable[[], int], loudness: Any) -> Any:
-        picks, before = chosen[key()].picks, asked[key()]
-        kept = picks[len(before)] if len(before) < len(picks) else policy(free, keep, key, loudness)
-        before.append((np.asarray(free, np.int64), np.asarray(kept, np.int64)))
-        return kept
+        stretch, own = np.asarray(free, np.int64).tobytes(), policy(free, keep, key, loudness)
+        drawn[key()][stretch] = np.asarray(own, np.int64)
+        return chosen[key()].picks.get(stretch, own)
 
     def draw(columns: object, truncation: Truncation, keys: RowKeys) -> Truncation:
         corners = (chosen[keys.one(at)].corner for at in range(len(truncation.lengths)))
@@ -75,11 +75,11 @@ def with_windows_of(batch: Batch, trial: Trial, group: FieldGroup) -> Trial:
         group.truncator.picker.pick = partial(pick, group.truncator.picker.pick)  # type: ignore[method-assign]
     group.draw = group.draw and draw
     trial = trial.again()
-    keys, outputs = trial.work.keys(group.name, trial.rows(group)), trial.keys_with_steps(group)
-    left = {at: _candidates(batch, trial, group, at, asked[keys.one(at)]) for at in range(len(trial.positions(group)))}
+    keys = trial.work.keys(group.name, trial.rows(group))
+    outputs = [key for key in trial.keys_with_steps(group) if key not in unknown]
+    left = {at: _candidates(batch, trial, group, at, drawn[keys.one(at)]) for at in range(len(trial.positions(group)))}
     while windows := {at: window for at, own in left.items() if (window := next(own, None))}:
         chosen.update((keys.one(at), window) for at, window in windows.items())
-        asked = defaultdict(list)
         trial = trial.again()
         both = [(field_of(trial, key), key, batch.unpad(key), trial.batch.unpad(key)) for key in outputs]
         left = {
@@ -91,24 +91,24 @@ def with_windows_of(batch: Batch, trial: Trial, group: FieldGroup) -> Trial:
 
 
 def _candidates(
-    batch: Batch, trial: Trial, group: FieldGroup, at: int, asked: list[tuple[np.ndarray, np.ndarray]]
+    batch: Batch, trial: Trial, group: FieldGroup, at: int, drawn: dict[bytes, np.ndarray]
 ) -> Iterator[Window]:
     layout, evidence = trial.contents.fields[group.name], list(_evidence(batch, trial, group, at))
-    if not evidence or not (asked or group.draw):
+    if not evidence or not (drawn or group.draw):
         return
     steps, options = step_numbers(layout.cuts.get(at), layout.lengths[at]), []
     spare = np.subtract(evidence[0].source.values.shape[-2:], evidence[0].row.shape[-2:]) + 1 if group.draw else ()
-    for free, kept in asked or [(steps, steps)]:
-        others, keep = np.setdiff1d(steps, kept), len(kept)
+    for stretch, kept in (drawn or {steps.tobytes(): steps}).items():
+        free, others, keep = np.frombuffer(stretch, np.int64), np.setdiff1d(steps, kept), len(kept)
         if not keep:
             options.append([(kept, ())])
-        elif asked and group.leader.field.length.chosen != "window":
+        elif drawn and group.leader.field.length.chosen != "window":
             options.append(_scattered(free, [_stretches(free, 1, others, evidence, spare, nth) for nth in range(keep)]))
         else:
             found = _stretches(free, keep, others, evidence, spare)[:_MOST_TRIED]
             options.append([(free[start : start + keep], tuple(corner)) for start, *corner in found])
     for each in itertools.islice(itertools.product(*options), _MOST_TRIED):
-        yield Window([kept for kept, _ in each], each[0][1])
+        yield Window(dict(zip(drawn, (kept for kept, _ in each))), each[0][1])
 
 
 def _evidence(batch: Batch, trial: Trial, group: FieldGroup, at: int) -> Iterator[Evidence]:
