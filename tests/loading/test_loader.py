@@ -4,6 +4,7 @@ import pickle
 import signal
 import sys
 import time
+import weakref
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 
@@ -272,3 +273,10 @@ def test_a_recipe_with_no_size_fails_before_anything_is_read():
     with pytest.raises(RecipeError, match="nothing says how large a batch is"):
         build_loader(recipe(), dataset)
     assert dataset.read == []
+
+
+@pytest.mark.parametrize("source", [list, Stream])
+def test_the_loader_keeps_no_batch_that_it_has_handed_over(source):
+    batches = iter(build_loader(recipe(batch_size=2), source(numbered([3] * 60))))
+    handed_over = [weakref.ref(next(batches)["ids"]) for _ in range(20)]
+    assert not any(tensor() is not None for tensor in handed_over[1:-2])  # the first is the spare filler

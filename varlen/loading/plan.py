@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -108,7 +109,9 @@ class BlockPlan:
         while run := {number: self.plan.micro_batches(number, self._rank.rank) for number in islice(numbers, at_once)}:
             batches = [items for own in run.values() for items in own]
             requests = iter(self.block.requests(batches, self._epoch))
-            yield from [self._delivery(number, list(islice(requests, len(own)))) for number, own in run.items()]
+            ready = deque(self._delivery(number, list(islice(requests, len(own)))) for number, own in run.items())
+            while ready:  # a delivery that stayed here would keep its batches in memory
+                yield ready.popleft()
             if self._prepares_ahead:
                 at_once = 1 + _ITEMS_PREPARED_AT_ONCE // max(*map(len, batches), 8)
 
