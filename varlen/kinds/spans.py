@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -118,7 +118,7 @@ class Span(Kind):
 def read_spans(values: Sequence[tuple[object, object]]) -> Column:
     """Each value's spans, from any form that data sets have them in. They are checked against the text beside it."""
     faults: Faults = {}
-    spans = try_each(lambda pair: [_checked(span, pair[1]) for span in _listed(pair[0])], values, faults, [])
+    spans = try_each(lambda pair: [_checked(span, pair[1]) for span in _listed(_plain(pair[0]))], values, faults, [])
     return Column(spans, [1] * len(spans), None, faults)
 
 
@@ -168,7 +168,7 @@ def token_tags(classes: Classes | None, pad: int, spans: list[_Span], marks: Tex
 def _tags_of(span: _Span, count: int, classes: Classes | None) -> list[int]:
     """The span's label on each of its tokens, in the scheme that the classes show: plain, BIO, BIOES or BILOU."""
     label = span.label
-    if not (isinstance(label, Integral) or (classes and isinstance(label, str))):
+    if not (isinstance(label, int) or (classes and isinstance(label, str))):
         cause = f"{span} has the label {brief(label)}"
         raise SampleError(f"{cause}; expected a class's id, or with classes its name", "wrong_type")
     if not classes or f"B-{label}" not in classes:
@@ -181,39 +181,39 @@ def _tags_of(span: _Span, count: int, classes: Classes | None) -> list[int]:
     return [tag("S", "U", "B")] if count == 1 else [tag("B"), *(tag("I") for _ in range(count - 2)), tag("E", "L", "I")]
 
 
-def _listed(value: Any) -> Sequence[object]:
-    value = _plain(value)
+def _plain(value: Any) -> Any:
+    """A copy in dicts and lists, without keys that hold None, and with 34 where pandas has written 34.0."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
     if isinstance(value, Mapping):
-        columns = {key: _plain(item) for key, item in value.items()}
-        if not isinstance(starts := _first_of(columns, _STARTS), list | tuple):
-            return [columns]
-        lists = {key: item for key, item in columns.items() if isinstance(item, list | tuple)}
+        return {key: _plain(item) for key, item in value.items() if item is not None}
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: Any) -> list[object]:
+    """The spans of a single one, a list, or a mapping of lists."""
+    if isinstance(value, dict) and isinstance(starts := _first_of(value, _STARTS), list):
+        lists = {key: item for key, item in value.items() if isinstance(item, list)}
         if any(len(item) != len(starts) for item in lists.values()):
-            raise SampleError(
-                f"found {brief(value)}, whose lists differ in length; each needs one item for every span", "wrong_shape"
-            )
+            cause = f"found {brief(value)}, whose lists differ in length; each needs one item for every span"
+            raise SampleError(cause, "wrong_shape")
         return [dict(zip(lists, items)) for items in zip(*lists.values())]
-    if not isinstance(value, list | tuple):
-        raise SampleError(f"found {brief(value)}; {_FORMS}", "wrong_type")
-    return [value] if value and isinstance(value[0], Real) else value
+    return value if isinstance(value, list) and not (value and isinstance(value[0], Real)) else [value]
 
 
 def _checked(given: Any, text: object) -> _Span:
-    quoted = None
-    if isinstance(given := _plain(given), Mapping):
-        start, end, label = (_whole(_first_of(given, keys)) for keys in (_STARTS, _ENDS, _LABELS))
-        quoted = given.get("text")
-        if end is None and isinstance(start, Integral) and isinstance(quoted, str):
-            end = int(start) + len(quoted)
-    elif isinstance(given, list | tuple) and len(given) in (2, 3):
-        start, end, label = map(_whole, (*given, None)[:3])
-    else:
-        start = end = label = None
-    if not (isinstance(start, Integral) and isinstance(end, Integral)):
+    start, end, label, quoted = None, None, None, None
+    if isinstance(given, dict):
+        start, end, label, quoted = (_first_of(given, keys) for keys in (_STARTS, _ENDS, _LABELS, ["text"]))
+        if end is None and isinstance(start, int) and isinstance(quoted, str):
+            end = start + len(quoted)
+    elif isinstance(given, list) and len(given) in (2, 3):
+        start, end, label = (*given, None)[:3]
+    if not (isinstance(start, int) and isinstance(end, int)):
         raise SampleError(f"found {brief(given)}; {_FORMS}", "wrong_type")
-    if isinstance(label, list | tuple) and len(label) == 1:  # as Label Studio writes it
-        label = label[0]
-    span = _Span(int(start), int(end), label)
+    is_listed = isinstance(label, list) and len(label) == 1  # as Label Studio writes it
+    span = _Span(start, end, label[0] if is_listed else label)
     size = len(text) if isinstance(text, str) else max(span.end, 0)
     if not 0 <= span.start < span.end <= size:
         raise SampleError(
@@ -230,14 +230,5 @@ def _checked(given: Any, text: object) -> _Span:
     return span
 
 
-def _whole(value: object) -> object:
-    """34.0 as 34. pandas writes whole numbers so in a column that has a gap."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _first_of(mapping: Mapping[str, object], keys: Sequence[str]) -> object:
+def _first_of(mapping: Mapping[str, object], keys: Sequence[str]) -> Any:
     return next((mapping[key] for key in keys if mapping.get(key) is not None), None)

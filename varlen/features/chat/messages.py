@@ -118,7 +118,8 @@ def _plain(value: Any) -> Any:
         return {key: own if type(own) is str else _plain(own) for key, own in value.items() if own is not None}
     if isinstance(value, np.ndarray) and value.ndim == 1:  # pandas holds Arrow's lists as arrays
         value = value.tolist()
-    return list(map(_plain, value)) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else value
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview)
+    return list(map(_plain, value)) if is_list else value
 
 
 def _listed(value: object) -> list[Any]:

@@ -131,11 +131,8 @@ def encode_all(encode: Callable[[list[str]], list[_T]], texts: Sequence[str]) ->
 class Tokenized(dict[str, Encoding]):
     """The encoding of any text. `texts` are tokenized together; if that fails, each when it is looked up."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, texts: Iterable[str] = (), continued: bool = False, spans: bool = False
-    ) -> None:
-        self._tokenize = functools.partial(tokenizer.tokenize, continued=continued, spans=spans)
-        texts = list(dict.fromkeys(texts))
+    def __init__(self, tokenizer: Tokenizer, texts: Iterable[str] = (), **options: bool) -> None:
+        self._tokenize, texts = functools.partial(tokenizer.tokenize, **options), list(dict.fromkeys(texts))
         with contextlib.suppress(SampleError):
             self.update(zip(texts, encode_all(self._tokenize, texts)))
 

@@ -65,11 +65,11 @@ class ChatReader:
         given = iter(values)
         own = [part.template if part.key is None else next(given) for part in self._parts]
         named = dict(zip(self._inputs, given))
-        messages, cut_first, alternative = self._joined(
-            own, [each for each in given if each is not None], named.get("system")
-        )
+        answers = [each for each in given if each is not None]
+        messages, cut_first, alternative = self._joined(own, answers, named.get("system"))
+        # With parts, the recipe has left the answer out already.
         if self._options.generate and not self._options.parts and messages[-1]["role"] == ASSISTANT:
-            messages.pop()  # of parts, the recipe has left the answer out
+            messages.pop()
             if not messages:
                 raise SampleError("its only message is the assistant's, which leaves no prompt to generate from")
         if self._chat.learn == "last":
@@ -112,9 +112,8 @@ class ChatReader:
                 if speaker and speaker == before and messages and not part.is_each:
                     own[0]["content"] = text_of(messages.pop()) + own[0]["content"]
             if messages or part.is_each:
-                messages, own = _split_prompt(
-                    messages, own, [_messages(part, each) for each in answers if part.is_each]
-                )
+                alternatives = [_messages(part, each) for each in answers if part.is_each]
+                messages, own = _split_prompt(messages, own, alternatives)
             steps, roles = range(len(messages), len(messages) + len(own)), [each["role"] for each in messages + own]
             if part.is_each and (self._options.parts or (USER in roles[: steps.start] and self._cuts_alike)):
                 alternative = steps

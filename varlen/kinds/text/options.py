@@ -161,7 +161,7 @@ class TextOptions(TokenOptions):
         options = replace(
             self,
             counted=self.is_supervised or bool(field.named_outputs.get("word_ids")),
-            spanned=any(other.follows == field.name and getattr(other.options, "has_spans", False) for other in others),
+            spanned=any(other.follows == field.name and other.option("has_spans") for other in others),
             shares_pictures=bool(self.chat) and any({"images", "image"} & {*other.input_keys} for other in others),
         )
         return TokenOptions.resolve_in_recipe(options, field, recipe, rules)

@@ -50,7 +50,7 @@ class PartsReader:
 
     @memoized
     def _literal(self, text: str, continued: bool) -> list[int]:
-        return Tokenized(self._tokenizer, (), continued)[text].ids if text and self._tokenizer else []
+        return Tokenized(self._tokenizer, continued=continued)[text].ids if text and self._tokenizer else []
 
     def read(self, values: Sequence[Any]) -> Column:
         faults: Faults = {}
@@ -59,8 +59,10 @@ class PartsReader:
         for part, value, continued in chain.from_iterable(pieces + others for pieces, others, _ in samples):
             if isinstance(value, str):
                 texts[continued].append(part.fill(value))
-        tokenizer, has_offsets = self._tokenizer, self._kind.tracks_offsets
-        encoded = [Tokenized(tokenizer, texts[each], each, has_offsets) for each in (False, True) if tokenizer]
+        tokenizer, spans = self._tokenizer, self._kind.tracks_offsets
+        encoded = [
+            Tokenized(tokenizer, texts[each], continued=each, spans=spans) for each in (False, True) if tokenizer
+        ]
 
         def ids_of(piece: _Piece) -> list[int]:
             part, value, continued = piece
@@ -86,7 +88,7 @@ class PartsReader:
                 raise lacks_prompt(self._parts[0])
             tokens = list(map(ids_of, pieces))
             marks, learns = self._marks(pieces, tokens, shared)
-            if has_offsets:
+            if self._kind.tracks_offsets:
                 marks.offsets = np.concatenate([np.zeros((0, 2), np.int32), *map(offsets_of, pieces, tokens)])
             is_text = self._options.pair or any(isinstance(piece.value, str) for piece in pieces)
             special = self._kind.around_text if is_text else self._kind.around_ids
@@ -105,29 +107,28 @@ class PartsReader:
         for part, value in zip(self._parts, values):
             if part.optional and is_empty(value):
                 continue
-            if part.is_each and len(answers) > 1 and not any(each is None for each in answers):
-                if prompt is None:
-                    others = [_Piece(part, each, self._is_continued(pieces)) for each in answers]
-                elif {*map(type, answers), type(prompt)} == {str} and all(each.startswith(prompt) for each in answers):
-                    value = value[len(prompt) :] or value
             if "{}" in part.around[1]:
                 for own in self._history(part, value):
                     pieces.append(_Piece(*own, self._is_continued(pieces)))
-            else:
-                pieces.append(_Piece(part, value, self._may_continue and self._is_continued(pieces)))
-                prompt = prompt if part.key is None else value
+                continue
+            piece = _Piece(part, value, self._is_continued(pieces))
+            if part.is_each and len(answers) > 1 and not any(each is None for each in answers):
+                if prompt is None:
+                    others = [piece._replace(value=each) for each in answers]
+                elif {*map(type, answers), type(prompt)} == {str} and all(each.startswith(prompt) for each in answers):
+                    piece = piece._replace(value=value[len(prompt) :] or value)
+            pieces.append(piece)
+            prompt = prompt if part.key is None else value
         if self._options.pair and self._tokenizer:
             pieces.insert(1, _Piece(Part(), list(self._tokenizer.pair.separator), False))
         return pieces, others, given[0] is None
 
     def _history(self, part: Part, pairs: Any) -> list[tuple[Part, Any]]:
         """For a template with two `{}`: of each pair the prompt, the answer, EOS and the text behind that."""
-        if not (
-            isinstance(pairs, list | tuple | np.ndarray) and all(is_words(pair) and len(pair) == 2 for pair in pairs)
-        ):
-            raise SampleError(
-                f"{part.key!r} is {brief(pairs)}; expected a list of [prompt, answer] pairs", "wrong_type"
-            )
+        is_list = isinstance(pairs, list | tuple | np.ndarray)
+        if not (is_list and all(is_words(pair) and len(pair) == 2 for pair in pairs)):
+            cause = f"{part.key!r} is {brief(pairs)}; expected a list of [prompt, answer] pairs"
+            raise SampleError(cause, "wrong_type")
         opening, middle, closing = part.template.split("{}")
         header = middle.rstrip(" ")  # a space belongs to the answer's first token
         prompt = replace(part, template=f"{opening}{{}}{header}", learn=False)
@@ -137,11 +138,11 @@ class PartsReader:
         return [own for pair in pairs for own in (*zip((prompt, answer), pair), *ends)]
 
     def _is_continued(self, before: list[_Piece]) -> bool:
-        for part, value, _ in reversed(before):
+        for part, value, _ in reversed(before) if self._may_continue else ():
             # Ids are taken to end in a word.
             text = part.fill(value if isinstance(value, str) else "" if is_empty(value) else "a")
             if text and self._tokenizer:
-                return self._may_continue and self._tokenizer.is_continued(text)
+                return self._tokenizer.is_continued(text)
         return False
 
     def _marks(self, pieces: list[_Piece], tokens: list[list[int]], shared: int) -> tuple[TextMarks, bool]:

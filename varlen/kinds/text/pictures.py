@@ -99,7 +99,7 @@ class Pictures:
             )
         self._by_layout: dict[Hashable, str] = {}
         self._had_peers, self._multiple = _has_peers(), field.pad.multiple_of
-        self._needs_blank = not getattr(field.options, "generate", False)
+        self._needs_blank = not field.option("generate")
         own_positions = any("grid" in name for name in self.keys)  # the model makes them from each grid of patches
         is_qwen = own_positions and any(each.__name__.startswith("Qwen") for each in type(processor).__mro__)
         positions_key = field.output_key("positions") if field.has_preset else None
