@@ -275,6 +275,12 @@ def test_a_picture_in_an_answer_is_not_learned(families):
     assert learned.startswith("Here: ") and processor.image_token not in learned
 
 
+def test_a_listed_picture_of_the_answer_stays_out_of_the_prompt(families):
+    chat = {"messages": [user("Draw."), assistant([{"type": "image"}])], "images": [picture(8, 8)]}
+    batch = varlen.build_collator(recipe(generate=True), processor=families["qwen2_vl"][0])([chat])
+    assert "pixel_values" not in batch
+
+
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 def test_listed_pictures_are_found_beside_their_own_data_file(families, tmp_path, suffix):
     row = {"messages": [user("What is it?"), assistant("A colour.")], "images": ["a.png"]}

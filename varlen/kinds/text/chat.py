@@ -67,24 +67,22 @@ class ChatReader:
         named = dict(zip(self._inputs, given))
         answers = [each for each in given if each is not None]
         messages, cut_first, alternative = self._joined(own, answers, named.get("system"))
+        listed = next((named[key] for key in ("images", "image") if not is_empty(named.get(key))), None)
+        if listed is not None and not (self._pictures or self._options.shares_pictures):
+            raise SampleError(
+                "it has pictures, and the field has no processor for them. Use the recipe chat_pictures or pass "
+                "processor=; to train without them, set chat.images: false"
+            )
+        photos = place_pictures(messages, listed, self._kind.root) if self._pictures else []
         # With parts, the recipe has left the answer out already.
         if self._options.generate and not self._options.parts and messages[-1]["role"] == ASSISTANT:
-            messages.pop()
+            messages, photos = messages[:-1], [(at, photo) for at, photo in photos if at < len(messages) - 1]
             if not messages:
                 raise SampleError("its only message is the assistant's, which leaves no prompt to generate from")
         if self._chat.learn == "last":
             for message in [each for each in messages if each["role"] == ASSISTANT][:-1]:
                 message["weight"] = False
-        listed = next((named[key] for key in ("images", "image") if not is_empty(named.get(key))), None)
-        photos, pictures = [], []
-        if self._pictures:
-            photos = place_pictures(messages, listed, self._kind.root)
-            pictures = [self._pictures.expansion(photo.size, len(photos) > 1) for _, photo in photos]
-        elif listed is not None and not self._options.shares_pictures:
-            raise SampleError(
-                "it has pictures, and the field has no processor for them. Use the recipe chat_pictures or pass "
-                "processor=; to train without them, set chat.images: false"
-            )
+        pictures = [self._pictures.expansion(photo.size, len(photos) > 1) for _, photo in photos if self._pictures]
         options = {**self._chat.options, **read_options(named["options"])}
         chat = Chat(messages, read_tools(named.get("tools")), options, pictures)
         rendering = self._format.render(chat, self._options.generate)

@@ -193,10 +193,11 @@ class Pictures:
                 flat[span] = [types.get(token, 0) for token in real[span].tolist()]
         if self._positions_key:
             per_token[self._positions_key] = self._qwen_positions(place.positions(), spans, inputs)
+        tensors = {key: value for key, value in inputs.items() if key not in (*_TEXT_KEYS, *per_token)}
         for key, flat in per_token.items():
-            inputs[key] = torch.zeros(*flat.shape[:-1], *ids.shape, dtype=torch.int64)
-            inputs[key].numpy()[..., place.mask] = flat
-        return {key: value for key, value in inputs.items() if key not in _TEXT_KEYS}
+            tensors[key] = torch.zeros(*flat.shape[:-1], *ids.shape, dtype=torch.int64)
+            tensors[key].numpy()[..., place.mask] = flat
+        return tensors
 
     def _inputs(
         self, kept: list[list[tuple[range, Photo]]], ids: np.ndarray, faults: Faults
