@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from varlen.errors import SampleError, brief
 
 _WITHOUT_MASKS = frozenset({list, tuple, np.ndarray, torch.Tensor})
+_is_safe = cache(np.can_cast)
 _MOST_AXES = 8  # also ends the search in a list that holds itself
 
 
@@ -96,7 +98,7 @@ def _from_tensor(tensor: torch.Tensor) -> np.ndarray:
 
 def copy_exactly(target: np.ndarray, values: np.ndarray) -> None:
     """Copy `values` into `target`. A float dtype rounds; any other change of a value is an error."""
-    if np.can_cast(values.dtype, target.dtype):
+    if _is_safe(values.dtype, target.dtype):
         target[...] = values
         return
     overflows: list[object] = []

@@ -31,11 +31,13 @@ def equal_after_cut(rows: GroupRows, truncation: Truncation, by_key: bool) -> Fa
 
     Rows are compared if they come `by_key`, as chosen and rejected do, or if they share a prompt.
     """
-    column, cuts, faults = rows.columns[0], truncation.cuts, {}
+    column, cuts = rows.columns[0], truncation.cuts
+    faults: Faults = {}
 
     def are_equal(pair: tuple[int, int], cut: bool, start: int = 0) -> bool:
         kept = [step_numbers(cuts.get(row) if cut else None, column.lengths[row])[start:] for row in pair]
-        return np.array_equal(*(read(take(column.values[row], steps)) for row, steps in zip(pair, kept)))
+        one, other = (read(take(column.values[row], steps)) for row, steps in zip(pair, kept))
+        return np.array_equal(one, other)
 
     for own in rows.by_sample(range(len(column.lengths))):
         for one, other in combinations(own, 2):

@@ -86,7 +86,7 @@ class Concatenator:
             """The parts are written end to end, which finds the document that is at fault, if one can be."""
             if type(values) is Ragged and writer.takes_all(values.dtype):
                 return values.regrouped(bounds, lengths)
-            flat = writer.as_grid(writer.write(values, Placement.flat(truncation.lengths)))[0]
+            flat = writer.as_grid(writer.write(values, Placement.flat(truncation.lengths), all(map(len, values))))[0]
             return [flat[start:stop] for start, stop in pairwise(bounds)]
 
         columns, member = [], self.group.leader

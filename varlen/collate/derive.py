@@ -24,7 +24,7 @@ from varlen.layout.planes import Box
 from varlen.layout.truncation import Truncation
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class FieldResult:
     """One field of one batch, as far as it is written. Its extras, its layout and its statistics are made from this.
 
@@ -45,10 +45,10 @@ class FieldResult:
     place: Placement
     owners: list[int] | None = None
     grid: np.ndarray = field(init=False)
-    boxes: list[Box] | None = None
-    targets: np.ndarray | None = None
-    target_count: int = 0
-    unknown: int = 0
+    boxes: list[Box] | None = field(init=False, default=None)
+    targets: np.ndarray | None = field(init=False, default=None)
+    target_count: int = field(init=False, default=0)
+    unknown: int = field(init=False, default=0)
 
     def kept_steps(self, at: int) -> np.ndarray:
         """The steps of the leader's value `at` that are in the batch."""
@@ -134,7 +134,7 @@ def mask(result: FieldResult) -> np.ndarray:
 
 
 def lengths(result: FieldResult) -> np.ndarray:
-    return mask(result).sum(1, np.int64) if result.column.absent else np.array(result.place.filled, np.int64)
+    return mask(result).sum(1, np.int64) if result.column.absent else result.place.counts().copy()
 
 
 def _real_only(result: FieldResult, grid: np.ndarray) -> np.ndarray:

@@ -72,7 +72,7 @@ class CompiledField:
         column = result.column
         if self._as_read and not result.truncation.cuts:
             values = column.values
-            result.grid = out = self.writer.write(values, result.place, column.form)
+            result.grid = out = self.writer.write(values, result.place, True, column.form)
         else:
             values, out = self.fill(result, first, keys)
         if self.writer.unknown is not None:
@@ -97,7 +97,8 @@ class CompiledField:
         if self.field.dtype is None:
             outputs[name] = [None if at in column.absent else value for at, value in enumerate(column.values)]
         else:
-            outputs[name] = self._tensor(self.writer.write(column.values, Placement(ones, ones, 1))).squeeze_(1)
+            out = self.writer.write(column.values, Placement(ones, ones, 1), not column.absent)
+            outputs[name] = self._tensor(out).squeeze_(1)
         for key in self.extras:
             outputs[key] = to_tensor(is_present(column))
 
@@ -112,6 +113,7 @@ class CompiledField:
             plane = self._plane(result, first)
             column, result.boxes = cropped(column, plane.boxes), plane.boxes
         values = self.kept(column, result.leader, result.truncation)
+        whole = all(column.lengths) or column.lengths == result.leader.lengths  # no follower lacks its steps
         if isinstance(rate := self.following, ByRate):  # from here on, it counts in its own steps
             result.truncation, result.place = rate.truncation(result.truncation), rate.placement(result.place)
             result.leader = result.column
@@ -133,7 +135,7 @@ class CompiledField:
             values = map_or_raise(lambda pair: self._augmented(*pair), zip(values, augments))
         # Values of learned tokens lie under the targets, and all others under the inputs.
         inputs = shifted(values, 1 if field.follow_only else 0) if self._shift else values
-        out = self.writer.write(inputs, place, None, plane)
+        out = self.writer.write(inputs, place, whole, None, plane)
         result.grid = self.writer.as_grid(out)
         if result.truncation.repeated and labels_once(field):
             for at, (row, start) in enumerate(place.slots()):

@@ -61,14 +61,19 @@ class ArrayWriter:
         self.unknown = None if known else getattr(tokenizer, "unk", None)
 
     def write(
-        self, values: Sequence[Any], place: Placement, form: type | None = None, plane: BatchPlane | None = None
+        self,
+        values: Sequence[Any],
+        place: Placement,
+        whole: bool = True,
+        form: type | None = None,
+        plane: BatchPlane | None = None,
     ) -> np.ndarray:
-        """Write each value, which has its planned size or is empty. Raises `BadSamples`.
+        """Write each value, which has its planned size or, unless `whole`, may be empty. Raises `BadSamples`.
 
-        `form` is the values' type, if they are as they were read. A stack is cut to its box in `plane` already.
+        `form` is the values' type, if known. A stack is cut to its box in `plane` already.
         """
         try:
-            out = self._in_bulk(values, place, form) if self._bulk else None
+            out = self._in_bulk(values, place, form) if self._bulk and whole else None
         except bulk.UNFIT:
             out = None
         return self._singly(values, place, plane) if out is None else out
@@ -87,23 +92,25 @@ class ArrayWriter:
         return self._takes_flat and not self._checks and np.can_cast(dtype, self._dtype)
 
     def _in_bulk(self, values: Sequence[Any], place: Placement, form: type | None) -> np.ndarray | None:
-        if type(values) is Ragged and self._takes_flat and values.lengths == place.sizes:
+        if type(values) is Ragged and self._takes_flat:
             return self._from_flat(values, place)
-        real = values if all(place.sizes) else list(compress(values, place.sizes))
-        if form is None and all(map(len, real)):  # else a follower is absent under a leader that is not
-            form = common_type(real)
-        if form is None or form not in CONTAINERS or not real:
+        if not all(place.sizes):  # an empty value may be of any form, and one that is absent is a list
+            real = list(compress(values, place.sizes))
+            if (form := common_type(real)) in CONTAINERS:
+                values = [value if size else real[0][:0] for value, size in zip(values, place.sizes)]
+        elif form is None:
+            form = common_type(values)
+        if form not in CONTAINERS or not values:
             return None
-        if real is not values:  # an empty value may be of any form, and one that is absent is a list
-            values = [value if size else real[0][:0] for value, size in zip(values, place.sizes)]
         step = () if form is list else tuple(values[0].shape)[1:]
-        if len(step) + 1 not in self._ranks or self._shape not in (None, step):
+        if not step and self._takes_flat and (place.width < _SCATTER_UNDER or form is list):
+            out = self.allocator.new((len(place.filled), place.width), self._dtype, self._pad)
+            bulk.scatter(values, form, place, out)
+        elif len(step) + 1 not in self._ranks or self._shape not in (None, step):
             return None
-        shape = (len(place.filled), place.width, *step)
-        if not step and (form is list or place.width < _SCATTER_UNDER):
-            bulk.scatter(values, form, place, out := self.allocator.new(shape, self._dtype, self._pad))
-        elif math.prod(shape[1:]) * self._dtype.itemsize <= _INTERLEAVE_UNDER:
-            bulk.interleave(values, form, place, out := self.allocator.new(shape, self._dtype), self._pad)
+        elif place.width * math.prod(step) * self._dtype.itemsize <= _INTERLEAVE_UNDER:
+            out = self.allocator.new((place.rows, place.width, *step), self._dtype)
+            bulk.interleave(values, form, place, out, self._pad)
         else:
             return None
         if self._checks:

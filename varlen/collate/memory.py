@@ -57,26 +57,23 @@ class Allocator:
 
     def new(self, shape: tuple[int, ...], dtype: np.dtype, value: float | None = None) -> np.ndarray:
         """An array that holds `value`. Without one it holds anything, or zeros where `starts_as_zeros` says so."""
-        size, array = math.prod(shape) * dtype.itemsize, None
-        if size >= self._small:
-            self.check(shape, size)
-            array = _shared(shape, dtype, size)
-        if array is None:
+        size = math.prod(shape) * dtype.itemsize
+        if size < self._small or (array := self._shared(shape, dtype, size)) is None:
             array = np.zeros(shape, dtype) if value == 0 or size >= _FRESH_FROM else np.empty(shape, dtype)
         if value:
             array.fill(value)
         return array
 
-
-def _shared(shape: tuple[int, ...], dtype: np.dtype, size: int) -> np.ndarray | None:
-    """Zeros in shared memory. None outside a worker, and where there is no room."""
-    if get_worker_info() is None or not room_to_share(size):
-        return None
-    try:
-        storage = new_shared_storage(size)
-    except RuntimeError:  # another process took the room
-        return None
-    return torch.empty(0, dtype=getattr(torch, dtype.name), device="cpu").set_(storage).view(shape).numpy()
+    def _shared(self, shape: tuple[int, ...], dtype: np.dtype, size: int) -> np.ndarray | None:
+        """Zeros in shared memory. None outside a worker, and where there is no room."""
+        self.check(shape, size)
+        if get_worker_info() is None or not room_to_share(size):
+            return None
+        try:
+            storage = new_shared_storage(size)
+        except RuntimeError:  # another process took the room
+            return None
+        return torch.empty(0, dtype=getattr(torch, dtype.name), device="cpu").set_(storage).view(shape).numpy()
 
 
 def starts_as_zeros(array: np.ndarray) -> bool:

@@ -212,7 +212,8 @@ class Pipeline:
         if self._reorders:
             keys = (key for name, field in self.recipe.fields.items() for key in (name, *field.extras))
             outputs = {key: outputs[key] for key in keys if key in outputs} | outputs
-        layouts, counts = {}, []
+        layouts = {}
+        counts: list[int] = []
         for name, result in results.items():
             layouts[name] = result.layout()
             has_cuts = (result.truncation.cuts or result.boxes) and not self.concat

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, compress, count
 from operator import add, sub
 
@@ -36,7 +36,7 @@ def _ramp(bits: int) -> memoryview:
     return np.arange(1 << bits, dtype=np.uint16 if bits <= 16 else np.int64).data
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Placement:
     """Where each sample lies in a grid of `rows` × `width` steps.
 
@@ -57,6 +57,7 @@ class Placement:
     width: int
     left: bool = False
     row_of: list[int] | None = None
+    _counts: np.ndarray | None = field(default=None, init=False)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Placement, (self.sizes, self.filled, self.width, self.left, self.row_of)
@@ -73,7 +74,13 @@ class Placement:
     @property
     def mask(self) -> np.ndarray:
         """A new `[rows, width]`, true on real steps. Its rows are copied from a ramp, not compared step by step."""
-        return _mask_rows(self.width, self.left)[np.fromiter(self.filled, np.int64, len(self.filled))]
+        return _mask_rows(self.width, self.left)[self.counts()]
+
+    def counts(self) -> np.ndarray:
+        """`filled` as an array, which must not be changed."""
+        if self._counts is None:
+            self._counts = np.fromiter(self.filled, np.int64, len(self.filled))
+        return self._counts
 
     @property
     def is_full(self) -> bool:
@@ -156,8 +163,9 @@ class Placer:
             if self._rounds and (sizes or self._fixed):
                 width = int(self.widths(np.int64(width)))  # type: ignore[arg-type]
             return Placement(sizes, sizes, width, self._left)
-        if not isinstance(width := self._pack, int):
+        if isinstance(self._pack, str):
             return Placement.flat(sizes) if sizes else Placement([], [], 0, False, [])
+        width = self._pack
         if sizes.count(width) == len(sizes):
             return Placement(sizes, sizes, width, False, list(range(len(sizes))))
         ends = list(accumulate(sizes, initial=0))
