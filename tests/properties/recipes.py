@@ -149,7 +149,7 @@ class _Writer:
         if not field.keys() & {"mfcc", "mel", "channel"}:
             shapes = {"image": [[2, 3], [2, 3, 2]], "audio": [[2]]}.get(kind, [[2], [1, 3]])
             self.maybe(field, 4, axis=[1, -1], shape=shapes)
-        self.maybe(field, 4, out_axis=[0, -1, 2], finite=[True])
+        self.maybe(field, 4, out_axis=[0, -1] if "channel" in field else [0, -1, 2], finite=[True])
         pads = [-1024, 0.1, float("nan"), float("-inf")] if dtype in FLOATS else [1] if dtype in NARROW else [-100]
         self.maybe(field["pad"], value=pads)
         if kind == "image":
