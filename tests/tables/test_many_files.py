@@ -47,10 +47,10 @@ def test_files_are_not_held_open(tmp_path, suffix):
     content = formats(shard(0))[suffix]
     for at in range(60):
         save(tmp_path, f"{at}.{suffix}", content)
-    before = len(psutil.Process().open_files())
+    before = psutil.Process().num_fds()
     data = DataFile(tmp_path)
     assert len(list(data)) == len(list(pickle.loads(pickle.dumps(data)))) == 180
-    assert len(psutil.Process().open_files()) <= before + 4
+    assert psutil.Process().num_fds() <= before + 4
 
 
 def test_large_parquet_and_arrow_are_one_mapped_table(tmp_path, monkeypatch):
@@ -81,6 +81,14 @@ def test_small_parquet_holds_only_the_columns_that_are_read(tmp_path, monkeypatc
     assert (pyarrow.total_allocated_bytes() - before) // 40_000 == held
     assert batch["ids"].tolist() == [row["ids"] for row in rows] * 2
     assert list(loader.dataset) == rows * 2
+
+
+def test_damage_inside_small_parquet_names_the_file_when_it_is_read(tmp_path):
+    content = parquet([{"ids": [at] * 50} for at in range(400)], row_group_size=200, use_dictionary=False)
+    start = pyarrow.parquet.read_metadata(pyarrow.BufferReader(content)).row_group(1).column(0).data_page_offset
+    data = DataFile(save(tmp_path, "d.parquet", content[:start] + b"\xff" * 40 + content[start + 40 :]))
+    with pytest.raises(VarlenError, match=r"d\.parquet.*not a whole Parquet file"):
+        build_loader({"fields": {"ids": {"kind": "text"}}, "batching": {"batch_size": 8}, "on_error": "reject"}, data)
 
 
 def test_a_folder_that_datasets_saved(tmp_path):

@@ -102,8 +102,8 @@ class Lengths:
             {name.removeprefix(start): array for name, array in self._arrays.items() if name.startswith(start)}
             for start in (_ROWS, _LONGEST_ROW, EXTRA)
         )
-        by_field, pieces = {name: self[name] for name in self.fields}, map(self._arrays.get, (_PIECES, _PIECE_LENGTHS))
-        return Measured(by_field, {}, self._codes, rows, longest, *pieces, extra=extra)
+        by_field, get = {name: self[name] for name in self.fields}, self._arrays.get
+        return Measured(by_field, {}, self._codes, rows, longest, get(_PIECES), get(_PIECE_LENGTHS), extra)
 
     def _agrees_at(self, indices: Sequence[int], other: Lengths) -> bool:
         """Whether `other` holds what these lengths have at `indices`."""

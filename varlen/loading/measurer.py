@@ -152,7 +152,8 @@ class Measurer(Job):
                 stacklevel=2,
             )
             return Lengths._concatenate(parts), False
-        return replace(Lengths._concatenate(parts), _tokens=file and TokenStore([file], self.token_fields)), True
+        tokens = TokenStore([file], self.token_fields) if file else None
+        return replace(Lengths._concatenate(parts), _tokens=tokens), True
 
     def _count_parts(self, world_size: int) -> int:
         recipe = self.pipeline.recipe

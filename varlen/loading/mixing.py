@@ -88,7 +88,8 @@ def groups_of(pipeline: Pipeline, dataset: Any, lengths: Lengths, options: Mappi
     """What `batching.mix` needs to know of each sample. `options` are a DataLoader's, for the workers."""
     mix, known = pipeline.recipe.batching.mix, lengths._groups
     if mix and mix.by is not None and pipeline.train and not (known and known.field == mix.by):
-        kept, numbers, names = np.flatnonzero(~lengths.rejected).tolist(), np.zeros(len(lengths), np.int32), {}
+        kept, numbers = np.flatnonzero(~lengths.rejected).tolist(), np.zeros(len(lengths), np.int32)
+        names: dict[str, int] = {}
         for index, label in zip(kept, chain.from_iterable(Measurer(pipeline, dataset, options).map(_labels, kept))):
             if isinstance(label, SampleError):
                 raise SampleError(label.cause, label.reason, mix.by, index=index)

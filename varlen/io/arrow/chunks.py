@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache
 from operator import getitem
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def all_flat(chunks: Sequence[pa.Array], dtype: np.dtype) -> Take | None:
     def take(rows: np.ndarray) -> Ragged:
         numbers = ends.searchsorted(rows, "right")
         starts, stops = offsets[at := rows + numbers], offsets[1:][at]
-        views = map(getitem, map(buffers.__getitem__, numbers.data), map(slice, starts.data, stops.data))
+        views: Any = map(getitem, map(buffers.__getitem__, numbers.data), map(slice, starts.data, stops.data))
         return Ragged(views, (stops - starts).tolist(), dtype)
 
     return take

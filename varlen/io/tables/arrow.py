@@ -49,7 +49,7 @@ class ArrowRows(Rows):
     """
 
     def __init__(self, file: File, scratch: Scratch, parquet: bool) -> None:
-        self.file, self._decoded = file, dict[str, "pyarrow.ChunkedArray"]()
+        self.file, self._columns = file, dict[str, "pyarrow.ChunkedArray"]()
         with _decoding("Arrow"):
             self.in_place = not (parquet or file.is_gzipped or _is_compressed(file))
             if parquet:
@@ -58,14 +58,13 @@ class ArrowRows(Rows):
                     scratch.decoded_bytes += _decoded_bytes(source)
             self._scratch = None if self.in_place or (parquet and scratch.decoded_bytes < MOST_IN_MEMORY) else scratch
             if self._scratch:
-                scratch.add(file, _unpack_parquet if parquet else _unpack_arrow)
+                self.schema, self._size = scratch.add(file, _unpack_parquet if parquet else _unpack_arrow)
             elif self.in_place:
                 self._mapped.validate(full=True)
-            if not parquet:
                 self.schema, self._size = self._mapped.schema, len(self._mapped)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: each for name, each in vars(self).items() if name not in ("_mapped", "_table")} | {"_decoded": {}}
+        return {name: each for name, each in vars(self).items() if name not in ("_mapped", "_table")} | {"_columns": {}}
 
     def __len__(self) -> int:
         return self._size
@@ -74,15 +73,18 @@ class ArrowRows(Rows):
         with _decoding("Arrow or Parquet"):
             return list(self._table.fetch(indices))
 
-    def column(self, name: str) -> pyarrow.ChunkedArray:
+    def columns(self, names: Sequence[str]) -> dict[str, pyarrow.ChunkedArray]:
+        """At least these columns. Of equal names the last wins, as in a dict."""
         if self.in_place or self._scratch:
-            return self._mapped.column(self.schema.get_all_field_indices(name)[-1])
-        if name not in self._decoded:
+            self._columns = self._columns or dict(zip(self.schema.names, self._mapped.columns))
+        elif missing := [name for name in names if name not in self._columns]:
             with self.file.naming_errors(), _parquet(self.file) as source:
-                (table := source.read([name], use_threads=False)).validate(full=True)
-                wanted = self.schema.types[self.schema.get_all_field_indices(name)[-1]]
-                self._decoded[name] = table.column(table.schema.get_all_field_indices(name)[-1]).cast(wanted)
-        return self._decoded[name]
+                (table := source.read(missing, use_threads=False)).validate(full=True)
+                if len(table) != self._size:
+                    raise ValueError(f"it has {len(table):,} rows, and its footer says {self._size:,}")
+                found, types = dict(zip(table.column_names, table.columns)), {f.name: f.type for f in self.schema}
+                self._columns |= {name: found[name].cast(types[name]) for name in missing}
+        return self._columns
 
     @cached_property
     def _mapped(self) -> pyarrow.Table:
@@ -111,10 +113,12 @@ class FileTable(ArrowTable):
         return cast("str | None", self._folded.get(key))
 
     def samples(self, rows: RowBatch, names: Sequence[str]) -> list[Sample]:
+        for file in self._files if len(names) > len(self._readers) else ():  # many columns are decoded in one go
+            file.columns(names)
         return list(map(Row, super().samples(rows, names)))
 
     def _column(self, name: str, numbers: Numbers) -> pyarrow.ChunkedArray:
-        columns = [file.column(name) for file in self._files]
+        columns = [file.columns([name])[name] for file in self._files]
         return _arrow().chunked_array([chunk for column in columns for chunk in column.chunks], columns[0].type)
 
 
@@ -180,21 +184,26 @@ def _narrowed(source: ParquetFile) -> pyarrow.Schema:
     return schema
 
 
-def _unpack_parquet(file: File, copy: IO[bytes]) -> None:
+def _unpack_parquet(file: File, copy: IO[bytes]) -> tuple[pyarrow.Schema, int]:
     with _parquet(file) as source:
         rows = _BATCH_BYTES * source.metadata.num_rows // _decoded_bytes(source)
-        _write(_narrowed(source), source.iter_batches(min(max(rows, 1), 8192)), copy)
+        return _write(_narrowed(source), source.iter_batches(min(max(rows, 1), 8192)), copy)
 
 
-def _unpack_arrow(file: File, copy: IO[bytes]) -> None:
+def _unpack_arrow(file: File, copy: IO[bytes]) -> tuple[pyarrow.Schema, int]:
     with _decoding("Arrow"):
         reader = _ipc_reader(_contents(file))
-        _write(reader.schema, reader, copy)
+        return _write(reader.schema, reader, copy)
 
 
-def _write(schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch], copy: IO[bytes]) -> None:
-    """Write the batches in Arrow's stream format."""
+def _write(
+    schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch], copy: IO[bytes]
+) -> tuple[pyarrow.Schema, int]:
+    """Write the batches in Arrow's stream format, and give the schema and the number of rows."""
+    rows = 0
     with _arrow().ipc.new_stream(copy, schema) as writer:
         for batch in batches:
             batch.validate(full=True)
             writer.write_batch(batch if batch.schema == schema else batch.cast(schema))
+            rows += len(batch)
+    return schema, rows

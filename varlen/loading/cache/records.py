@@ -22,6 +22,7 @@ import numpy as np
 from varlen.layout.marks import TextMarks
 
 Record = bytes | memoryview
+Decoder = Callable[[Sequence[Record]], Iterator[TextMarks]]
 IDS = np.dtype("<i4")
 _NUMBERS = "int", "bool"
 _DEFAULTS = {mark.name: getattr(TextMarks(), mark.name) for mark in dataclasses.fields(TextMarks)}
@@ -93,8 +94,7 @@ def _aligned(data: bytes) -> bytes:
     return data + bytes(-len(data) % 8)
 
 
-@lru_cache(maxsize=1024)
-def decoder(layout: str) -> Callable[[Sequence[Record]], Iterator[TextMarks]]:
+def decoder(layout: str) -> Decoder:
     """What gives the marks of records with this layout. Their arrays are read-only views of the records."""
     if isinstance(stored := json.loads(layout), dict):
         marks = TextMarks(**stored)

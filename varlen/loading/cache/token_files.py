@@ -21,7 +21,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from varlen._util.files import write_atomically
-from varlen.loading.cache.records import Record, decoder
+from varlen.loading.cache.records import Decoder, Record, decoder
 
 VERSION = 1
 ENTRY = np.dtype(
@@ -103,7 +103,7 @@ class TokenIndex:
 
     def __init__(self, files: Sequence[TokenFile]) -> None:
         self.files: list[TokenFile] = []
-        self.layouts: dict[int, str] = {}
+        self.decoders: dict[int, Decoder] = {}  # by their layout's CRC-32
         self._opened: list[IO[bytes]] = []
         self._firsts, tables = [0], [np.zeros(0, ENTRY)]
         for file in filter(lambda file: os.path.isfile(file.path), files):
@@ -123,14 +123,14 @@ class TokenIndex:
         (size,), _, _ = np.lib.format.read_array_header_1_0(opened)
         end = opened.seek(size, os.SEEK_CUR)
         entries, header = np.load(opened), json.loads(np.load(opened).tobytes())
-        layouts = {zlib.crc32(layout.encode()): layout for layout in header["layouts"] if decoder(layout)}
+        decoders = {zlib.crc32(layout.encode()): decoder(layout) for layout in header["layouts"]}
         is_sound = (entries["start"] >= 0) & (entries["start"] + entries["size"] <= end)
-        is_sound &= np.isin(entries["layout"], list(layouts))
+        is_sound &= np.isin(entries["layout"], list(decoders))
         if (header["version"], header["name"], entries.dtype) != (VERSION, file.name, ENTRY) or not is_sound.all():
             raise ValueError("it is another file, or its index is damaged")
         entries["start"] += self._firsts[-1]
         self.files.append(file)
-        self.layouts |= layouts
+        self.decoders |= decoders
         self._opened.append(opened)
         self._firsts.append(self._firsts[-1] + end)
         return entries

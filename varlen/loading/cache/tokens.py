@@ -13,6 +13,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -115,10 +116,7 @@ class TokenStore:
                 self._report_damage(index.files[index.file_at(entries["start"][entries["check"] != checks][0])])
                 return None
         tags, lengths, size = entries["layout"].tolist(), entries["ids"].tolist(), records.IDS.itemsize
-        marks = {
-            tag: records.decoder(index.layouts[tag])([record for record, own in zip(stored, tags) if own == tag])
-            for tag in set(tags)
-        }
+        marks = {tag: index.decoders[tag](list(compress(stored, map(tag.__eq__, tags)))) for tag in set(tags)}
         ids = Ragged([record[: size * count] for record, count in zip(stored, lengths)], lengths, records.IDS)
         column = Column(ids, lengths, list(map(next, map(marks.__getitem__, tags))))
         self._latest = column, rows, seeds

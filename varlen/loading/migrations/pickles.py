@@ -65,8 +65,8 @@ def _set_recipe(recipe: Recipe, state: dict[str, Any]) -> None:
 def _set_batch(batch: Batch, state: dict[str, Any]) -> None:
     """0.2's named tuples are today's without the last items, which have defaults. Its seeds stood for `one_step`."""
     batch._contents = contents = state.get("_contents")
-    for name, layout in contents.fields.items() if contents else ():
-        contents.fields[name] = layout._replace(one_step=False)
+    if contents:
+        contents.fields.update({name: layout._replace(one_step=False) for name, layout in contents.fields.items()})
     if "_kept" in state:  # 0.1 did not note how many samples the collator was given
         fields = {name: FieldLayout(*layout) for name, layout in state["_spots"].items()}
         axes = {key: StepAxis(*axis) for key, axis in state["_keys"].items()}
