@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from operator import sub
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,22 +21,8 @@ from varlen.layout.columns import Column
 from varlen.layout.marks import TextMarks
 from varlen.layout.place import Placement
 from varlen.layout.tape import Cutter
-from varlen.layout.truncation import Truncation
+from varlen.layout.truncation import Pieces, Truncation
 from varlen.recipe.batching import Batching
-
-
-class Parts(NamedTuple):
-    """What a batch takes of its samples, with an entry for each part. See `Spans`.
-
-    Attributes:
-        samples: the sample's position in the list given to the collator.
-        steps: its steps, among those that the policy kept. None if each sample was read as just its part.
-    """
-
-    samples: Sequence[int]
-    numbers: list[int]
-    rows: list[int]
-    steps: list[slice] | None = None
 
 
 class Concatenator:
@@ -47,12 +33,11 @@ class Concatenator:
         shift = bool(group.leader.targets and group.leader.targets.shift)
         self.group, self.cutter = group, Cutter(batching.pack, batching.isolate, int(shift))
 
-    def cut(self, work: Work, parts: Parts | None) -> None:
+    def cut(self, work: Work, parts: Pieces | None) -> None:
         """By default the samples are laid end to end in their order."""
         parts = parts or self._all_parts(work)
         if parts.steps is not None or work.faults:
-            left = work.select_pieces(parts.samples, parts.numbers)
-            parts = Parts(*(each and [each[at] for at in left] for each in parts))  # type: ignore[arg-type]
+            parts = work.select_pieces(parts)
         work.pieces, work.rows = parts.numbers, parts.rows
         truncation, shift = work.groups[self.group.name].truncation, self.cutter.shift
         assert truncation
@@ -65,12 +50,12 @@ class Concatenator:
         if shift and self.cutter.isolate:
             truncation.lengths = [length - 1 for length in truncation.lengths]
 
-    def _all_parts(self, work: Work) -> Parts:
+    def _all_parts(self, work: Work) -> Pieces:
         truncation, cutter = work.groups[self.group.name].truncation, self.cutter
         bounds = np.cumsum([0, *cutter.places(np.array(truncation.lengths if truncation else (), np.int64))])
         spans = cutter.spans(bounds, np.arange(cutter.count_rows(int(bounds[-1]))) * cutter.width)
         steps = list(map(slice, spans.starts.tolist(), spans.stops.tolist()))
-        return Parts([work.kept[at] for at in spans.documents], spans.numbers.tolist(), spans.rows.tolist(), steps)
+        return Pieces([work.kept[at] for at in spans.documents], spans.numbers.tolist(), spans.rows.tolist(), steps)
 
     def joined(self, work: Work) -> Work | None:
         """The work with an entry for each row, under the sample that it begins with. None if a part is at fault."""

@@ -111,7 +111,7 @@ class FieldGroup:
         if asked is None:
             counts = self.piece_counts(work)
             asked = Pieces([work.kept[at] for at in owners_of(counts)], [at for count in counts for at in range(count)])
-        work.select_pieces(*asked)
+        work.pieces = work.select_pieces(asked).numbers
         rows = work.groups[self.name]
         if self.truncator and rows.truncation and work.pieces:
             rows.truncation = self.truncator.truncate_pieces(rows.columns[0], rows.truncation, work.pieces)

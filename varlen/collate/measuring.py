@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -67,8 +67,7 @@ def measure_work(pipeline: Pipeline, work: Work) -> Measured:
         reasons[position] = REASONS.index(fault.reason)
 
     def by_sample(amounts: Sequence[int], rejected: int | None = 0) -> np.ndarray:
-        array = np.zeros(work.given, dtype=np.int64)
-        array[work.kept if len(work.kept) < work.given else ...] = amounts
+        array = work.by_position(amounts)
         return array if rejected is None else np.where(reasons > 0, rejected, array)
 
     measured = Measured({}, {}, reasons, {}, {})
@@ -163,10 +162,9 @@ def _measure_extra(
     batching, keys, found = pipeline.recipe.batching, extra_keys(pipeline.recipe), {}
     if "terms" in keys:
         found["terms"] = LossTerms(pipeline.recipe).measure(pipeline, work, pieces, piece_lengths)
-    if "squares" in keys and (rows := work.groups[batching.by[0]]).truncation:
-        owners = np.array(work.kept, np.int64)[rows.owners or []]
-        squares = np.bincount(owners, np.square(rows.truncation.lengths, dtype=np.float64), work.given)
-        found["squares"] = squares.astype(np.int64)
+    if "squares" in keys:
+        lengths = pipeline.group_of[batching.by[0]].alternative_lengths(work.groups[batching.by[0]])
+        found["squares"] = work.by_position([sum(length**2 for length in own) for own in lengths])
     samples = range(work.given) if pieces is None else np.repeat(np.arange(work.given), pieces)
     if batching.group_by:
         labels = _hashes(pipeline, work, [batching.group_by])
@@ -177,10 +175,9 @@ def _measure_extra(
         found["value_counts"] = np.array([len(values[at]) for at in samples], np.int32)
     for name in (name for name in pipeline.fields if f"plane.{name}" in keys):
         rows = work.groups[name]
-        alone = np.array(list(map(pipeline.fields[name].kind.planes.alone, rows.columns[0].values)), np.int64)
-        planes, owners = np.zeros((work.given, 2), np.int64), np.array(work.kept, np.int64)
-        np.maximum.at(planes, owners if rows.owners is None else owners[rows.owners], alone.reshape(-1, 2))
-        found[f"plane.{name}"] = (planes[:, 0] * PLANE_BASE + planes[:, 1])[samples]
+        alone = rows.by_sample(list(map(pipeline.fields[name].kind.planes.alone, rows.columns[0].values)))
+        largest = [map(max, zip((0, 0), *own)) for own in alone]
+        found[f"plane.{name}"] = work.by_position([height * PLANE_BASE + width for height, width in largest])[samples]
     return {keys[attribute]: array for attribute, array in found.items()}
 
 
@@ -190,22 +187,15 @@ def _hashes(pipeline: Pipeline, work: Work, fields: Sequence[str]) -> list[set[i
     for name in fields:
         group, member = pipeline.group_of[name], pipeline.fields[name]
         rows = work.groups[group.name]
-        column, encode = rows.columns[group.members.index(member)], _numbers if member.field.dtype else _plain
+        column = rows.columns[group.members.index(member)]
         for at, (value, owner) in enumerate(zip(column.values, rows.owners or range(len(work.kept)))):
             if at not in column.absent and (position := work.kept[owner]) not in work.faults:
                 with suppress(SampleError):  # collating reports a file that cannot be read
-                    digest = hashlib.blake2b(encode(value), digest_size=8).digest()
-                    hashes[position].add(int.from_bytes(digest, "little"))
+                    # The same numbers give the same bytes, in any container and dtype.
+                    data = read(value).astype("<f8").tobytes() if member.field.dtype else _as_json(value)
+                    hashes[position].add(int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little"))
     return hashes
 
 
-def _numbers(value: object) -> bytes:
-    """The same bytes for the same numbers, in any container and dtype."""
-    return read(value).astype("<f8").tobytes()
-
-
-def _plain(value: object) -> bytes:
-    def simpler(part: Any) -> object:
-        return part.tolist() if hasattr(part, "tolist") else str(part)
-
-    return json.dumps(value, default=simpler).encode()
+def _as_json(value: object) -> bytes:
+    return json.dumps(value, default=lambda part: part.tolist() if hasattr(part, "tolist") else str(part)).encode()

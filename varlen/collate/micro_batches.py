@@ -47,7 +47,7 @@ def micro_batches(pipeline: Pipeline, samples: Sequence[object], rank: int, worl
             indices, places = np.unique(indices, return_inverse=True)
             pieces = Pieces(places.tolist(), piece_of[chosen].tolist())
         given = [samples[index] for index in indices]
-        return pipeline.collate(given, indices=indices.tolist(), epoch=epoch, pieces=pieces)
+        return pipeline.finish(pipeline.read(given, indices.tolist(), epoch), pieces)
 
     if not len(kept):
         collate(rejected)  # which counts them, and follows `on_empty`

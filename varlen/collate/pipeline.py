@@ -13,7 +13,7 @@ import numpy as np
 from varlen._util.draws import Draws
 from varlen.batch import Batch
 from varlen.collate.compiling import Augments, Root, Transforms, compile_groups, setups, step_axes
-from varlen.collate.concat import Concatenator, Parts
+from varlen.collate.concat import Concatenator
 from varlen.collate.derive import FieldResult
 from varlen.collate.given import processors_by_field
 from varlen.collate.static import StaticShapes
@@ -65,11 +65,11 @@ class Pipeline:
         self.axes = step_axes(self.fields.values())
         self._static = StaticShapes(recipe.batching, self.fields, self.axes) if recipe.batching.static_shapes else None
         self._varying = [group for group in self.groups if group.varies]
-        self._rules = {name: each.kind for name, each in members.items() if each.field.option("ctc")}
+        self._ctc_labels = {name: each.kind for name, each in members.items() if each.field.option("ctc")}
         tokenized = {name: name in self.tokenizers for name, each in members.items() if each.kind.sequence}
         self.counters = Counters(tokenized, recipe.warn_drop_rate)
         # Fields are written group by group, and their keys come out in the recipe's order.
-        self._reorders = list(members) != list(self.fields)
+        self._keys = dict.fromkeys(key for each in self.fields.values() for key in (each.name, *each.extras))
 
     def __getstate__(self) -> dict[str, object]:
         """A recipe pickles as it was written, and this one also holds what its processors decided."""
@@ -81,33 +81,27 @@ class Pipeline:
     def collate(
         self,
         samples: Sequence[object],
-        *,
         indices: Sequence[int] | None = None,
         epoch: int = 0,
-        pieces: Pieces | None = None,
-        measured: Mapping[str, Sequence[int]] | None = None,
         report: list[SampleError] | None = None,
-        memo: ColumnMemo | None = None,
     ) -> Batch:
-        """Make a batch.
-
-        Args:
-            indices: the samples' indices in the data set. With them, draws depend on `epoch` and index alone.
-            pieces: where a field splits, the pieces to give; by default all of every sample.
-            measured: by field, the steps that each sample was measured at, over all its pieces or alternatives.
-            report: gets every rejection and error, and then nothing is raised or warned of.
-            memo: serves the texts that were tokenized before.
-        """
-        return self.finish(self.read(samples, indices, epoch, memo), pieces, measured, report)
+        """`read`, and then `finish`."""
+        return self.finish(self.read(samples, indices, epoch), None, None, report)
 
     def finish(
         self,
         work: Work,
-        pieces: Pieces | Parts | None = None,
+        pieces: Pieces | None = None,
         measured: Mapping[str, Sequence[int]] | None = None,
         report: list[SampleError] | None = None,
     ) -> Batch:
-        """The stages of `collate` that come after `read`."""
+        """The stages that come after `read`.
+
+        Args:
+            pieces: where a field splits or is concatenated, the pieces to give; by default all of every sample.
+            measured: by field, the steps that each sample was measured at, over all its pieces or alternatives.
+            report: gets every rejection and error, and then nothing is raised or warned of.
+        """
         self.truncate(work, read_energy=not self._varying)
         if measured:
             self._check_measured(work, measured)
@@ -119,9 +113,9 @@ class Pipeline:
         if work.faults:
             self._drop_faulty(work, report)
         if self.concat:
-            self.concat.cut(work, pieces)  # type: ignore[arg-type]
+            self.concat.cut(work, pieces)
         elif self.splitting:
-            self.splitting.split(work, pieces)  # type: ignore[arg-type]
+            self.splitting.split(work, pieces)
         # Fill is the last check of plain containers, and a sample that fails there leaves every field.
         while (batch := self._write(work)) is None:
             self._drop_faulty(work, report)
@@ -137,7 +131,12 @@ class Pipeline:
     def read(
         self, samples: Sequence[object], indices: Sequence[int] | None, epoch: int, memo: ColumnMemo | None = None
     ) -> Work:
-        """The read stage: every field's column."""
+        """The read stage: every field's column.
+
+        Args:
+            indices: the samples' indices in the data set. With them, draws depend on `epoch` and index alone.
+            memo: serves the texts that were tokenized before.
+        """
         work = Work(len(samples), indices, Draws(self.recipe.seed, epoch, indices))
         form = common_type(samples)
         if form in (None, NoneType) and any(sample is None for sample in samples):
@@ -150,17 +149,14 @@ class Pipeline:
         return work
 
     def truncate(self, work: Work, read_energy: bool) -> None:
-        """The truncate stage: every group's truncation, and then the rules across fields."""
+        """The truncate stage: every group's truncation, and then whether CTC labels fit their inputs."""
         for group in self.groups:
             group.truncate(work, read_energy)
-        if self._rules:
-            groups = [(group.members, work.groups[group.name]) for group in self.groups]
-            columns = {each.name: column for members, rows in groups for each, column in zip(members, rows.columns)}
-            truncations = {
-                each.name: rows.truncation for members, rows in groups for each in members if rows.truncation
-            }
-            for name, kind in self._rules.items():
-                work.add_faults(name, kind.faults_among(columns, truncations))  # type: ignore[attr-defined]
+        for name, kind in self._ctc_labels.items():
+            pairs = [(group.members, work.groups[group.name]) for group in self.groups]
+            columns = {each.name: column for members, rows in pairs for each, column in zip(members, rows.columns)}
+            truncations = {each.name: rows.truncation for members, rows in pairs for each in members}
+            work.add_faults(name, kind.faults_among(columns, truncations))  # type: ignore[attr-defined]
 
     def raise_errors(self, faults: Faults) -> None:
         """Under `on_error: raise`, raise the first fault that is no rejection."""
@@ -201,7 +197,7 @@ class Pipeline:
         entries = self.concat.joined(work) if self.concat and not self.concat.cutter.isolate else work
         if entries is None:
             return None
-        outputs: dict[str, object] = {}
+        outputs: dict[str, object] = self._keys.copy()
         results: dict[str, FieldResult] = {}
         for group in self.groups:
             if not group.write(entries, outputs, results):
@@ -209,9 +205,6 @@ class Pipeline:
         kept, pieces = entries.kept, None
         if self._static and kept:
             self._static.complete(outputs, results, len(kept))
-        if self._reorders:
-            keys = (key for name, field in self.recipe.fields.items() for key in (name, *field.extras))
-            outputs = {key: outputs[key] for key in keys if key in outputs} | outputs
         layouts = {}
         counts: list[int] = []
         for name, result in results.items():

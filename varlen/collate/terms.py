@@ -88,8 +88,7 @@ class LossTerms:
         assert self.field is not None
         group, work = pipeline.group_of[self.field], copy.copy(work)
         work.drop_faulty()
-        kept = np.zeros(work.given, dtype=bool)
-        kept[work.kept if work.faults else ...] = True
+        kept = work.by_position(True, bool)
         if pipeline.splitting and pieces is not None and piece_lengths is not None and len(pieces) < pieces.sum():
             truncation = work.groups[group.name].truncation
             if self._targets and not self._is_masked and truncation and truncation.splits and not truncation.learned:

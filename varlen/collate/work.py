@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise, repeat
+from itertools import accumulate, chain, compress, pairwise, repeat
 from typing import TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from varlen._util.draws import Draws, RowKeys
 from varlen.errors import Rejection, SampleError
 from varlen.layout.columns import Column, Faults
-from varlen.layout.truncation import Truncation
+from varlen.layout.truncation import Pieces, Truncation
 
 _T = TypeVar("_T")
 
@@ -30,8 +33,9 @@ class GroupRows:
     owners: list[int] | None = None
 
     def by_sample(self, values: Sequence[_T]) -> list[Sequence[_T]]:
-        """With `each`: the `values` of each sample's rows."""
-        return [values[start:stop] for start, stop in pairwise(accumulate(self.columns[0].counts or (), initial=0))]
+        """The `values` of each sample's rows."""
+        counts = self.columns[0].counts or repeat(1, len(values))
+        return [values[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]
 
     def select(self, samples: Sequence[int]) -> GroupRows:
         """The rows of `samples`, which may repeat."""
@@ -109,13 +113,19 @@ class Work:
         self.rows = self.rows and [self.rows[at] for at in entries]
         self.groups = {name: rows.select(entries) for name, rows in self.groups.items()}
 
-    def select_pieces(self, samples: Sequence[int], numbers: Sequence[int]) -> list[int]:
-        """Go on with an entry for each of these pieces whose sample is left. Returns which of them those are."""
+    def select_pieces(self, asked: Pieces) -> Pieces:
+        """Go on with an entry for each of these pieces whose sample is left, and return those."""
         entry_of = {position: entry for entry, position in enumerate(self.kept)}
-        left = [at for at, position in enumerate(samples) if position in entry_of]
-        self.select([entry_of[samples[at]] for at in left])
-        self.pieces = [int(numbers[at]) for at in left]
+        is_left = [position in entry_of for position in asked.samples]
+        left = Pieces._make(each and list(compress(each, is_left)) for each in asked)
+        self.select([entry_of[position] for position in left.samples])
         return left
+
+    def by_position(self, amounts: ArrayLike, dtype: DTypeLike = np.int64) -> np.ndarray:
+        """Before the split: an amount for each entry, as one for each given sample. Those that are gone get 0."""
+        array = np.zeros(self.given, dtype)
+        array[self.kept if len(self.kept) < self.given else ...] = amounts
+        return array
 
     def keys(self, name: str, rows: GroupRows) -> RowKeys:
         """The random key of each of a group's rows."""

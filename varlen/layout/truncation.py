@@ -111,15 +111,18 @@ class Tiling(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """Some pieces of some samples, as two arrays with an entry for each piece.
+    """Some pieces of split samples, or under `packing: concat` parts of documents. Each list has an entry for each.
 
     Attributes:
         samples: the sample's position in the list given to the collator.
         numbers: which of that sample's pieces it is, from 0.
+        rows: a part's row, and `steps` its steps among those that the policy kept, unless only those were read.
     """
 
     samples: Sequence[int]
-    numbers: Sequence[int]
+    numbers: list[int]
+    rows: list[int] | None = None
+    steps: list[slice] | None = None
 
 
 @dataclass(slots=True, eq=False)

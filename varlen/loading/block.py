@@ -11,7 +11,6 @@ import numpy as np
 
 from varlen._util.draws import Draws
 from varlen.batch import Batch, as_filler
-from varlen.collate.concat import Parts
 from varlen.layout.truncation import Pieces
 from varlen.loading import bitmaps
 from varlen.loading.position import BufferMark
@@ -44,7 +43,7 @@ class Request(NamedTuple):
     indices: list[int]
     epoch: int
     measured: dict[str, list[int]]
-    pieces: Pieces | Parts | None = None
+    pieces: Pieces | None = None
     details: Sequence[Any] = ()
     draw_keys: list[int] | None = None
     is_filler: bool = False

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from varlen._util.draws import Draws
-from varlen.collate.concat import Parts
-from varlen.collate.groups import GroupRows
 from varlen.collate.pipeline import Pipeline
 from varlen.collate.terms import LossTerms
-from varlen.collate.work import Work
+from varlen.collate.work import GroupRows, Work
 from varlen.io.tokens.table import TokenTable
+from varlen.layout.truncation import Pieces
 from varlen.loading import bitmaps
 from varlen.loading.block import Block, Request, Tally
 from varlen.loading.store import Store
@@ -77,11 +76,11 @@ class RowBlock(Block):
 
     def _request(self, epoch: int, indices: list[int], numbers: list[int], rows: list[int], *where: Any) -> Request:
         if isinstance(self.store, TokenFileStore):
-            return Request(indices, epoch, {}, Parts(range(len(rows)), numbers, rows), where)
+            return Request(indices, epoch, {}, Pieces(range(len(rows)), numbers, rows), where)
         (lengths, starts, stops), width = where, self.tape.cutter.width
         # The store keeps a document that is in many rows, instead of reading it for each.
         uses = [length // width for length in lengths] if max(lengths, default=0) >= 2 * width else []
-        parts = Parts(range(len(rows)), numbers, rows, list(map(slice, starts, stops)))
+        parts = Pieces(range(len(rows)), numbers, rows, list(map(slice, starts, stops)))
         return Request(indices, epoch, {self.batching.by[0]: lengths}, parts, uses)
 
     def _terms(self, rows: np.ndarray) -> float:
