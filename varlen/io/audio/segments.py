@@ -54,6 +54,6 @@ def _number(value: Any) -> float | None:
     """The real number that a scalar or a table's cell holds, or None."""
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     try:
-        return None if isinstance(value, bool | bytes) or getattr(value, "ndim", 0) else float(value)
+        return None if isinstance(value, bool | bytes) or getattr(value, "ndim", None) else float(value)
     except (ValueError, TypeError, OverflowError):
         return None
