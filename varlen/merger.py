@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from torch import Tensor
 from varlen.batch import Batch, contents_of, layout_of
 from varlen.errors import VarlenError, brief
 from varlen.layout.marks import UNMARKED, Marks, step_numbers
-from varlen.layout.merging import MergedSample
-from varlen.layout.unpadding import check_stride
+from varlen.layout.planes import Box
+from varlen.layout.unpadding import check_stride, in_original_axes
+
+_IGNORED = -100  # among labels, it stands where another piece has the label
 
 
 class Merger:
@@ -107,7 +110,18 @@ class Merger:
     def _finished(self, sample: MergedSample, original: bool) -> Tensor:
         if original and self._stride > 1:
             raise VarlenError("original=True needs a value for each voxel, and this Merger has a stride. Leave it out")
-        values = sample.in_original_axes(str(self._field)) if original else sample.result(self._stride > 1)
+        units, values = sample.known()
+        if original:
+            values = in_original_axes(values, units, sample.size, sample.box, str(self._field))
+        elif self._stride > 1 and len(units) and units[-1] >= len(units):
+            raise VarlenError(
+                "the model gives fewer steps than a piece has strides, which leaves gaps between the pieces. "
+                "Raise length.overlap by one stride"
+            )
+        elif sample.by_word and len(units) < sample.size:
+            gap = torch.nan if values.is_floating_point() else _IGNORED if values.is_signed() else 0
+            known, values = values, values.new_full((sample.size, *values.shape[1:]), gap)
+            values[units] = known
         return values[0] if self._without_step_axis else values
 
     def _by_step(
@@ -164,3 +178,80 @@ def _by_piece(values: Tensor, numbers: Sequence[tuple[int, int]]) -> list[Merged
         )
     only = np.zeros(1, dtype=np.int64)
     return [MergedSample({number}, total, own[None].clone(), only, 1) for (number, total), own in zip(numbers, values)]
+
+
+@dataclass
+class MergedSample:
+    """One piece of a sample, or several as their running mean, so that no piece needs to be kept.
+
+    Attributes:
+        numbers: the pieces that it holds, of the sample's `total`.
+        units: the step or word of the sample that each of `values` is for. The sample has `size` of them.
+        by_word: the units are words, and one that no piece has keeps its place.
+        box: for a stack, which part of its plane the values are for.
+        counts: once it is more than one piece, how many have given each value.
+    """
+
+    numbers: set[int]
+    total: int
+    values: Tensor
+    units: np.ndarray
+    size: int
+    by_word: bool = False
+    box: Box | None = None
+    counts: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.dtype = self.values.dtype
+
+    @property
+    def step_shape(self) -> tuple[int, ...]:
+        """The shape of one step's values, up to the plane, which differs between samples."""
+        return tuple(self.values.shape[1 : -2 if self.box else None])
+
+    def add(self, other: MergedSample, name: str) -> None:
+        """Take in more pieces of the same sample, which `name` names in messages."""
+        if self.box and other.box and not self.box.is_tile and self.box.source != other.box.source:
+            raise VarlenError(f"the pieces of {name} are different windows of its plane. Make them with train=False")
+        counts = self._make_whole() if self.counts is None else self.counts
+        region, at = other.box.source if other.box and other.box.is_tile else ..., torch.from_numpy(other.units)
+        known, weight = counts[region][at], 1 if other.counts is None else other.counts
+        old, new = self.values[region][at], other.values.to(self.values.dtype)
+        if old.is_floating_point():
+            share = weight / (known + weight).clamp(min=1).to(old.dtype)
+            mean = torch.where((old == new) | (share == 0), old, old * (1 - share) + new * share)
+            merged = torch.where(known == 0, new, mean)
+        else:
+            is_label = old.is_signed()
+            keeps = (known > 0) & ~((old == _IGNORED) & is_label)
+            if (keeps & (old != new) & ~((new == _IGNORED) & is_label) & (weight > 0)).any():
+                raise VarlenError(
+                    f"the pieces of {name} give different integers where they overlap, and classes have no mean. "
+                    "Merge the scores, such as the logits, and take the argmax of the result"
+                )
+            merged = torch.where(keeps | (weight == 0), old, new)
+        self.values[region][at], counts[region][at] = merged, known + weight
+        self.numbers |= other.numbers
+
+    def known(self) -> tuple[np.ndarray, Tensor]:
+        """The units that some piece has, and their values."""
+        if self.counts is None:
+            return self.units, self.values
+        units = np.flatnonzero(self.counts.reshape(self.size, -1).any(dim=1) if self.size else [])
+        return units, self.values[units].to(self.dtype)
+
+    def _make_whole(self) -> Tensor:
+        """Give the values room for every unit, and tiles room for the whole plane. Returns the counts."""
+        piece, at, box = self.values, torch.from_numpy(self.units), self.box
+        tile = box if box and box.is_tile else None
+        shape = (self.size, *piece.shape[1:-2], *tile.size) if tile else (self.size, *piece.shape[1:])
+        dtype = torch.promote_types(piece.dtype, torch.float32) if piece.is_floating_point() else piece.dtype
+        plane = tile.size if tile else ()
+        self.values = torch.zeros(shape, dtype=dtype)
+        self.counts = torch.zeros((self.size, *[1] * (len(shape) - 1 - len(plane)), *plane), dtype=torch.int32)
+        region = tile.source if tile else ...
+        self.values[region][at], self.counts[region][at] = piece.to(dtype), 1
+        self.units = np.arange(self.size)
+        if tile:
+            self.box = tile._replace(source=(..., slice(0, plane[0]), slice(0, plane[1])))
+        return self.counts

@@ -7,7 +7,7 @@ import torch
 
 import varlen
 from tests.helpers import import_monai, one
-from varlen.layout.merging import MergedSample
+from varlen.merger import MergedSample
 
 
 def tiled(kind="image", **field):
@@ -69,7 +69,7 @@ def test_parts_that_ranks_have_merged_give_the_mean_over_all_pieces():
     first.add(piece(1, 2), "")
     second.add(piece(3, 7), "")
     first.add(second, "")
-    assert first.result().tolist() == [1.5, 4, 6.5]
+    assert first.known()[1].tolist() == [1.5, 4, 6.5]
 
 
 @pytest.mark.parametrize(

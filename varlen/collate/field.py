@@ -176,8 +176,9 @@ class _PaddedRow(Source):
 def _repeat_into_padding(grid: np.ndarray, place: Placement) -> None:
     """Go on with each row's steps from their start, or on the left, up to their end. An empty row stays as it is."""
     for row, size in zip(grid[:, ::-1] if place.left else grid, place.sizes):
-        if size:
-            row[size:] = row[np.arange(size, place.width) % size]
+        while 0 < size < place.width:
+            row[size : 2 * size] = row[: min(size, place.width - size)]
+            size *= 2
 
 
 def labels_once(field: Field) -> bool:

@@ -15,7 +15,7 @@ import torch
 from varlen.errors import REASONS
 
 _ROWS = 257  # row 0 holds the flags, and each of the others is one process's
-_ANY_REJECTED, _WARNED = 0, 1
+_LOOK_DUE, _WARNED = 0, 1  # the drop rate must be looked at; it was warned of
 _WARN_AFTER = 200
 
 
@@ -127,7 +127,7 @@ class Counters:
         for column, count in enumerate(fields, _FIRST_FIELD):
             if count:
                 row[column] += count
-        if self._flags[_ANY_REJECTED] and not self._flags[_WARNED]:
+        if self._flags[_LOOK_DUE] and not self._flags[_WARNED]:
             self._warn_of_drops()
 
     def add_rejected(self, reasons: Mapping[str, int]) -> None:
@@ -135,17 +135,17 @@ class Counters:
         row = self._row if self._pid == os.getpid() else self._claim_row()
         for reason, count in reasons.items():
             row[_SAMPLES + REASONS.index(reason)] += int(count)
-            self._flags[_ANY_REJECTED] = self._warn_drop_rate is not None
+            self._flags[_LOOK_DUE] = self._warn_drop_rate is not None
         self.add_batch(int(sum(reasons.values())), 0, ())
 
     def _totals(self) -> np.ndarray:
         return np.sum([table[1:].sum(axis=0) for table in self._tables], axis=0)
 
     def _warn_of_drops(self) -> None:
-        totals = self._totals()[_SAMPLES:_FIRST_FIELD]
-        if totals[0] >= _WARN_AFTER and totals[1:].sum() / totals[0] > self._warn_drop_rate:
+        stats = self.snapshot()
+        self._flags[_LOOK_DUE] = stats.samples < _WARN_AFTER  # after that, only a rejection can raise the rate
+        if stats.samples >= _WARN_AFTER and stats.drop_rate > (self._warn_drop_rate or 0):
             self._flags[_WARNED] = 1
-            stats = self.snapshot()
             warnings.warn(
                 f"varlen has rejected {stats.rejected} of {stats.samples} samples, a drop rate of "
                 f"{stats.drop_rate:.1%}: {stats.reasons}. Raise length.max or fix the samples. "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from varlen.collate.groups import CompiledField
+from varlen.collate.field import CompiledField
 from varlen.collate.pipeline import Pipeline
 from varlen.kinds.lookup import Missing
 from varlen.recipe.keys import Key

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from varlen.collate.groups import CompiledField
+from varlen.collate.field import CompiledField
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import RecipeError
 from varlen.forms import roles

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from varlen._util.arrays import as_array
-from varlen.collate.groups import CompiledField
+from varlen.collate.field import CompiledField
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError
 from varlen.forms.cells import Cell, Problem, is_contained, speakers, strings_in

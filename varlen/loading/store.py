@@ -21,9 +21,9 @@ import numpy as np
 
 from varlen._util.arrays import as_array
 from varlen._util.draws import Draws
-from varlen.collate.groups import FieldGroup, GroupRows
+from varlen.collate.groups import FieldGroup
 from varlen.collate.pipeline import Pipeline
-from varlen.collate.work import Work
+from varlen.collate.work import GroupRows, Work
 from varlen.errors import SampleError
 from varlen.forms import ColumnGuard
 from varlen.io.arrow import RowBatch

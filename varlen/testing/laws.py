@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from varlen.collate.field import labels_once
-from varlen.collate.groups import CompiledField, FieldGroup
+from varlen.collate.field import CompiledField, labels_once
+from varlen.collate.groups import FieldGroup
 from varlen.io.source import PaddedSource
 from varlen.kinds.classes import IGNORED_ID
 from varlen.layout.marks import step_numbers

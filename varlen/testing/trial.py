@@ -10,8 +10,9 @@ from torch import Tensor
 
 from varlen._util.arrays import as_array
 from varlen.batch import Batch, contents_of, layout_of
-from varlen.collate.groups import FieldGroup, GroupRows
+from varlen.collate.groups import FieldGroup
 from varlen.collate.pipeline import Pipeline
+from varlen.collate.work import GroupRows
 from varlen.errors import SampleError
 from varlen.io.source import Source
 from varlen.layout.truncation import Pieces

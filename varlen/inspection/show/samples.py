@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from varlen._util.arrays import as_array
-from varlen.collate.groups import CompiledField
+from varlen.collate.field import CompiledField
 from varlen.features.tokenizers.simple import Bytes
 from varlen.inspection.chunks import FieldRows
 from varlen.inspection.visible import visible
