@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from types import ModuleType
 from typing import IO, TYPE_CHECKING, cast
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 PARQUET_START = b"PAR1"
 ARROW_FILE_START = b"ARROW1"
 MOST_IN_MEMORY = 256 << 20  # bytes of a data set's decoded Parquet. Writing a copy takes longer than decoding does
-_BATCH_BYTES = 4 << 20  # about what is held while Parquet is unpacked. Larger batches are slower, in fresh memory
+_BATCH_BYTES = 4 << 20  # about how much Parquet is decoded at a time. Larger batches are slower, in fresh memory
 
 
 def _arrow(module: str = "pyarrow") -> ModuleType:
@@ -55,10 +55,12 @@ class ArrowRows(Rows):
             if parquet:
                 with _parquet(file) as source:
                     self.schema, self._size = _narrowed(source), source.metadata.num_rows
-                    scratch.decoded_bytes += _decoded_bytes(source)
+                    scratch.decoded_bytes += (decoded := _decoded_bytes(source))
+                self._batch_rows = min(max(_BATCH_BYTES * self._size // decoded, 1), 8192)
             self._scratch = None if self.in_place or (parquet and scratch.decoded_bytes < MOST_IN_MEMORY) else scratch
             if self._scratch:
-                self.schema, self._size = scratch.add(file, _unpack_parquet if parquet else _unpack_arrow)
+                unpack = partial(_unpack_parquet, self._batch_rows) if parquet else _unpack_arrow
+                self.schema, self._size = scratch.add(file, unpack)
             elif self.in_place:
                 self._mapped.validate(full=True)
                 self.schema, self._size = self._mapped.schema, len(self._mapped)
@@ -79,12 +81,20 @@ class ArrowRows(Rows):
             self._columns = self._columns or dict(zip(self.schema.names, self._mapped.columns))
         elif missing := [name for name in names if name not in self._columns]:
             with self.file.naming_errors(), _parquet(self.file) as source:
-                (table := source.read(missing, use_threads=False)).validate(full=True)
-                if len(table) != self._size:
-                    raise ValueError(f"it has {len(table):,} rows, and its footer says {self._size:,}")
-                found, types = dict(zip(table.column_names, table.columns)), {f.name: f.type for f in self.schema}
-                self._columns |= {name: found[name].cast(types[name]) for name in missing}
+                self._columns |= self._decode(source, missing)
         return self._columns
+
+    def _decode(self, source: ParquetFile, names: list[str]) -> dict[str, pyarrow.ChunkedArray]:
+        types, chunks = dict(zip(self.schema.names, self.schema.types)), {name: list[object]() for name in names}
+        for batch in source.iter_batches(self._batch_rows, columns=list(chunks), use_threads=False):
+            batch.validate(full=True)
+            found = dict(zip(batch.schema.names, batch.columns))
+            for name, own in chunks.items():
+                own.append(found[name].cast(types[name]))
+        columns = {name: _arrow().chunked_array(own, types[name]) for name, own in chunks.items()}
+        if (rows := len(columns[names[0]])) != self._size:
+            raise ValueError(f"it has {rows:,} rows, and its footer says {self._size:,}")
+        return columns
 
     @cached_property
     def _mapped(self) -> pyarrow.Table:
@@ -184,10 +194,9 @@ def _narrowed(source: ParquetFile) -> pyarrow.Schema:
     return schema
 
 
-def _unpack_parquet(file: File, copy: IO[bytes]) -> tuple[pyarrow.Schema, int]:
+def _unpack_parquet(batch_rows: int, file: File, copy: IO[bytes]) -> tuple[pyarrow.Schema, int]:
     with _parquet(file) as source:
-        rows = _BATCH_BYTES * source.metadata.num_rows // _decoded_bytes(source)
-        return _write(_narrowed(source), source.iter_batches(min(max(rows, 1), 8192)), copy)
+        return _write(_narrowed(source), source.iter_batches(batch_rows), copy)
 
 
 def _unpack_arrow(file: File, copy: IO[bytes]) -> tuple[pyarrow.Schema, int]:
