@@ -212,8 +212,8 @@ def _checked(given: Any, text: object) -> _Span:
         start, end, label = (*given, None)[:3]
     if not (isinstance(start, int) and isinstance(end, int)):
         raise SampleError(f"found {brief(given)}; {_FORMS}", "wrong_type")
-    is_listed = isinstance(label, list) and len(label) == 1  # as Label Studio writes it
-    span = _Span(start, end, label[0] if is_listed else label)
+    # Label Studio writes a label as a list.
+    span = _Span(start, end, label[0] if isinstance(label, list) and len(label) == 1 else label)
     size = len(text) if isinstance(text, str) else max(span.end, 0)
     if not 0 <= span.start < span.end <= size:
         raise SampleError(

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -131,7 +131,7 @@ def encode_all(encode: Callable[[list[str]], list[_T]], texts: Sequence[str]) ->
 class Tokenized(dict[str, Encoding]):
     """The encoding of any text. `texts` are tokenized together; if that fails, each when it is looked up."""
 
-    def __init__(self, tokenizer: Tokenizer, texts: Iterable[str] = (), **options: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, texts: Iterable[str] = (), **options: Any) -> None:
         self._tokenize, texts = functools.partial(tokenizer.tokenize, **options), list(dict.fromkeys(texts))
         with contextlib.suppress(SampleError):
             self.update(zip(texts, encode_all(self._tokenize, texts)))
