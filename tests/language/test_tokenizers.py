@@ -93,6 +93,12 @@ def test_labels_lack_the_start_token_that_whisper_adds():
         assert lists(one("sequence_label", outputs="huggingface", **given)(["Ja", expected])) == [expected[1:]] * 2
 
 
+def test_labels_lack_the_decoder_start_of_the_recipe_under_any_tokenizer(bert):
+    field = {"decoder_start": 101, "outputs": {"preset": "huggingface", "decoder_inputs": "d"}}
+    for tokenizer in (bert, bert.backend_tokenizer):
+        assert lists(one("sequence_label", **field, options={"tokenizer": tokenizer})(["a"])) == [[1037, 102]]
+
+
 def test_labels_keep_a_start_token_that_the_model_does_not_add(roberta):
     collate = one("sequence_label", outputs="huggingface", options={"tokenizer": roberta})
     assert lists(collate(["Yes"])) == [roberta("Yes")["input_ids"]]

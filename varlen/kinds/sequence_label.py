@@ -70,12 +70,14 @@ class SequenceLabel(Tokens):
 
     def _open_tokenizer(self, given: object) -> Tokenizer | None:
         tokenizer = None if self.options.classes and given is None else super()._open_tokenizer(given)
-        if not isinstance(tokenizer, Transformers) or self.field.follows:
+        if tokenizer is None or self.field.follows:
             return tokenizer
-        if "tgt_lang" not in self.options.sample_options:
+        if isinstance(tokenizer, Transformers) and "tgt_lang" not in self.options.sample_options:
             tokenizer = tokenizer.as_target(f"{self.where}.tokenizer")
         if self.field.has_preset and tokenizer.head and not self.options.ctc:
-            start = tokenizer.decoder_start() if self.options.decoder_start is None else self.options.decoder_start
+            start = self.options.decoder_start
+            if start is None and isinstance(tokenizer, Transformers):
+                start = tokenizer.decoder_start()
             if start == tokenizer.head[0]:
                 tokenizer = copy.copy(tokenizer)
                 tokenizer.model_start, tokenizer.head = start, tokenizer.head[1:]
