@@ -194,6 +194,20 @@ def test_streams_and_data_sets_that_raise():
     assert found(check(recipe, Flaky(range(5)), spawn=False)) == [("error bad_row", "sample 2")]
 
 
+def test_a_data_set_that_refills_one_array_is_read_as_a_loader_reads_it():
+    class Refilled:
+        ids = np.ones(3, int)
+
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, index):
+            self.ids[:] = -1 if index == 2 else 1
+            return self.ids
+
+    assert found(check({"fields": {"ids": IDS}}, Refilled(), spawn=False)) == [("error out_of_range", "sample 2")]
+
+
 def test_what_cannot_be_pickled_does_not_survive_a_spawned_worker(write):
     recipe, locked = {"fields": {"ids": IDS}}, Flaky([0])
     locked.lock = threading.Lock()

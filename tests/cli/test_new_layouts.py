@@ -17,6 +17,7 @@ TEXT = {"kind": "text", "tokenizer": "bytes"}
 def test_token_files(varlen, tmp_path, flags):
     ids = np.random.default_rng(0).integers(8, 250, 1_200_000).astype("uint16")
     ids[5000::5000], ids[-9] = 7, 300
+    ids[9] = 0  # nor is the pad id, in rows that have no padding
     ids[5001] = 7  # a document of one token is no fault
     ids.tofile(tmp_path / "a.bin")
     assert "--dtype" in varlen("suggest", "a.bin").err

@@ -287,6 +287,33 @@ def test_where_several_columns_could_be_the_label_it_asks(varlen, tmp_path, toke
     assert (scored.recipe.fields["labels"].key, scored.doubts) == ("score", ())
 
 
+def test_a_labelled_text_and_its_title_are_one_input():
+    rows = [{"title": forms.text(), "text": forms.text(30, 40), "label": at % 2} for at in range(8)]
+    fields = suggest(rows, tokenizer=ENCODER).recipe.to_dict()["fields"]
+    assert (list(fields), fields["input_ids"]["pair"]) == (["input_ids", "labels"], ["title", "text"])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"history": [["Who is it?", "It is Ada."]], "messages": [forms.user(), forms.assistant()]},
+        {"prompt": "Who is Ada?", "messages": [forms.assistant()]},
+        {"messages": [forms.user()], "response": "I do not know.", "rejected_response": "It is Ada."},
+    ],
+    ids=["history", "prompt", "two responses"],
+)
+def test_what_stands_beside_a_chat_is_read_with_it(row):
+    suggestion = suggest([row] * 4)
+    ids = show(suggestion.recipe, [row]).batch[next(iter(suggestion.fields))]
+    assert not suggestion.doubts and b"Ada" in bytes(ids.flatten().tolist())
+
+
+def test_a_chats_pictures_ask_for_a_processor(tmp_path):
+    row = {"messages": [forms.user(), forms.assistant()], "images": [forms.picture(tmp_path, "a.png", 0)]}
+    [doubt] = suggest([row] * 4, root=tmp_path).doubts
+    assert "--tokenizer" in doubt
+
+
 def test_what_a_loader_would_refuse_is_a_doubt_until_it_is_ignored():
     rows = [{"prompt": forms.text(), "completion": forms.text(), "label": at != 700} for at in range(800)]
     assert "sample 700, the column 'label' is false" in suggest(rows).doubts[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import groupby, pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from varlen.cli.reports import counted
 from varlen.cli.terminal import Terminal
@@ -115,7 +115,7 @@ def _passages(sample: SampleView, whole: bool) -> Iterator[tuple[str, str]]:
     for start, stop in pairwise([*sorted({0, len(ids), *changes, *gaps}), len(ids)]):
         if start in gaps:
             yield f"[{gaps[start]:,} tokens cut]", "red"
-        text, ends = _decoded(sample.member.tokenizer, ids, start, stop), _LONGEST // 2
+        text, ends = _decoded(cast("Tokenizer", sample.member.tokenizer), ids, start, stop), _LONGEST // 2
         if len(text) > _LONGEST and not whole:
             text = f"{text[:ends]}[… {len(text) - 2 * ends:,} characters not shown …]{text[-ends:]}"
         yield (f"⟦{text}⟧", "green") if text and learned[start] else (text, "")

@@ -28,7 +28,7 @@ def is_clip(member: CompiledField) -> bool:
     return member.kind.audible and not (member.field.follows or member.field.alternatives)
 
 
-def header_of(member: CompiledField, value: object) -> tuple[float, int, int]:
+def header_of(member: CompiledField, value: object) -> tuple[float, float, int]:
     """A whole recording's seconds, rate and channels. All are 0 for frames, and for what the collator refuses."""
     option = member.field.option
     if option("file"):
@@ -40,7 +40,7 @@ def header_of(member: CompiledField, value: object) -> tuple[float, int, int]:
     return 0, 0, 0
 
 
-def _header(cell: Cell) -> tuple[float, int, int]:
+def _header(cell: Cell) -> tuple[float, float, int]:
     return header_of(cell.member, cell.beside(cell.field.input_keys[0]))
 
 

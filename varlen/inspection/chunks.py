@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from varlen.batch import layout_of
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import MissingExtraError, SampleError, VarlenError
+from varlen.forms.guard import column_names
 from varlen.inspection.data import Data, Numbered
 from varlen.io.tables.rows import BadRow
 from varlen.kinds.lookup import common_type
@@ -43,8 +44,8 @@ class Chunk:
 
     @cached_property
     def columns(self) -> list[str]:
-        """The names that any of the kept samples has, where those are mappings."""
-        names = set().union(*(sample for sample in self.samples if isinstance(sample, Mapping)))
+        """The names that any of the kept samples has."""
+        names = column_names(self.samples, common_type(self.samples))
         return sorted(name for name in names if isinstance(name, str))
 
 

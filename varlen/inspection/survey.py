@@ -16,8 +16,7 @@ import numpy as np
 from varlen.forms import roles as r
 from varlen.forms.cells import Role, is_contained, strings_in
 from varlen.forms.table import FORMS, Form, is_named
-from varlen.inspection.media import MediaProbe
-from varlen.inspection.values import Shape, ValueType, plain, shape_of
+from varlen.inspection.values import MediaProbe, Shape, ValueType, plain, shape_of
 from varlen.io.tables.rows import fold
 from varlen.recipe.keys import Key
 
@@ -57,6 +56,7 @@ class Column:
         distinct: its strings, whole numbers, or items of lists of them, up to just over `MOST_CLASSES`.
         examples, shapes: the first values that are not empty, and their shapes, by row.
         is_harmless: whether the data's form says that it changes nothing about a sample.
+        classes: all that it may hold, where the form tells.
     """
 
     def __init__(self, key: Key | None, parent: Column | None, root: Path | None) -> None:
@@ -70,6 +70,7 @@ class Column:
         self.examples: dict[int, Any] = {}
         self.shapes: dict[int, Shape] = {}
         self.media = MediaProbe(root)
+        self.classes: list[str] = []
         self.is_label, self.is_harmless = self.word == "y" or self.has_word(_LABEL_NAMES), False
 
     def add(self, row: int, value: Any) -> ValueType:

@@ -52,7 +52,7 @@ def masks_and_lengths(rows: CheckedRows) -> None:
         for index, value in rows.given.items():
             # The length of a string or a file could be in any unit.
             is_list, axis = isinstance(value, list), rows.field.axis
-            if (is_list and axis == 0) or (getattr(value, "ndim", 0) and len(value)):
+            if (is_list and axis == 0) or (getattr(value, "ndim", 0) > 0 and len(value)):
                 fault = compare(rows.beside(index, column), len(value) if is_list else value.shape[axis])
                 if fault:
                     rows.report("error", kind, index, f"{column!r} {fault}")

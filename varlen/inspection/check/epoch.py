@@ -90,7 +90,7 @@ class Epoch:
         written |= {"on_error": "reject", "on_empty": "empty", "warn_drop_rate": 1}
         shapes, sizes, weights = set(), [], []
         try:
-            loader = build_loader(load_resolved(written), data) if indices and self._lengths else ()
+            loader: Any = build_loader(load_resolved(written), data) if indices and self._lengths else ()
             for batch in loader:
                 tensors = [value for value in batch.values() if isinstance(value, torch.Tensor)]
                 shapes.add(tuple(value.shape for value in tensors))

@@ -40,7 +40,7 @@ def pad_ids(rows: CheckedRows) -> None:
         rows.flag("warning", "pad_is_real", hits, f"the pad id {pad} is also a real id here. {remedy}")
 
 
-def _has_run(rows: CheckedRows, token: int, count: int, ends: tuple[int, ...]) -> list[bool]:
+def _has_run(rows: CheckedRows, token: float, count: int, ends: tuple[int, ...]) -> list[bool]:
     """For each row, whether it has `count` of this token at one of these ends: 0 is its start, and -1 its end."""
     if not (suspects := rows.count(rows.array() == token) >= count).any():
         return []
@@ -123,14 +123,16 @@ def cut_answers(rows: CheckedRows) -> None:
     is_whole = [not len(span) or np.isin(np.arange(span[0], span[1] + 1), kept).all() for span, (_, kept) in answers]
     remedy = "Raise length.overlap" if length.splits else "Set length.policy: split, with an overlap,"
     message = f"no row holds the whole answer, so the sample teaches that there is none. {remedy} in {rows.group.name}"
-    rows.flag("warning", "answer_cut", ~np.isin(rows.indices, rows.indices[is_whole]), message)
+    rows.flag("warning", "answer_cut", ~np.isin(rows.indices, rows.indices[np.array(is_whole)]), message)
 
 
 def negative_labels(rows: CheckedRows) -> None:
     """Many data sets write -1 for a sample that has no class."""
     if rows.kind.holds_labels and not rows.kind.sequence and rows.kind.pad == IGNORED_ID and rows.array().ndim == 1:
-        for at in np.flatnonzero((rows.array() <= 0) & (rows.array() != IGNORED_ID)).tolist():
-            rows.tally(_minus_one_among_classes).add(max(int(rows.array()[at]), -2), int(rows.indices[at]))
+        labels = rows.array()
+        for variant, hits in (0, labels == 0), (-1, labels == -1), ("lower", (labels < -1) & (labels != IGNORED_ID)):
+            if len(indices := np.unique(rows.indices[hits])):
+                rows.tally(_minus_one_among_classes).add(variant, int(indices[0]), len(indices))
 
 
 def _minus_one_among_classes(labels: Tally) -> Iterator[Judged]:

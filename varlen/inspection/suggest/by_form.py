@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from varlen.forms import roles as r
 from varlen.forms.audio_rules import ROUNDING, is_too_long_to_say, seconds
@@ -38,6 +39,13 @@ _ROLES = {key: roles for keys, roles in _ROLES_AT.items() for key in keys.split(
 # What a field of several columns is called, by its recipe. Any other is called after its columns.
 _NAMES = {"chat_alpaca": "chat", "chat_completion": "chat", "preferences": "answers", "chat_preferences": "answers"}
 _NAMES |= {"multiple_choice": "choices", "question_answering": "question_passage", "text_pairs": "pair"}
+_NOTES = {
+    "alpaca instruct": "Only the answer is learned. Put your model's prompt format in the templates.",
+    "preferences chat_preferences": "A batch has all chosen rows, then all rejected ones: chunk(2) separates them.",
+    "multiple_choice": "Each choice is a row: sample by sample from a list, and choice by choice from columns.",
+    "speech_ctc text_lines": "Under ctc, the alphabet is this data's own. Set ctc.subsampling to your model's stride.",
+    "whisper": "Assumed: unless a column names its language, the speech is English.",
+}
 _DESCRIPTIONS = "report caption description summary note question prompt instruction translation"
 _MESSAGES = ("chat", "message")
 
@@ -78,10 +86,11 @@ def confirm_roles(draft: Draft, found: Found) -> bool:
         if not awaits_answer(chat):
             found[r.REPLY] = [each for each in found[r.REPLY] if each.type in _MESSAGES and not each.is_in(chat)]
         if found[r.OTHER_ANSWER]:  # ms-swift's pair: the chosen answer, by itself or in its chat, and another one
-            found[r.CHOSEN] = found.pop(r.REPLY, None) or found.pop(r.CHAT)
-    if not draft.model.name:
-        for column in found.pop(r.PICTURES, ()):
-            draft.leave_out(column, "a chat's pictures need the model's processor. Name it with --tokenizer", True)
+            found[r.CHOSEN] = found.pop(r.REPLY, []) or found.pop(r.CHAT)
+    for column in () if draft.model.name else found[r.PICTURES]:
+        draft.leave_out(column, "a chat's pictures need the model's processor. Name it with --tokenizer", doubt=True)
+    if found[r.CHOICES]:
+        _confirm_choices(draft, found)
     if languages := sorted(found.pop(r.LANGUAGES, ()), key=draft.columns.index):
         found[r.SOURCE], found[r.TARGET] = languages[:1], languages[1:2]
         draft.notes.append(f"Assumed: {languages[0].word} to {languages[1].word}. Swap the keys to reverse it.")
@@ -133,159 +142,121 @@ def _confirm_speech(draft: Draft, found: Found, clip: Column) -> None:
             draft.leave_out(other, f"the transcript is taken from {spoken[0].key!r}")
 
 
+def _confirm_choices(draft: Draft, found: Found) -> None:
+    """The choices are numbered from 0 or from 1, or lettered. Some may never be the right one."""
+    choices, answer = found[r.CHOICES], found[r.RIGHT_CHOICE][0]
+    is_list = choices[0].type == "strings"
+    found[r.CHOICES] = choices[:1] if is_list else sorted(choices, key=lambda each: each.word)
+    orders = (
+        [chr(ord(first) + at) for at in range(choices[0].longest if is_list else len(choices))] for first in "01Aa"
+    )
+    answer.classes = next((each for each in orders if set(map(str, answer.distinct)) <= set(each)), [])
+    if not answer.classes:
+        draft.leave_out(found[r.RIGHT_CHOICE].pop(), "it should hold the right choice's number or letter", doubt=True)
+
+
 def fill(draft: Draft, recipe: str, found: Found) -> None:
     """Add the fields of a shipped recipe for which `found` has columns. Their limits are chosen later."""
     name = _variant(recipe, found, draft.model)
     shipped = load_recipe(name)
-    written: dict[str, Any] = shipped.to_dict()
-    draft.notes.append(f"It is made from a shipped recipe, whose comments say more: varlen recipes {name}")
+    written: Options = shipped.to_dict()
+    draft.notes.append(f"It is made from a shipped recipe. For its comments, run: varlen recipes {name}")
+    draft.notes += [note for names, note in _NOTES.items() if name in names.split()]
     has_transcript = any(each.kind == "sequence_label" for each in shipped.fields.values())
     added: dict[str, list[FieldDraft]] = {}
     for own_name, options in written["fields"].items():
         options = {key: value for key, value in options.items() if key not in ("length", "outputs", "optional")}
-        if "follows" in options:
-            options["follows"] = added[options["follows"]][0]
-        if "ctc" in options:
-            options["ctc"] |= {"input": added[options["ctc"]["input"]][0]}
-        added[own_name] = _Filler(draft, found, options).fields(own_name, _NAMES.get(name))
+        for holder, key in (options, "follows"), (options.get("ctc", {}), "input"):
+            if key in holder:
+                holder[key] = added[holder[key]][0]
+        added[own_name] = _fields(draft, {role: own for role, own in found.items() if own}, own_name, options)
         policy = shipped.fields[own_name].length.chosen
+        # Half a sentence has no translation, and a cut could take the picture that a chat is about.
+        is_whole = (policy in ("pad", "reject") and has_transcript) or found[r.PICTURES]
         for each in added[own_name]:
-            is_whole = policy in ("pad", "reject") and has_transcript  # half a sentence has no translation
-            each.overflow = "split" if policy == "split" else "reject" if is_whole or found[r.PICTURES] else "cut"
+            each.overflow = "split" if policy == "split" else "reject" if is_whole else "cut"
+            each.name = (
+                own_name if each.kind == "span" else _NAMES.get(name, each.name) if each.columns[1:] else each.name
+            )
     draft.complete = all(added[own_name] or each.optional for own_name, each in shipped.fields.items())
     if distinct := written["batching"].get("distinct"):
         draft.batching["distinct"] = [each for own_name in distinct for each in added[own_name]]
-    if draft.model.family == "encoder" and name in ("summaries", "translation"):
-        draft.doubts.append(
-            f"{draft.fields[-1].columns[0].key!r} is a text to write, and the tokenizer is an encoder's, which writes "
-            "none. Name that of a causal model or an encoder-decoder"
-        )
 
 
-class _Filler:
-    """Rewrites the `options` of one shipped field for the data. A part for which it has no column is dropped."""
+class _Part(NamedTuple):
+    """One part of a field, and the columns that it reads: one, or its alternatives."""
 
-    def __init__(self, draft: Draft, found: Found, options: Options) -> None:
-        self._draft, self._found, self._options = draft, found, options
-        self._roles: dict[Column, Role] = {}  # of the columns that it reads, in their order
-        self._set: list[Column] = []  # those that an option names instead
+    options: Options
+    role: Role
+    columns: list[Column]
 
-    def fields(self, own_name: str, joined_name: str | None) -> list[FieldDraft]:
-        draft, options = self._draft, self._options
-        options["kind"] = "text" if options["kind"] == "meta" else options["kind"]  # a caption is tokenized too
-        is_pair, keys = "pair" in options, options.pop("pair", None) or [options.pop("key", own_name)]
-        shipped = options.pop("parts", None) or [{"key": key} for key in keys]
-        self._set_options()
-        if any("learn" in part for part in shipped) and "chat" not in options:
-            # A causal model learns the answer. Any other only scores it, as a reward model does.
-            is_pair = draft.model.family != "causal"
-            options |= {"eos": None} if is_pair else {"targets": {"objective": "causal"}}
-        parts = [own for part in shipped if "key" in part for own in self._parts(part)]
-        columns, roles = list(self._roles), list(dict.fromkeys(self._roles.values()))
-        if not parts:
-            return []
-        if roles[0] in (r.POSITIVE, r.NEGATIVE):  # each is encoded by itself
-            return [draft.add([each], roles[0].name, options | listed(each, draft)) for each in columns]
-        if len(parts) > 1:
-            options |= self._joined(parts, is_pair)
-        elif isinstance(parts[0]["key"], dict):  # each alternative holds its prompt
-            options |= {"parts": parts} if "role" in parts[0] else {"key": parts[0]["key"]}
-            options.get("chat", {})["learn"] = "last"
-        elif roles[0] is r.RIGHT_CHOICE:
-            return self._right_choice(columns[0])
-        field = draft.add(columns, " and ".join(role.name for role in roles), options)
-        if "chat" in options:
-            field.options["chat"] = options["chat"] or True
-        if options["kind"] == "span":
-            field.name = own_name
-        elif len(columns) > 1:
-            field.name = joined_name or "_".join(draft.name_of(each) for each in columns if not self._roles[each].judge)
-        draft.take(self._set)
-        return [field]
 
-    def _set_options(self) -> None:
-        """Name the columns that the field reads through an option, such as a chat's tools or a clip's offset."""
-        options = self._options
-        options |= {"chat": {}} if "chat" in options else {}
-        options |= {"targets": {"objective": options["targets"]["objective"]}} if "targets" in options else {}
-        whisper = options["tokenizer"].get("options", {}) if isinstance(options.get("tokenizer"), dict) else {}
-        whisper |= {name: each["default"] for name, each in whisper.items()}
-        for role, columns in self._found.items():
-            group, *inner = role.setting.split(".")
-            if not columns or not role.setting:
-                continue
-            if group == "tokenizer" and whisper:
-                whisper[role.name] = {"key": columns[0].key, "default": whisper[role.name]}
-            elif group in ("chat", "targets") and group in options:
-                options[group][inner[0]] = columns[0].key
-            elif group in ("offset", "duration", "channel") and options["kind"] == "audio":
-                options[group] = {"key": columns[0].key} if inner else columns[0].key
-            else:
-                continue
-            self._set.append(columns[0])
-
-    def _take(self, key: str) -> list[Column]:
-        own = {each: role for role in _ROLES[key] for each in self._found[role] if each not in self._set}
-        own = {each: role for each, role in own.items() if each not in self._roles}
-        self._roles |= own
-        return list(own)
-
-    def _parts(self, shipped: Options) -> list[Options]:
-        """A part for each column at the shipped part's key, or one for all its alternatives."""
-        is_chat, key = "chat" in self._options, shipped["key"]
-        if isinstance(key, dict):
-            names = key["each"] if isinstance(key["each"], list) else [key["each"]]
-            columns = [each for name in names for each in self._take(name)]
-            if len(names) == 1:
-                columns = columns[:1] if columns[:1] and columns[0].type == "strings" else sorted(columns, key=_word)
-            keys = [each.key for each in columns]
-            choices = [({"each": keys if len(keys) > 1 else keys[0]}, columns[-1])] if columns else []
-        else:
-            choices = [(each.key, each) for each in self._take(key)]
-        parts = []
-        for key, column in choices:
-            part, role = {"key": key}, self._roles[column]
-            if column.type == "string" and is_chat:  # a plain text is one message, or goes on with the one before
-                part |= {"role": shipped.get("role", "user")} | ({"template": "\n{}"} if role is r.CONTEXT else {})
-            elif column.type == "string":  # the wording around a prompt is the model's, so none is assumed
-                part["template"] = "{}\n"
-            if shipped.get("learn") is False and self._options.get("targets"):
-                part["learn"] = False
-            if role is r.INSTRUCTION or (role.judge and self._draft.absent(column) and isinstance(key, str)):
-                part["optional"] = True
-            parts.append(part)
-        return parts
-
-    def _joined(self, parts: list[Options], is_pair: bool) -> Options:
-        """Only an encoder's tokenizer has tokens of its own to put between two texts. Answer spans need a pair."""
-        if is_pair and len(parts) == 2 and (self._draft.model.family == "encoder" or self._found[r.ANSWER_SPAN]):
-            return {"pair": [part["key"] for part in parts]}
-        return {
-            "parts": [*parts[:-1], {key: parts[-1][key] for key in ("key", "role", "optional") if key in parts[-1]}]
-        }
-
-    def _right_choice(self, answer: Column) -> list[FieldDraft]:
-        """The choices are numbered from 0 or from 1, or lettered. Some may never be the right one."""
-        choices = self._found[r.CHOICES]
-        count = choices[0].longest if choices[0].type == "strings" else len(choices)
-        for first in "01Aa":
-            classes = [chr(ord(first) + at) for at in range(count)]
-            if set(map(str, answer.distinct)) <= set(classes):
-                field = self._draft.add([answer], r.RIGHT_CHOICE.name, {"kind": "label"})
-                if answer.type != "int" or first != "0":
-                    field.options |= {"classes": classes, "class_numbers": "names"}
-                return [field]
-        self._draft.leave_out(answer, "it should hold the number or the letter of the right choice", doubt=True)
+def _fields(draft: Draft, left: dict[Role, list[Column]], name: str, options: Options) -> list[FieldDraft]:
+    """What one shipped field becomes. It takes its columns from `left`, and drops a part for which there is none."""
+    options["kind"] = "text" if options["kind"] == "meta" else options["kind"]  # a caption is tokenized too
+    is_pair, keys = "pair" in options, options.pop("pair", None) or [options.pop("key", name)]
+    shipped = options.pop("parts", None) or [{"key": key} for key in keys]
+    if any("learn" in part for part in shipped) and "chat" not in options:
+        # A causal model learns the answer. Any other only scores it, as a reward model does.
+        is_pair = draft.model.family != "causal"
+        options |= {"eos": None} if is_pair else {"targets": {"objective": "causal"}}
+    _set_options(draft, left, options)
+    parts = [each for own in shipped if "key" in own for each in _parts(draft, left, own, options)]
+    if not parts:
         return []
+    columns, last = [column for part in parts for column in part.columns], parts[-1].options
+    if parts[0].role in (r.POSITIVE, r.NEGATIVE):  # each is encoded by itself
+        return [draft.add([each], parts[0].role.name, options | draft.listed(each)) for each in columns]
+    for key in "learn", "template":  # the last part is the answer
+        last.pop(key, None)
+    # Only an encoder's tokenizer has tokens of its own to put between two texts. Answer spans need a pair.
+    if is_pair and len(parts) == 2 and (draft.model.family == "encoder" or r.ANSWER_SPAN in left):
+        options["pair"] = [part.options["key"] for part in parts]
+    elif len(parts) > 1 or "role" in last:
+        options["parts"] = [part.options for part in parts]
+    elif len(columns) > 1:
+        options["key"] = last["key"]
+    if "chat" in options and len(parts) == 1 < len(columns):  # each alternative holds its prompt
+        options["chat"]["learn"] = "last"
+    field = draft.add(columns, " and ".join(dict.fromkeys(part.role.name for part in parts)), options)
+    field.name = "_".join(draft.name_of(part.columns[0]) for part in parts if not part.role.judge) or field.name
+    return [field]
 
 
-def _word(column: Column) -> str:
-    return column.word
+def _set_options(draft: Draft, left: dict[Role, list[Column]], options: Options) -> None:
+    """Name the columns that a field reads through an option, such as a chat's tools or a clip's offset."""
+    holders = dict.fromkeys(("offset", "duration", "channel"), options) if options["kind"] == "audio" else {}
+    if "chat" in options:
+        holders["chat"] = options["chat"] = {}
+    if "targets" in options:
+        holders["targets"] = options["targets"] = {"objective": options["targets"]["objective"]}
+    if isinstance(tokenizer := options.get("tokenizer"), dict) and "options" in tokenizer:  # Whisper's
+        holders["tokenizer"] = tokenizer["options"] = {
+            key: each["default"] for key, each in tokenizer["options"].items()
+        }
+    for role in list(left):
+        path = role.setting.removesuffix(".key").split(".")
+        if path[0] in holders:
+            key = left[role][0].key
+            holders[path[0]][path[-1]] = {"key": key} if role.setting.endswith(".key") else key
+            draft.take(left.pop(role)[:1])
 
 
-def listed(column: Column, draft: Draft) -> Options:
-    """For a column of lists, the options that give a row for each item."""
-    if column.type not in ("strings", "records", "clips"):
-        return {}
-    each = f"{column.key}.*.text" if column.type == "records" else column.key
-    return {"key": {"each": each}, "optional": True if draft.absent(column) else None}
+def _parts(draft: Draft, left: dict[Role, list[Column]], shipped: Options, field: Options) -> Iterator[_Part]:
+    """A part for each column at the shipped part's key, or one for all of its alternatives."""
+    has_alternatives = isinstance(shipped["key"], dict)
+    names = shipped["key"]["each"] if has_alternatives else shipped["key"]
+    roles = [role for name in ([names] if isinstance(names, str) else names) for role in _ROLES[name]]
+    taken = [(role, column) for role in roles for column in left.pop(role, ())]
+    for group in [taken] if has_alternatives and taken else [[each] for each in taken]:
+        (role, column), keys = group[-1], [each.key for _, each in group]
+        part: Options = {"key": {"each": keys if keys[1:] else keys[0]} if has_alternatives else column.key}
+        if column.type == "string" and "chat" in field:  # a plain text is one message, or goes on with the one before
+            part |= {"role": shipped.get("role", "user")} | ({"template": "\n{}"} if role is r.CONTEXT else {})
+        elif column.type == "string":  # the wording around a prompt is the model's, so none is assumed
+            part["template"] = "{}\n"
+        if shipped.get("learn") is False and "targets" in field:
+            part["learn"] = False
+        if role is r.INSTRUCTION or (role.judge and draft.absent(column) and not has_alternatives):
+            part["optional"] = True
+        yield _Part(part, role, [each for _, each in group])

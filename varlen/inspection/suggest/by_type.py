@@ -10,7 +10,7 @@ import numpy as np
 from varlen.errors import SampleError
 from varlen.forms import roles as r
 from varlen.forms.cells import strings_in
-from varlen.inspection.suggest.by_form import awaits_answer, fill, listed
+from varlen.inspection.suggest.by_form import awaits_answer, fill
 from varlen.inspection.suggest.draft import Draft, FieldDraft
 from varlen.inspection.survey import MASK_NAMES, MOST_CLASSES, Column, mostly
 from varlen.io.images.volumes import open_volume
@@ -80,7 +80,7 @@ def _add_media(draft: Draft, column: Column) -> None:
         beside.notes[:] = ["These volumes have one grid, so they are stacked as channels."]
         draft.take([column])
     elif column.type != "images":
-        draft.add([column], found, {"kind": kind, **listed(column, draft)})
+        draft.add([column], found, {"kind": kind, **draft.listed(column)})
     elif not column.varies and column.longest <= 8:  # a list of channels
         draft.add([column], found, {"kind": kind, "key": [f"{column.key}.{at}" for at in range(column.longest)]})
 

@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import yaml
 
@@ -53,7 +53,7 @@ class Draft:
 
     Attributes:
         tabular: whether the data is delimited text, whose header is read in any case and whose cells have no types.
-        settings: the recipe's keys besides `fields` and `batching`.
+        settings, batching: the recipe's keys besides `fields`.
         notes: the comments at its top.
         left_out: why each column that no field reads was left out.
         doubts: what was not understood.
@@ -107,6 +107,13 @@ class Draft:
         self.take(columns)
         return self.fields[-1]
 
+    def listed(self, column: Column) -> Options:
+        """For a column of lists, the options that give a row for each item."""
+        if column.type not in ("strings", "records", "clips"):
+            return {}
+        each = f"{column.key}.*.text" if column.type == "records" else column.key
+        return {"key": {"each": each}, "optional": True if self.absent(column) else None}
+
     def take(self, columns: list[Column]) -> None:
         self.free = [column for column in self.free if column not in columns]
 
@@ -127,14 +134,13 @@ class Draft:
 
     def name_fields(self) -> None:
         """Put the fields in the order of their columns, and give each a name that no other key of the batch has."""
-        self.fields.sort(key=lambda each: self.columns.index(each.columns[0]))
+        self.fields.sort(key=lambda each: min(map(self.columns.index, each.columns)))
         if self.model.name:
             self._name_for_transformers()
         taken = {f"{each.name}_{extra}" for each in self.fields for extra in ("mask", "lengths", "present", "counts")}
         taken |= {"labels" for each in self.fields if "targets" in each.options}
         for each in self.fields:
-            each.name = each.name[-100:] or "_"  # YAML bounds a key's length
-            while each.name in taken:
+            while each.name in taken or not each.name:
                 each.name += "_column"
             taken.add(each.name)
             if each.options.get("key") == each.name:
@@ -157,6 +163,11 @@ class Draft:
             targets[0].name = "labels"
             if targets[0].kind == "sequence_label" and "follows" not in targets[0].options:
                 targets[0].options["outputs"] = "huggingface"
+                if self.model.family == "encoder" and not media:
+                    self.doubts.append(
+                        f"{targets[0].columns[0].key!r} is a text to write, and the tokenizer is an encoder's, which "
+                        "writes none. Name that of a causal model or an encoder-decoder"
+                    )
         for other in targets[1:]:
             self.fields.remove(other)
             self.leave_out(other.columns[0], f"a transformers model has one target, {targets[0].columns[-1].key!r}")
@@ -165,20 +176,11 @@ class Draft:
         """The recipe as commented YAML, in which a user's text can only be text."""
         doubts = [f"NOT UNDERSTOOD: {doubt}." for doubt in self.doubts]
         lines = _comment([*self.notes, *doubts, *(f"Left out, {key}: {why}." for key, why in self.left_out.items())])
-        lines += ["version: 1", *(f"{key}: {_flow(value)}" for key, value in self.settings.items()), "fields:"]
+        lines += [*_yaml(_escaped({"version": 1, **self.settings}, ()), flow=False), "fields:"]
         for each in self.fields:
-            lines += _comment(each.notes, "  ")
-            if each.kind in ("label", "meta"):
-                lines.append(f"  {_flow(each.name, True)}: {_flow(each.options, path=('fields', each.name))}")
-                continue
-            lines.append(f"  {_flow(each.name, True)}:")
-            for key, value in each.options.items():
-                path = ("fields", each.name, key)
-                if key == "parts":
-                    lines += ["    parts:", *(f"      - {_flow(part, path=path)}" for part in value)]
-                else:
-                    lines.append(f"    {key}: {_flow(value, path=path)}")
-        return "\n".join([*lines, f"batching: {_flow(self.batching)}", ""])
+            own = _yaml({each.name: _escaped(each.options, ("fields", each.name))})
+            lines += [*_comment(each.notes, "  "), *(f"  {line}" for line in own)]
+        return "\n".join([*lines, *_yaml({"batching": _escaped(self.batching, ())}), ""])
 
 
 def _comment(notes: Iterable[str], indent: str = "") -> list[str]:
@@ -197,14 +199,13 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-def _flow(value: object, is_key: bool = False, path: KeyPath = ()) -> str:
-    """A value on one line. `path` is where it stands in the recipe."""
-    data = [value if is_key else _escaped(value, path)]
-    text = yaml.dump(data, Dumper=_Dumper, default_flow_style=True, width=math.inf, allow_unicode=True, sort_keys=False)
-    return text.rstrip()[1:-1]
+def _yaml(data: Options, flow: bool | None = None) -> list[str]:
+    """By default, a list or a mapping that holds no other takes one line."""
+    text = yaml.dump(data, Dumper=_Dumper, default_flow_style=flow, width=math.inf, allow_unicode=True, sort_keys=False)
+    return text.rstrip().split("\n")
 
 
-def _escaped(value: object, path: KeyPath) -> object:
+def _escaped(value: object, path: KeyPath) -> Any:
     """Plain data, with each `${` escaped, so that it is not taken for a reference."""
     if isinstance(value, dict):
         return {key: _escaped(item, (*path, key)) for key, item in value.items()}

@@ -60,7 +60,8 @@ def model_of(tokenizer: Any) -> Model:
         tokenizer = os.path.abspath(tokenizer)  # a recipe's paths start at the recipe, wherever that is saved
     opened, family = open_tokenizer(tokenizer, "tokenizer"), "causal"
     if opened.tail:
-        family = "encoder" if opened.mask is not None and opened.decoder_start() is None else "seq2seq"
+        has_decoder = getattr(opened, "decoder_start", lambda: None)() is not None
+        family = "seq2seq" if has_decoder or opened.mask is None else "encoder"
     most = min(int(getattr(getattr(opened, "original", None), "model_max_length", _USUAL_TOKENS)), _USUAL_TOKENS)
     if isinstance(tokenizer, str):
         return Model(tokenizer, None, family, most)
@@ -75,7 +76,7 @@ def reading(column: Column, options: Options, model: Model, tabular: bool) -> Op
     """
     kind = options["kind"]
     if kind == "label":
-        return _label(column, model, tabular)
+        return {"dtype": None} | _label(column, model, tabular)
     if "follows" in options:
         return _tags(column) if kind == "sequence_label" else {}
     if kind in ("text", "sequence_label"):
@@ -87,7 +88,8 @@ def reading(column: Column, options: Options, model: Model, tabular: bool) -> Op
 
 def _tokens(column: Column, options: Options, model: Model) -> Options:
     if "images" in options.get("chat", ()):
-        return {"tokenizer": None, "processor": model.name}
+        without = {"tokenizer": "bytes_chat", "chat": options["chat"] | {"images": False}}
+        return {"tokenizer": None, "processor": model.name} if model.name else without
     if "ctc" in options and model.media_input != "input_values":  # so nothing is known of the model's stride
         if model.name or column.type != "string":
             return {"tokenizer": model.name or (None if column.type == "ints" else "bytes"), "ctc": None}
@@ -96,7 +98,9 @@ def _tokens(column: Column, options: Options, model: Model) -> Options:
         return {"tokenizer": whisper | {"huggingface": model.name}}
     if column.type == "ints":  # ids need no tokenizer, but the model's own knows the pad id
         return {"tokenizer": model.name or None, "eos": None, "case": None}
-    return {"tokenizer": model.name or ("bytes_chat" if "chat" in options else "bytes")}
+    if "chat" in options:
+        return {"tokenizer": model.name or "bytes_chat", "chat": options["chat"] or True}
+    return {"tokenizer": model.name or "bytes"}
 
 
 def _audio(column: Column, model: Model) -> Options:
@@ -127,6 +131,8 @@ def _tags(column: Column) -> Options:
 
 def _label(column: Column, model: Model, tabular: bool) -> Options:
     """A class, a number, a vector, or the list of the classes that a sample has."""
+    if column.classes and (column.type != "int" or column.classes[0] != "0"):
+        return {"classes": column.classes, "class_numbers": "names"}
     if column.type == "strings" or (column.type == "ints" and column.varies):
         names = sorted(column.distinct) if column.type == "strings" else range(max(column.distinct) + 1)
         return {"classes": list(map(str, names)), "multi": True}
@@ -134,13 +140,14 @@ def _label(column: Column, model: Model, tabular: bool) -> Options:
         return {"dtype": "float32" if column.type == "floats" or model.name else None}
     if column.type == "int":
         values = sorted(each for each in column.distinct if isinstance(each, int))
-        if values[0] == 1 and 1 < values[-1] <= 20 and (model.name or column.has_word("rating star")):
+        is_from_one = values[0] == 1 and 1 < values[-1] <= 20 and not column.classes
+        if is_from_one and (model.name or column.has_word("rating star")):
             values = list(range(1, values[-1] + 1))
         elif values != [-1, 1]:
-            return {"dtype": None}
-        return {"classes": list(map(str, values)), "class_numbers": "names", "dtype": None}
+            return {}
+        return {"classes": list(map(str, values)), "class_numbers": "names"}
     numbers = [type(number(str(name))) for name in column.distinct]
     if column.type == "float" or (tabular and numbers.count(float) > len(numbers) / 2):
         return {"dtype": "float32"}  # in a table, numbers with a slip among them are no classes
     numbered = "names" if (tabular or column.types["int"]) and int in numbers else None
-    return {"classes": sorted(map(str, column.distinct)), "class_numbers": numbered, "dtype": None}
+    return {"classes": sorted(map(str, column.distinct)), "class_numbers": numbered}

@@ -129,8 +129,8 @@ def suggest(
         draft.notes.append(f"{warning} Fix them, then remove on_error.")
         draft.settings["on_error"] = "reject"
     kept = {each: own[own >= 0] for each, own in lengths.items() if each.kind != "picture"}
-    for each, own in kept.items():
-        choose_policy(draft, each, own)
+    for each in kept:
+        choose_policy(draft, each, kept[each])
     trial = _Trial(source, draft)
     trial.count_rejections()
     largest = {each: trial.extent(each.name, own) for each, own in lengths.items()}
