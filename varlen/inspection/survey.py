@@ -181,12 +181,12 @@ class Survey:
         self.rows, self._root = 0, root
         self.columns: dict[Key | None, Column] = {}
 
-    def add(self, sample: object) -> None:
+    def add(self, index: int, sample: object) -> None:
         for key, value in _named_values(sample):
-            self._visit(key, value, None)
+            self._visit(index, key, value, None)
         self.rows += sample is not None
 
-    def _visit(self, key: Key | None, value: Any, parent: Column | None) -> None:
+    def _visit(self, index: int, key: Key | None, value: Any, parent: Column | None) -> None:
         if key not in self.columns:
             if parent and (len(self.columns) >= _MOST_COLUMNS or str(key).count(".") > 5):
                 return
@@ -194,11 +194,11 @@ class Survey:
         column, value = self.columns[key], os.fsdecode(value) if isinstance(value, os.PathLike) else plain(value)
         if value is None or column.parent is not parent:  # a key that is written with a dot wins over a path
             return
-        found = column.add(self.rows, value)
+        found = column.add(index, value)
         inner = value.items() if found == "record" else [("0", value[0])] if found == "records" else []
         for name, item in inner if isinstance(key, str) else ():
             if isinstance(name, str) and "." not in name:
-                self._visit(f"{key}.{name}", item, column)
+                self._visit(index, f"{key}.{name}", item, column)
 
 
 def _named_values(sample: Any) -> Iterable[tuple[Key | None, object]]:
@@ -222,7 +222,7 @@ def recognise(columns: list[Column]) -> tuple[Form | None, Found]:
     """The first form that the columns fit, and for each role the columns that could fill it, best first.
 
     >>> survey = Survey(None)
-    >>> survey.add({"genre": "news", "sentence1": "A cat sits.", "sentence2": "It purrs.", "score": 2.5})
+    >>> survey.add(0, {"genre": "news", "sentence1": "A cat sits.", "sentence2": "It purrs.", "score": 2.5})
     >>> form, found = recognise(list(survey.columns.values()))
     >>> form.recipe, [column.key for column in found[r.LABEL]]
     ('text_pairs', ['score'])

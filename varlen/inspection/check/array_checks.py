@@ -110,7 +110,7 @@ def clips(rows: CheckedRows) -> None:
     for text in (FieldRows(rows.chunk, each.name) for each in transcripts if each.field.option("ctc")):
         if is_too_long_to_say((text.given[index], lasts[index]) for index in lasts if index < EXAMPLES):
             cause = f"{text.field.key!r} is too long to be spoken in its clip. Remove ctc, and read it in a text field"
-            rows.findings.add("error", "not_a_transcript", text.name, None, cause)
+            rows.findings.add("error", "not_a_transcript", text.name, min(lasts), cause)
 
 
 def planes(rows: CheckedRows) -> None:

@@ -22,6 +22,7 @@ from varlen.inspection.check.worker import worker_fault
 from varlen.inspection.chunks import Chunk, Unbatchable, chunks
 from varlen.inspection.data import Data, Progress, imported
 from varlen.inspection.survey import EXAMPLES, Survey
+from varlen.io.tables import DataFile
 from varlen.loading import build_loader
 from varlen.recipe.loading import Config, load_recipe, load_resolved
 from varlen.recipe.registry import only_built_ins
@@ -107,7 +108,8 @@ def check(
         field = next((name for name in recipe.fields if re.match(rf"fields\.{re.escape(name)}[.:]", text)), None)
         run.findings.add("warning", "no_effect" if "no effect" in text else "recipe", field, None, text)
     fields = {name: run.statistics(name) for name in recipe.fields}  # before the worker counts its batch
-    is_all_ours = source.file is not None and only_built_ins() and all(each in (None, {}) for each in given.values())
+    is_all_ours = type(source.dataset) is DataFile and only_built_ins()
+    is_all_ours &= all(each is None or each == {} for each in given.values())
     if spawn and run.good and not is_all_ours:
         dataset = run.good if source.size is None else source.dataset
         if fault := worker_fault(Collator(run.pipeline), dataset, list(run.good)):
@@ -147,8 +149,8 @@ class _Run:
             if cell.role.kind != "mask_mismatch":  # `masks_and_lengths` looks at masks of every name
                 self.findings.add(level, cell.role.kind, cell.field.name, indices[cell.at], message)
         with contextlib.suppress(MissingExtraError):  # the recipe may have no use for the column that needs it
-            for sample in chunk.samples[: max(EXAMPLES - self._survey.rows, 0)]:
-                self._survey.add(sample)
+            for index in list(dict.fromkeys(chunk.indices))[: EXAMPLES - self._survey.rows]:
+                self._survey.add(index, chunk.offered[index])
         if chunk.indices:
             for rows in (CheckedRows(chunk, name, self.findings) for name in self.pipeline.fields):
                 for check_one in _CHECKS:

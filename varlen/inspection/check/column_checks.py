@@ -152,4 +152,4 @@ class JobCheck:
         """`message` continues "the column 'prompt' ..."."""
         if not is_within(column.key, self._pipeline.recipe.ignore_columns):
             message = f"the column {column.key!r} {message}. {unless_meant(column.key)}"
-            self._findings.add(level, kind, member.name if member else None, None, message)
+            self._findings.add(level, kind, member.name if member else None, min(column.shapes), message)

@@ -170,8 +170,9 @@ def _understand(source: Data, model: Model, ignore: Collection[str], progress: P
 
 def _draft(source: Data, model: Model, ignore: Collection[str], progress: Progress | None) -> Draft:
     survey = Survey(source.root)
-    for sample in itertools.chain.from_iterable(chunk for _, chunk in _chunks(source, progress, 0)):
-        survey.add(sample)
+    for indices, samples in _chunks(source, progress, 0):
+        for index, sample in zip(indices, samples):
+            survey.add(index, sample)
     if not survey.rows:
         raise DataError("there are no rows. Export the data again", None, source.name)
     draft = Draft(survey, model, tabular=source.file is not None and source.file._is_table())
