@@ -61,15 +61,14 @@ class BatchBuilder:
             self._strategy = partial(_draw_groups, groups)
         # Groups have bands of their own, whose cuts go through all their phases.
         trials = trials or (TRIAL_EPOCHS if sizes.labels is None and not self._separates else range(len(PHASES)))
+        self._first_draw: dict[int, Batches] = {}  # by its epoch, which need not be drawn again
         if isinstance(self._strategy, Bands) and not self._separates:
             counts = self._strategy.counts()
         else:
-            by_chance = batching.bucket_shares or batching.shuffle
-            steady = not by_chance or (budget.fixed_rows(sizes) and not self._separates)
-            counts = []
-            for epoch in trials[:1] if steady else trials:
-                counts.append(len(batches := self._draw(epoch, 0, 0)))
-                self.size = len(batches.items)
+            self._first_draw[trials[0]] = first = self._draw(trials[0], 0, 0)
+            self.size, counts = len(first.items), [len(first)]
+            if (batching.shuffle or batching.bucket_shares) and (self._separates or not budget.fixed_rows(sizes)):
+                counts += [len(self._draw(epoch, 0, 0)) for epoch in trials[1:]]
         self.count = min(counts) if self.full_only else max(counts)
         self._fallback_epoch = next((epoch for epoch, count in zip(trials, counts) if count == self.count), 0)
 
@@ -96,6 +95,8 @@ class BatchBuilder:
         return batches
 
     def _draw(self, epoch: int, attempt: int, count: int) -> Batches:
+        if attempt == 0 and epoch in self._first_draw:
+            return self._first_draw[epoch]
         rng = np.random.default_rng([*self.key, epoch, attempt, 1])
         batches = self._strategy(rng, epoch, 0 if self._separates else count)
         if self._separates:

@@ -30,7 +30,7 @@ def groups(sizes: ItemSizes) -> list[np.ndarray]:
 
 def runs(sizes: ItemSizes) -> list[np.ndarray]:
     """All items in their order, cut wherever the next may not share a batch with those before it."""
-    cuts = set() if sizes.labels is None else set(np.flatnonzero(np.diff(sizes.labels)) + 1)
+    cuts = set() if sizes.labels is None else set((np.flatnonzero(np.diff(sizes.labels)) + 1).tolist())
     if sizes.values is not None:
         seen = set[int]()
         for item in range(len(sizes)):
@@ -103,6 +103,10 @@ class _Swaps:
         self._rank, self._nearest = np.argsort(self._by_width), 2 * len(self._items) / len(batches)
         # The budget holds for each padded batch, or each packed row.
         self._limited = batches if batches.row_starts is None else Batches.cut(self._items, batches.row_starts)
+        # Where a padded batch's budget comes down to one number, that is the most that the item at each place may cost.
+        is_plain = sizes.sides.size == len(sizes) or budget.tokens == UNLIMITED
+        most_cost = np.int64(budget.tokens) // batches.sizes[self._batch_at]
+        self._most_cost = most_cost if is_plain and sizes.rows is None and not budget.packed else None
 
     def run(self) -> list[int]:
         """Returns the places whose items must leave their batches, because no partner was found."""
@@ -151,8 +155,8 @@ class _Swaps:
         labels, limited, newcomer = self._sizes.labels, self._limited, self._items.item(source)
         if labels is not None and labels[newcomer] != labels[self._items[place]]:
             return False
-        if self._budget.tokens == UNLIMITED and self._sizes.rows is None:
-            return True
+        if self._most_cost is not None:
+            return bool(self._sizes.costs.item(newcomer) <= self._most_cost.item(place))
         number = int(limited.stops.searchsorted(place, side="right"))
         items = limited[number].copy()
         items[place - limited.starts[number]] = newcomer

@@ -55,7 +55,7 @@ class Evidence(NamedTuple):
         return is_known & differences(self.field, self.field.name, found, expected).numpy()
 
 
-def with_windows_of(batch: Batch, trial: Trial, group: FieldGroup, unknown: Container[str]) -> Trial:
+def with_windows_of(batch: Batch, trial: Trial, group: FieldGroup, unknown: Container[object]) -> Trial:
     """The trial whose windows in this group are those of `batch`, if there are such. `unknown` outputs may differ."""
     # Both are by each value's random key.
     chosen: dict[int, Window] = defaultdict(lambda: Window({}, ()))
@@ -96,8 +96,9 @@ def _candidates(
     layout, evidence = trial.contents.fields[group.name], list(_evidence(batch, trial, group, at))
     if not evidence or not (drawn or group.draw):
         return
-    steps, options = step_numbers(layout.cuts.get(at), layout.lengths[at]), []
-    spare = np.subtract(evidence[0].source.values.shape[-2:], evidence[0].row.shape[-2:]) + 1 if group.draw else ()
+    steps, options = step_numbers(layout.cuts.get(at), layout.lengths[at]), list[list[Any]]()
+    whole, cropped = evidence[0].source.values.shape[-2:], evidence[0].row.shape[-2:]
+    spare = [side - kept + 1 for side, kept in zip(whole, cropped)] if group.draw else []
     for stretch, kept in (drawn or {steps.tobytes(): steps}).items():
         free, others, keep = np.frombuffer(stretch, np.int64), np.setdiff1d(steps, kept), len(kept)
         if not keep:

@@ -26,8 +26,14 @@ def search_rows(lengths: np.ndarray, width: int, draw: Callable[[], float]) -> t
     Returns:
         The lengths row after row, and how many each row has.
     """
-    pool = _LengthPool(*np.unique(lengths, return_counts=True))
-    patterns, copies = _rows(pool, width, draw)
+    pool, patterns, copies = _LengthPool(*np.unique(lengths, return_counts=True)), [], []
+    while pool.entries:
+        patterns.append(row := _row(pool, width, draw))
+        uses = Counter(row).items() if pool.unit > 1 else ()
+        more = min([pool.unit - 1] + [pool.counts[length] // times for length, times in uses])
+        for length, times in uses if more else ():
+            pool.take(length, more * times)
+        copies.append(1 + more)
     rows = chain.from_iterable(map(mul, patterns, copies))
     return np.fromiter(rows, lengths.dtype, len(lengths)), np.repeat(np.fromiter(map(len, patterns), np.int64), copies)
 
@@ -47,20 +53,6 @@ class _LengthPool:
             end = bisect_right(self.entries, length)
             del self.entries[end - fewer : end]
         return length
-
-
-def _rows(pool: _LengthPool, width: int, draw: Callable[[], float]) -> tuple[list[list[int]], list[int]]:
-    """Empty the pool. Gives the patterns of lengths, and how many rows have each."""
-    patterns, copies = [], []
-    while pool.entries:
-        row = _row(pool, width, draw)
-        uses = Counter(row).items()
-        more = min(pool.unit - 1, *(pool.counts[length] // times for length, times in uses))
-        for length, times in uses if more else ():
-            pool.take(length, more * times)
-        patterns.append(row)
-        copies.append(1 + more)
-    return patterns, copies
 
 
 def _row(pool: _LengthPool, width: int, draw: Callable[[], float]) -> list[int]:
