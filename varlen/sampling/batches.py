@@ -71,7 +71,7 @@ class Batches:
         return len(self.starts)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        return self.items[self.starts[index] : self.stops[index]]
+        return self.items[self.starts.item(index) : self.stops.item(index)]
 
     @property
     def sizes(self) -> np.ndarray:
