@@ -94,3 +94,14 @@ def test_a_stream_that_cannot_fill_its_share(web, said):
 def test_an_error_names_the_stream_and_the_place_in_it(bad, said):
     with pytest.raises(VarlenError, match=f"sample 3 of the data set: in the data set 'code', {said}"):
         list(build_loader(mixed(), {"web": Stream(WEB), "code": Stream([*CODE[:3], bad, *CODE])}))
+
+
+@pytest.mark.parametrize("buffer_size", [3, 16])
+def test_concatenated_rows_lose_and_repeat_no_token_of_a_mix(buffer_size):
+    def documents(first, count):
+        return [{"ids": list(range(first + 100 * at, first + 100 * at + 1 + at * 7 % 30))} for at in range(count)]
+
+    cfg, long = mixed({"web": 1, "code": 2}, pack=16, packing="concat", batch_size=1), documents(100_000, 300)
+    loader = build_loader(cfg, {"web": Stream(documents(100, 40)), "code": Stream(long)}, buffer_size=buffer_size)
+    seen = [token for batch in loader for token in batch["ids"].flatten().tolist() if token >= 100_000]
+    assert sorted(seen) == flat(sample["ids"] for sample in long)

@@ -25,8 +25,8 @@ from varlen.loading.rows import TokenFileStore
 from varlen.loading.sources.base import Source
 from varlen.loading.sources.concat import ConcatSource, token_table
 from varlen.loading.sources.dataset import SampleSource
-from varlen.loading.sources.replicated import ReplicatedStream
 from varlen.loading.sources.sharded import ShardedStream
+from varlen.loading.sources.stream import ReplicatedStream
 from varlen.loading.store import Store
 from varlen.recipe.loading import Config, load_recipe
 from varlen.recipe.schema import Recipe

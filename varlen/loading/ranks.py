@@ -18,6 +18,30 @@ class Rank(NamedTuple):
     world_size: int
 
 
+class Reader(NamedTuple):
+    """One of the processes that read a stream. Unless it is `sharded`, each reads all of it."""
+
+    rank: int
+    world_size: int
+    worker: int
+    workers: int
+    sharded: bool
+
+    @property
+    def part(self) -> int:
+        """Which of the stream's `parts` it reads."""
+        return self.worker * self.world_size + self.rank if self.sharded else 0
+
+    @property
+    def parts(self) -> int:
+        return self.workers * self.world_size if self.sharded else 1
+
+    @property
+    def plans_as(self) -> Rank:
+        """A part of a stream is planned as if its reader were the only rank."""
+        return Rank(0, 1) if self.sharded else Rank(self.rank, self.world_size)
+
+
 # The ranks' loaders are paired in the order of their first passes. One that only this rank has used must not
 # count, so the next loader takes over its channel.
 _UNANSWERED: dict[tuple[str, Rank], Channel] = {}

@@ -1,35 +1,44 @@
-"""One pass over a stream, a chunk of samples at a time, from its start or from a place that a state names."""
+"""One pass over a reader's part of a stream, a chunk at a time, from its start or from a place that a state names."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
 from varlen._util import internals
+from varlen._util.draws import mix
+from varlen.collate.pipeline import Pipeline
 from varlen.io.in_memory import all_rows
 from varlen.loading.copies import own_copy
+from varlen.loading.datasets import SampleReader, size_of
 from varlen.loading.failures import add_note
 from varlen.loading.position import StreamMark
+from varlen.loading.ranks import Reader
 from varlen.loading.sources import hugging_face
-from varlen.loading.sources.hugging_face import Reader
+from varlen.loading.workers import chunk_size
+from varlen.sampling.order import hash_order
 
 
 @dataclass
-class NamedStream:
+class Stream:
     """A stream, or in a mix also a data set. One that is read alone has no name, and one not mixed no share.
 
     A stream with a state of its own has one position, which overlapping passes hand to each other.
 
     Attributes:
+        number: its place among the loader's streams.
         owner: the pass that read it last, and `fresh` its state before any did.
     """
 
+    pipeline: Pipeline
+    number: int
     name: str
     data: Any
     share: float | None
@@ -37,36 +46,56 @@ class NamedStream:
     fresh: object = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return NamedStream, (self.name, self.data, self.share)
+        return Stream, (self.pipeline, self.number, self.name, self.data, self.share)
 
     @property
     def splits_itself(self) -> bool:
         return isinstance(self.data, IterableDataset) and not hugging_face.is_hugging_face(self.data)
 
+    def part(self, reader: Reader, epoch: int, mark: StreamMark) -> Iterable[object]:
+        """The reader's samples, in the order of this epoch and lap. Those of a data set begin at the mark."""
+        pipeline, data, seed = self.pipeline, self.data, self.pipeline.recipe.seed
+        shuffles = pipeline.train and pipeline.recipe.batching.shuffle
+        turn = mix(epoch, mark.lap) >> 34 if mark.lap else epoch  # the epoch to shuffle it for
+        if self.splits_itself:
+            if shuffles and hasattr(data, "set_epoch"):
+                data.set_epoch(turn)
+            # WebDataset's detshuffle counts the passes in its own process, so a new worker would count from 0 again.
+            for stage in data.pipeline if type(data).__module__.startswith("webdataset.") else ():
+                if type(stage).__name__ == "detshuffle":
+                    stage.epoch = turn - 1 if shuffles else -1
+            return data
+        if isinstance(data, IterableDataset):
+            shuffles = shuffles and hugging_face.is_rowwise(data, interleaved=True)
+            own = hugging_face.part(data, reader, [seed, epoch] if epoch and shuffles else None, self.share is not None)
+            if own is None:
+                return ()
+            own.set_epoch(turn if shuffles else self.data.epoch)
+            return own
+        size, chunk = size_of(data), chunk_size(pipeline)
+        order = hash_order(size, seed, turn, self.number) if shuffles else np.arange(size)
+        # In training, a data set that is too small for all readers is repeated.
+        order = order[reader.part % (size or 1) if pipeline.train else reader.part :: reader.parts]
+        chunks = (order[at : at + chunk].tolist() for at in range(mark.start - mark.lap_start, len(order), chunk))
+        return chain.from_iterable(map(SampleReader(data).fetch, chunks))
+
 
 class Cursor:
-    """Reads a stream from `mark` to its end.
+    """Reads from `mark` on. A stream with a state of its own goes straight there, and any other is read up to there."""
 
-    A stream with a state of its own goes straight there. Any other is read again up to there.
-
-    Args:
-        part: what this pass reads of the stream. That of a `datasets` stream is a copy that no other pass uses.
-        reader: None unless the stream is sharded.
-        table_rows: read Arrow tables of so many rows, if the part has them.
-    """
-
-    def __init__(
-        self, stream: NamedStream, part: Any, mark: StreamMark, reader: Reader | None, table_rows: int | None = None
-    ) -> None:
-        self._stream, self._part, self._reader, self._table_rows = stream, part, reader, table_rows
-        if hugging_face.is_hugging_face(part):
-            self._is_stateful = hugging_face.can_resume(part)
-        else:
-            self._is_stateful = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+    def __init__(self, stream: Stream, reader: Reader, epoch: int, mark: StreamMark) -> None:
+        self._stream, self._reader = stream, reader
+        self._part: Any = stream.part(reader, epoch, mark)
+        self._is_stateful = hasattr(self._part, "state_dict") and hasattr(self._part, "load_state_dict")
+        self._is_shared, self._tables = self._is_stateful and stream.splits_itself, None
+        if hugging_face.is_hugging_face(self._part):
+            self._is_stateful = hugging_face.can_resume(self._part)
+            with self._reading():
+                self._tables = hugging_face.tables(self._part, stream.pipeline)
         self.exhausted, self._place = False, mark.start - mark.lap_start
         if mark.source is not None and self._is_stateful:
             self._open(mark.source, mark.skip)
-        else:  # a data set's part begins at the mark
+        else:
             self._open(None, self._place if isinstance(stream.data, IterableDataset) else 0)
 
     def read(self, count: int) -> tuple[Sequence[object], object, int]:
@@ -87,10 +116,6 @@ class Cursor:
             if not self.exhausted:
                 self._part.load_state_dict(self._stream.fresh)
 
-    @property
-    def _is_shared(self) -> bool:
-        return self._is_stateful and self._stream.splits_itself
-
     def _open(self, state: object, skip: int) -> None:
         stream, part = self._stream, self._part
         if self._is_shared:
@@ -101,14 +126,13 @@ class Cursor:
             stream.owner = self
         self._state, self._to_skip = state, skip
         with self._reading():
-            self._tables = hugging_face.tables(part, self._table_rows) if self._table_rows else None
             if state is not None:
                 part.load_state_dict(copy.deepcopy(state))
             self._rows: Iterator[object] = iter(() if self._tables else part)
 
     def _reading(self) -> AbstractContextManager[None]:
         """Hide the worker from the stream, unless it is to split itself."""
-        return nullcontext() if self._reader and self._stream.splits_itself else internals.worker_info_as(None)
+        return nullcontext() if self._reader.sharded and self._stream.splits_itself else internals.worker_info_as(None)
 
     def _next_rows(self, count: int) -> list[object]:
         skip, self._to_skip = self._to_skip, 0
@@ -117,8 +141,7 @@ class Cursor:
             samples.extend(map(own_copy, islice(self._rows, skip, skip + count)))
         except Exception as error:
             # WebDataset says this in a reader for which no shard is left.
-            may_be_empty = self._reader and self._reader.total > 1 and self._place == 0
-            if not (may_be_empty and str(error).startswith("No samples found")):
+            if not (self._reader.parts > 1 and self._place == 0 and str(error).startswith("No samples found")):
                 add_note(error, f"varlen: while reading sample {self._place + len(samples)} of the stream")
                 raise
         self.exhausted = len(samples) < count

@@ -6,14 +6,15 @@ import heapq
 import math
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from varlen._util.internals import StreamStages
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
-from varlen.loading.ranks import Rank
+from varlen.loading.ranks import Reader
+from varlen.loading.workers import chunk_size
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -28,23 +29,6 @@ _INTERLEAVING = {"CyclingMultiSources", "RandomlyCyclingMultiSources"}
 _UNEVEN = 0.02
 # Past so many ranks, reading all rows on each costs more than uneven parts do.
 _MOST_SHARING = 8
-
-
-class Reader(NamedTuple):
-    """One of the processes that read a sharded stream."""
-
-    rank: int
-    world_size: int
-    worker: int
-    workers: int
-
-    @property
-    def number(self) -> int:
-        return self.worker * self.world_size + self.rank
-
-    @property
-    def total(self) -> int:
-        return self.workers * self.world_size
 
 
 def is_hugging_face(source: object) -> bool:
@@ -65,51 +49,23 @@ def can_resume(stream: IterableDataset) -> bool:
     return "BufferShuffled" not in StreamStages(stream).kinds
 
 
-def whole(stream: IterableDataset, world_size: int) -> IterableDataset:
-    """A copy for one pass over all the rows, without a split among these ranks, which would be a second one."""
-    stages = StreamStages(stream)
-    if world_size == 1 or _node(stream, world_size) is None:
-        return stages.copy()
-    if stages.counts_rows_after_split:
-        raise VarlenError(
-            "the stream has take or skip after split_dataset_by_node, so each rank has rows of its own, and "
-            "build_loader would split them again. Pass sharded=True"
-        )
-    return stages.copy(keep_split=False)
-
-
-def check_split(stream: IterableDataset, own: Rank) -> None:
-    if own.world_size > 1 and (node := _node(stream, own.world_size)) not in (None, own.rank):
-        raise VarlenError(
-            f"the stream was split for node {node}, and this loader is rank {own.rank}. "
-            "Pass the stream as it was before split_dataset_by_node"
-        )
-
-
-def _node(stream: IterableDataset, world_size: int) -> int | None:
-    """The node that `split_dataset_by_node` has split the stream for, if it has."""
-    node, nodes = StreamStages(stream).split or (None, world_size)
-    if nodes != world_size:
-        raise VarlenError(
-            f"the stream is already split among {nodes} nodes, and build_loader splits it among "
-            f"{world_size} ranks. Pass the stream as it was before split_dataset_by_node"
-        )
-    return node
-
-
 def part(stream: IterableDataset, reader: Reader, deal: list[int] | None, every_worker: bool) -> IterableDataset | None:
-    """The rows of one reader, or None if it has none.
+    """A copy for one pass over the rows of one reader, or None if it has none.
 
     Args:
         deal: seeds a new deal of the shards to the ranks.
         every_worker: workers for which there is no shard share one, instead of staying idle.
     """
-    stages, (_, world_size, worker, workers) = StreamStages(stream), reader
+    stages, (_, world_size, worker, workers, sharded) = StreamStages(stream), reader
+    if is_split_among_ranks := stages.split and world_size > 1:
+        _check_split(stages, reader)
+    if not sharded:  # the plan divides the rows among the ranks
+        return stages.copy(keep_split=not is_split_among_ranks)
     own, unsplit, sharing, turn = stages.copy(), stages.copy(keep_split=False), 1, 0
     if not is_rowwise(stream):
-        return StreamStages(own).every_nth(*((workers, worker) if stages.split else (reader.total, reader.number)))
+        return StreamStages(own).every_nth(*((workers, worker) if stages.split else (reader.parts, reader.part)))
     if not stages.split or world_size > 1:
-        own, sharing, turn = _rank_part(_with_enough_shards(unsplit, reader), reader, deal)
+        own, sharing, turn = _rank_part(unsplit, reader, deal)
     elif workers > 1 and unsplit.num_shards == own.num_shards * stages.split[1]:  # its node has whole shards
         own = unsplit.shard(stages.split[1], stages.split[0], contiguous=False)
     else:
@@ -122,9 +78,26 @@ def part(stream: IterableDataset, reader: Reader, deal: list[int] | None, every_
     return StreamStages(own.shard(workers, worker, contiguous=False) if workers > 1 else own).every_nth(sharing, turn)
 
 
+def _check_split(stages: StreamStages, reader: Reader) -> None:
+    (node, nodes), remedy = stages.split, "Pass the stream as it was before split_dataset_by_node"
+    if nodes != reader.world_size:
+        cause = f"the stream is already split among {nodes} nodes, and build_loader splits it among"
+        raise VarlenError(f"{cause} {reader.world_size} ranks. {remedy}")
+    if reader.sharded and node != reader.rank:
+        raise VarlenError(f"the stream was split for node {node}, and this loader is rank {reader.rank}. {remedy}")
+    if not reader.sharded and stages.counts_rows_after_split:
+        raise VarlenError(
+            "the stream has take or skip after split_dataset_by_node, so each rank has rows of its own, and "
+            "build_loader would split them again. Pass sharded=True"
+        )
+
+
 def _rank_part(stream: IterableDataset, reader: Reader, deal: list[int] | None) -> tuple[IterableDataset, int, int]:
     """The rank's shards, how many ranks read those, and this one's turn at their rows."""
-    rank, world_size = reader.rank, reader.world_size
+    rank, world_size, count = reader.rank, reader.world_size, stream.num_shards
+    is_awkward = count % world_size or count < reader.parts
+    if is_awkward and (count < world_size or count <= _FEW_FILES) and hasattr(stream, "reshard"):
+        stream = stream.reshard()  # Parquet files are cut into their row groups
     if world_size == 1:
         return stream, 1, 0
     if deal:
@@ -176,20 +149,16 @@ def shuffle_seeds(stream: IterableDataset) -> list[object]:
     return [generator.bit_generator.state for generator in StreamStages(stream).generators]
 
 
-def tables(stream: IterableDataset, rows: int) -> Iterator[pa.Table] | None:
-    """The stream as Arrow tables of so many rows, or None where they would not hold the samples that it yields."""
-    # `datasets` shuffles tables in another order than rows, after which `take` and `skip` would mean other rows.
-    if not StreamStages(stream).has_tables or not (is_rowwise(stream, interleaved=True) or can_resume(stream)):
-        return None
-    if not (stream.features and all(map(_is_plain, stream.features.values()))):
-        return None
-    return StreamStages(stream).tables(rows)
-
-
-def format_shows(stream: IterableDataset, pipeline: Pipeline) -> bool:
-    """Whether the stream has a format such as `torch`, which a transform or a `meta` field would see."""
+def tables(stream: IterableDataset, pipeline: Pipeline) -> Iterator[pa.Table] | None:
+    """The stream as Arrow tables, or None where they would not hold the samples that it yields."""
+    stages = StreamStages(stream)
+    # A transform or a `meta` field would see a format such as `torch`.
     hands_on = pipeline.transforms or not all(field.dtype for field in pipeline.recipe.fields.values())
-    return bool(hands_on) and StreamStages(stream).format not in (None, "arrow")
+    if (hands_on and stages.format not in (None, "arrow")) or not (stream.features and _is_plain(stream.features)):
+        return None
+    # `datasets` shuffles tables in another order than rows, after which `take` and `skip` would mean other rows.
+    keeps_rows = is_rowwise(stream, interleaved=True) or can_resume(stream)
+    return stages.tables(chunk_size(pipeline)) if stages.has_tables and keeps_rows else None
 
 
 def _is_plain(feature: object) -> bool:
@@ -200,12 +169,3 @@ def _is_plain(feature: object) -> bool:
     if name in ("List", "LargeList", "Sequence"):
         return _is_plain(feature.feature)  # type: ignore[attr-defined]
     return name in ("Value", "ClassLabel")
-
-
-def _with_enough_shards(stream: IterableDataset, reader: Reader) -> IterableDataset:
-    """Parquet files are cut into their row groups where whole ones cannot be dealt evenly."""
-    shards = stream.num_shards
-    uneven = shards % reader.world_size or shards < reader.total
-    if uneven and (shards < reader.world_size or shards <= _FEW_FILES) and hasattr(stream, "reshard"):
-        return stream.reshard()
-    return stream

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,17 +19,18 @@ from varlen.collate.pipeline import Pipeline
 from varlen.errors import SampleError, VarlenError
 from varlen.loading.channel import Channel
 from varlen.loading.failures import add_note
-from varlen.loading.mixing import NamedStreams
+from varlen.loading.mixing import NamedStreams, in_dataset
 from varlen.loading.plan import BlockPlan, Delivery, ReaderStatus
-from varlen.loading.position import Position, whole_number
-from varlen.loading.ranks import Ranks
+from varlen.loading.position import BufferMark, Position, whole_number
+from varlen.loading.ranks import Ranks, Reader
 from varlen.loading.sources.base import PassSpec, Source
-from varlen.loading.sources.cursor import NamedStream
-from varlen.loading.sources.hugging_face import Reader
-from varlen.loading.sources.reading import Reading
+from varlen.loading.sources.buffers import buffer_plans
+from varlen.loading.sources.cursor import Stream
 from varlen.loading.weights import with_fillers
-from varlen.loading.workers import Job
+from varlen.loading.workers import Job, Run
 from varlen.sampling.mixing import shares_of
+
+_MANY_READERS = 8
 
 
 class ReaderTask(NamedTuple):
@@ -47,7 +50,8 @@ class StreamJob(Job):
         named = dataset.datasets if isinstance(dataset, NamedStreams) else {"": dataset}
         mixing = pipeline.recipe.batching.mix if pipeline.train else None
         shares = shares_of(mixing, list(named), np.ones(len(named))).tolist() if mixing else [None] * len(named)
-        self.streams = [NamedStream(*each, share) for each, share in zip(named.items(), shares) if share != 0]
+        used = [(name, data, share) for (name, data), share in zip(named.items(), shares) if share != 0]
+        self.streams = [Stream(pipeline, number, *each) for number, each in enumerate(used)]
         self._passes: dict[int, tuple[int, Generator[Delivery, None, None]]] = {}  # each one's lap and answers
 
     def __getstate__(self) -> dict[str, object]:
@@ -80,51 +84,55 @@ class StreamJob(Job):
     def _answers(self, spec: PassSpec, lap: int) -> Generator[Delivery, None, None]:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        start, reader = spec.start, None
-        if self._sharded:
-            reader, shard = Reader(*spec.rank, worker, workers), start.shard
-            start = shard.readers[worker] if shard and shard.lap == lap else Position(start.epoch)
+        reader, start = Reader(*spec.rank, worker, workers, self._sharded), spec.start
+        if shard := start.shard:
+            start = shard.readers[worker] if shard.lap == lap else Position(start.epoch)
         if start.ended:
             return
-        reading = Reading(self._pipeline, self.streams, self._buffer_size, start, spec.rank, reader)
         try:
-            with closing(reading.plans()) as plans:
-                yield from with_fillers(self._pipeline, self._collated(plans, worker, workers))
+            with closing(buffer_plans(self.streams, reader, self._buffer_size, start)) as plans:
+                yield from with_fillers(self._pipeline, _collated(plans, reader))
         except Exception as error:
-            if reader:
+            if self._sharded:
                 add_note(error, f"varlen: in the part of the stream of rank {reader.rank}, worker {worker}")
-            if isinstance(error, SampleError) and error.index is not None and (reader or self.streams[0].name):
-                named = reading.in_its_stream(error)
-                vars(named)["__notes__"] = getattr(error, "__notes__", [])
-                raise named from error.__cause__
+            if isinstance(error, SampleError) and error.index is not None:
+                raise self._in_its_stream(error, error.index // reader.parts) from error.__cause__
             raise
 
-    def _collated(self, plans: Iterator[BlockPlan], worker: int, workers: int) -> Iterator[Delivery]:
-        """Unless the stream is sharded, the workers take turns at the global batches."""
-        first, step = (0, 1) if self._sharded else (worker, workers)
-        for rest in plans:
-            sizes = deque(len(rest.plan.items(number)) for number in rest.numbers if self._sharded)
-            items_left, block = sum(sizes), rest.block
-            for delivery in rest.deliveries(first, step):
-                items_left -= sizes.popleft() if sizes else 0
-                delivery.reader = ReaderStatus(worker, workers, len(sizes), items_left, block.fingerprint)
-                delivery.terms = partial(float, delivery.terms())  # the plan stays in the worker
-                delivery.batches = [request.collate(block.store) for request in delivery.batches]
-                block.fingerprint = None
-                yield delivery
-            first = (first - rest.turns) % step
+    def _in_its_stream(self, error: SampleError, index: int) -> SampleError:
+        """The error with the sample's place in this reader's part of its stream, instead of its index in the job."""
+        place, number = divmod(index, len(self.streams))
+        own = type(error)(error.cause, error.reason, error.field, error.position, place)
+        own = in_dataset(own, name) if (name := self.streams[number].name) else own
+        vars(own)["__notes__"] = getattr(error, "__notes__", [])
+        return own
+
+
+def _collated(plans: Iterator[BlockPlan], reader: Reader) -> Iterator[Delivery]:
+    """Unless the stream is sharded, the workers take turns at the global batches."""
+    first, step = (0, 1) if reader.sharded else (reader.worker, reader.workers)
+    for rest in plans:
+        sizes = deque(len(rest.plan.items(number)) for number in rest.numbers if reader.sharded)
+        items_left, block = sum(sizes), rest.block
+        for delivery in rest.deliveries(first, step):
+            items_left -= sizes.popleft() if sizes else 0
+            delivery.reader = ReaderStatus(reader.worker, reader.workers, len(sizes), items_left, block.fingerprint)
+            delivery.terms = partial(float, delivery.terms())  # the plan stays in the worker
+            delivery.batches = [request.collate(block.store) for request in delivery.batches]
+            block.fingerprint = None
+            yield delivery
+        first = (first - rest.turns) % step
 
 
 class StreamSource(Source):
     """A stream as a loader's source. Its readers plan, and the loader's process keeps them and the ranks in step."""
 
     job: StreamJob
+    sharded = False
 
-    def __init__(
-        self, pipeline: Pipeline, stream: object, ranks: Ranks, buffer_size: int | None, sharded: bool
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, stream: object, ranks: Ranks, buffer_size: int | None) -> None:
         super().__init__(pipeline, ranks)
-        self.job = StreamJob(pipeline, stream, buffer_size, sharded)
+        self.job = StreamJob(pipeline, stream, buffer_size, self.sharded)
         self._finished = 0  # passes
         self._gave_batches = False
 
@@ -144,3 +152,56 @@ class StreamSource(Source):
                 "can be read only once. Let its __iter__ make a new iterator each time"
             )
         self._gave_batches |= has_samples
+
+
+class ReplicatedStream(StreamSource):
+    """A stream that every reader reads whole. It takes a global batch from each worker in turn.
+
+    All readers make the same plans, and each collates only its own batches. That costs reading, and in return ranks end
+    together, no sample is lost or repeated, and one state serves any number of workers and ranks.
+    """
+
+    kind = "stream"
+    _advised = False
+
+    def deliveries(self, spec: PassSpec, run: Run, channel: Channel | None) -> Generator[Delivery, None, None]:
+        with closing(run(repeat(ReaderTask(spec)))) as deliveries:
+            before: BufferMark | None = None
+            for delivery in deliveries:
+                mark = delivery.end.buffer if delivery else None
+                if mark is None or (before and not _follows(before, mark)):
+                    raise VarlenError(
+                        "the stream gave two workers different samples, so some would be lost and others repeated. "
+                        "It must give the same samples wherever it is read: give its shuffling a seed"
+                    )
+                if before is None:
+                    self._advise(spec.rank.world_size * delivery.reader.workers)
+                    self._refuse_used_up(spec, bool(delivery.batches))
+                if channel and (before is None or before.start != mark.start):
+                    channel.compare(
+                        f"{self._finished}/{f'{spec.start.epoch}/from {mark.start}' if before else spec.place}",
+                        f"{self._agreement}/{mark.check}",
+                        f"from sample {mark.start} on, the stream gives the ranks different samples, or their recipes "
+                        "differ, so some samples would be lost and others repeated. build_loader shards the stream, "
+                        "so it must not split itself by rank or skip a sample on one, and its shuffling must have "
+                        "the same seed on all. For a stream that gives each rank its own part, pass sharded=True",
+                    )
+                before, ended = mark, delivery.end.ended
+                self._finished += ended
+                yield delivery
+                if ended:
+                    return
+
+    def _advise(self, readers: int) -> None:
+        if readers >= _MANY_READERS and not self._advised:
+            self._advised = True
+            warnings.warn(
+                f"varlen: this stream is read and measured {readers} times in each epoch, once by each worker of "
+                "each rank. With build_loader(..., sharded=True) each sample is read once",
+                stacklevel=2,
+            )
+
+
+def _follows(before: BufferMark, after: BufferMark) -> bool:
+    """Whether two successive batches come from one reading of the stream: in one buffer, or opening a later one."""
+    return before.check == after.check if before.start == after.start else before.start < after.start
