@@ -107,3 +107,9 @@ def test_the_rules_hold_in_every_kind_of_loader(source, size, tmp_path):
     assert sum(batch.size for batch in batches) == 200
     for batch in batches:
         assert (len(set(batch["task"])), len(set(batch["ids"][:, 0].tolist()))) == (1, batch.size)
+
+
+def test_nothing_is_planned_where_no_sample_is_left():
+    cfg = {"fields": {"ids": {"kind": "text"}}, "batching": {"batch_size": 4, "distinct": "ids"}}
+    planner, _ = planner_of(cfg, SAMPLES[:100])
+    assert len(planner.plan(0, remaining=np.zeros(100, bool))) == 0

@@ -74,7 +74,7 @@ def separate(batches: Batches, sizes: ItemSizes, budget: Budget, seed: int) -> B
     Items change places with others of like width, which keeps every batch's size. The few for which
     that fails get new batches.
     """
-    if sizes.values is None:
+    if not sizes.values:
         return batches
     batches = replace(batches, items=batches.items.copy())
     stuck = _Swaps(batches, sizes, sizes.values, budget, random.Random(seed)).run()
