@@ -122,6 +122,11 @@ def test_a_column_that_is_ignored_on_purpose_is_not_reported(varlen, write, tmp_
     assert checked(varlen, write, path, fields, "--ignore", columns) == (0, [])
 
 
+def test_a_caption_may_be_passed_through(tmp_path):
+    rows = [{"image": forms.picture(tmp_path, "a.png", 0), "text": forms.text()} for _ in range(2)]
+    assert check("diffusion_buckets", rows, root=tmp_path, spawn=False).findings == []
+
+
 def test_a_loss_mask_for_other_ids_is_only_a_warning():
     rows = [{"text": "a cat", "input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}]
     [found] = check({"fields": {"text": TEXT | {"targets": {}}}}, rows, spawn=False).findings

@@ -58,7 +58,10 @@ def dtypes_and_shapes(rows: CheckedRows) -> None:
     values, is_planar = rows.batch[rows.name], rows.kind.spatial_axes > 0
     if not isinstance(values, torch.Tensor):
         return
-    stored = dict(zip(rows.indices.tolist(), rows.column.values)) if is_planar and rows.member.leads else rows.given
+    stored = rows.given
+    if is_planar and rows.member.leads:  # a file tells its dtype once it is opened
+        opened = zip(rows.indices.tolist(), rows.column.values)
+        stored = stored | {index: value for index, value in opened if isinstance(stored[index], str)}
     for index, value in stored.items() if not set(map(type, stored.values())) <= {str, list, int, float} else ():
         if (dtype := getattr(value, "dtype", None)) is not None and 0 not in value.shape:
             rows.tally(_mixed_dtypes).add(getattr(dtype, "name", None) or str(dtype).removeprefix("torch."), index)

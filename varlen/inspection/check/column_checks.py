@@ -109,12 +109,12 @@ class JobCheck:
     def _check_unread(self, column: Column, role: Role | None) -> None:
         """An error where the recipe can do no job. A warning where it may be for prediction, or for another job."""
         is_passed = bool(readers(self._pipeline, column.key, meta=True))
-        if any(member.field.option("generate") for member in self._members):
+        if column.media.last or any(member.field.option("generate") for member in self._members):
             return
         is_large = column.characters > sum(each.characters for each in self._read) or column.has_word(_CLASS_LISTS)
         is_most = is_large and column.type in ("record", "records", "chat", "strings") and not column.parent
-        # An answer is often passed through, to score what a model predicts.
-        is_reference = role is r.ANSWER_SPAN or (role in (r.ANSWER, r.TARGET) and column.type == "string")
+        # An answer is often passed through, to score what a model predicts, and a caption for its own text encoder.
+        is_reference = role in (r.ANSWER_SPAN, r.CAPTION) or (role in (r.ANSWER, r.TARGET) and column.type == "string")
         is_useless = is_passed and (role or is_most) and not is_reference and not learns(self._pipeline)
         is_optional = role is None or role.judge or role in (r.LABEL, r.RIGHT_CHOICE, r.URL, r.CRAWL)
         is_code = column.type == "string" and column.characters < 4
