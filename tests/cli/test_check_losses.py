@@ -44,7 +44,7 @@ def test_an_answer_that_no_row_holds_whole(length, is_lost):
     text = {"kind": "text", "tokenizer": BERT, "pair": ["question", "context"], "length": length | {"max": 12}}
     edges = {edge: {"kind": "span", "key": "answers", "follows": "x", "edge": edge} for edge in ("start", "end")}
     sample = {"question": "who", "context": "a b c d e f g h i j k l"}
-    rows = [sample | {"answers": {"text": [said], "answer_start": [at]}} for said, at in (("a b", 0), ("h i", 14))]
+    rows = [sample | {"answers": {"text": [said], "answer_start": [at]}} for said, at in (("a", 0), ("h i", 14))]
     assert found({"fields": {"x": text, **edges}}, rows) == [("warning", "answer_cut", 1)] * is_lost
 
 

@@ -120,7 +120,7 @@ def cut_answers(rows: CheckedRows) -> None:
     if alike[:1] != [rows.member] or not length.cuts:
         return
     answers = zip(rows.column.values, rows.batch.steps(rows.group.name))
-    is_whole = [not len(span) or np.isin(np.arange(span[0], span[1] + 1), kept).all() for span, (_, kept) in answers]
+    is_whole = [np.isin(steps, kept).all() for steps, (_, kept) in answers]
     remedy = "Raise length.overlap" if length.splits else "Set length.policy: split, with an overlap,"
     message = f"no row holds the whole answer, so the sample teaches that there is none. {remedy} in {rows.group.name}"
     rows.flag("warning", "answer_cut", ~np.isin(rows.indices, rows.indices[np.array(is_whole)]), message)
