@@ -22,11 +22,11 @@ def own_copy(value: Any, is_sample: bool = True) -> object:
     if kind in _IMMUTABLE:
         return value
     if kind is dict:
-        return {key: own_copy(item, False) for key, item in value.items()}
-    if isinstance(value, np.ndarray):
-        return value.copy() if _can_change(value) else value
+        return {key: item if type(item) in _IMMUTABLE else own_copy(item, False) for key, item in value.items()}
     if isinstance(value, list):
         return [own_copy(item, False) for item in value] if _is_nested(value) else list(value)
+    if isinstance(value, np.ndarray):
+        return value.copy() if _can_change(value) else value
     if isinstance(value, tuple):
         return getattr(kind, "_make", tuple)(own_copy(item, False) for item in value)
     if isinstance(value, Tensor):

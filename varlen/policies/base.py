@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 
 from varlen._util.draws import mix
 from varlen.errors import SampleError
-from varlen.recipe.registry import POLICIES, register
+from varlen.recipe.registry import POLICIES, Policy, register
 from varlen.recipe.schema import Length
 
 
@@ -48,20 +48,6 @@ Choice = slice | Sequence[int] | np.ndarray | None
 _Choose = TypeVar("_Choose", bound=Callable[[Cut], Choice])
 
 
-class Policy(NamedTuple):
-    """A registered policy. `split` alone chooses no steps, since it keeps them all.
-
-    Attributes:
-        random, anchored, may_reject: whether it calls `Cut.draw`, reads `Cut.anchor`, and may return None.
-    """
-
-    name: str
-    choose: Callable[[Cut], Choice] | None
-    random: bool = False
-    anchored: bool = False
-    may_reject: bool = False
-
-
 def register_policy(name: str, *, random: bool = False) -> Callable[[_Choose], _Choose]:
     """Add a policy that recipes may name as `length.policy`.
 
@@ -96,7 +82,7 @@ def policy_for(length: Length, train: bool) -> Policy:
     """The policy that a field's `length` asks for. Evaluation drops no sample unless `policy: reject` is written."""
     if not train and length.policy is None and length.chosen == "reject":
         return Policy("reject", _refuse_in_evaluation)
-    return cast(Policy, POLICIES[length.chosen])
+    return POLICIES[length.chosen]
 
 
 def _refuse_in_evaluation(cut: Cut) -> Choice:

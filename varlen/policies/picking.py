@@ -11,7 +11,8 @@ import numpy as np
 from varlen.errors import Rejection, VarlenError, brief
 from varlen.io.source import Steps
 from varlen.layout.marks import UNMARKED, Marks, TextMarks, of_sound, of_text, step_numbers
-from varlen.policies.base import Cut, Policy
+from varlen.policies.base import Cut
+from varlen.recipe.registry import Policy
 from varlen.recipe.schema import Length
 
 _Stretch = range | np.ndarray

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from varlen.errors import RecipeError
-from varlen.recipe.clock import PENDING, Seconds
+from varlen.recipe.clock import PENDING, Clock, Seconds
 from varlen.recipe.keys import Each
 from varlen.recipe.parsing import refuse
 from varlen.recipe.registry import POLICIES
 from varlen.recipe.rules import Rules, fits
 from varlen.recipe.schema import Field, Recipe
+
+_MOST_STEPS = 2**31 - 1
 
 
 def resolve_fields(recipe: Recipe, of_fields: Mapping[str, Rules], processors: Mapping[str, object] | None) -> Recipe:
@@ -44,6 +46,22 @@ def sequence_field(fields: Mapping[str, Field], name: str, where: str) -> Field:
     if name not in names:
         raise refuse(where, name, names or ["a sequence field, of which the recipe has none"])
     return fields[name]
+
+
+def length_in_steps(field: Field, clock: Clock, rules: Rules) -> Field:
+    """The field with its clock, and with each length that was written in seconds as a count of steps."""
+    length = field.length
+    timed = {key: value.seconds for key, value in vars(length).items() if isinstance(value, Seconds)}
+    steps = dict.fromkeys(timed, 0)
+    for key, seconds in timed.items() if clock != PENDING else ():
+        # A limit admits a clip of just that duration. The other keys measure a stretch within a clip.
+        steps[key] = clock.steps_in(seconds) if key in ("min", "max") else round(seconds * clock.per_second)
+        least = 1 if key == "max" else 0
+        cause = f"that is {steps[key]:,} steps; allowed: {least} to {_MOST_STEPS:,}"
+        rules.need(least <= steps[key] <= _MOST_STEPS, f"length.{key}", cause)
+    if clock == PENDING and ("max" in timed or length.max is None):
+        steps["max"] = _MOST_STEPS
+    return replace(field, clock=clock, timed=bool(timed), length=replace(length, **steps))  # type: ignore[arg-type]
 
 
 def _alone(name: str, field: Field, rules: Rules, processors: Mapping[str, object] | None) -> Field:

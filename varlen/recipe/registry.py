@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from typing import Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from varlen.errors import VarlenError
 
@@ -30,21 +31,23 @@ class KindClass(Protocol):
     def for_options(self, options: object) -> KindClass: ...
 
 
-class PolicyTraits(Protocol):
-    """Whether a policy draws random numbers, reads `length.anchor`, and may reject a sample."""
+class Policy(NamedTuple):
+    """A registered policy. `split` alone chooses no steps, since it keeps them all.
 
-    @property
-    def random(self) -> bool: ...
+    Attributes:
+        choose: takes a `varlen.Cut`, and gives the steps that stay.
+        random, anchored, may_reject: whether it calls `Cut.draw`, reads `Cut.anchor`, and may return None.
+    """
 
-    @property
-    def anchored(self) -> bool: ...
-
-    @property
-    def may_reject(self) -> bool: ...
+    name: str
+    choose: Callable[[Any], Any] | None
+    random: bool = False
+    anchored: bool = False
+    may_reject: bool = False
 
 
 KINDS: dict[str, KindClass] = {}
-POLICIES: dict[str, PolicyTraits] = {}
+POLICIES: dict[str, Policy] = {}
 _OWNERS: dict[tuple[int, str], str] = {}
 
 

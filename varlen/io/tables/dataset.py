@@ -158,9 +158,6 @@ class DataFile:
         """Whether the files are delimited text, whose cells have no types of their own."""
         return isinstance(self._files[0], TableRows)
 
-    def _is_tokens(self) -> bool:
-        return self._tokens is not None
-
     def _inner_rows(self) -> Iterator[tuple[str, DataFile]]:
         """The same JSON files, opened with each `rows=` that leads further inside their rows."""
         for rows in self._files[0].inner_paths() if isinstance(self._files[0], JsonRows) else ():

@@ -11,9 +11,9 @@ from varlen.features.audio.options import Mel, MfccOptions
 from varlen.features.audio.spectrogram import framing_of
 from varlen.features.processors import load_processor
 from varlen.recipe.clock import PENDING, Clock
+from varlen.recipe.field_rules import length_in_steps
 from varlen.recipe.keys import Input, Key
 from varlen.recipe.options import derived, option
-from varlen.recipe.rate_rules import length_in_steps
 from varlen.recipe.rules import Rules
 from varlen.recipe.schema import Field, KindOptions, Recipe
 

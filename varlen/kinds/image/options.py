@@ -16,9 +16,9 @@ from varlen.io.images.views import in_range, standardized, windowed
 from varlen.kinds.classes import IGNORED_ID, ClassOptions
 from varlen.layout.planes import nearest_bucket
 from varlen.recipe.clock import Clock
+from varlen.recipe.field_rules import length_in_steps
 from varlen.recipe.keys import Input, Key
 from varlen.recipe.options import option
-from varlen.recipe.rate_rules import length_in_steps
 from varlen.recipe.rules import Rules, fits
 from varlen.recipe.schema import Field, KindOptions, Recipe
 

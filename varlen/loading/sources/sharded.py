@@ -48,27 +48,11 @@ class ShardedStream(StreamSource):
             if channel:
                 self._meet(channel, part, name)
             exchange = Exchange(channel, f"{name}/end", 2) if channel else None
-            end = _EpochEnd(self.pipeline, part, exchange, spec.rank.world_size)
             # While some rank has not come, this may be one rank's look at the first batch, which must not hang.
             is_alone = bool(channel and not channel.everyone_came and part.batches_left)
-            end.tell()
-            goes_on = is_alone or end.goes_on()
-            if not goes_on:
-                yield self._last(part.nothing(), end)
-            while goes_on:
-                delivery = part.take()
-                end.tell()
-                if is_alone:
-                    yield delivery
-                    delivery, is_alone = part.nothing(), False
-                goes_on = end.goes_on()
-                yield delivery if goes_on else self._last(delivery, end)
-
-    def _last(self, delivery: Delivery, end: _EpochEnd) -> Delivery:
-        self._finished += 1
-        delivery.positions[-1] = delivery.end._replace(ended=True)
-        delivery.repeated, delivery.dropped = end.repeated, end.dropped
-        return delivery
+            for delivery in _EpochEnd(self.pipeline, part, exchange).deliveries(is_alone):
+                self._finished += delivery.end.ended
+                yield delivery
 
     def _meet(self, channel: Channel, part: _RankPart, name: str) -> None:
         if self.pipeline.train and not (part.position.taken or part.batches_left):
@@ -119,14 +103,11 @@ class _EpochEnd:
     """How the ranks agree whether there is a batch after the one that they are about to hand over.
 
     They tell each other how many more of their own they know of, and ask again only when the fewest are used up.
-
-    Attributes:
-        repeated, dropped: over all ranks, the samples that were repeated or left out to end together.
     """
 
-    def __init__(self, pipeline: Pipeline, part: _RankPart, exchange: Exchange | None, world_size: int) -> None:
+    def __init__(self, pipeline: Pipeline, part: _RankPart, exchange: Exchange | None) -> None:
         batching = pipeline.recipe.batching
-        self._part, self._exchange, self._world_size = part, exchange, world_size
+        self._part, self._exchange = part, exchange
         self._uneven = batching.uneven if pipeline.train else "repeat"
         self._stops_early = pipeline.train and (batching.drop_last or batching.uneven in ("drop", "raise"))
         self._limits_repeats = pipeline.train and not (
@@ -134,9 +115,25 @@ class _EpochEnd:
         )
         self._sure = 0  # the batches that every rank is known to have
         self._repeats = 0  # this rank's batches since it ran out
-        self.repeated = self.dropped = 0
+        self._repeated = self._dropped = 0  # over all ranks, the samples that are repeated or left out to end together
 
-    def tell(self) -> None:
+    def deliveries(self, is_alone: bool) -> Iterator[Delivery]:
+        """A rank that `is_alone` hands over its first batch before it asks."""
+        self._tell()
+        delivery = None
+        while is_alone or self._goes_on():
+            if delivery:
+                yield delivery
+            delivery = self._part.take()
+            self._tell()
+            if is_alone:
+                yield delivery
+                delivery, is_alone = self._part.nothing(), False
+        last = delivery or self._part.nothing()
+        last.positions[-1], last.repeated, last.dropped = last.end._replace(ended=True), self._repeated, self._dropped
+        yield last
+
+    def _tell(self) -> None:
         part, own = self._part, self._part.position
         self._repeats += own.lap > 0
         # Parts that are as even as can be still differ by a batch, so a rank's first repeat is not held against it.
@@ -146,12 +143,12 @@ class _EpochEnd:
         if self._exchange and not self._sure:
             self._exchange.tell(*self._own)
 
-    def goes_on(self) -> bool:
+    def _goes_on(self) -> bool:
         if self._sure:
             return True
         sums, maxima = self._exchange.result() if self._exchange else (self._own, self._own)
-        ranks = self._world_size if self._exchange else 1
-        having, self.repeated, self.dropped, excess, _ = sums
+        ranks = self._exchange.channel.world_size if self._exchange else 1
+        having, self._repeated, self._dropped, excess, _ = sums
         taken = self._part.position.taken
         self._sure = 0 if self._exchange and self._exchange.is_early else -maxima[-1]
         if self._uneven == "raise" and 0 < having < ranks:
@@ -161,7 +158,7 @@ class _EpochEnd:
             )
         if self._limits_repeats and excess > _MOST_REPEATED * taken * ranks:
             raise RankError(
-                f"the ranks' parts of the sharded stream are uneven: after {taken} batches, {self.repeated} samples "
+                f"the ranks' parts of the sharded stream are uneven: after {taken} batches, {self._repeated} samples "
                 "have been repeated to keep the ranks in step. Store the data in more shards of like size, or set "
                 "batching.uneven to repeat, which allows this, or to drop, which ends the epoch with the shortest part"
             )
