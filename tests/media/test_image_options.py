@@ -156,3 +156,24 @@ def test_every_foreground_voxel_is_drawn_also_at_an_edge_and_an_empty_mask_gets_
 def test_options_that_cannot_work(leader, follower, words):
     with pytest.raises(varlen.RecipeError, match=f"fields.{words}"):
         many(x={"kind": "image", **leader}, y={"kind": "image", "follows": "x", **follower})
+
+
+@pytest.mark.parametrize("transforms", [None, {"x": lambda stack: stack}])
+def test_the_way_back_keeps_the_order_of_an_arrays_or_a_files_own_axes(tmp_path, transforms):
+    def back(value, **field):
+        return one("image", options={"transforms": transforms}, **field)([value]).unpad("x", original=True)[0]
+
+    array = voxels(5, 6, 7, 8)
+    np.save(tmp_path / "a.npy", array)
+    for axis, last, channels in [(0, False, 1), (1, False, 0), (-1, False, 0), (2, True, 3), (3, True, 2)]:
+        for value in (array, tmp_path / "a.npy"):
+            assert np.array_equal(back(value, axis=axis, channels_last=last), np.moveaxis(array, channels, -1))
+    assert np.array_equal(back(saved(tmp_path / "a.nii", array[0], affine=None)), array[0])
+
+
+def test_slices_of_several_dtypes_never_pass_white(tmp_path):
+    slices = [np.full((2, 2), 255, np.uint8), np.full((2, 2), 65535, np.uint16)]
+    assert collated("image", slices, intensity="full_range").max() == 1
+    for at, each in enumerate(slices):
+        np.save(tmp_path / f"{at}.npy", each)
+    refused("image", tmp_path, "out_of_range", "65535", intensity="full_range")

@@ -298,3 +298,14 @@ def test_channels_of_different_depths_are_each_scaled_by_their_own_white():
     sample = {"grey": np.full((1, 2, 2), 255, np.uint8), "depth": np.full((1, 2, 2), 65535, np.uint16)}
     for keys in (["grey", "depth"], ["depth", "grey"]):
         assert (one("image", key=keys, intensity="full_range")([sample])["x"] == 1).all()
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_channels_of_a_microscope_are_one_picture_and_none_is_dropped(tmp_path, count):
+    bands = voxels(count, 6, 7)
+    tifffile.imwrite(tmp_path / "1.tif", bands, imagej=True, metadata={"axes": "CYX"})
+    tifffile.imwrite(tmp_path / "2.tif", bands, photometric="minisblack", planarconfig="separate")
+    for path in tmp_path.iterdir():
+        assert np.array_equal(collated("picture", path, channels=count, dtype="uint8"), bands)
+        refused("picture", path, "wrong_shape", "Set channels")
+    assert np.array_equal(collated("image", tmp_path), [bands, bands])

@@ -60,14 +60,12 @@ class Planes(NamedTuple):
     Attributes:
         fixed: the size to crop and pad to, around the centre. Without it, planes are padded at the end to the
             batch's largest, rounded up to `multiple_of`.
-        from_array: the turn that the field's `axis` gives to a three-axis array.
         buckets: the sizes of which each stack is cropped to the one of the nearest proportions.
         tile_overlap: where planes are split into tiles of the `fixed` size, the rows and columns that neighbours share.
     """
 
     fixed: tuple[int, ...] | None = None
     multiple_of: int = 1
-    from_array: AxisTurn = NO_TURN
     buckets: tuple[tuple[int, ...], ...] = ()
     tile_overlap: int | None = None
 
@@ -108,11 +106,10 @@ class Planes(NamedTuple):
             margin = (wanted - kept) // 2 if self.fixed else 0
             source.append(slice(start, start + kept))
             target.append(slice(margin, margin + kept))
-        history: tuple[AxisTurn, tuple[int, ...] | None, bool] = (self.from_array, None, False)
+        box = Box(size, (..., source[0], source[1]), (..., target[0], target[1]), is_tile=self.tile_overlap is not None)
         if isinstance(stack, Stack):
-            history = (stack.from_file, stack.scaled_from, stack.reshaped)
-        is_tile = self.tile_overlap is not None
-        return Box(size, (..., source[0], source[1]), (..., target[0], target[1]), *history, is_tile)
+            return box._replace(from_file=stack.from_file, scaled_from=stack.scaled_from, reshaped=stack.reshaped)
+        return box
 
 
 def nearest_bucket(buckets: Sequence[tuple[int, ...]], height: int, width: int) -> tuple[int, ...]:

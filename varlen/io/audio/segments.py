@@ -6,8 +6,10 @@ import math
 from typing import Any, NamedTuple
 
 from varlen.errors import SampleError, brief
+from varlen.io.guards import named
 
 _MOST_SECONDS = 1e9
+_END_TOLERANCE = 0.05  # seconds by which a segment may pass its recording's end, since manifests round
 
 
 class Segment(NamedTuple):
@@ -20,6 +22,17 @@ class Segment(NamedTuple):
     def parse(cls, offset: object, duration: object) -> Segment:
         """The segment that a sample's two values name. Either may be None, or an empty cell."""
         return cls(_seconds(offset, "offset") or 0.0, _seconds(duration, "duration"))
+
+    def check_within(self, recording: object, total: float) -> None:
+        """Refuse a segment that passes the end of this sound or video, which lasts `total` seconds."""
+        end = self.offset + (self.duration or 0)
+        if end > total + _END_TOLERANCE or self.offset > total:
+            stretch = f"from {self.offset:g} s" + ("" if self.duration is None else f" to {end:g} s")
+            raise SampleError(
+                f"the segment {stretch} is past the end of {named(recording)}, which lasts {total:g} s. "
+                "Give an offset and a duration (not an end time) in seconds, within the recording",
+                "out_of_range",
+            )
 
 
 def channel_numbers(value: Any) -> tuple[int, ...] | None:

@@ -26,7 +26,7 @@ class AxisTurn(NamedTuple):
     @classmethod
     def to_front(cls, axis: int) -> AxisTurn:
         """The turn that moves `axis` before the other two."""
-        return cls((axis % 3, *(other for other in range(3) if other != axis % 3)))
+        return cls((axis, *(other for other in range(3) if other != axis)))
 
     def then(self, other: AxisTurn) -> AxisTurn:
         """The one turn that does this one and then `other`."""

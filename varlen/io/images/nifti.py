@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from varlen._util.extras import require
-from varlen.errors import SampleError
-from varlen.io.guards import check_volume, check_whole, corrupt, decoding, named
+from varlen.io.guards import check_volume, check_whole, corrupt, decoding
 from varlen.io.images.files import File
 from varlen.io.images.geometry import FROM_NIFTI, grid
 from varlen.io.images.stack import Stack
@@ -36,10 +35,8 @@ def open_nifti(file: File) -> Stack:
 def nifti_stack(image: Any, origin: File | str = "the NIfTI image") -> Stack:
     """Axes (X, Y, Z) as `[Z, X, Y]`. Further axes, and the colours of an RGB volume, give `[Z, C, X, Y]`."""
     voxels, header = image.dataobj, image.header  # an array, or nibabel's proxy of one in a file
-    if min(voxels.shape, default=0) < 1:
-        raise corrupt(origin, f"gives its shape as {voxels.shape}")
-    if len(voxels.shape) < 2:
-        raise SampleError(f"{named(origin)} has one axis. Give a volume or a slice", "wrong_shape")
+    if len(voxels.shape) < 2 or min(voxels.shape) < 1:
+        raise corrupt(origin, f"gives its shape as {voxels.shape}, which is no volume and no slice")
     x, y, z, *more = (*map(int, voxels.shape), *[1] * (3 - len(voxels.shape)))
     colours = voxels.dtype.names or ()
     shape = (z, math.prod(more) * (len(colours) or 1), x, y) if more or colours else (z, x, y)

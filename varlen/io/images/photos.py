@@ -12,12 +12,10 @@ from varlen.errors import SampleError
 from varlen.io.images.pictures import pillow
 from varlen.io.images.stack import Stack
 from varlen.io.images.views import in_range
-from varlen.io.images.volumes import Opener, picture_in
+from varlen.io.images.volumes import Opener
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-__all__ = ["Photo", "on_white", "open_photo", "picture_in"]
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R 601, as in Pillow
 
@@ -41,10 +39,12 @@ def open_photo(value: object, opener: Opener, channels: int | None, fractions: b
                 "wrong_shape",
             )
         return stack.map(lambda pixels: pixels[:, 0], shape=stack.size) if len(stack.shape) == 4 else stack
-    if not stack.shape[-2] or (own != channels and not (0 < own <= 4 and channels in (1, 3))):
+    # A second or fourth channel may go only if it is an opacity, or is spare beside three colours.
+    converts = own in (1, 3) or (own in (2, 4) and (stack.alpha is not False or stack.is_rgb))
+    if not stack.shape[-2] or not (own == channels or (converts and channels in (1, 3))):
         raise SampleError(
-            f"found the shape {stack.shape[1:]}; expected one picture, [height, width] or [channels, height, width]. "
-            "If an array has its channels last, set channels_last: true",
+            f"found the shape {stack.shape[1:]}; expected one picture, [height, width] or [{channels}, height, width]. "
+            "Set channels to the number that it has or, if an array has them last, set channels_last: true",
             "wrong_shape",
         )
     return on_white(stack, channels, fractions)

@@ -22,6 +22,7 @@ class Stack(Source):
         alpha: whether the last channel is an opacity; None for an array, which does not say.
         white: the value of a white pixel. Where no header gives it, floats go up to 1, and signed or wide
             integers are taken for widened bytes.
+        is_rgb: whether the first three channels are colours, so that a picture is whole without a fourth.
         geometry: where the voxels lie, if the header says.
         from_file: the turn that led from the axes that the format's own library gives to the stack's.
         scaled_from: the height and width that it had, if it was scaled.
@@ -33,6 +34,7 @@ class Stack(Source):
     crop: Callable[..., np.ndarray]
     alpha: bool | None = None
     white: int = 0
+    is_rgb: bool = False
     geometry: Geometry | None = None
     from_file: AxisTurn = NO_TURN
     scaled_from: tuple[int, ...] | None = None
@@ -85,8 +87,8 @@ class Stack(Source):
         return self.crop(steps, slice(0, self.shape[-2]), slice(0, self.shape[-1]))
 
     def but(self, **changes: Any) -> Stack:
-        """This stack with other values for some attributes. It is quicker than `dataclasses.replace`."""
-        return Stack(**vars(self) | changes)
+        """This stack with other values for some attributes. Reading it may take work, so it is not `in_memory`."""
+        return Stack(**vars(self) | {"in_memory": False} | changes)
 
     def map(self, function: Callable[[np.ndarray], np.ndarray], **changes: Any) -> Stack:
         """`function` of whatever box is read. `changes` are the attributes that it changes, such as the dtype."""
@@ -95,7 +97,7 @@ class Stack(Source):
     def with_channel_axis(self) -> Stack:
         if len(self.shape) == 4:
             return self
-        return self.map(lambda values: values[:, None], shape=(len(self), 1, *self.shape[1:]))
+        return self.map(lambda box: box[:, None], shape=(len(self), 1, *self.shape[1:]), in_memory=self.in_memory)
 
     def cropped(self, *plane: slice) -> Stack:
         """Only these rows and columns."""

@@ -31,16 +31,14 @@ _JPEG = (6, 7, 33007, 34892)  # compressions whose decoder turns YCbCr into RGB
 def open_tiff(path: File, as_slice: bool, indices: bool) -> Stack:
     """A slice for each page, thumbnails aside. Colours, and the other axes of a hyperstack, are channels.
 
-    With `as_slice`, the file is one slice of a stack, whatever its metadata says of the rest.
+    With `as_slice`, a file of one page is one slice, whatever its metadata says of the files beside it.
     """
     with _opened(path) as file:
         pages = _pages(path, file)
-        first, described = pages[0], None if as_slice else _described_grid(path, file, pages)
+        first, described = pages[0], None if as_slice and len(pages) == 1 else _described_grid(path, file, pages)
         grid = np.array([[page.index] for page in pages]) if described is None else described
-        mode, alpha = (
-            _colour_mode(path, file, first, indices),
-            first.extrasamples[-1:] in ((_PREMULTIPLIED,), (_ALPHA,)),
-        )
+        mode = _colour_mode(path, file, first, indices)
+        alpha = first.extrasamples[-1:] in ((_PREMULTIPLIED,), (_ALPHA,))
         inverted_bits, scale = _inverted_bits(path, file, first), _calibration(path, file)
         in_xmp = re.search(r'tiff:Orientation(?:="|>)([1-8])', str(first.tags.valueof(_XMP, "")))
         orientation = first.tags.valueof(ORIENTATION, int(in_xmp[1]) if in_xmp else 1)
@@ -61,7 +59,7 @@ def open_tiff(path: File, as_slice: bool, indices: bool) -> Stack:
                 planes = np.concatenate([_planes(file, number, mode, has_one_header) for number in row])
                 yield rescaled(inverted(planes.reshape(shape[1:]), inverted_bits), *scale)
 
-    stack = Stack.of_file(path, shape, dtype, decode, alpha=alpha, white=white)
+    stack = Stack.of_file(path, shape, dtype, decode, alpha=alpha, white=white, is_rgb=first.photometric == _RGB)
     if are_slices and channels > 1:
         whole = stack.crop
         stack = stack.but(shape=shape[1:], crop=lambda steps, *plane: whole(slice(1), *plane)[0][steps], alpha=False)

@@ -15,23 +15,14 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from varlen._util.extras import require
-from varlen.errors import SampleError
-from varlen.io.guards import check_volume, check_whole, corrupt, decoding, named, unsupported
+from varlen.io.audio.segments import Segment
+from varlen.io.guards import check_volume, check_whole, corrupt, decoding, unsupported
 from varlen.io.images.files import File, video_container
 from varlen.io.images.geometry import NO_TURN, AxisTurn
 from varlen.io.images.stack import Stack
 
-_END_TOLERANCE = 0.05  # seconds by which a segment may pass the end, since manifests round
 _BOXES = (b"ftyp", b"moov", b"moof", b"mdat", b"free", b"wide", b"sidx", b"uuid")  # of MP4 and MOV
 _UINT8 = np.dtype(np.uint8)
-
-
-class Frames(NamedTuple):
-    """Which frames to take: those of a stretch in seconds from the first frame, all of them or `fps` a second."""
-
-    fps: float | None = None
-    offset: float = 0.0
-    duration: float | None = None
 
 
 class _Timeline(NamedTuple):
@@ -45,18 +36,12 @@ class _Timeline(NamedTuple):
     turn: AxisTurn
 
 
-def _chosen(file: File, timeline: _Timeline, frames: Frames) -> np.ndarray:
+def _chosen(file: File, timeline: _Timeline, segment: Segment, fps: float | None) -> np.ndarray:
     """The numbers of the frames to take. With `fps`, each is the one that is on the screen at its time."""
     starts = (timeline.times - timeline.times[0]) * timeline.tick
     total = (timeline.end - timeline.times[0]) * timeline.tick
-    fps, offset, duration = frames
-    end = total if duration is None else offset + duration
-    if end > total + _END_TOLERANCE or offset > total:
-        raise SampleError(
-            f"the segment from {offset:g} s to {end:g} s is past the end of {named(file)}, which lasts {total:g} s. "
-            "Give an offset and a duration (not an end time) in seconds, within the video",
-            "out_of_range",
-        )
+    segment.check_within(file, total)
+    offset, end = segment.offset, total if segment.duration is None else segment.offset + segment.duration
     rounding = min(timeline.tick, 1e-3) + 1e-9  # Matroska counts in milliseconds
     if fps is None:
         return np.arange(*np.searchsorted(starts, [offset - rounding, end - rounding]))
@@ -65,13 +50,13 @@ def _chosen(file: File, timeline: _Timeline, frames: Frames) -> np.ndarray:
     return np.searchsorted(starts, offset + np.arange(count) / fps + rounding, side="right") - 1
 
 
-def open_video(file: File, frames: Frames) -> Stack:
-    """`[T, 3, H, W]`, of the chosen `frames`, as a player shows them."""
+def open_video(file: File, segment: Segment, fps: float | None) -> Stack:
+    """`[T, 3, H, W]`, as a player shows it. The `segment` counts from the first frame."""
     with decoding(file, "a video"):
         status = file.stat() if isinstance(file, Path) else None
         timeline = _timeline_on_disk(file, status.st_size, status.st_ctime_ns) if status else _timeline(file)
     check_volume(file, (3, *timeline.size), _UINT8)  # the limit may have changed since the timeline was cached
-    chosen, (height, width) = _chosen(file, timeline, frames), timeline.size
+    chosen, (height, width) = _chosen(file, timeline, segment, fps), timeline.size
 
     def decode(places: list[int]) -> list[np.ndarray]:
         numbers, found = chosen[places].tolist(), {}

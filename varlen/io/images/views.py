@@ -81,7 +81,7 @@ def in_range(stack: Stack, dtype: np.dtype) -> Stack:
 
     def scale(stored: np.ndarray) -> np.ndarray:
         spare = own / 2 if stored.dtype.kind == "f" else 0  # a sharpening filter overshoots
-        may_overrun = stored.size and stored.dtype.type not in (np.uint8, np.uint16)
+        may_overrun = stored.size and not (stored.dtype.kind == "u" and np.iinfo(stored.dtype).max == own)
         if may_overrun and (stored.min() < -spare or stored.max() > own + spare):
             raise SampleError(
                 f"its {stored.dtype} values run from {stored.min():g} to {stored.max():g}; expected 0 for black to "

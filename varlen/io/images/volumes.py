@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from varlen._util.arrays import as_array
 from varlen.errors import SampleError, brief
+from varlen.io.audio.segments import Segment
 from varlen.io.guards import check_volume, corrupt, decoding, named, unsupported
 from varlen.io.images import dicom, nifti, pictures, tiff, video
 from varlen.io.images.files import SUFFIXES, File, MemoryFile, format_of
@@ -39,18 +41,19 @@ class Opener(NamedTuple):
         root: where relative paths start.
         channels_last: where arrays and `.npy` files have their channels, which they do not say themselves.
         indices: a palette gives its indices, as a mask needs, instead of its colours.
-        frames: which frames of a video to take.
-        axis: the slices' axis in a `.npy` file.
+        segment: the part of a video to take, with all its frames or `fps` a second.
+        axis: the slices' axis in an array or a `.npy` file.
     """
 
     root: Path | None = None
     channels_last: bool | None = None
     indices: bool = False
-    frames: video.Frames = video.Frames()
+    segment: Segment = Segment()
+    fps: float | None = None
     axis: int = 0
 
     def stack(self, value: Any) -> Stack | None:
-        """None for an array, a tensor or nested lists, whose axes the caller knows."""
+        """None for an array, a tensor or nested lists, which may be anything until a transform has had them."""
         value = self._resolved(_unwrapped(value))
         if isinstance(value, Path) and value.is_dir():
             return self._replace(root=value)._folder(value)
@@ -76,7 +79,19 @@ class Opener(NamedTuple):
         if not isinstance(value, list | tuple) and not hasattr(value, "shape"):
             message = "expected a picture: a path, a file's bytes, a PIL image, an array or a tensor"
             raise SampleError(f"found {brief(value)}; {message}", "wrong_type")
-        return Stack.of(self._arranged(as_array(value), "the array", as_slice=True))
+        return self.array(as_array(value), as_slice=True)
+
+    def array(self, array: np.ndarray, as_slice: bool = False, name: str = "the array") -> Stack:
+        """A view of a whole stack, or of one slice, with its slices first and its channels second."""
+        stack, axis = (array[None], 0) if as_slice else (array, self.axis)
+        if stack.ndim not in (3, 4) or not -stack.ndim <= axis < stack.ndim:
+            wanted = "one picture, [H, W] or [C, H, W]" if as_slice else "[S, H, W] or [S, C, H, W], with S along axis"
+            raise SampleError(f"{name} has the shape {array.shape}; expected {wanted}", "wrong_shape")
+        if axis := axis % stack.ndim:
+            stack = np.moveaxis(stack, axis, 0)
+        if stack.ndim == 4:  # the way back counts the axes without that of the channels
+            stack, axis = (np.moveaxis(stack, -1, 1), min(axis, 2)) if self.channels_last else (stack, max(axis - 1, 0))
+        return Stack.of(stack, from_file=AxisTurn.to_front(axis), in_memory=True)
 
     def _resolved(self, value: Any) -> Any:
         return resolve(value, self.root) if isinstance(value, str | os.PathLike) else value
@@ -93,30 +108,17 @@ class Opener(NamedTuple):
             case "tiff":
                 return tiff.open_tiff(file, as_slice, self.indices)
             case "video":
-                return video.open_video(file, self.frames)
+                return video.open_video(file, self.segment, self.fps)
         return pictures.open_picture(file, self.indices)
 
     def _npy(self, file: File, as_slice: bool) -> Stack:
-        def stack_of(array: np.ndarray) -> Stack:
-            from_file = AxisTurn.to_front(self.axis if array.ndim == 3 and not as_slice else 0)
-            return Stack.of(self._arranged(array, named(file), as_slice), from_file=from_file)
-
+        stack_of = partial(self.array, as_slice=as_slice, name=named(file))
         if isinstance(file, MemoryFile):
             with decoding(file, "a .npy array"):
                 return stack_of(as_array(np.load(file.open("rb"))))
         stored = open_npy(file)
-        stack = stack_of(np.broadcast_to(np.zeros((), stored.dtype), stored.shape))  # all but the values
-        stack.crop = lambda *box: stored.select(lambda array: stack_of(array).crop(*box))
-        return stack
-
-    def _arranged(self, array: np.ndarray, name: str, as_slice: bool) -> np.ndarray:
-        """A view of a whole stack, or of one slice, with its slices first and its channels second."""
-        stack, axis = (array[None], 0) if as_slice else (array, self.axis)
-        if stack.ndim not in (3, 4) or not -stack.ndim <= axis < stack.ndim:
-            wanted = "one picture, [H, W] or [C, H, W]" if as_slice else "[S, H, W] or [S, C, H, W], with S along axis"
-            raise SampleError(f"{name} has the shape {array.shape}; expected {wanted}", "wrong_shape")
-        stack = np.moveaxis(stack, axis, 0) if axis else stack
-        return np.moveaxis(stack, -1, 1) if self.channels_last and stack.ndim == 4 else stack
+        header = stack_of(np.broadcast_to(np.zeros((), stored.dtype), stored.shape))  # all but the values
+        return header.but(crop=lambda *box: stored.select(lambda array: stack_of(array).crop(*box)))
 
     def _list(self, given: Sequence[Any]) -> Stack:
         """Paths go in the order of their names, and anything else as it is given."""
@@ -194,7 +196,8 @@ class Opener(NamedTuple):
             )
 
         dtype = np.result_type(*{opened(at).dtype for at in range(1 if isinstance(items[0], str) else len(items))})
-        return Stack((len(items), *first.shape[1:]), dtype, crop, first.alpha, first.white)
+        white = 0 if first.alpha is None else first.white  # for arrays, that of the dtype that holds them all
+        return Stack((len(items), *first.shape[1:]), dtype, crop, first.alpha, white)
 
 
 def open_volume(value: object, root: Path | None) -> Stack:

@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from varlen._util.arrays import as_array
 from varlen._util.draws import RowKeys, mix
 from varlen.errors import SampleError
 from varlen.io.audio.segments import Segment
 from varlen.io.guards import check_volume
-from varlen.io.images.geometry import FROM_NIFTI, AxisTurn
+from varlen.io.images.geometry import FROM_NIFTI
 from varlen.io.images.photos import on_white
 from varlen.io.images.stack import Stack
-from varlen.io.images.video import Frames
 from varlen.io.images.views import as_channels, scaled
 from varlen.io.images.volumes import Opener
 from varlen.io.source import Source
@@ -28,7 +28,7 @@ from varlen.layout.planes import Planes
 from varlen.layout.truncation import Truncation
 from varlen.recipe.schema import Field
 
-Value = np.ndarray | Stack  # an array stays one until an option applies to it, so that measuring can check it
+Value = np.ndarray | Stack  # an array is one that is empty, or whose rank only a transform can make a stack's
 # Which draw of a row's key decides what. A length policy's draws count up from 1.
 _ROW, _COLUMN, _AROUND_FOREGROUND, _VOXEL = range(2**32, 2**32 + 4)
 
@@ -63,7 +63,7 @@ class Planar(Pixels):
         options = self.options
         multiple_of = int(np.lcm(options.plane.multiple_of, options.size.multiple_of if options.size else 1))
         overlap = options.plane.overlap if options.plane.policy == "split" else None
-        self.planes = Planes(options.crop_or_pad, multiple_of, AxisTurn.to_front(field.axis), options.buckets, overlap)
+        self.planes = Planes(options.crop_or_pad, multiple_of, options.buckets, overlap)
         self.draws = setup.train and bool(options.foreground or options.plane.policy == "window")
         plane: tuple[int, ...] = options.crop_or_pad or (0, 0)
         self.step = (options.channels, *plane) if options.channels else plane
@@ -76,10 +76,10 @@ class Planar(Pixels):
             value, led, name = column.values[at], leader.values[at], repr(self.field.follows)
             if at in column.absent:
                 return value
-            if (geometry := getattr(led, "geometry", None)) and len(getattr(value, "shape", ())) in (3, 4):
+            if (geometry := getattr(led, "geometry", None)) and isinstance(value, Stack):
                 # A transform that resamples one of the two is trusted to bring them onto one grid.
                 resampled = self._transform is not None or geometry.size != (len(led), *led.original_size)
-                value = self._as_stack(value).aligned(geometry, name, resampled)
+                value = value.aligned(geometry, name, resampled)
             value = self._finished(value)
             own, theirs = (getattr(each, "scaled_from", None) for each in (value, led))
             if own and theirs and own != theirs:
@@ -104,7 +104,7 @@ class Planar(Pixels):
             if depth and foreground and mix(key, _AROUND_FOREGROUND) < foreground.share * 2**64:
                 steps = slice(0, depth) if slices_drawn else cuts.get(row, slice(0, depth))
                 if len(mask := columns[foreground.of].values[row]):
-                    voxel = _foreground_voxel(self._as_stack(mask).take(steps), mix(key, _VOXEL))
+                    voxel = _foreground_voxel(mask.take(steps), mix(key, _VOXEL))
             if voxel and slices_drawn:
                 start = _start_around(voxel[0], depth, truncation.lengths[row])
                 cuts[row] = slice(start, start + truncation.lengths[row])
@@ -122,18 +122,14 @@ class Planar(Pixels):
         return self._opened(value) if self.field.follows else self._finished(self._opened(value))
 
     def _finished(self, value: Value) -> Any:
-        options, intensity, white, reshaped = self.options, self.options.intensity, 1, False
+        options, intensity, white = self.options, self.options.intensity, 1
         if self._transform is not None:
             if intensity and len(value):
-                value, intensity = options.with_intensity(self._as_stack(value), self.field), None
-            given, value = value, self._transformed(value)
-            reshaped = (len(value), *value.shape[-2:]) != (len(given), *given.shape[-2:])
-            if isinstance(given, Stack) and given.geometry:
-                value = Stack.of(value, geometry=given.geometry, from_file=given.from_file)
+                value, intensity = options.with_intensity(_as_stack(value), self.field), None
+            value = _in_place_of(value, self._transformed(value))
         if not len(value):
             return value
-        self._check_shape(plain := self._as_stack(value))
-        stack = plain.but(reshaped=True, in_memory=True) if reshaped else plain
+        self._check_shape(stack := _as_stack(value))
         # Without a transform, scaling goes first: it is quickest on bytes, and leaves fewer of them.
         if size := self._scaled_size(*stack.shape[-2:]):
             stack = scaled(stack, size, nearest=self._is_mask)
@@ -145,21 +141,10 @@ class Planar(Pixels):
             stack = stack.map(partial(_class_ids, self._classes, self.field.pad.value))
         if options.normalize:
             stack = options.normalize.lazily(stack, bool(self.augment), white)
-        if stack is plain and isinstance(value, np.ndarray):
-            return value[:, None] if options.channels and value.ndim == 3 else value
         return stack.with_channel_axis() if options.channels else stack
 
     def _scaled_size(self, height: int, width: int) -> tuple[int, int] | None:
         return self.options.size.of(height, width) if self.options.size and height and width else None
-
-    def _as_stack(self, value: Value) -> Stack:
-        if len(value.shape) not in (3, 4):
-            raise SampleError(
-                f"found the shape {value.shape}; expected [slices, height, width] or [slices, channels, height, width]"
-                ". For single pictures, use kind: picture, or kind: line_image if only their width varies",
-                "wrong_shape",
-            )
-        return value if isinstance(value, Stack) else Stack.of(value, from_file=self.planes.from_array)
 
     def _check_shape(self, stack: Stack) -> None:
         if self.options.channels not in (None, stack.channels):
@@ -195,10 +180,10 @@ class Image(Planar):
         options = self.options
         values = list(value) if self._has_several_inputs else [value]
         duration = None if options.duration is None else values.pop()
-        frames = Frames(options.fps, *Segment.parse(None if options.offset is None else values.pop(), duration))
-        opened, *others = (self._one_value(each, frames) for each in values)
+        segment = Segment.parse(None if options.offset is None else values.pop(), duration)
+        opened, *others = (self._one_value(each, segment) for each in values)
         if self._channel_keys:
-            stacks = list(map(self._as_stack, (opened, *others)))
+            stacks = list(map(_as_stack, (opened, *others)))
             if options.intensity == "full_range" and len({stack.white for stack in stacks}) > 1:
                 stacks = [options.with_intensity(stack, self.field) for stack in stacks]  # each by its own white
             opened = as_channels(stacks, list(map(repr, self._channel_keys)))
@@ -212,20 +197,21 @@ class Image(Planar):
             )
         return opened.turned(opened.geometry.turn_to_codes(options.orient))
 
-    def _one_value(self, value: object, frames: Frames) -> Value:
-        stack = value if isinstance(value, Stack) else self._opener._replace(frames=frames).stack(value)
+    def _one_value(self, value: object, segment: Segment) -> Value:
+        opener, axis = self._opener._replace(segment=segment, fps=self.options.fps), self.field.axis
+        stack = value if isinstance(value, Stack) else opener.stack(value)
         if stack is not None and stack.is_video:
             kept = len(stack) if self._transform else min(len(stack), self.field.length.max or len(stack))
             check_volume("the part of the video that is kept", (kept, *stack.shape[1:]), stack.dtype)
-        elif frames != Frames() and self.field.follows is None:
+        elif (opener.fps or segment != Segment()) and self.field.follows is None:
             message = "fps, offset and duration need a video file, whose frames have times, and this value is none"
             raise SampleError(f"{message}. Give a video, or choose frames with length.policy", "wrong_type")
         if stack is None:
-            array: Any = self._axis_first(value.read() if isinstance(value, Source) else value)
-            return np.moveaxis(array, -1, 1) if self.options.channels_last and array.ndim == 4 else array
-        if self.field.axis and stack.from_file != self.planes.from_array and stack.alpha is not None:
-            own = "its third axis" if stack.from_file == FROM_NIFTI else "its own order of slices"
-            message = f"axis: {self.field.axis} applies to arrays and .npy files, and this file is read along {own}"
+            array = value.read() if isinstance(value, Source) else as_array(value)
+            return opener.array(array) if array.ndim in (3, 4) else np.asarray(self._axis_first(array))
+        allowed, own = ((2, -1), "its third axis") if stack.from_file == FROM_NIFTI else ((), "its own order of slices")
+        if axis and axis not in allowed and stack.alpha is not None:
+            message = f"axis: {axis} applies to arrays and .npy files, and this file is read along {own}"
             raise SampleError(f"{message}. Remove axis; to slice a scan another way, set orient", "wrong_shape")
         colours = stack.channels - 1
         return on_white(stack, colours) if stack.alpha and self.options.channels == colours in (1, 3) else stack
@@ -245,6 +231,27 @@ class Image(Planar):
                 "Set channels_last: true if they are channels, and channels_last: false if not",
                 "wrong_shape",
             )
+
+
+def _as_stack(value: Value) -> Stack:
+    if not isinstance(value, Stack):
+        raise SampleError(
+            f"found the shape {value.shape}; expected [slices, height, width] or [slices, channels, height, width]. "
+            "For single pictures, use kind: picture, or kind: line_image if only their width varies",
+            "wrong_shape",
+        )
+    return value
+
+
+def _in_place_of(given: Value, result: np.ndarray) -> Value:
+    """What a transform made of a value, lying as that did."""
+    if result.ndim not in (3, 4):
+        return result
+    stack = Stack.of(result, in_memory=True)
+    stack.reshaped = stack.size != (len(given), *given.shape[-2:])
+    if isinstance(given, Stack):
+        stack.geometry, stack.from_file = given.geometry, given.from_file
+    return stack
 
 
 def _class_ids(classes: Classes, ignored: float | None, stored: np.ndarray) -> np.ndarray:

@@ -19,7 +19,8 @@ from varlen._util.internals import predicted_picture_tokens
 from varlen._util.memo import memoized
 from varlen.errors import RecipeError, SampleError, VarlenError
 from varlen.features.chat.messages import ASSISTANT, USER, Json, Message, parts_of, text_of, text_part
-from varlen.io.images.photos import Photo, picture_in
+from varlen.io.images.photos import Photo
+from varlen.io.images.volumes import picture_in
 from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import step_numbers
 from varlen.layout.place import Placement
