@@ -177,3 +177,28 @@ def test_slices_of_several_dtypes_never_pass_white(tmp_path):
     for at, each in enumerate(slices):
         np.save(tmp_path / f"{at}.npy", each)
     refused("image", tmp_path, "out_of_range", "65535", intensity="full_range")
+
+
+@pytest.mark.parametrize(
+    ("field", "form"),
+    [
+        ({}, np.asarray),
+        ({"intensity": [0, 1]}, list),
+        ({"key": ["x", "x"]}, np.asarray),
+        ({"kind": "line_image"}, lambda stack: stack[0]),
+    ],
+)
+def test_the_later_slabs_of_a_refilled_array_are_its_own(field, form):
+    class Refilling:
+        array = np.zeros((6, 6, 6), np.float32)
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            self.array[...] = index / 8
+            return {"x": form(self.array)}
+
+    fields = {"x": {"kind": "image", "length": {"policy": "split", "max": 2}, **field}}
+    for batch in varlen.build_loader({"fields": fields, "batching": {"batch_size": 1}}, Refilling()):
+        assert (batch["x"] == batch.indices[0] / 8).all()

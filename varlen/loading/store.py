@@ -197,6 +197,8 @@ class _Memory:
         self.size, self._free = 0, np.zeros(0, np.uint8)  # the rest of the last file
 
     def copy(self, value: object) -> object:
+        for place in getattr(value, "held", ()):  # a stack stays lazy, and reads from a copy of its arrays
+            place[0] = self.copy(place[0])
         if type(value) is list and value:
             with contextlib.suppress(SampleError):  # fill names what is wrong with it
                 value = as_array(value)

@@ -27,6 +27,7 @@ class Stack(Source):
         from_file: the turn that led from the axes that the format's own library gives to the stack's.
         scaled_from: the height and width that it had, if it was scaled.
         reshaped: a transform has changed its size.
+        held: the arrays that it reads, each in a list of one, where whoever keeps the stack can put a copy.
     """
 
     shape: tuple[int, ...]
@@ -41,6 +42,7 @@ class Stack(Source):
     reshaped: bool = False
     is_video: bool = False
     in_memory: bool = False
+    held: tuple[list[np.ndarray], ...] = ()
 
     def __post_init__(self) -> None:
         if not self.white:
@@ -49,7 +51,8 @@ class Stack(Source):
     @classmethod
     def of(cls, array: np.ndarray, **facts: Any) -> Stack:
         """An array as a stack. `facts` are further attributes."""
-        return cls(array.shape, array.dtype, lambda steps, *plane: array[(steps, ..., *plane)], **facts)
+        held = [array]
+        return cls(array.shape, array.dtype, lambda steps, *plane: held[0][(steps, ..., *plane)], held=(held,), **facts)
 
     @classmethod
     def of_file(

@@ -35,6 +35,7 @@ def as_channels(stacks: Sequence[Stack], names: Sequence[str]) -> Stack:
         shape=(len(first), sum(part.channels for part in parts), *first.shape[-2:]),
         dtype=np.result_type(*(part.dtype for part in parts)),
         crop=lambda *box: np.concatenate([part.crop(*box) for part in parts], axis=1),
+        held=tuple(each for part in parts for each in part.held),
     )
 
 

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -118,7 +118,7 @@ class Opener(NamedTuple):
                 return stack_of(as_array(np.load(file.open("rb"))))
         stored = open_npy(file)
         header = stack_of(np.broadcast_to(np.zeros((), stored.dtype), stored.shape))  # all but the values
-        return header.but(crop=lambda *box: stored.select(lambda array: stack_of(array).crop(*box)))
+        return header.but(crop=lambda *box: stored.select(lambda array: stack_of(array).crop(*box)), held=())
 
     def _list(self, given: Sequence[Any]) -> Stack:
         """Paths go in the order of their names, and anything else as it is given."""
@@ -177,6 +177,7 @@ class Opener(NamedTuple):
         def name(at: int) -> str:
             return repr(str(items[at])) if isinstance(items[at], str | Path) else f"slice {at}"
 
+        @cache
         def opened(at: int) -> Stack:
             own = self.slice(items[at]) if at else first
             # Arrays of several dtypes hold numbers on one scale. Pictures of several depths do not.
@@ -195,9 +196,10 @@ class Opener(NamedTuple):
                 [opened(at).crop(slice(0, 1), *plane) for at in numbers] or [first.crop(steps, *plane)]
             )
 
-        dtype = np.result_type(*{opened(at).dtype for at in range(1 if isinstance(items[0], str) else len(items))})
+        known = list(map(opened, range(1 if isinstance(items[0], str) else len(items))))
+        dtype, held = np.result_type(*{each.dtype for each in known}), tuple(each for own in known for each in own.held)
         white = 0 if first.alpha is None else first.white  # for arrays, that of the dtype that holds them all
-        return Stack((len(items), *first.shape[1:]), dtype, crop, first.alpha, white)
+        return Stack((len(items), *first.shape[1:]), dtype, crop, first.alpha, white, held=held)
 
 
 def open_volume(value: object, root: Path | None) -> Stack:

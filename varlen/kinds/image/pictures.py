@@ -41,6 +41,10 @@ class _Sequence(Source):
     grid: tuple[int, int] = (0, 0)  # the number of rows and columns of patches
     scaled_from: tuple[int, ...] | None = None
 
+    @property
+    def held(self) -> tuple[list[np.ndarray], ...]:
+        return self.picture.held
+
     def take(self, steps: Steps) -> np.ndarray:
         return self.arrange(self.picture.read()[0])[steps]
 
