@@ -26,8 +26,11 @@ RECIPE = {
 
 
 class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, samples=SAMPLES):
+        self.samples = samples
+
     def __iter__(self):
-        return iter(SAMPLES)
+        return iter(self.samples)
 
 
 class Module(lightning.LightningModule):
@@ -64,6 +67,19 @@ def with_shipped(folder, spread, checkpoint=None, steps=-1, recipe="long_classif
     return sorted(token - 1000 for batch in trainer.model.seen for token in batch)
 
 
+def with_buffers(folder, steps, checkpoint=None):
+    """The samples that are seen of a stream whose buffers 0.1.0 packed otherwise, and did not let grow."""
+    samples = [{"ids": [1 + index] * (20 + index * index * 7 % 61)} for index in range(9000)]
+    module, seen = Module(), []
+    module.register_forward_pre_hook(
+        lambda _, __, batch: seen.extend(set(batch["input_ids"].flatten().tolist()) - {0}), with_kwargs=True
+    )
+    args = transformers.TrainingArguments(str(folder), use_cpu=True, disable_tqdm=True, max_steps=steps, save_steps=2)
+    recipe = {**RECIPE, "batching": {"pack": 128, "batch_size": 1200}}
+    Trainer(module, args, train_dataset=Stream(samples), recipe=recipe).train(checkpoint and str(checkpoint))
+    return seen
+
+
 def with_lightning(folder, source, checkpoint=None):
     lightning.seed_everything(SEED, verbose=False)
     saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=3, save_top_k=-1)
@@ -89,4 +105,9 @@ if __name__ == "__main__":
             taken = with_shipped(name, spread, steps=STEP)
             files = {file.name: json.loads(file.read_text()) for file in Path(name).glob("*/*.json")}
             found[f"trainer shipped {spread}"] = {"files": files, "taken": taken}
+    if varlen.__version__ == "0.1.0":
+        with tempfile.TemporaryDirectory() as name:
+            bits = sum(1 << sample for sample in with_buffers(name, 2))
+            files = {file.name: json.loads(file.read_text()) for file in Path(name).glob("*/*.json")}
+            found["trainer buffers"] = {"files": files, "taken": hex(bits)}
     Path(sys.argv[1]).write_text(json.dumps(found) + "\n")

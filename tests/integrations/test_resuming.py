@@ -85,6 +85,16 @@ def test_a_trainers_checkpoint_of_an_earlier_release_goes_on_and_so_does_its_nex
     assert first + rest == saved["rest"]
 
 
+def test_a_streams_checkpoint_of_the_first_release_is_read_by_the_buffers_and_packing_of_then(tmp_path):
+    saved = recorded("0.1.0", "trainer buffers")
+    taken = [sample for sample in range(9001) if int(saved["taken"], 16) >> sample & 1]
+    assert sorted(released.with_buffers(tmp_path, 2)) != taken
+    for name, content in saved["files"].items():
+        (tmp_path / "checkpoint-2" / name).write_text(json.dumps(content))
+    rest = released.with_buffers(tmp_path, 5, tmp_path / "checkpoint-2")
+    assert sorted(taken + rest[: 9000 - len(taken)]) == list(range(1, 9001))
+
+
 def with_released_files(folder, name):
     saved = recorded("0.2.0", name)
     for file, content in saved["files"].items():

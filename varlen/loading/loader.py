@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,12 +20,14 @@ from varlen.errors import VarlenError
 from varlen.loading.lengths import count_reasons
 from varlen.loading.migrations.recipes import had_no_overlap, without_overlap
 from varlen.loading.migrations.states import position_after
+from varlen.loading.migrations.streams import position_in_stream
 from varlen.loading.plan import Delivery
 from varlen.loading.position import Pass, Position
 from varlen.loading.sampler import BatchSampler
 from varlen.loading.sources.base import Source
 from varlen.loading.sources.dataset import DatasetSource
 from varlen.loading.sources.sharded import ShardedStream
+from varlen.loading.sources.stream import StreamSource
 from varlen.loading.weights import Weigher
 from varlen.loading.workers import Workers
 from varlen.recipe.schema import Recipe
@@ -177,6 +179,10 @@ class Loader(Workers, PreparedForAccelerate):
         self._read_from(self._source_for({"version": version}))
         self._progress.restore(position_after(epoch, batches, of, version, self._ranks.current().world_size))
         self._steps_left()  # raises if the counts do not fit
+
+    def _skip_in_stream(self, optimizer_steps: int, accumulation: int) -> None:
+        """The same for a stream, of which varlen 0.1 saved nothing."""
+        self._progress.restore(position_in_stream(cast(StreamSource, self._source), optimizer_steps, accumulation))
 
     def _steps_left(self) -> int:
         source, start = self._dataset_source(), self._progress.start

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import islice
 from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +11,6 @@ from accelerate.utils import gather_object
 from varlen.errors import VarlenError
 from varlen.integrations._ranks import load_own_state, read_state
 from varlen.integrations._trainer.arguments import changed
-from varlen.integrations.accelerate import optimizer_steps
 from varlen.loading.loader import Loader
 from varlen.loading.migrations.recipes import former_budgets
 
@@ -49,25 +47,24 @@ class Checkpoint:
         """varlen 0.1.0 kept only the Trainer's counts. 0.2.0 added its planner's version, and a stream's state."""
         plan, stream = self._folder / "varlen_plan.json", self._folder / f"varlen_stream_{args.process_index}.json"
         version = max(gather_object([read_state(plan)["version"] if plan.exists() else 0]))
-        left, accumulation = self.global_step, args.gradient_accumulation_steps
+        taken, accumulation = self.global_step, args.gradient_accumulation_steps
         if not loader.is_stream:
             epochs = self._trainer_state["epoch"]  # the whole ones, and the share of the last one's batches
-            epoch, steps = divmod(left, ceil(left / epochs - 1e-9))
+            epoch, steps = divmod(taken, ceil(taken / epochs - 1e-9))
             if batches := steps * accumulation:
                 _refuse_once_ignored(loader, args, version)
             loader._skip(epoch, batches, batches and round(batches / (epochs - epoch)), version or 1)
-        elif all(gather_object([stream.exists()])):
-            loader.load_state_dict(read_state(stream)["loader"])
+        elif version or loader.sharded:  # a process that is new takes another's state; if none has one, that fails
+            saved = gather_object([read_state(stream)] if stream.exists() else []) or [read_state(stream)]
+            load_own_state(loader, {"processes": [each["loader"] for each in saved]}, args.process_index)
         elif len(former_budgets(loader.recipe)) > 1:
             raise VarlenError(
                 "it only counts batches, and this shipped recipe had another budget then. Resume with the recipe's "
                 "file of that release"
             )
-        else:  # the stream's batches are read again
+        else:
             _refuse_once_ignored(loader, args, version)
-            while left and (taken := sum(1 for _ in islice(optimizer_steps(loader, accumulation), left))):
-                left -= taken
-            loader.load_state_dict(loader.state_dict())  # else a pass that was left would begin again
+            loader._skip_in_stream(taken, accumulation)
 
 
 def _refuse_once_ignored(loader: Loader, args: TrainingArguments, version: int) -> None:

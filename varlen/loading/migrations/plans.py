@@ -101,6 +101,12 @@ def _replay(
     return Delivered(bitmaps.encode(bits), taken, 0, before, rejected, block.same_size)
 
 
+def rounds_in_version_1(block: SampleBlock, batching: Batching, epoch: int, world_size: int) -> int:
+    """The batches that each rank had of a stream's buffer."""
+    builder = _Builder(batching, block.items, block.key, [epoch], True, 1)
+    return count_rounds(batching, builder.count, builder.size, world_size)
+
+
 def _known_plans() -> str:
     """A digest of a few plans, which tells whether the strategies and NumPy's generator still do what they did."""
     lengths = (1 + (np.arange(2000) ** 2 * 7919 % 997) ** 2 // 1000)[None]

@@ -46,7 +46,7 @@ class StreamJob(Job):
     def __init__(self, pipeline: Pipeline, dataset: Any, buffer_size: int | None, sharded: bool) -> None:
         super().__init__(dataset)
         self._pipeline, self._sharded = pipeline, sharded
-        self._buffer_size = None if buffer_size is None else whole_number("buffer_size", buffer_size, 1)
+        self.buffer_size = None if buffer_size is None else whole_number("buffer_size", buffer_size, 1)
         named = dataset.datasets if isinstance(dataset, NamedStreams) else {"": dataset}
         mixing = pipeline.recipe.batching.mix if pipeline.train else None
         shares = shares_of(mixing, list(named), np.ones(len(named))).tolist() if mixing else [None] * len(named)
@@ -90,7 +90,7 @@ class StreamJob(Job):
         if start.ended:
             return
         try:
-            with closing(buffer_plans(self.streams, reader, self._buffer_size, start)) as plans:
+            with closing(buffer_plans(self.streams, reader, self.buffer_size, start)) as plans:
                 yield from with_fillers(self._pipeline, _collated(plans, reader))
         except Exception as error:
             if self._sharded:
