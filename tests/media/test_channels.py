@@ -65,6 +65,16 @@ def test_a_follower_of_the_same_clip_hears_the_same_channel(call):
     assert np.array_equal(wave, STEREO[: len(wave), 1])
 
 
+@pytest.mark.parametrize(("rate", "other_rate"), [(16000, None), (8000, None), (8000, 16000), (16000, 8000)])
+def test_a_waveform_that_follows_a_waveform_shares_its_segment_and_channel(call, rate, other_rate):
+    own = {"kind": "audio", "channel": 1, "offset": "at", "duration": "seconds"}
+    follower = {"kind": "audio", "key": "x", "follows": "x", "sample_rate": other_rate}
+    alone = {**own, "key": "x", "sample_rate": other_rate or rate}
+    fields = {"x": {**own, "sample_rate": rate}, "follower": follower, "alone": alone}
+    batch = varlen.build_collator({"fields": fields})([{"x": call, "at": 0.1, "seconds": 0.25}])
+    assert torch.equal(batch["follower"], batch["alone"])
+
+
 def test_a_lhotse_cut_gives_its_own_channel(call):
     recording = lhotse.Recording.from_file(call)
     overrides = ["fields.text=null", "fields.speech.mel=null", "fields.speech.speed=null"]

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from varlen.collate.groups import CompiledField
 from varlen.errors import SampleError
 from varlen.forms.cells import Cell, Problem
-from varlen.io.audio.clips import open_recording
 from varlen.io.audio.segments import Segment
+from varlen.kinds.audio import Audio
 
 ROUNDING = 0.1
 """Seconds by which a manifest's times may be off."""
@@ -30,13 +30,9 @@ def is_clip(member: CompiledField) -> bool:
 
 def header_of(member: CompiledField, value: object) -> tuple[float, float, int]:
     """A whole recording's seconds, rate and channels. All are 0 for frames, and for what the collator refuses."""
-    option = member.field.option
-    if option("file"):
-        value = option("file").replace("{}", str(value))
-    if getattr(value, "ndim", 1) <= 1 or option("features"):
-        with contextlib.suppress(SampleError):
-            clip = open_recording(value, member.kind.root, option("input_rate") or option("sample_rate"))
-            return len(clip) / clip.rate, clip.rate, clip.channels
+    with contextlib.suppress(SampleError):
+        if isinstance(member.kind, Audio) and (whole := member.kind.recording(value)) is not None:
+            return whole.length / whole.rate, whole.rate, whole.channels
     return 0, 0, 0
 
 

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from varlen.errors import VarlenError, brief
+from varlen._util.arrays import as_array
+from varlen.errors import SampleError, VarlenError, brief
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -85,11 +86,9 @@ def _ids(tokens: ArrayLike) -> np.ndarray:
     remedy = "Give one flat list, array or memory map of integer ids"
     if isinstance(tokens, (str, os.PathLike)):
         raise VarlenError(f"tokens is text or a path. {remedy}: tokenize text, or open ids with np.memmap")
-    if isinstance(tokens, np.ma.MaskedArray) and np.ma.is_masked(tokens):
-        raise VarlenError("tokens has masked values. Leave them out, as tokens.compressed() does")
     try:
-        ids = np.frombuffer(tokens, np.uint8) if isinstance(tokens, bytes) else np.asarray(tokens)
-    except (ValueError, TypeError, RuntimeError) as error:
+        ids = np.frombuffer(tokens, np.uint8) if isinstance(tokens, bytes) else as_array(tokens)
+    except SampleError as error:
         raise VarlenError(f"tokens cannot be read as an array ({error}). {remedy}") from error
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise VarlenError(f"tokens has shape {ids.shape} and dtype {ids.dtype}. {remedy}")

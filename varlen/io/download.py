@@ -58,17 +58,22 @@ def load_text(
         try:
             with ThreadPool(1) as pool:  # its thread can be left behind: `datasets` takes no time-out
                 text = pool.apply_async(fetch).get(timeout)
+            if text.strip():
+                break
+            failures.append(f"{source}: it holds no text")
         except NotInTime:
             failures.append(f"{source}: timed out after {timeout:g} seconds. Raise timeout for a large corpus")
         except Exception as error:  # whatever stops one source, the next is tried
             failures.append(f"{source}: {type(error).__name__}: {error}")
-        else:
-            if text.strip():
-                _save(path, text)
-                return text
-            failures.append(f"{source}: it holds no text")
-    causes = "".join(f"\n  {failure}" for failure in failures)
-    raise VarlenError(f"no source gave the corpus. Save it as the cache file, or fix dataset= or url=:{causes}")
+    else:
+        causes = "".join(f"\n  {failure}" for failure in failures)
+        raise VarlenError(f"no source gave the corpus. Save it as the cache file, or fix dataset= or url=:{causes}")
+    try:
+        with write_atomically(path) as file:
+            file.write(text.encode())
+    except OSError as error:
+        warnings.warn(f"{str(path)!r} could not be saved, so the corpus will be fetched again ({error})", stacklevel=2)
+    return text
 
 
 def _from_dataset(dataset: Dataset, column: str) -> str:
@@ -89,13 +94,3 @@ def _from_url(url: str, timeout: float) -> str:
         if response.headers.get_content_type() == "text/html":
             raise VarlenError("it is a web page, not a text file: use the address of the raw file")
         return response.read().decode(response.headers.get_content_charset("utf-8")).removeprefix("\ufeff")
-
-
-def _save(path: Path, text: str) -> None:
-    try:
-        with write_atomically(path) as file:
-            file.write(text.encode())
-    except OSError as error:
-        warnings.warn(
-            f"the corpus could not be saved to {str(path)!r}, and will be fetched again ({error})", stacklevel=3
-        )

@@ -29,8 +29,7 @@ class Extractor(ABC):
     clock: Clock
     step_shape: tuple[int, ...] = ()  # `(features,)` for frames
     first_centre = 0  # the sample on which the first step is centred
-    fixed_steps: int | None = None  # the width to which the extractor pads and cuts every clip, if it has one
-    features_first = False  # whether the model takes `[B, F, T]`
+    fixed_steps: int | None = None  # Whisper's: it pads and cuts every clip to this, and its model takes `[B, F, T]`
     overhang = 0  # samples past its own hop that the last step needs
 
     def __init__(self, extractor: SequenceFeatureExtractor) -> None:
@@ -77,7 +76,6 @@ class ExtractedSteps(PaddedSource):
 class _Whisper(Extractor):
     """Frames past the clip's end see only zeros, so they all hold the floor and need no transform."""
 
-    features_first = True
     fixed_steps: int
 
     def __init__(self, extractor: SequenceFeatureExtractor) -> None:

@@ -100,26 +100,27 @@ class SpectralFrames:
 
 def _with_deltas(frames: np.ndarray, orders: int, backend: str) -> np.ndarray:
     """The frames, each with the differences between its neighbours appended."""
-    parts, count = [frames], len(frames)
-    for order in range(1, orders + 1):
-        if backend == "torchaudio":  # the slope over five frames with the ends repeated, and then the slope of that
-            parts.append(_slide(_derivative(5, 1), parts[-1].take(np.arange(-2, count + 2), axis=0, mode="clip")))
-        else:  # a fit over nine frames, or over all of a shorter clip. The ends take the nearest fit
-            width = min(9, count)
-            fitted = _slide(_derivative(width, order), frames)
-            parts.append(fitted.take(np.arange(count) - width // 2, axis=0, mode="clip"))
-    return np.concatenate(parts, axis=1)
+    if backend == "torchaudio":  # the slope over five frames with the ends repeated, and then the slope of that
+        parts, places = [frames], np.arange(-2, len(frames) + 2)
+        for _ in range(orders):
+            parts.append(_derivatives(parts[-1].take(places, axis=0, mode="clip"), 5, 1)[:, 0])
+        return np.concatenate(parts, axis=1)
+    width = min(9, len(frames))  # librosa's fit is over nine frames, and the ends take the nearest fit
+    fitted, out = _derivatives(frames, width, orders), np.empty((len(frames), 1 + orders, frames.shape[1]), np.float32)
+    start, stop = width // 2, width // 2 + len(fitted)
+    out[:, 0], out[:start, 1:], out[start:stop, 1:], out[stop:, 1:] = frames, fitted[0], fitted, fitted[-1]
+    return out.reshape(len(frames), -1)
 
 
-def _slide(weights: np.ndarray, frames: np.ndarray) -> np.ndarray:
-    """The weighted sum over each window of `len(weights)` contiguous frames."""
-    count, size = len(frames) - len(weights) + 1, frames.shape[1]
-    shifted = np.ndarray((len(weights), count * size), frames.dtype, frames, strides=frames.strides)
-    return np.einsum("w,wx->x", weights, shifted).reshape(count, size)
+def _derivatives(frames: np.ndarray, width: int, orders: int) -> np.ndarray:
+    """Those of a polynomial fitted to each run of `width` contiguous frames, as `[runs, orders, features]`."""
+    count, size = len(frames) - width + 1, frames.shape[1]
+    shifted = np.ndarray((width, count * size), frames.dtype, frames, strides=frames.strides)
+    return np.einsum("ow,wx->ox", _fit_weights(width, orders), shifted).reshape(orders, count, size).swapaxes(0, 1)
 
 
 @cache
-def _derivative(width: int, order: int) -> np.ndarray:
-    """The weights of `width` frames that give this derivative of the polynomial fitted to them."""
-    savgol_coeffs = require("scipy.signal", "audio", "mfcc.deltas").savgol_coeffs
-    return np.array(savgol_coeffs(width, order, deriv=order, use="dot") if order < width else [0] * width, np.float32)
+def _fit_weights(width: int, orders: int) -> np.ndarray:
+    """A row for each order. Where there are too few frames for a derivative, it is 0."""
+    fit = partial(require("scipy.signal", "audio", "mfcc.deltas").savgol_coeffs, width, use="dot")
+    return np.array([fit(n, deriv=n) if n < width else [0] * width for n in range(1, orders + 1)], np.float32)

@@ -7,18 +7,20 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from varlen._util.arrays import as_array
 from varlen._util.extras import require
 from varlen._util.limits import CLIP_BYTES
 from varlen.errors import SampleError, brief
 from varlen.io.audio.files import AudioFile
-from varlen.io.audio.recordings import FORMS, Recording, Waveform
+from varlen.io.audio.recordings import Recording, Waveform
 from varlen.io.audio.segments import Segment, rate_of
 from varlen.io.audio.soundtrack import Soundtrack
 from varlen.io.guards import check_size, decoding, named
@@ -47,6 +49,7 @@ class Stretches(Source):
         return self.take(slice(first, last + 1))[steps - first]
 
 
+@dataclass(eq=False)
 class Clip(Stretches):
     """The mean of a recording's `channels` over a `segment`, as `librosa.load` gives it at `rate`.
 
@@ -57,34 +60,35 @@ class Clip(Stretches):
     make the real clip a sample or two longer or shorter than that, and the stated length wins.
     """
 
-    _recording: Recording
+    opener: Callable[[], Recording]
+    rate: int
+    segment: Segment
+    channels: tuple[int, ...] | None = None
+    speed: float = 1.0
+    change: Callable[[np.ndarray], np.ndarray] | None = None
+    recording: Recording | None = None  # once it is open, so that a copy at another speed need not open it again
 
-    def __init__(
-        self,
-        opener: Callable[[], Recording],
-        rate: int,
-        segment: Segment,
-        channels: tuple[int, ...] | None = None,
-        speed: float = 1.0,
-        change: Callable[[np.ndarray], np.ndarray] | None = None,
-    ) -> None:
-        self._opener, self._rate, self._segment, self._channels = opener, rate, segment, channels
-        self._speed, self._change = speed, change
-        if segment.duration is None:
-            self.shape = (self._open(),)
+    def __post_init__(self) -> None:
+        if self.segment.duration is None:
+            self.shape = (self._locate(),)
         else:
-            self.shape = (round(segment.duration / speed * rate),)
-            check_size(CLIP_BYTES, f"a segment of {segment.duration:g} s", 4 * len(self))
+            self.shape = (round(self.segment.duration / self.speed * self.rate),)
+            check_size(CLIP_BYTES, f"a segment of {self.segment.duration:g} s", 4 * len(self))
 
-    def _open(self) -> int:
+    def opened(self) -> Recording:
+        if self.recording is None:
+            self.recording = self.opener()
+        return self.recording
+
+    def _locate(self) -> int:
         """Find the segment in the recording, and return its length at the clip's rate."""
-        recording, (offset, duration) = self._opener(), self._segment
+        recording, (offset, duration) = self.opened(), self.segment
         total, end = recording.length / recording.rate, offset + (duration or 0)
-        self._first, self._old_rate = round(offset * recording.rate), round(recording.rate * self._speed, 6)
+        self._first, self._old_rate = round(offset * recording.rate), round(recording.rate * self.speed, 6)
         self._count = recording.length - self._first if duration is None else round(duration * recording.rate)
-        if self._channels and max(self._channels) >= recording.channels:
+        if self.channels and max(self.channels) >= recording.channels:
             raise SampleError(
-                f"channel {max(self._channels)} was asked for, but the channels of {named(recording.name)} are "
+                f"channel {max(self.channels)} was asked for, but the channels of {named(recording.name)} are "
                 f"numbered from 0 to {recording.channels - 1}. Choose one of those, or set channel: mean",
                 "out_of_range",
             )
@@ -95,74 +99,63 @@ class Clip(Stretches):
                 "Give an offset and a duration (not an end time) in seconds, within the recording",
                 "out_of_range",
             )
-        if not 1 / _MOST_RATIO <= self._old_rate / self._rate <= _MOST_RATIO:
+        if not 1 / _MOST_RATIO <= self._old_rate / self.rate <= _MOST_RATIO:
             raise SampleError(
-                f"{named(recording.name)} is at {recording.rate:,} Hz, too far from {self._rate:,} Hz to resample. "
+                f"{named(recording.name)} is at {recording.rate:,} Hz, too far from {self.rate:,} Hz to resample. "
                 "Check its rate and the recipe's sample_rate",
                 "too_large",
             )
-        length, decoded = math.ceil(self._count * (self._rate / self._old_rate)), self._count * recording.channels
-        if 4 * max(length, decoded) > CLIP_BYTES.value:
-            check_size(CLIP_BYTES, f"{named(recording.name)}, decoded,", 4 * decoded)
-            check_size(CLIP_BYTES, f"{named(recording.name)}, resampled to {self._rate:,} Hz,", 4 * length)
-        self._recording = recording
+        length = math.ceil(self._count * (self.rate / self._old_rate))
+        if (size := 4 * max(length, self._count * recording.channels)) > CLIP_BYTES.value:
+            check_size(CLIP_BYTES, f"{named(recording.name)}, decoded or resampled to {self.rate:,} Hz,", size)
         return length
-
-    def _opened(self) -> Recording:
-        if not hasattr(self, "_recording"):
-            self._open()
-        return self._recording
 
     def identity(self) -> Hashable | None:
         """A key that only clips with the same samples share, or None if there is no cheap one."""
-        file = None if self._change else self._opened().identity()
-        return file and (file, self._rate, self._segment, self._channels, self._speed)
+        file = None if self.change else self.opened().identity()
+        return file and (file, self.rate, self.segment, self.channels, self.speed)
 
     def _between(self, start: int, stop: int) -> np.ndarray:
-        return self._changed[start:stop] if self._change else self._decode(start, stop)
+        if self.segment.duration is not None:
+            self._locate()
+        return self._changed[start:stop] if self.change else self._decode(start, stop)
 
     @cached_property
     def _changed(self) -> np.ndarray:
-        return np.asarray(self._change(self._decode(0, len(self))), np.float32)  # type: ignore[misc]
+        return np.asarray(self.change(self._decode(0, len(self))), np.float32)  # type: ignore[misc]
 
     def _decode(self, start: int, stop: int) -> np.ndarray:
-        self._opened()
         if stop - start <= _BLOCK:
-            return self._mono(start, stop) if self._old_rate == self._rate else self._resampled(start, stop)
+            return self._mono(start, stop) if self._old_rate == self.rate else self._resampled(start, stop)
         samples = np.empty(stop - start, np.float32)
         for first in range(start, stop, _BLOCK):
             samples[first - start : first - start + _BLOCK] = self._decode(first, min(first + _BLOCK, stop))
         return samples
 
     def _resampled(self, start: int, stop: int) -> np.ndarray:
-        ratio = self._old_rate / self._rate
+        ratio = self._old_rate / self.rate
         reach = _FILTER_REACH * max(ratio, 1)
         first_old = first_new = 0
         if start * ratio > reach:
             # Begin where an old and a new sample coincide, so that the new ones fall where they do in the whole.
-            old, new = (Fraction(str(self._old_rate)) / self._rate).as_integer_ratio()
+            old, new = (Fraction(str(self._old_rate)) / self.rate).as_integer_ratio()
             periods = int(start * ratio - reach) // old
             first_old, first_new = periods * old, periods * new
         samples = self._mono(first_old, min(math.ceil(stop * ratio + reach), self._count))
         soxr = require("soxr", "audio", "Resampling")
-        samples = soxr.resample(np.ascontiguousarray(samples), self._old_rate, self._rate, quality="HQ")
+        samples = soxr.resample(np.ascontiguousarray(samples), self._old_rate, self.rate, quality="HQ")
         return zero_extended(samples[start - first_new :], stop - start)  # soxr rounds the length, librosa rounds up
 
     def _mono(self, start: int, stop: int) -> np.ndarray:
         """These samples of the segment, at the recording's rate."""
-        end = min(self._first + self._count, self._recording.length)
-        samples = self._recording.read(min(self._first + start, end), min(self._first + stop, end))
+        recording = self.opened()
+        end = min(self._first + self._count, recording.length)
+        samples = recording.read(min(self._first + start, end), min(self._first + stop, end))
         if samples.ndim > 1:
-            samples = _mean(samples[:, list(self._channels)] if self._channels else samples)
+            heard = [samples[:, number] for number in self.channels or range(recording.channels)]
+            with np.errstate(all="ignore"):  # `mean` is ten times slower over so short an axis as two
+                samples = reduce(np.add, heard) / len(heard)
         return zero_extended(samples, stop - start)
-
-
-def _mean(samples: np.ndarray) -> np.ndarray:
-    """The mean of the channels. NumPy's own is ten times slower over so short an axis as two."""
-    if samples.shape[1] == 1:
-        return samples[:, 0]
-    with np.errstate(invalid="ignore", over="ignore"):
-        return (samples[:, 0] + samples[:, 1]) / 2 if samples.shape[1] == 2 else samples.mean(axis=1)
 
 
 def zero_extended(samples: np.ndarray, length: int) -> np.ndarray:
@@ -171,16 +164,24 @@ def zero_extended(samples: np.ndarray, length: int) -> np.ndarray:
     return np.concatenate([samples, np.zeros(missing, np.float32)]) if missing > 0 else samples[:length]
 
 
+def unwrapped(value: Any) -> Any:
+    """A bare array or list as a NumPy array, and an Arrow scalar as what it holds. Any other value stays as it is."""
+    if hasattr(value, "as_py"):
+        value = value.as_py()
+    if isinstance(value, (list, tuple)):
+        has_rate = len(value) == 2 and not _is_scalar(value[0]) and _is_scalar(value[1])
+        return value if has_rate else as_array(value)
+    return as_array(value) if getattr(value, "ndim", 1) and hasattr(value, "__array__") else value
+
+
 def open_recording(value: Any, root: Path | None, default_rate: int) -> Recording:
-    """All of the audio that `value` holds or names, at its own rate, or at `default_rate` if it has none."""
+    """All of the audio that an `unwrapped` value holds or names, at its own rate, or else at `default_rate`."""
+    if isinstance(value, np.ndarray):
+        return Waveform(value, default_rate)
     if isinstance(value, _FILES):
         return _open_file(resolve(value, root) if isinstance(value, (str, os.PathLike)) else bytes(value))
-    if hasattr(value, "as_py"):  # an Arrow scalar
-        return open_recording(value.as_py(), root, default_rate)
-    if isinstance(value, list | tuple) and len(value) == 2 and not _is_scalar(value[0]) and _is_scalar(value[1]):
+    if isinstance(value, list | tuple):
         return Waveform(value[0], rate_of(value[1]))
-    if isinstance(value, list | tuple) or (hasattr(value, "__array__") and not _is_scalar(value)):
-        return Waveform(value, default_rate, bare=True)
     if hasattr(value, "get_all_samples"):  # datasets 4 gives a decoder, whose header has no exact length
         with decoding("the audio decoder's clip", "audio"):
             samples = value.get_all_samples()
@@ -192,7 +193,8 @@ def open_recording(value: Any, root: Path | None, default_rate: int) -> Recordin
         for key in ("bytes", "path"):
             if isinstance(value.get(key), _FILES):
                 return open_recording(value[key], root, default_rate)
-    raise SampleError(f"found {brief(value)}. Give {FORMS}", "wrong_type")
+    forms = "a waveform, (waveform, rate), a datasets audio value or the path of an audio file"
+    raise SampleError(f"found {brief(value)}. Give {forms}", "wrong_type")
 
 
 def _open_file(content: Path | bytes) -> Recording:

@@ -84,11 +84,7 @@ class AudioFile(Recording):
             samples = np.frombuffer(sound, "<i2", len(sound) // 2) * np.float32(2**-15)
         else:
             with self._opened() as file:
-                if first and file.seekable():
-                    file.seek(first)
-                else:
-                    for skipped in range(0, first, _BLOCK):
-                        file.read(min(_BLOCK, first - skipped), dtype="float32")
+                first = file.seek(first) if first and file.seekable() else 0  # GSM, for one, cannot seek
                 samples = file.read(stop - first, dtype="float32")
         if len(samples) < stop - first:
             found = first + len(samples)

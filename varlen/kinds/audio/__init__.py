@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from varlen._util.arrays import as_array
 from varlen._util.augment import augmented
 from varlen._util.draws import RowKeys, mix
 from varlen.errors import RecipeError, SampleError, brief
 from varlen.features.audio.extractors import Extractor
 from varlen.features.audio.spectral import SpectralFrames
-from varlen.io.audio.clips import Clip, Stretches, open_recording
-from varlen.io.audio.recordings import Recording, is_frames
+from varlen.io.audio.clips import Clip, Stretches, open_recording, unwrapped
+from varlen.io.audio.recordings import Recording
 from varlen.io.audio.segments import Segment, channel_numbers
 from varlen.io.source import Source
 from varlen.kinds.audio.options import AudioOptions, ChannelKey
@@ -28,7 +28,9 @@ from varlen.layout.marks import UNMARKED, Drawn, SoundMarks
 from varlen.recipe.schema import Field
 
 _RANK = attrgetter("ndim")
-Player = Callable[..., Clip]  # gives a clip at a speed, and after a change
+_MOST_CHANNELS = 8
+_MOST_FEATURES = 128  # of the usual frames
+_WIDEST_FRAME = 4096  # no model's frames have more features
 Featurizer = Extractor | SpectralFrames
 
 
@@ -50,7 +52,7 @@ class Audio(Kind):
         self.processor = options.extractor and options.extractor.original
         self.step = self._featurizer.step_shape if self._featurizer else (0,)
         self._speeds = (setup.train and options.speed) or (1.0,)
-        self._augment_waveform = setup.augment_waveform
+        self._slowest, self._augment_waveform = min(self._speeds), setup.augment_waveform
         self.varies = len(self._speeds) > 1 or self._augment_waveform is not None
         if field.fixed_width and setup.transform:
             raise RecipeError(
@@ -66,6 +68,7 @@ class Audio(Kind):
             self.step = (channels, *(self.step if self._featurizer else ()))
         # What the recipe asks that frames could not give.
         asked = {
+            options.features: options.features,
             "segments": options.segmented,
             "speeds": options.speed,
             "a limit in seconds": field.timed,
@@ -76,18 +79,26 @@ class Audio(Kind):
         self._expects_clips = bool(self._needs_clip or options.states_rate)
 
     def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
-        plain = not (self._featurizer or self._reads_energy or self._expects_clips) and types <= {np.ndarray, Tensor}
-        if plain and set(map(_RANK, values)) == {2} and self._is_frames(values[0]):
+        plain = not (self._reads_energy or self._expects_clips) and types <= {np.ndarray, Tensor}
+        if plain and set(map(_RANK, values)) == {2} and self._is_frames(values[0].shape):
             return super().read_column(values, types)
         faults: Faults = {}
         read = try_each(self._read_one, values, faults, Drawn([], UNMARKED))
         marks = [each.marks for each in read] if self._reads_energy or self.varies else None
         return Column([each.value for each in read], [len(each.value) for each in read], marks, faults)
 
-    def _is_frames(self, value: object) -> bool:
-        if self.field.shape and getattr(value, "ndim", 0) > 1 and not self._stacks_channels:
-            return True
-        return not self._featurizer and is_frames(value, self._expects_clips)
+    def _is_frames(self, shape: tuple[int, ...]) -> bool:
+        """A bare array of two axes is frames, unless it has the shape of a few channels.
+
+        That takes less of a difference between the axes in a field that expects clips, and none in one with features.
+        """
+        if len(shape) != 2 or (self.field.shape and not self._stacks_channels):
+            return len(shape) > 1
+        if not self._expects_clips:
+            return shape[0] > 2 or shape[1] <= _WIDEST_FRAME
+        if self._featurizer and min(shape) <= 2:
+            return False
+        return min(shape) > _MOST_CHANNELS or max(shape) <= _MOST_FEATURES
 
     def _read_one(self, value: Any) -> Drawn:
         """`value` has an item for each of the field's inputs, if there are several."""
@@ -95,20 +106,24 @@ class Audio(Kind):
         channel = values.pop() if isinstance(options.channel, ChannelKey) else options.channel
         duration = None if options.duration is None else values.pop()
         segment = Segment.parse(None if options.offset is None else values.pop(), duration)
-        if self._is_frames(values[0]):
-            return self._read_frames(values[0])
-        openers: list[Callable[[], Recording]] = [partial(self._open, each) for each in values]
-        if self.varies or options.channel == "all":  # several clips are made of each recording
-            openers = list(map(cache, openers))
-        channels = [None if isinstance(options.channel, str) else channel_numbers(channel)]
+        channels = None if isinstance(options.channel, str) else channel_numbers(channel)
+        clips = []
+        for each in map(unwrapped, values):
+            if isinstance(each, np.ndarray) and self._is_frames(each.shape):
+                return self._read_frames(each)
+            clips.append(Clip(partial(self._open, each), options.sample_rate, segment, channels, self._slowest))
         if options.channel == "all":
-            channels = [(number,) for number in range(openers[0]().channels)]
-        players = [partial(Clip, opener, options.sample_rate, segment, each) for opener in openers for each in channels]
+            clips = [replace(clips[0], channels=(number,)) for number in range(clips[0].opened().channels)]
+        longest = self._steps(clips)
         if not self.varies:
-            return self._steps(players, self._speeds[0])
-        longest = self._steps(players, min(self._speeds)).value
-        shortest = self._steps(players, max(self._speeds)).value if len(self._speeds) > 1 else longest
-        return Drawn(longest, SoundMarks(vary=partial(self._vary, players), shortest=len(shortest)))
+            return longest
+        shortest = self._played(clips, speed=max(self._speeds)) if len(self._speeds) > 1 else longest
+        return Drawn(longest.value, SoundMarks(vary=partial(self._vary, clips), shortest=len(shortest.value)))
+
+    def recording(self, value: object) -> Recording | None:
+        """The whole recording that one of the field's values holds or names, or None for frames."""
+        value = unwrapped(value)
+        return None if isinstance(value, np.ndarray) and self._is_frames(value.shape) else self._open(value)
 
     def _open(self, value: object) -> Recording:
         options = self.options
@@ -119,28 +134,30 @@ class Audio(Kind):
             value = options.file.replace("{}", str(value))
         return open_recording(value, self.root, options.input_rate or options.sample_rate)
 
-    def _read_frames(self, value: object) -> Drawn:
+    def _read_frames(self, value: np.ndarray) -> Drawn:
         if self._needs_clip:
             raise SampleError(
-                f"found frames, of the shape {as_array(value).shape}, and a field with {self._needs_clip} needs "
-                "a clip. Give a file or (waveform, rate), or count in steps",
+                f"the shape {value.shape} looks like frames, and a field with {self._needs_clip} needs a clip. "
+                f"Give a file or (waveform, rate), or give frames to a field without {self._needs_clip}",
                 "wrong_shape",
             )
         frames = self._transformed(self._axis_first(value))
         return Drawn(frames, SoundMarks(energy=partial(_step_power, frames)) if self._reads_energy else UNMARKED)
 
-    def _vary(self, players: Sequence[Player], keys: RowKeys, row: int) -> Drawn:
+    def _vary(self, clips: list[Clip], keys: RowKeys, row: int) -> Drawn:
         speed = self._speeds[mix(keys.one(row), 0) % len(self._speeds)]
         if not self._augment_waveform:
-            return self._steps(players, speed)
+            return self._played(clips, speed=speed)
         key, name = keys.for_augment(row), f"{self.field.name}.waveform"
         change = partial(augmented, self._augment_waveform, dtype=np.dtype(np.float32), key=key, name=name)
-        return self._steps(players, speed, change)
+        return self._played(clips, speed=speed, change=change)
 
-    def _steps(self, players: Sequence[Player], speed: float, change: Callable[..., Any] | None = None) -> Drawn:
-        """The value that has a channel for each of `players`."""
+    def _played(self, clips: list[Clip], **how: Any) -> Drawn:
+        return self._steps([replace(clip, **how) for clip in clips])
+
+    def _steps(self, clips: list[Clip]) -> Drawn:
+        """The value that has a channel for each of `clips`."""
         featurizer = self._featurizer
-        clips = [play(speed, change) for play in players]
         channels = [featurizer.steps(clip) for clip in clips] if featurizer else clips
         if self._stacks_channels and len(set(map(len, clips))) > 1:
             lengths = " and ".join(f"{len(clip):,}" for clip in clips)

@@ -86,7 +86,7 @@ class AudioOptions(KindOptions):
             field = replace(field, length=replace(field.length, max=fixed))
         if not field.has_preset:
             return field
-        if extractor.features_first and rules.value("out_axis") is None:
+        if fixed and rules.value("out_axis") is None:
             field = replace(field, out_axis=-1)
         if fixed:
             cause = f"{extractor.name} fixes the width, which a follower takes from its leader. Let this field lead"
@@ -154,10 +154,13 @@ def _is_for_audio(processor: object) -> bool:
 
 def _follow_clip(field: Field, own: AudioOptions, leader: Field, led: AudioOptions, rules: Rules) -> Field:
     """A follower of another audio field takes its speed. Where both are clips, their clocks tell `follow_rate`."""
-    same_clip = field.key == leader.key and bool(own.features or led.features)
-    inherited = {key: getattr(led, key) for key in _CLIP_KEYS if same_clip and getattr(own, key) is None}
-    if same_clip and rules.value("channel") is None:
+    same_key = field.key == leader.key
+    inherited = {key: getattr(led, key) for key in _CLIP_KEYS if same_key and getattr(own, key) is None}
+    if same_key and rules.value("channel") is None:
         inherited["channel"] = led.channel
+    # Two fields without features have a rate to agree on only if theirs differ, and the recipe gives no follow_rate.
+    unequal = (own.sample_rate, own.input_rate) != (led.sample_rate, led.input_rate) and not rules.value("follow_rate")
+    same_clip = same_key and (own.features or led.features or unequal)
     if same_clip and not own.features and rules.value("sample_rate") is None:
         inherited["sample_rate"] = led.sample_rate
     # Two fields of MFCC each take a bare waveform at their own rate.
