@@ -29,7 +29,6 @@ from varlen.io.paths import resolve
 from varlen.io.source import Source, Steps
 
 _BLOCK = 1 << 22  # samples decoded at once, so that a long recording is never whole in memory at its file's rate
-_END_TOLERANCE = 0.05  # seconds of silence by which a segment may pass its recording's end, since manifests round
 _MOST_RATIO = 1000  # soxr's time and memory grow with the ratio of rates, and no real pair comes near this
 _FILTER_REACH = 512  # samples, at the lower rate, past which soxr's filter has no weight
 _FILES = (str, os.PathLike, bytes, bytearray, memoryview)
@@ -83,20 +82,13 @@ class Clip(Stretches):
     def _locate(self) -> int:
         """Find the segment in the recording, and return its length at the clip's rate."""
         recording, (offset, duration) = self.opened(), self.segment
-        total, end = recording.length / recording.rate, offset + (duration or 0)
+        self.segment.check_within(recording.name, recording.length / recording.rate)
         self._first, self._old_rate = round(offset * recording.rate), round(recording.rate * self.speed, 6)
         self._count = recording.length - self._first if duration is None else round(duration * recording.rate)
         if self.channels and max(self.channels) >= recording.channels:
             raise SampleError(
                 f"channel {max(self.channels)} was asked for, but the channels of {named(recording.name)} are "
                 f"numbered from 0 to {recording.channels - 1}. Choose one of those, or set channel: mean",
-                "out_of_range",
-            )
-        if end > total + _END_TOLERANCE or offset > total:
-            stretch = f"from {offset:g} s" + ("" if duration is None else f" to {end:g} s")
-            raise SampleError(
-                f"the segment {stretch} is past the end of {named(recording.name)}, which lasts {total:g} s. "
-                "Give an offset and a duration (not an end time) in seconds, within the recording",
                 "out_of_range",
             )
         if not 1 / _MOST_RATIO <= self._old_rate / self.rate <= _MOST_RATIO:
