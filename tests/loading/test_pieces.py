@@ -164,3 +164,19 @@ def test_a_sampler_refuses_pieces_and_counts_every_row_of_alternatives():
     collate, sampler = varlen.build_collator(cfg), varlen.build_sampler(cfg, varlen.measure(cfg, samples))
     sizes = [collate([samples[index] for index in indices])["ids"].numel() for indices in sampler]
     assert 300 < max(sizes) <= 400
+
+
+def test_the_later_pieces_of_a_refilled_waveform_are_its_own():
+    class Refilling:
+        wave = np.zeros(48, np.float32)
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            self.wave[:] = index / 8
+            return {"x": self.wave}
+
+    fields = {"x": {"kind": "audio", "sample_rate": 16000, **SPLIT}}
+    for batch in varlen.build_loader({"fields": fields, "batching": {"batch_size": 1}}, Refilling()):
+        assert (batch["x"] == batch.indices[0] / 8).all()

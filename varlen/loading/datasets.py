@@ -119,8 +119,9 @@ class SampleReader:
         if type(self.dataset) is DataFile and self._current_table():
             self.dataset._check_unchanged()
 
-    def fetch(self, indices: Sequence[int]) -> Sequence[object]:
-        samples = self._fetch(indices, self._refills)
+    def fetch(self, indices: Sequence[int], to_keep: bool = False) -> Sequence[object]:
+        """One sample cannot show that the data set refills an array, so if it is fetched `to_keep`, it is copied."""
+        samples = self._fetch(indices, self._refills or (to_keep and len(set(indices)) == 1))
         if type(samples) is RowBatch or self._refills or self.in_memory or not is_refilled(samples, indices):
             return samples
         self._refills = True

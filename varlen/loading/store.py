@@ -159,7 +159,7 @@ class Store:
         positions = [position for position, index in enumerate(indices) if index in self._long]
         parts = [self._long[indices[position]] for position in positions]
         if missing := [position for position, index in enumerate(indices) if index not in self._long]:
-            fresh = self._read_afresh([indices[position] for position in missing], epoch)
+            fresh = self._read_afresh([indices[position] for position in missing], epoch, to_keep=True)
             parts.append(ReadSamples({name: rows.columns for name, rows in fresh.groups.items()}))
             positions += (own := [missing[position] for position in fresh.kept])
             work.faults = {missing[position]: fault for position, fault in fresh.faults.items()}
@@ -169,8 +169,8 @@ class Store:
         work.kept = sorted(positions)
         return ReadSamples.join(parts), sorted(range(len(positions)), key=positions.__getitem__)
 
-    def _read_afresh(self, indices: Sequence[int], epoch: int) -> Work:
-        samples = self._reader.fetch(indices) if self._reader else []
+    def _read_afresh(self, indices: Sequence[int], epoch: int, to_keep: bool = False) -> Work:
+        samples = self._reader.fetch(indices, to_keep) if self._reader else []
         if self._guard:
             self._guard.check(samples, indices)
         return self.pipeline.read(samples, indices, epoch, self._tokens)
