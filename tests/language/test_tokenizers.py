@@ -110,3 +110,32 @@ def test_labels_keep_a_start_token_that_the_model_does_not_add(roberta):
 def test_an_option_that_names_code_a_file_or_a_host_is_refused(tmp_path, key):
     with pytest.raises(RecipeError, match=rf"x\.tokenizer\.options\.{key}: not allowed"):
         one(tokenizer={"huggingface": str(tmp_path), "options": {key: True}})
+
+
+def with_dropout():
+    from tokenizers import Tokenizer, models
+
+    return Tokenizer(models.BPE({"天": 0, "气": 1, "天气": 2}, [("天", "气")], dropout=0.5))
+
+
+@pytest.mark.parametrize(
+    ("field", "sample"),
+    [
+        ({}, "天气" * 40),
+        ({}, ["天气" * 40]),
+        ({"outputs": {"offsets": "offsets"}}, "天气" * 40),
+        ({"pair": ["a", "b"]}, {"a": "天气" * 40, "b": "天"}),
+        ({"parts": [{"key": "a"}, {"key": "b"}], "outputs": {"offsets": "offsets"}}, {"a": "天", "b": "天气" * 40}),
+    ],
+)
+def test_a_random_tokenizer_draws_anew_for_equal_texts(field, sample):
+    batch = one(**field, options={"tokenizer": with_dropout()})([sample] * 8)
+    assert len(set(map(tuple, lists(batch)))) == 8
+    for ids, offsets in zip(batch.unpad("x"), batch.unpad("offsets") if "offsets" in batch else ()):
+        assert (offsets[:, 1] - offsets[:, 0]).tolist() == [2 if each == 2 else 1 for each in ids]
+
+
+def test_alternatives_share_one_draw_of_their_prompt():
+    collate = one(parts=[{"key": "a"}, {"key": {"each": ["b", "c"]}}], options={"tokenizer": with_dropout()})
+    chosen, rejected = lists(collate([{"a": "天气" * 40, "b": "天", "c": "气"}]))
+    assert chosen[:-1] == rejected[:-1]

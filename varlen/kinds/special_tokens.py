@@ -8,7 +8,7 @@ from varlen._util.arrays import cast_exactly
 from varlen.io.ragged import Ragged
 from varlen.io.source import Source, Steps
 from varlen.layout.columns import Column
-from varlen.layout.marks import Attachment, TextMarks, step_numbers
+from varlen.layout.marks import TextMarks, step_numbers
 
 INT64 = np.dtype(np.int64)
 
@@ -49,37 +49,10 @@ class SpecialTokens:
             return None
         return Column(joined, joined.lengths, [self.marks] * len(joined))
 
-    def move(self, marks: TextMarks, content: slice, learns_tail: bool) -> None:
-        """Make `marks`, which count a sample's own ids, count the `content` of those with these tokens around it."""
-        head, tail, first, last = len(self.head), len(self.tail), content.start, content.stop
-        if not (head or tail or first):
-            return
-
-        def moved(steps: range) -> range:
-            start, stop = min(max(steps.start, first), last), min(max(steps.stop, first), last)
-            return range(start - first + head, stop - first + head)
-
-        def padded(values: np.ndarray, pad: int) -> np.ndarray:
-            whole = np.empty((head + last - first + tail, *values.shape[1:]), values.dtype)
-            whole.fill(pad)
-            whole[head : len(whole) - tail] = values[content]
-            return whole
-
-        marks.head, marks.tail = head, tail
-        if marks.answer and marks.answer.start >= last:  # an answer that is only EOS cannot be cut away
-            marks.answer = None
-        for name in ("separator", "answer", "cut_first", "alternative"):
-            if (steps := getattr(marks, name)) is not None:
-                setattr(marks, name, moved(steps))
-        for name, pad in (("word", -1), ("offsets", 0), ("learned", False)):
-            if (values := getattr(marks, name)) is not None:
-                setattr(marks, name, padded(values, pad))
-        if learns_tail and marks.learned is not None:
-            marks.learned[head + last - first :] = True
-        if marks.exchanges is not None:
-            marks.exchanges = np.maximum(marks.exchanges - first, 0) + head
-        if marks.attachments:
-            marks.attachments = tuple(Attachment(moved(steps), value) for steps, value in marks.attachments)
+    def offsets(self, *spans: np.ndarray) -> np.ndarray:
+        """The characters of a sample's tokens, end to end, with 0, 0 for these tokens around them."""
+        head, tail = (np.zeros((len(own), 2), np.int32) for own in (self.head, self.tail))
+        return np.concatenate([head, *spans, tail])
 
 
 class _Joined(Source):

@@ -47,7 +47,7 @@ def is_words(value: object) -> bool:
 
 def _first(value: Any) -> object:
     """The first item of a list, a tuple or an array of one axis; None if it has none or is something else."""
-    is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    is_list = isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim == 1)
     return value[0] if is_list and len(value) else None
 
 
@@ -209,7 +209,7 @@ class Tokens(Kind):
         """Each sample is a string, words or ids, and then its value for each of the tokenizer's options."""
         faults: Faults = {}
         texts = try_each(lambda sample: self._texts_of(sample[0], tokenizer.word_prefix), samples, faults, [])
-        encoded = Tokenized(tokenizer, chain.from_iterable(texts), spans=self.tracks_offsets)
+        encoded = Tokenized(tokenizer, list(chain.from_iterable(texts)), spans=self.tracks_offsets)
 
         def read(at: int) -> MarkedIds:
             value, *options = samples[at]
@@ -220,13 +220,16 @@ class Tokens(Kind):
                 raise SampleError(cause, "wrong_type")
             special = self._around_with(*options) if options else self.around_text
             if not isinstance(value, str):
-                words = [encoded[word].ids for word in texts[at]]
-                marks = TextMarks(word=np.arange(len(words)).repeat(list(map(len, words))), words=len(words))
+                words = [encoded[word][0] for word in texts[at]]
+                sizes = [len(special.head), *map(len, words), len(special.tail)]
+                marks = TextMarks(word=np.array([-1, *range(len(words)), -1]).repeat(sizes), words=len(words))
                 return self.enclosed(list(chain.from_iterable(words)), special, marks)
             (ids, spans), last = encoded[value], tokenizer.no_timestamps
             if last and special.head[-1:] == (last,) and any(last < each <= last + _TIME_STAMPS for each in ids):
                 special = self._around(special.head[:-1], special.tail)
-            return self.enclosed(ids, special, TextMarks(offsets=spans) if self.tracks_offsets else None)
+            return self.enclosed(
+                ids, special, TextMarks(offsets=special.offsets(spans)) if self.tracks_offsets else None
+            )
 
         return column_of(read, range(len(samples)), faults)
 
@@ -236,7 +239,7 @@ class Tokens(Kind):
             return [value]
         if self.tracks_offsets or not is_words(value):
             return []
-        if not all(isinstance(word, str) for word in value):
+        if not all(issubclass(each, str) for each in set(map(type, value))):
             raise SampleError(f"found {brief(value)}; expected words, which are all strings", "wrong_type")
         if not (self.options.counted or self.field.follows) and any(map(_PASSAGE.search, value)):
             key = self.field.input_keys[0]
@@ -248,40 +251,34 @@ class Tokens(Kind):
         return [word_prefix + word for word in value]
 
     def enclosed(
-        self,
-        ids: Any,
-        special: SpecialTokens,
-        marks: TextMarks | None = None,
-        learns_tail: bool = False,
-        content: slice | None = None,
+        self, ids: Any, special: SpecialTokens, marks: TextMarks | None = None, content: slice | None = None
     ) -> MarkedIds:
         """A sample's own ids, transformed and between their special tokens. Every form of value ends here.
 
-        `marks` count the given ids. Those outside `content` are the sample's own BOS and EOS, which come once.
+        `marks` count the steps of the result. Ids outside `content` are the sample's own BOS and EOS, which come once.
         """
-        given = len(ids)
-        is_whole = marks and (marks.word is not None or marks.offsets is not None or marks.separator is not None)
-        content = content or (slice(0, given) if is_whole else special.content(ids))
-        if content.stop - content.start < given:
+        if marks:
+            marks.head, marks.tail = special.marks.head, special.marks.tail
+        else:
+            content = special.content(ids)
+        if content and content.stop - content.start < (given := len(ids)):
             ids = ids[content]
-            if self.options.counted:  # a follower has a value for each given id
-                marks = replace(marks or TextMarks(), word=np.arange(given), words=given)
+            if marks:
+                _keep_within(marks, range(marks.head, marks.head + len(ids)))
+            if self.options.counted:  # a follower has a value for each given id, also for those
+                word = np.arange(content.start - len(special.head), content.stop + len(special.tail))
+                word[(word < 0) | (word >= given)] = -1
+                marks = replace(marks or special.marks, word=word, words=given)
         if self._transform:
             ids = self._transform_ids(ids, marks)
-        if marks:
-            special.move(marks, content, learns_tail)
-        if marks and marks.word is not None:
-            if content.start and special.head:
-                marks.word[marks.head - 1] = 0
-            if content.stop < given and special.tail:
-                marks.word[-marks.tail] = content.stop
         return special.around(ids, self.field.length.max), marks or special.marks
 
     def _transform_ids(self, ids: list[int] | np.ndarray, marks: TextMarks | None) -> list[int] | np.ndarray:
         """The transform sees no special token. Ids that have `marks` must each stay where they are."""
         if marks is None:
             return _one_axis(self._transformed(self.exact_ids(ids)))
-        result, own = self.exact_ids(ids).copy(), np.delete(np.arange(len(ids)), list(marks.separator or ()))
+        separator = [step - marks.head for step in marks.separator or ()]
+        result, own = self.exact_ids(ids).copy(), np.delete(np.arange(len(ids)), separator)
         changed = self.exact_ids(self._transformed(result[own]))
         if len(changed) != len(own):
             raise SampleError(
@@ -297,12 +294,13 @@ class Tokens(Kind):
         if self.tracks_offsets:
             cause = "it is ids or words, and offsets and spans count the characters of a string. Give one"
             raise SampleError(cause, "wrong_type")
-        if isinstance(value, str) or is_words(value):
+        first = value if isinstance(value, (str, dict)) else _first(value)
+        if isinstance(first, str):
             cause = "the field has no tokenizer. Name one in the recipe, as in tokenizer: bytes, or pass tokenizer="
             if self.tokenizer:
                 cause = "a part, a pair or an answer takes a string or ids. Join the list into one string"
             raise SampleError(f"found the text {brief(value)}, and {cause}", "wrong_type")
-        if isinstance(value, dict) or isinstance(_first(value), dict):
+        if isinstance(first, dict):
             remedy = "If these are messages, set chat: true, or use a chat recipe such as chat or chat_completion"
             raise SampleError(f"found {brief(value)}; expected a text or token ids. {remedy}", "wrong_type")
         return value if isinstance(value, list) else _one_axis(value)
@@ -310,6 +308,17 @@ class Tokens(Kind):
     def exact_ids(self, ids: object) -> np.ndarray:
         """Ids of any container as an int64 array."""
         return cast_exactly(_one_axis(ids.read() if isinstance(ids, Source) else ids), INT64)
+
+
+def _keep_within(marks: TextMarks, content: range) -> None:
+    """Take a sample's own BOS and EOS out of what `marks` say about its `content`."""
+    if marks.answer and marks.answer.start >= content.stop:  # an answer that is only EOS cannot be cut away
+        marks.answer = None
+    for name in ("answer", "cut_first", "alternative"):
+        if (steps := getattr(marks, name)) is not None:
+            setattr(marks, name, content[max(steps.start - content.start, 0) : max(steps.stop - content.start, 0)])
+    if marks.learned is not None:
+        marks.learned[: content.start] = False
 
 
 def _one_axis(ids: object) -> np.ndarray:

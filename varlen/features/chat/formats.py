@@ -206,11 +206,11 @@ def _encode_escaped(tokenizer: Tokenizer, text: str, escape: str) -> Encoding:
     """The ids of a text without its escapes, and their characters in the text as it is."""
     ids, spans, start = [], [], 0
     for piece in text.split(escape):
-        own = Tokenized(tokenizer, continued=start > 0, spans=True)[piece]
-        ids += own.ids
-        spans.append(own.spans + start)
+        own, characters = Tokenized(tokenizer, continued=start > 0, spans=True)[piece]
+        ids += own
+        spans.append(characters + start)
         start += len(piece) + len(escape)
-    return Encoding(ids, np.concatenate(spans))
+    return ids, np.concatenate(spans)
 
 
 def _any_of(tokens: set[str]) -> re.Pattern[str]:

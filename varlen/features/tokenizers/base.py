@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import string
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,16 +17,13 @@ from varlen._util.memo import memoized
 from varlen.errors import SampleError, brief
 
 Ids = list[int]
+# The ids, and as [ids, 2] each one's first character and the one after its last, which are empty unless asked for.
+Encoding = tuple[Ids, np.ndarray]
 _T = TypeVar("_T")
 _PROBE = "Sphinx of black quartz, judge my vow 12345.\n  Größe 用户"
 _ANCHORS = "\ue000§。\n"  # the first is a private-use character, which few vocabularies have
 _NO_SPANS = np.zeros((0, 2), np.int32)
 _MOST_CHARACTERS = 200_000  # in one call of a tokenizer, which needs hundreds of bytes for each token
-
-
-class Encoding(NamedTuple):
-    ids: Ids
-    spans: np.ndarray  # [ids, 2]: each id's first character, and the one after its last. Empty unless asked for
 
 
 class PairTemplate(NamedTuple):
@@ -71,15 +69,16 @@ class Tokenizer(ABC):
 
     def tokenize(self, texts: list[str], continued: bool = False, spans: bool = False) -> list[Encoding]:
         """As `encode`. No space is put before texts that are `continued`, and `spans` need `has_offsets`."""
-        anchor = (continued and self._anchor) or ""
-        if not (spans or (anchor and self.has_offsets)):
-            first = len(self.encode([anchor])[0]) if anchor else 0
-            return [Encoding(ids[first:], _NO_SPANS) for ids in self.encode([anchor + text for text in texts])]
+        if not (continued and (anchor := self._anchor)):
+            return self._encode_spans(texts) if spans else [(ids, _NO_SPANS) for ids in self.encode(texts)]
+        if not self.has_offsets:
+            alone, *rows = self.encode([anchor + text for text in ("", *texts)])
+            return [(ids[len(alone) :], _NO_SPANS) for ids in rows]
         encodings = self._encode_spans([anchor + text for text in texts])
-        for at, (ids, own) in enumerate(encodings if anchor else ()):
+        for at, (ids, own) in enumerate(encodings):
             # By position, not by count: an unknown anchor and an unknown first character are one token.
             first = bisect_right(own[:, 1], 1)
-            encodings[at] = Encoding(ids[first:], (own[first:] - 1).clip(0))
+            encodings[at] = ids[first:], (own[first:] - 1).clip(0)
         return encodings
 
     def _encode_spans(self, texts: list[str]) -> list[Encoding]:
@@ -110,6 +109,15 @@ class Tokenizer(ABC):
         plain, spaced = self.encode(["a", "a" + space])
         return plain != spaced
 
+    @functools.cached_property
+    def is_random(self) -> bool:
+        """Whether a text gets other ids each time, as under BPE dropout."""
+        try:
+            first, second = self.encode([f"{string.ascii_lowercase} the international understanding " * 8] * 2)
+        except Exception:  # a small vocabulary may refuse this text in any way
+            return False
+        return first != second
+
     def identity(self) -> object:
         """JSON-safe facts that change when the lengths it gives would."""
         return [self.size, self.head, self.tail, self.eos, self.encode([_PROBE])]
@@ -129,12 +137,24 @@ def encode_all(encode: Callable[[list[str]], list[_T]], texts: Sequence[str]) ->
 
 
 class Tokenized(dict[str, Encoding]):
-    """The encoding of any text. `texts` are tokenized together; if that fails, each when it is looked up."""
+    """The encoding of any text. `texts` are tokenized together; if that fails, each when it is looked up.
 
-    def __init__(self, tokenizer: Tokenizer, texts: Iterable[str] = (), **options: Any) -> None:
-        self._tokenize, texts = functools.partial(tokenizer.tokenize, **options), list(dict.fromkeys(texts))
-        with contextlib.suppress(SampleError):
-            self.update(zip(texts, encode_all(self._tokenize, texts)))
+    A random tokenizer draws anew for each of several equal texts, unless they must be `alike`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        texts: Sequence[str] = (),
+        continued: bool = False,
+        spans: bool = False,
+        alike: bool = False,
+    ) -> None:
+        self._tokenize = functools.partial(tokenizer.tokenize, continued=continued, spans=spans)
+        distinct = list(dict.fromkeys(texts))
+        if alike or len(distinct) == len(texts) or not tokenizer.is_random:
+            with contextlib.suppress(SampleError):
+                self.update(zip(distinct, encode_all(self._tokenize, distinct)))
 
     def __missing__(self, text: str) -> Encoding:
         return encode_all(self._tokenize, [text])[0]

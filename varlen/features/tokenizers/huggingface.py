@@ -55,6 +55,8 @@ class Backend(Tokenizer):
         added = backend.get_added_tokens_decoder()
         self.special = frozenset(each for each, token in added.items() if token.special)
         self.size = backend.get_vocab_size()
+        if getattr(backend.model, "dropout", None):  # whatever language its merges are for
+            self.is_random = True
         for role, names in _USUAL_NAMES.items():
             found = (backend.token_to_id(name) for name in names)
             setattr(self, role, next((each for each in found if each is not None), None))
@@ -91,7 +93,7 @@ class Backend(Tokenizer):
 
     def _encode_spans(self, texts: list[str]) -> list[Encoding]:
         return [
-            Encoding(each.ids, np.fromiter(chain.from_iterable(each.offsets), np.int32).reshape(-1, 2))
+            (each.ids, np.fromiter(chain.from_iterable(each.offsets), np.int32).reshape(-1, 2))
             for each in self.backend.encode_batch(texts, add_special_tokens=False)
         ]
 

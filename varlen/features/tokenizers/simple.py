@@ -23,11 +23,10 @@ class _OfBytes(Tokenizer):
     def _encode_spans(self, texts: list[str]) -> list[Encoding]:
         results = []
         for text, ids in zip(texts, self.encode(texts)):
-            character = (
-                np.cumsum(np.frombuffer(text.encode(), np.uint8) >> 6 != 0b10, dtype=np.int32) - 1
-            )  # of each byte
+            starts = np.frombuffer(text.encode(), np.uint8) >> 6 != 0b10  # the bytes that begin a character
+            character = np.cumsum(starts, dtype=np.int32) - 1
             edges = np.cumsum([0, *self._sizes(ids)])
-            results.append(Encoding(ids, np.stack([character[edges[:-1]], character[edges[1:] - 1] + 1], 1)))
+            results.append((ids, np.stack([character[edges[:-1]], character[edges[1:] - 1] + 1], 1)))
         return results
 
     def _sizes(self, ids: Ids) -> list[int]:

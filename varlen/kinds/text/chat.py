@@ -127,25 +127,31 @@ class ChatReader:
         return messages, cut_first or range(0), alternative
 
     def _marked(self, sample: _Sample, encoded: Rendering) -> MarkedIds:
-        kind, ids, texts = self._kind, encoded.ids, list(encoded.messages)
-        learned, marks = np.zeros(len(ids), dtype=bool), TextMarks()
-        for at, steps in encoded.answers:
+        # A BOS or EOS that the template wrote is not added again, and survives a cut like an added one.
+        kind, ids, head, tail = self._kind, encoded.ids, self._kind.around_text.head, self._kind.around_text.tail
+        start = int(ids[:1] == [head[0] if head else getattr(kind.tokenizer, "bos", None)])
+        special = SpecialTokens((ids[0],) if start and kind.options.bos is not False else head, tail, None, None)
+        content, shift = slice(start, self._own_eos(ids, tail[0]) if tail else len(ids)), len(special.head) - start
+        end = content.stop + shift
+
+        def moved(steps: range) -> range:
+            return range(max(steps.start + shift, 0), max(steps.stop + shift, 0)) if shift else steps
+
+        learned, texts = np.zeros(end + len(tail), dtype=bool), list(map(moved, encoded.messages))
+        marks = TextMarks(len(special.head), learned=learned)
+        for at, own in encoded.answers:
+            steps = moved(own)
             learned[steps.start : steps.stop] = True
             marks.answer = steps if at == len(texts) - 1 else None
-        for (at, photo), steps in zip(sample.photos, encoded.pictures):
+        for (at, photo), steps in zip(sample.photos, map(moved, encoded.pictures)):
             learned[steps.start : steps.stop] = False
             texts[at] = range(min(steps.start, texts[at].start), max(steps.stop, texts[at].stop))
             marks.attachments = (*(marks.attachments or ()), Attachment(steps, photo))
-        marks.learned = learned
+        learned[end:] = marks.answer is not None
         if self._options.generate:
-            marks.keep_last = len(ids) - max(steps.stop for steps in texts)
-        self._mark_cuts(marks, sample, texts, len(ids))
-        # A BOS or EOS that the template wrote is not added again, and survives a cut like an added one.
-        head, tail = kind.around_text.head, kind.around_text.tail
-        start = int(ids[:1] == [head[0] if head else getattr(kind.tokenizer, "bos", None)])
-        special = SpecialTokens((ids[0],) if start and kind.options.bos is not False else head, tail, None, None)
-        content = slice(start, self._own_eos(ids, tail[0]) if tail else len(ids))
-        return kind.enclosed(ids, special, marks, marks.answer is not None, content)
+            marks.keep_last = end - max(steps.stop for steps in texts)
+        self._mark_cuts(marks, sample, texts, end)
+        return kind.enclosed(ids, special, marks, content)
 
     def _own_eos(self, ids: list[int], eos: int) -> int:
         """The place of the EOS that ends the ids, with only white space after it; their length if there is none."""
@@ -165,7 +171,7 @@ class ChatReader:
         # that the template has folded into the first user turn, and leaves the later question under that header.
         starts = [texts[at].start for at, role in enumerate(roles) if role == USER and roles[at - 1 : at] != [USER]]
         if (own := sample.alternative) is not None:
-            opening = texts[own.start - 1].stop if own.start else 0
+            opening = texts[own.start - 1].stop if own.start else marks.head
             marks.alternative = range(opening, texts[own.stop].start if own.stop < len(texts) else end)
             starts = [step for step in starts if step < opening]
         if cut_first in (None, TURNS):
