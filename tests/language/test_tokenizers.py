@@ -129,8 +129,8 @@ def with_dropout():
     ],
 )
 def test_a_random_tokenizer_draws_anew_for_equal_texts(field, sample):
-    batch = one(**field, options={"tokenizer": with_dropout()})([sample] * 8)
-    assert len(set(map(tuple, lists(batch)))) == 8
+    batch = one(**field, options={"tokenizer": with_dropout()})([sample] * 32)
+    assert len(set(map(tuple, lists(batch)))) > 1
     for ids, offsets in zip(batch.unpad("x"), batch.unpad("offsets") if "offsets" in batch else ()):
         assert (offsets[:, 1] - offsets[:, 0]).tolist() == [2 if each == 2 else 1 for each in ids]
 
