@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import string
 import sys
 import tempfile
 import warnings
@@ -20,7 +19,6 @@ from varlen._util import internals
 from varlen.collate.measuring import measure_samples
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import NotWrittenWarning
-from varlen.features.tokenizers import Tokenizer
 from varlen.forms import ColumnGuard
 from varlen.loading import digests
 from varlen.loading.cache.token_files import Records, write_tokens
@@ -56,7 +54,7 @@ class Measurer(Job):
         super().__init__(dataset)
         self.pipeline, self.name, self._options = pipeline, name, options
         self.size, self.reader, self._guard = size_of(dataset), SampleReader(dataset), ColumnGuard(pipeline)
-        steady = {field for field, tokenizer in pipeline.tokenizers.items() if not _draws(tokenizer)}
+        steady = {field for field, tokenizer in pipeline.tokenizers.items() if not tokenizer.is_random}
         self.token_fields = frozenset(steady - pipeline.transforms.keys())
         self.reader.open_columns(pipeline)
 
@@ -167,12 +165,3 @@ class Measurer(Job):
         data = [self.name, self.size, self.reader.fingerprint, self.digest_contents(self.reader.in_memory, files=False)]
         results = digests.of_arrays(np.concatenate(arrays, axis=-1) for arrays in zip(*probes))
         return f"measure/{digests.of_json([digests.of_lengths(self.pipeline), data, results, stem and stem.name])}"
-
-
-def _draws(tokenizer: Tokenizer) -> bool:
-    """Whether a text gets other ids each time, as under BPE dropout."""
-    try:
-        first, second = tokenizer.encode([f"{string.ascii_lowercase} the international understanding " * 8] * 2)
-    except Exception:  # a small vocabulary may refuse this text in any way
-        return False
-    return first != second
