@@ -212,6 +212,8 @@ def test_the_batch_size_suits_the_samples_bytes():
         return suggest([{"image": scan, "label": at % 2} for at in range(4)]).recipe.batching.batch_size
 
     assert [batch_size(side) for side in (64, 512, 1024)] == [32, 8, 2]
+    short_and_wide = [torch.zeros(1).expand(*shape) for shape in [(32, 8, 8)] * 3 + [(4, 512, 512)]]
+    assert suggest([{"image": scan} for scan in short_and_wide]).recipe.batching.batch_size == 8
 
 
 def test_columns_that_are_left_out_are_named_with_the_reason(varlen, tmp_path):

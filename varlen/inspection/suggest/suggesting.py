@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from varlen.batch import layout_of
 from varlen.collate.measuring import measure_samples
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import REASONS, DataError
@@ -115,9 +116,9 @@ def suggest(
     source, draft = _understand(source, model, ignore, progress)
     size, warning = source.size or 0, ""
     if not _has_input(draft):
-        reasons = "".join(f"\n  {key}: {reason}" for key, reason in draft.left_out.items())
+        left_out = "".join(f"\n  {key}: {reason}" for key, reason in draft.left_out.items())
         cause = "the data is not understood, so no sample can be read: no column holds a sequence that varlen knows"
-        raise DataError(f"{cause}. Check the header, or write the recipe yourself.{reasons}", None, name)
+        raise DataError(f"{cause}. Check the header, or write the recipe yourself.{left_out}", None, name)
     trial = _Trial(source, draft)
     lengths, reasons = trial.measure(progress)
     if unreadable := np.flatnonzero(~np.isin(reasons, _BY_THE_RECIPE)).tolist():
@@ -133,7 +134,7 @@ def suggest(
         choose_policy(draft, each, kept[each])
     trial = _Trial(source, draft)
     trial.count_rejections()
-    largest = {each: trial.extent(each.name, own) for each, own in lengths.items()}
+    largest = {each: trial.extent(each, own) for each, own in lengths.items()}
     draft.batching = choose_batching(draft, trial.pipeline.recipe, largest) | draft.batching
     if model.given is not None:
         draft.notes.append("The limits are for the tokenizer that suggest was given. Pass it as tokenizer= too.")
@@ -259,15 +260,22 @@ class _Trial:
     def collate(self, index: int) -> Chunk:
         return Chunk(self.pipeline, self._source.read([index]))
 
-    def extent(self, name: str, lengths: np.ndarray) -> tuple[int, int]:
-        """The most steps that a sample, or a piece of one, takes in this field, and its bytes with the followers."""
-        limit = self.pipeline.recipe.fields[name].length.max or lengths.max()
-        batch = self.collate(int(lengths.argmax())).batch
-        if not batch.size:  # it is dropped for its length
-            batch = self.collate(int(np.where(lengths <= limit, lengths, -1).argmax())).batch
-        size, members = max(batch.size, 1), self.pipeline.group_of[name].members
-        steps = max(math.prod(batch[name].shape[:2]) // size, int(min(lengths.max(), limit)))
-        return steps, sum(batch[each.name].nbytes for each in members) // size
+    def extent(self, of: FieldDraft, lengths: np.ndarray) -> tuple[int, int]:
+        """The most steps that a sample, or a piece of one, takes in a field, and their bytes with the followers'.
+
+        The longest sample may be dropped, and the widest may be short, so they are tried beside the longest that fits.
+        """
+        group, shapes = self.pipeline.group_of[of.name], of.columns[0].shapes
+        limit = min(group.leader.field.length.max or lengths.max(), lengths.max())
+        widest = max(shapes, key=lambda index: math.prod(shapes[index].sizes[1:]))
+        steps, step_bytes = int(limit), 0
+        for index in {int(lengths.argmax()), int(np.where(lengths <= limit, lengths, -1).argmax()), widest}:
+            batch = self.collate(index).batch
+            place = layout_of(batch, of.name).place
+            if own := place.rows * place.width:
+                steps = max(steps, own // batch.size)
+                step_bytes = max(step_bytes, sum(batch[each.name].nbytes for each in group.members) // own)
+        return steps, steps * step_bytes
 
 
 def _profile(draft: Draft, of: FieldDraft, lengths: np.ndarray | None, recipe: Recipe) -> Profile:
