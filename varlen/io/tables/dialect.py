@@ -21,8 +21,8 @@ _LINE_OVERHEAD = 100  # bytes that it costs to hold a line
 _MAY_LACK_QUOTING = "\t|"  # many programs that separate by these write a text's quotes as they are
 _LOOK = 60  # records that are enough to tell the layout
 _ABOVE = 10  # the most rows that may stand above a header that is found by its names
-# A list, a file's name, or a code such as AB-001.
-_VALUE = re.compile(r"\[.*\]|\{.*\}|.*[^\s.]\.(?:[a-z]{2,4}|mp3|m4a)|\S*[0-9]{3}\S*", re.IGNORECASE | re.DOTALL)
+# A list, a file's name, a code such as AB-001, or the mark of a missing number.
+_VALUE = re.compile(r"\[.*\]|\{.*\}|.*[^\s.]\.(?:[a-z]{2,4}|mp3|m4a)|\S*[0-9]{3}\S*|#?n/a", re.IGNORECASE | re.DOTALL)
 _SENTENCE = re.compile(r"(\S+\s+){3}\S|\s.*[.!?]$|[,;]\s|[。，！？]")
 
 
@@ -189,7 +189,7 @@ def _no_header(row: TableRow) -> DataError:
 def _may_be_title(row: TableRow, below: TableRow, last: int) -> bool:
     """Whether a row as wide as the table is a comment, export details, a sentence, or has the gaps of merged cells."""
     is_note = row.cells[0].startswith(("# ", _FENCE)) or row.cells[0].endswith(":")
-    is_detail = below.is_set_off and any(map(_is_value, filter(None, row.cells)))  # such as a date
+    is_detail = below.is_set_off and any(map(_is_value, filter(None, row.cells[1:])))  # such as a date
     return is_note or is_detail or not all(row.cells[1:last]) or (", " if last else " ") in row.text
 
 
@@ -210,8 +210,7 @@ def _columns(rows: Sequence[TableRow]) -> list[tuple[str, list[str]]]:
 
 
 def _is_value(cell: str) -> bool:
-    are_numbers = all(number(word) is not None for word in cell.split())
-    return are_numbers or cell.lower() in MISSING or bool(_VALUE.fullmatch(cell))
+    return all(number(word) is not None for word in cell.split()) or bool(_VALUE.fullmatch(cell))
 
 
 def _names_values(rows: Sequence[TableRow]) -> bool:

@@ -87,7 +87,7 @@ class _Buffering:
         size = size or self._sizer.choose(count_batches)
         samples, last = self._with_tail(self._queue.up_to(size))
         planner = (not last and planners.get(len(samples.indices))) or self._planner(samples, last)
-        count = None if last else self._sizer.count(samples.items)
+        count = None if last else self._sizer.global_batches(samples.items)
         if not (last or planner.count or count):
             raise VarlenError(
                 f"a buffer of {len(samples.items)} samples does not give every rank a full batch, so "

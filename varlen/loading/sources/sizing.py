@@ -60,7 +60,7 @@ class BufferSizer(NamedTuple):
             return self._fitted(count_batches, batches, batches * budget.rows * budget.tokens)
         return size if held >= rounds else math.ceil(size * rounds / held / full_round) * full_round
 
-    def count(self, items: Items) -> int | None:
+    def global_batches(self, items: Items) -> int | None:
         """The global batches of a buffer that is not the last. It ends with a whole sample, so this rounds."""
         if (size := self.batching.global_batch) is None:
             return None
