@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from varlen._util.augment import augmented
 from varlen._util.draws import RowKeys, mix
@@ -27,7 +27,7 @@ from varlen.layout.columns import Column, Faults, try_each
 from varlen.layout.marks import UNMARKED, Drawn, SoundMarks
 from varlen.recipe.schema import Field
 
-_RANK = attrgetter("ndim")
+_RANK, _DTYPE = attrgetter("ndim"), attrgetter("dtype")
 _MOST_CHANNELS = 8
 _MOST_FEATURES = 128  # of the usual frames
 _WIDEST_FRAME = 4096  # no model's frames have more features
@@ -79,13 +79,20 @@ class Audio(Kind):
         self._expects_clips = bool(self._needs_clip or options.states_rate)
 
     def read_column(self, values: Sequence[Any], types: set[type]) -> Column:
-        plain = not (self._reads_energy or self._expects_clips) and types <= {np.ndarray, Tensor}
-        if plain and set(map(_RANK, values)) == {2} and self._is_frames(values[0].shape):
+        plain = not (self._needs_clip or self._reads_energy) and types <= {np.ndarray, torch.Tensor}
+        if plain and self._are_ready(values):
             return super().read_column(values, types)
         faults: Faults = {}
         read = try_each(self._read_one, values, faults, Drawn([], UNMARKED))
         marks = [each.marks for each in read] if self._reads_energy or self.varies else None
         return Column([each.value for each in read], [len(each.value) for each in read], marks, faults)
+
+    def _are_ready(self, arrays: Sequence[Any]) -> bool:
+        """Whether these need no `Clip`: all are frames, or all are float32 waveforms at the field's rate."""
+        ranks = set(map(_RANK, arrays))
+        if ranks == {1} and not (self.options.input_rate or self.options.file or self.field.axis):
+            return set(map(_DTYPE, arrays)) <= {np.dtype(np.float32), torch.float32}
+        return ranks == {2} and not self._expects_clips and self._is_frames(arrays[0].shape)
 
     def _is_frames(self, shape: tuple[int, ...]) -> bool:
         """A bare array of two axes is frames, unless it has the shape of a few channels.
