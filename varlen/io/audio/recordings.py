@@ -9,10 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from varlen._util.arrays import as_array, cast_exactly
+from varlen._util.arrays import as_array
 from varlen.errors import SampleError
-
-_FLOAT32 = np.dtype(np.float32)
 
 
 class Recording(ABC):
@@ -61,7 +59,12 @@ class Waveform(Recording):
         self.length, self.channels = len(samples), math.prod(samples.shape[1:])
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        floats, stored = cast_exactly(self._samples[start:stop], _FLOAT32), self._samples.dtype
-        if stored.kind != "f":
-            floats *= 2.0 ** (1 - 8 * stored.itemsize)
-        return floats - 1 if stored.kind == "u" else floats
+        samples = self._samples[start:stop]
+        try:
+            with np.errstate(over="raise", invalid="ignore"):
+                floats = samples.astype(np.float32, copy=False)
+        except FloatingPointError:
+            raise SampleError("the waveform has values past float32. Scale it to ±1", "lossy_cast") from None
+        if samples.dtype.kind != "f":
+            floats *= 2.0 ** (1 - 8 * samples.itemsize)
+        return floats - 1 if samples.dtype.kind == "u" else floats
