@@ -174,6 +174,22 @@ def test_two_ranks_train_the_vision_tower_when_only_one_has_a_picture(tmp_path):
     torch.multiprocessing.spawn(train_on_rank, (tmp_path / "store",), 2)
 
 
+@pytest.mark.parametrize("layout", ["padded", "flat", "rows", "global batches"])
+def test_the_blank_picture_stays_within_the_budget(families, monkeypatch, layout):
+    """The last chat fills a batch or a row alone, and so is the only one to pass the budget."""
+    processor = families["qwen2_vl"][0]
+    width = varlen.build_collator(recipe(), processor=processor)([sample(answer="x")])["input_ids"].shape[1]
+    longest = 3 * width if layout == "rows" else 6 * width
+    more = {"flat": {"pack": "flat"}, "rows": {"pack": longest}, "global batches": {"global_batch": {"samples": 25}}}
+    cfg = recipe({"max_tokens": 6 * width, **more.get(layout, {})})
+    samples = [sample(answer="x")] * 24 + [sample(answer="x" * (longest - width + 1))]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    batches = list(varlen.build_loader(cfg, samples, processor=processor, rank=0, world_size=1))
+    assert sorted(at for batch in batches for at in batch.indices) == list(range(25))
+    assert all("pixel_values" in batch for batch in batches)
+    assert all(batch["input_ids"].numel() <= 6 * width for batch in batches if batch.indices != [24])
+
+
 @each_family
 def test_measuring_counts_the_pictures_tokens_and_decodes_none(families, family, tmp_path, monkeypatch):
     processor = families[family][0]

@@ -60,7 +60,8 @@ def items_of(pipeline: Pipeline, measured: Measured) -> Items:
         return np.stack(arrays or [ones], dtype=np.int32)
 
     several_rows = stacked(rows) if any(each is not ones for each in rows) else None
-    return Items(stacked(steps), stacked(widths), reasons, several_rows, samples, **extra)  # type: ignore[arg-type]
+    spare = next((pictures.spare() for name in batching.by if (pictures := pipeline.fields[name].pictures)), None)
+    return Items(stacked(steps), stacked(widths), reasons, several_rows, samples, spare=spare, **extra)  # type: ignore[arg-type]
 
 
 def _needed_for(recipe: Recipe, attribute: str) -> str | None:

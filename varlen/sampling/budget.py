@@ -110,6 +110,8 @@ def budget_of(batching: Batching) -> Budget:
 def sizes_of(batching: Batching, items: Items, chosen: np.ndarray | None = None) -> tuple[ItemSizes, Budget]:
     """The sizes of the `chosen` items, which ascend, or else of all; and the budget that goes with them."""
     sizes, budget = ItemSizes.of(batching, items), budget_of(batching)
+    if items.spare and budget.tokens < UNLIMITED:
+        sizes, budget = _leaving_room(sizes, budget, *items.spare, batching.quadratic or 1)
     if chosen is not None and len(chosen) < len(items):
         sizes = sizes.take(chosen)
     if sizes.rows is None or not len(sizes):
@@ -117,6 +119,15 @@ def sizes_of(batching: Batching, items: Items, chosen: np.ndarray | None = None)
     if (budget.counts_samples and not batching.max_tokens) or not np.ptp(sizes.rows, axis=1).any():
         return with_mean_rows(sizes, budget)
     return sizes, budget
+
+
+def _leaving_room(sizes: ItemSizes, budget: Budget, steps: int, multiple: int, unit: int) -> tuple[ItemSizes, Budget]:
+    """The sizes and the budget under which a batch may grow by `Items.spare`. A padded step costs `unit`."""
+    room = max(budget.tokens - (-(-steps // budget.rows) if budget.packed else steps * unit), 1)
+    costs = sizes.widths.astype(np.int64) if budget.packed else sizes.costs.astype(np.int64) + multiple * unit
+    needs = (costs if sizes.rows is None else costs * sizes.rows).sum(axis=0)
+    costs = costs * room // np.maximum(needs, room)  # an item that leaves no such room gets a batch of its own
+    return replace(sizes, widths=costs) if budget.packed else replace(sizes, costs=costs), replace(budget, tokens=room)
 
 
 def with_mean_rows(sizes: ItemSizes, budget: Budget) -> tuple[ItemSizes, Budget]:

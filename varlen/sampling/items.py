@@ -32,6 +32,7 @@ class Items:
             a plane. None where they do not matter.
         values: hashes of the values of the `batching.distinct` fields, item after item.
         value_counts: `[items]`, how many of `values` the item has.
+        spare: the steps of padding that any batch may need, and the multiple of columns in which it then widens.
     """
 
     lengths: np.ndarray
@@ -47,6 +48,7 @@ class Items:
     planes: np.ndarray | None = None
     values: np.ndarray | None = None
     value_counts: np.ndarray | None = None
+    spare: tuple[int, int] | None = None
 
     @classmethod
     def join(cls, parts: Sequence[Items]) -> Items:

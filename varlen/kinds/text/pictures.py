@@ -160,18 +160,21 @@ class Pictures:
                 self._by_layout[count, has_others, grid] = text
         return text
 
+    def spare(self) -> tuple[int, int] | None:
+        """The padding that a batch without pictures needs, if any, and the multiple of columns that it widens in.
+
+        A rank without a picture would skip the vision tower, and the others would wait for it. So it gets a blank
+        one, whose tokens lie in the padding: no real token sees them, and its gradient is zero.
+        """
+        if self._needs_blank and (self._had_peers or _has_peers()):
+            return int(_is_commonest(self._blank["input_ids"]).sum()), self._multiple
+        return None
+
     def make_room(self, column: Column, truncation: Truncation, place: Placement) -> None:
         """Widen a batch until its padding has room for the blank picture, if it gets one."""
-        if self._gets_blank(place) and not any(_kept_pictures(column, truncation)):
-            lacking = _is_commonest(self._blank["input_ids"]).sum() - (place.rows * place.width - sum(place.filled))
+        if place.rows and (spare := self.spare()) and not any(_kept_pictures(column, truncation)):
+            lacking = spare[0] - (place.rows * place.width - sum(place.filled))
             place.width += max(math.ceil(lacking / place.rows / self._multiple), 0) * self._multiple
-
-    def _gets_blank(self, place: Placement) -> bool:
-        """A rank without a picture would skip the vision tower, and the others would wait for it.
-
-        So it gets a blank one, whose tokens lie in the padding: no real token sees them, and its gradient is zero.
-        """
-        return self._needs_blank and place.rows > 0 and (self._had_peers or _has_peers())
 
     def write(
         self, column: Column, truncation: Truncation, place: Placement, ids: np.ndarray, faults: Faults
@@ -183,7 +186,7 @@ class Pictures:
         inputs: dict[str, torch.Tensor] = {}
         if spans:
             inputs = self._inputs(kept, real[np.r_[tuple(spans)]], faults)
-        elif self._gets_blank(place):
+        elif place.rows and self.spare():
             inputs = {key: value.clone() for key, value in self._blank.items()}
             tokens = inputs["input_ids"].numpy()[_is_commonest(inputs["input_ids"])]
             ids.put(np.flatnonzero(~place.mask)[: len(tokens)], tokens)

@@ -123,7 +123,7 @@ class _Builder(BatchBuilder):
         self, batching: Batching, items: Items, key: Sequence[int], trials: Sequence[int], train: bool, version: int
     ) -> None:
         self.planned, self._version = positions(len(items))[items.reasons == 0], version
-        items = replace(items, squares=None, planes=None, labels=None, values=None)
+        items = replace(items, squares=None, planes=None, labels=None, values=None, spare=None)
         sizes, budget = sizes_of(batching, items, self.planned)
         self.full_only = bool(batching.drop_last and batching.batch_size) and sizes.rows is None
         if self.full_only and batching.pack is None:  # items too wide for a full batch were left out
