@@ -129,7 +129,7 @@ class Feed:
         amounts, times = np.zeros_like(numbers), numbers.astype(float)
         if stream.share and batching.mix and len(samples):
             counted = [measured.lengths[name] for name in batching.by] if batching.mix.unit == "tokens" else [is_kept]
-            amounts = np.sum(counted, axis=0, dtype=np.int64)
+            amounts = sum(counted, amounts)
             times = (mark.given + np.cumsum(amounts) - amounts / 2) / stream.share
             self.horizon, self._lap_is_empty = times[-1], self._lap_is_empty and not amounts.any()
         self._next = mark._replace(start=stop, source=None, skip=0, given=mark.given + int(amounts.sum()))
