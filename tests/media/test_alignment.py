@@ -131,3 +131,13 @@ def test_a_list_of_keys_gives_channels_in_the_axes_of_the_first(tmp_path):
     with pytest.raises(varlen.SampleError, match="'t2' is None"):
         collate([sample | {"t2": None}])
     assert collated("image", VOLUME, key=["x"]).shape == (5, 1, 6, 7)
+
+
+def test_two_uneven_series_must_have_the_same_gaps(tmp_path):
+    scan, same, other = (
+        series(tmp_path / name, heights, [1, 2, 3, 4], PixelSpacing=[1, 1])
+        for name, heights in {"scan": [0, 1, 3, 7], "same": [0, 1, 3, 7], "other": [0, 2, 3, 7]}.items()
+    )
+    assert np.array_equal(*pair(scan, same))
+    with pytest.raises(varlen.SampleError, match="gaps between its slices"):
+        pair(scan, other)

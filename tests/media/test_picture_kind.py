@@ -218,3 +218,7 @@ def test_a_processor_is_followed_or_refused():
             one("picture", options={"processor": processor}, **field)
     with pytest.raises(varlen.RecipeError, match=r"x\.patches"):
         one("picture", top={"batching": {"pack": 8}})
+
+
+def test_a_mask_in_colour_is_refused():
+    refused("picture", photo(5, 6), "wrong_shape", "3 channels.*palette", classes=["a", "b"])

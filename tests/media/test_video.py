@@ -16,6 +16,7 @@ UNEVEN = np.cumsum(np.random.default_rng(1).integers(1, 5, 60))
 CLIPS = {
     "b_frames.mp4": {},
     "open_groups.mp4": {"options": B_FRAMES | {"x264-params": "open-gop=1"}},
+    "gradual_refresh.mp4": {"options": {"g": "12", "x264-params": "intra-refresh=1"}},
     "vp9.webm": {"codec": "libvpx-vp9", "options": {"g": "12", "cpu-used": "8", "deadline": "realtime"}},
     "variable_rate.mp4": {"times": UNEVEN},
     "variable_rate.mkv": {"times": UNEVEN},
@@ -63,6 +64,17 @@ def test_a_truncated_video_is_refused_while_measuring(clips, name):
 def test_a_fragment_that_is_cut_off_at_its_start_is_refused(clips, box, into):
     content = clips["fragments.mp4"].read_bytes()
     refused("image", content[: content.rindex(box) - 4 + into], "corrupt_file", "truncated")
+
+
+@pytest.mark.parametrize(("at", "damage"), [(4, b"\x0c"), (5, b"\0\0\0")])
+def test_no_frame_is_built_on_a_lost_key_frame(clips, at, damage):
+    with av.open(str(clips["b_frames.mp4"])) as file:
+        start = at + [packet.pos for packet in file.demux(video=0) if packet.is_keyframe][1]
+    content = clips["b_frames.mp4"].read_bytes()
+    stack = open_volume(content[:start] + damage + content[start + len(damage) :], None)
+    for number in range(12, 24):
+        with pytest.raises(varlen.SampleError, match=r"cannot be (decoded|read)"):
+            stack.take(slice(number, number + 1))
 
 
 @pytest.mark.skipif(not hasattr(av.VideoStream, "set_display_rotation"), reason="this PyAV cannot write a rotation")

@@ -90,8 +90,9 @@ class Stack(Source):
         return self.crop(steps, slice(0, self.shape[-2]), slice(0, self.shape[-1]))
 
     def but(self, **changes: Any) -> Stack:
-        """This stack with other values for some attributes. Reading it may take work, so it is not `in_memory`."""
-        return Stack(**vars(self) | {"in_memory": False} | changes)
+        """This stack with other values for some attributes. It is not `in_memory` unless they say so."""
+        changes.setdefault("in_memory", False)
+        return Stack(**vars(self) | changes)
 
     def map(self, function: Callable[[np.ndarray], np.ndarray], **changes: Any) -> Stack:
         """`function` of whatever box is read. `changes` are the attributes that it changes, such as the dtype."""

@@ -59,16 +59,20 @@ def open_video(file: File, segment: Segment, fps: float | None) -> Stack:
     chosen, (height, width) = _chosen(file, timeline, segment, fps), timeline.size
 
     def decode(places: list[int]) -> list[np.ndarray]:
-        numbers, found = chosen[places].tolist(), {}
+        numbers = chosen[places].tolist()
+        found: dict[int, Any] = dict.fromkeys(numbers)
         with decoding(file, "a video"), _opened(file) as (container, stream):
             to_rgb = require("av.video.reformatter", "video", "Reading a video").VideoReformatter().reformat
-            for _, group in itertools.groupby(dict.fromkeys(numbers), functools.partial(bisect, timeline.keys)):
-                decoded = _frames(container, stream, timeline, wanted := list(group))
+            for passed, group in itertools.groupby(found, functools.partial(bisect, timeline.keys)):
+                # Their key frame must come too: if it is lost, the decoder builds them on another picture.
+                wanted = sorted({*timeline.keys[:passed][-1:], *group})
+                decoded = _frames(container, stream, timeline, wanted)
                 for number in wanted:
                     at, frame = next((each for each in decoded if each[0] >= number or each[1].is_corrupt), (-1, None))
                     if frame is None or frame.is_corrupt or at != number:
                         raise corrupt(file, f"is truncated or damaged: frame {number} cannot be decoded")
-                    found[number] = to_rgb(frame, width, height, "rgb24").to_ndarray().transpose(2, 0, 1)
+                    if number in found:
+                        found[number] = to_rgb(frame, width, height, "rgb24").to_ndarray().transpose(2, 0, 1)
         return [found[number] for number in numbers]
 
     shape = (len(chosen), 3, height, width)
@@ -76,31 +80,33 @@ def open_video(file: File, segment: Segment, fps: float | None) -> Stack:
 
 
 def _frames(container: Any, stream: Any, timeline: _Timeline, wanted: list[int]) -> Iterator[tuple[int, Any]]:
-    """Numbered frames, from the key frame before the `wanted` ones on."""
+    """Numbered frames, from the last key frame that leads to the `wanted` ones."""
     times, keys = timeline.times, timeline.keys
     if not keys:
-        yield from enumerate(container.decode(stream))
-        return
+        return enumerate(container.decode(stream))
     halfway = (times[:-1] + times[1:]) / 2  # an index may round, so the nearest time counts
-    number_at = functools.partial(bisect, halfway.data)
-    # Containers seek by the time of decoding, which can overshoot. Then an earlier key frame is tried.
+    number_at, codec, needed = functools.partial(bisect, halfway.data), stream.codec_context, set(wanted)
+    skips = codec.name == "h264"  # whose unwanted frames need no decoding if no other depends on them
+
+    def decoded(key: Any, packets: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+        first = key.pts
+        for packet in itertools.chain([key], packets):
+            time = packet.pts  # None at the end
+            if skips:
+                codec.skip_frame = "DEFAULT" if time is None or number_at(time) in needed else "NONREF"
+            if time is None or time >= first:  # an earlier one depends on frames before the key frame
+                for frame in packet.decode():
+                    yield number_at(frame.pts), frame
+
+    # A seek can overshoot, and a camera's key frame may only begin to refresh the picture. Then an earlier is tried.
     for start in (*times[keys[: bisect(keys, wanted[0])]][::-1].tolist(), int(times[0]) - 2**40):
         container.seek(start, stream=stream)
         packets = container.demux(stream)
-        key = next((packet for packet in packets if packet.is_keyframe), None)
-        if key is not None and number_at(key.pts) <= wanted[0]:
-            break
-    else:
-        return
-    codec, first, needed = stream.codec_context, key.pts, set(wanted)
-    skips = codec.name == "h264"  # whose unwanted frames need no decoding if no other depends on them
-    for packet in itertools.chain([key], packets):
-        time = packet.pts  # None at the end
-        if skips:
-            codec.skip_frame = "DEFAULT" if time is None or number_at(time) in needed else "NONREF"
-        if time is None or time >= first:  # an earlier one depends on frames before the key frame
-            for frame in packet.decode():
-                yield number_at(frame.pts), frame
+        if (key := next((packet for packet in packets if packet.is_keyframe), None)) is not None:
+            frames = decoded(key, packets)
+            if (earliest := next(frames, None)) and earliest[0] <= wanted[0]:
+                return itertools.chain([earliest], frames)
+    return iter(())
 
 
 @contextmanager
