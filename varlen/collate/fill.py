@@ -119,7 +119,8 @@ class ArrayWriter:
 
     def _from_flat(self, values: Ragged, place: Placement) -> np.ndarray:
         shape, is_full = (len(place.filled), place.width), place.is_full
-        if (grid := values.flat() if is_full else values.padded(place.gaps(), place.left, self._pad)) is not None:
+        grid = values.filling(shape) if is_full else values.padded(place.gaps(), place.left, self._pad)
+        if grid is not None:
             copy_exactly(out := self.allocator.new(shape, self._dtype), grid.reshape(shape))
         else:
             out = self.allocator.new(shape, self._dtype, self._pad)

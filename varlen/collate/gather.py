@@ -106,6 +106,6 @@ def kept_values(column: Column, cuts: Mapping[int, Steps]) -> Sequence[Any]:
 
 def shifted(values: Sequence[Any], by: int) -> Sequence[Any]:
     """Each value without its last step, or `by` one step, without its first."""
-    if type(values) is Ragged and (flat := values.shifted(by)) is not None:
-        return flat
+    if type(values) is Ragged:
+        return values.shifted(by)
     return [take(value, slice(by, len(value) - 1 + by)) if len(value) else value for value in values]

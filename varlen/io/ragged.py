@@ -35,10 +35,17 @@ class Ragged(Sequence[np.ndarray]):
 
     Args:
         buffers: each array's bytes. It is iterated once, when the first value is needed.
+        rows: the arrays as the rows of one, if they are that already.
     """
 
-    def __init__(self, buffers: Iterable[Buffer], lengths: list[int], dtype: np.dtype) -> None:
-        self._source, self.lengths, self.dtype = buffers, lengths, dtype
+    def __init__(
+        self, buffers: Iterable[Buffer], lengths: list[int], dtype: np.dtype, rows: np.ndarray | None = None
+    ) -> None:
+        self._source, self.lengths, self.dtype, self._rows = buffers, lengths, dtype, rows
+
+    @classmethod
+    def of_rows(cls, rows: np.ndarray) -> Ragged:
+        return cls(map(memoryview, rows), [rows.shape[1]] * len(rows), rows.dtype, rows)
 
     @property
     def _buffers(self) -> list[Buffer]:
@@ -79,6 +86,10 @@ class Ragged(Sequence[np.ndarray]):
         """All the numbers, end to end."""
         return np.frombuffer(b"".join(self._buffers), self.dtype)
 
+    def filling(self, shape: tuple[int, int]) -> np.ndarray:
+        """All the numbers, in a grid that they fill."""
+        return (self.flat() if self._rows is None else self._rows).reshape(shape)
+
     def padded(self, gaps: Iterable[int], left: bool, pad: float) -> np.ndarray | None:
         """All the numbers, with so many of `pad` before or behind each array. None if the dtype cannot hold it."""
         if (padding := _padding(self.dtype, pad)) is None:
@@ -99,12 +110,16 @@ class Ragged(Sequence[np.ndarray]):
 
     def shifted(self, by: int) -> Ragged:
         """Each array without its last number, or `by` one, without its first."""
+        if self._rows is not None:
+            return Ragged.of_rows(self._rows[:, 1:] if by else self._rows[:, :-1])
         one = self._items_in_a_number
         buffers = map(itemgetter(slice(one, None) if by else slice(-one)), self._buffers)
         return Ragged(buffers, [length and length - 1 for length in self.lengths], self.dtype)
 
     def regrouped(self, bounds: Sequence[int], lengths: list[int]) -> Ragged:
         """The same numbers as other arrays, which have these `lengths` and lie between these `bounds` of `flat()`."""
+        if lengths and lengths.count(lengths[0]) == len(lengths):
+            return Ragged.of_rows(self.filling((len(lengths), lengths[0])))
         flat = self.flat().data
         return Ragged([flat[start:stop] for start, stop in pairwise(bounds)], lengths, self.dtype)
 

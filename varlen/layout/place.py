@@ -6,7 +6,7 @@ import functools
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate, compress, count
+from itertools import accumulate, compress, count, repeat
 from operator import add, sub
 
 import numpy as np
@@ -110,7 +110,7 @@ class Placement:
     def gaps(self) -> list[int]:
         """The padding that goes with each sample: before it on the left, else behind it."""
         if self.row_of is None:
-            return [self.width - size for size in self.sizes]
+            return list(map(sub, repeat(self.width), self.sizes))
         nexts = [*self.row_of[1:], None]
         return [self.width - self.filled[row] if row != after else 0 for row, after in zip(self.row_of, nexts)]
 
