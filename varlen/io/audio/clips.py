@@ -74,6 +74,9 @@ class Clip(Stretches):
             self.shape = (round(self.segment.duration / self.speed * self.rate),)
             check_size(CLIP_BYTES, f"a segment of {self.segment.duration:g} s", 4 * len(self))
 
+    def played(self, speed: float, change: Callable[[np.ndarray], np.ndarray] | None = None) -> Clip:
+        return Clip(self.opener, self.rate, self.segment, self.channels, speed, change, self.recording)
+
     def opened(self) -> Recording:
         if self.recording is None:
             self.recording = self.opener()

@@ -124,7 +124,7 @@ class Audio(Kind):
         longest = self._steps(clips)
         if not self.varies:
             return longest
-        shortest = self._played(clips, speed=max(self._speeds)) if len(self._speeds) > 1 else longest
+        shortest = self._steps([clip.played(max(self._speeds)) for clip in clips]) if len(self._speeds) > 1 else longest
         return Drawn(longest.value, SoundMarks(vary=partial(self._vary, clips), shortest=len(shortest.value)))
 
     def recording(self, value: object) -> Recording | None:
@@ -152,15 +152,11 @@ class Audio(Kind):
         return Drawn(frames, SoundMarks(energy=partial(_step_power, frames)) if self._reads_energy else UNMARKED)
 
     def _vary(self, clips: list[Clip], keys: RowKeys, row: int) -> Drawn:
-        speed = self._speeds[mix(keys.one(row), 0) % len(self._speeds)]
-        if not self._augment_waveform:
-            return self._played(clips, speed=speed)
-        key, name = keys.for_augment(row), f"{self.field.name}.waveform"
-        change = partial(augmented, self._augment_waveform, dtype=np.dtype(np.float32), key=key, name=name)
-        return self._played(clips, speed=speed, change=change)
-
-    def _played(self, clips: list[Clip], **how: Any) -> Drawn:
-        return self._steps([replace(clip, **how) for clip in clips])
+        speed, change = self._speeds[mix(keys.one(row), 0) % len(self._speeds)], None
+        if self._augment_waveform:
+            key, name = keys.for_augment(row), f"{self.field.name}.waveform"
+            change = partial(augmented, self._augment_waveform, dtype=np.dtype(np.float32), key=key, name=name)
+        return self._steps([clip.played(speed, change) for clip in clips])
 
     def _steps(self, clips: list[Clip]) -> Drawn:
         """The value that has a channel for each of `clips`."""
