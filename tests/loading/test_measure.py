@@ -196,4 +196,4 @@ def test_a_chunk_is_bounded_in_tokens(holder, monkeypatch):
     monkeypatch.setattr(Pipeline, "read", lambda self, rows, *rest: sizes.append(len(rows)) or read(self, rows, *rest))
     cfg = recipe({"tokenizer": "bytes", "length": {"source": "noise", "max": 4}}, batch_size=1)
     next(iter(build_loader(cfg, holder(["x" * 1000] * 100))))
-    assert max(sizes) == 8 and sizes.count(5) > 15
+    assert sizes[0] <= 8 and max(sizes[1:]) == 5 and sizes.count(5) > 15  # the first is read before any is known
