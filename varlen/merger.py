@@ -46,7 +46,7 @@ class Merger:
         self._samples: dict[int, MergedSample] = {}
         self._shape: tuple[int, ...] | None = None
         self._seen = 0
-        self._without_step_axis = field is None  # each sample is merged as one step, as a picture is too
+        self._has_parts = False
 
     def add(self, batch: Batch, values: Tensor | np.ndarray) -> None:
         """Add `values`, which are `[rows, steps, ...]` like the field's output, or `[pieces, ...]` without a field.
@@ -63,6 +63,7 @@ class Merger:
         if not contents.kept:
             self._seen += contents.given
             return
+        self._has_parts |= contents.parts is not None
         tensor = torch.as_tensor(values).detach().cpu()
         numbers = contents.pieces or [(0, 1)] * len(contents.kept)
         pieces = self._by_step(batch, tensor, self._field, numbers) if self._field else _by_piece(tensor, numbers)
@@ -104,6 +105,11 @@ class Merger:
 
         Call it after each `add`, and only the samples that are under way take memory.
         """
+        if self._has_parts:
+            raise VarlenError(
+                "under batching.packing: concat, a batch does not tell whether a document has further parts. Call "
+                "result() after the epoch, or use length.policy: split"
+            )
         complete = sorted(index for index, sample in self._samples.items() if len(sample.numbers) == sample.total)
         return {index: self._finished(self._samples.pop(index), original) for index in complete}
 
@@ -122,7 +128,7 @@ class Merger:
             gap = torch.nan if values.is_floating_point() else _IGNORED if values.is_signed() else 0
             known, values = values, values.new_full((sample.size, *values.shape[1:]), gap)
             values[units] = known
-        return values[0] if self._without_step_axis else values
+        return values[0] if sample.one_step else values
 
     def _by_step(
         self, batch: Batch, values: Tensor, key: str, numbers: Sequence[tuple[int, int]]
@@ -133,22 +139,26 @@ class Merger:
                 f"{key!r} has a row for each alternative, and not one sequence for each sample. "
                 f"batch.unpad(values, like={key!r}) gives each row's values"
             )
-        self._without_step_axis = layout.one_step
+        if self._has_parts and not layout.cuts:
+            raise VarlenError(
+                "batching.packing: concat has taken these rows straight from token files, or joined them under "
+                f"isolate: false, so they do not know their documents. Use length.policy: split for {key!r} instead"
+            )
         pieces = []
         for at, (own, length) in enumerate(zip(batch.unpad(values, key, stride=self._stride), layout.lengths)):
             own, steps = own[None] if layout.one_step else own, step_numbers(layout.cuts.get(at), length)
-            marks = Marks(*layout.special[at]) if layout.special else UNMARKED
+            marks, (number, total) = Marks(*layout.special[at]) if layout.special else UNMARKED, numbers[at]
             if words := layout.words and layout.words[at]:
                 units, size = words
             else:
                 units, size = marks.unit_of(steps, length), marks.content(length)
             if self._stride > 1:
-                units, size = self._strided(units, numbers[at][1] > 1), -(-size // self._stride)
+                units, size = self._strided(units, total > 1), -(-size // self._stride)
             units = units[: len(own)]
             box = layout.boxes[at] if layout.boxes and own.ndim > 2 else None
             real = own[torch.from_numpy(units >= 0)]
             pieces.append(
-                MergedSample({numbers[at][0]}, numbers[at][1], real, units[units >= 0], size, bool(words), box)
+                MergedSample({number}, total, real, units[units >= 0], size, layout.one_step, bool(words), box)
             )
         return pieces
 
@@ -177,7 +187,7 @@ def _by_piece(values: Tensor, numbers: Sequence[tuple[int, int]]) -> list[Merged
             "Pass one value for each; for a value at each step, name the field, as in Merger('input_ids')"
         )
     only = np.zeros(1, dtype=np.int64)
-    return [MergedSample({number}, total, own[None].clone(), only, 1) for (number, total), own in zip(numbers, values)]
+    return [MergedSample({at}, total, own[None].clone(), only, 1, True) for (at, total), own in zip(numbers, values)]
 
 
 @dataclass
@@ -187,6 +197,7 @@ class MergedSample:
     Attributes:
         numbers: the pieces that it holds, of the sample's `total`.
         units: the step or word of the sample that each of `values` is for. The sample has `size` of them.
+        one_step: it is a picture or a value for each piece, which is merged as one step and given without that axis.
         by_word: the units are words, and one that no piece has keeps its place.
         box: for a stack, which part of its plane the values are for.
         counts: once it is more than one piece, how many have given each value.
@@ -197,6 +208,7 @@ class MergedSample:
     values: Tensor
     units: np.ndarray
     size: int
+    one_step: bool = False
     by_word: bool = False
     box: Box | None = None
     counts: Tensor | None = None

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 import varlen
 from tests.tables.token_files import llmc
+from varlen.testing import check_batch
 
 WIDTH, END = 16, 1
 LENGTHS = [*np.random.default_rng(0).integers(1, 40, 60).tolist(), 400]
@@ -269,3 +270,38 @@ def test_the_trainer_trains_and_evaluates_on_rows(files, tmp_path, isolate):
     trainer.train()
     assert trainer.evaluate()["eval_loss"] < before
     assert len(trainer.predict(files).label_ids) == len(files)
+
+
+@pytest.mark.parametrize(("isolate", "shift"), LAYOUTS)
+def test_check_batch_takes_a_loaders_batch(build, isolate, shift):
+    cfg, data = recipe(isolate, shift, batch_size=12), [{"input_ids": ids} for ids in DOCUMENTS]
+    for batch in build(cfg):
+        samples = [data[index] for index in batch.indices] if isolate else data
+        check_batch(cfg, samples, pickle.loads(pickle.dumps(batch)))
+    batch["input_ids"][0, 0] += 1
+    with pytest.raises(AssertionError, match=r"key 'input_ids': found \d+ at \[0, 0\]"):
+        check_batch(cfg, samples, batch)
+    if not isolate:
+        with pytest.raises(varlen.VarlenError, match="whole data set"):
+            check_batch(cfg, data[:1], batch)
+
+
+@pytest.mark.parametrize(("isolate", "shift"), LAYOUTS)
+def test_weights_average_one_where_labels_are_the_loss_terms(isolate, shift):
+    cfg = recipe(isolate, shift, loss_terms="tags")
+    cfg["fields"]["tags"] = {"kind": "sequence_label", "follows": "input_ids"}
+    data = [{"input_ids": ids, "tags": [1 if each % 3 == END else -100 for each in ids]} for ids in DOCUMENTS]
+    assert np.mean([batch.weight for batch in varlen.build_loader(cfg, data)]) == pytest.approx(1, abs=0.005)
+
+
+def test_a_merger_joins_the_parts_of_documents_or_says_why_not(files):
+    merger = varlen.Merger("input_ids")
+    for batch in varlen.build_loader(recipe(), [{"input_ids": ids} for ids in DOCUMENTS]):
+        merger.add(batch, batch["input_ids"])
+    assert [ids.tolist() for ids in merger.result().values()] == DOCUMENTS
+    with pytest.raises(varlen.VarlenError, match="further parts"):
+        merger.pop_complete()
+    for cfg in recipe(), recipe(isolate=False):
+        batch = next(iter(varlen.build_loader(cfg, files)))
+        with pytest.raises(varlen.VarlenError, match="do not know their documents"):
+            varlen.Merger("input_ids").add(batch, batch["input_ids"])

@@ -209,3 +209,10 @@ def test_under_retrieval_no_query_meets_its_own_passage_as_a_negative():
     for batch in build_loader(load_recipe("retrieval", ["fields.query.tokenizer=bytes"]), rows):
         held = [text for at in batch.indices for text in (rows[at]["positive"], *rows[at]["negatives"])]
         assert (batch.size, len(set(held))) == (32, len(held))
+
+
+def test_ranks_get_equally_many_micro_batches_though_there_are_fewer_samples():
+    batching = {"global_batch": {"samples": 9, "micro_batches": 3}}
+    collator = build_collator({"fields": {"x": {"kind": "text"}}, "batching": batching})
+    sizes = [[batch.size for batch in collator.micro_batches([[1, 2], [3]], rank, 3)] for rank in range(3)]
+    assert sizes == [[1, 0, 0], [1, 0, 0], [0, 0, 0]]

@@ -35,18 +35,19 @@ class Concatenator:
 
     def cut(self, work: Work, parts: Pieces | None) -> None:
         """By default the samples are laid end to end in their order."""
-        parts = parts or self._all_parts(work)
-        if parts.steps is not None or work.faults:
+        work.parts = parts = parts or self._all_parts(work)
+        if not work.reads_parts or work.faults:
             parts = work.select_pieces(parts)
         work.pieces, work.rows = parts.numbers, parts.rows
         truncation, shift = work.groups[self.group.name].truncation, self.cutter.shift
         assert truncation
         if truncation.cuts:
             work.cropped = sum(not parts.numbers[at] for at in truncation.cuts)
-        if parts.steps is not None:
-            truncation.lengths = [steps.stop - steps.start for steps in parts.steps]
-            truncation.cuts = {at: within(truncation.cuts.get(at), steps) for at, steps in enumerate(parts.steps)}
-            truncation.learned = truncation.learned and [own[at] for own, at in zip(truncation.learned, parts.steps)]
+        if not work.reads_parts:
+            slices = list(map(slice, parts.starts or (), parts.stops or ()))
+            truncation.lengths = [steps.stop - steps.start for steps in slices]
+            truncation.cuts = {at: within(truncation.cuts.get(at), steps) for at, steps in enumerate(slices)}
+            truncation.learned = truncation.learned and [own[at] for own, at in zip(truncation.learned, slices)]
         if shift and self.cutter.isolate:
             truncation.lengths = [length - 1 for length in truncation.lengths]
 
@@ -54,8 +55,8 @@ class Concatenator:
         truncation, cutter = work.groups[self.group.name].truncation, self.cutter
         bounds = np.cumsum([0, *cutter.places(np.array(truncation.lengths if truncation else (), np.int64))])
         spans = cutter.spans(bounds, np.arange(cutter.count_rows(int(bounds[-1]))) * cutter.width)
-        steps = list(map(slice, spans.starts.tolist(), spans.stops.tolist()))
-        return Pieces([work.kept[at] for at in spans.documents], spans.numbers.tolist(), spans.rows.tolist(), steps)
+        where = (each.tolist() for each in (spans.numbers, spans.rows, spans.starts, spans.stops))
+        return Pieces([work.kept[at] for at in spans.documents], *where)
 
     def joined(self, work: Work) -> Work | None:
         """The work with an entry for each row, under the sample that it begins with. None if a part is at fault."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import zlib
 from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
 
@@ -61,12 +62,13 @@ def micro_batches(pipeline: Pipeline, samples: Sequence[object], rank: int, worl
     batches = [collate(chosen) if len(chosen) else None for chosen in own]
     counts = [terms.count(batch) if batch else 0 for batch in batches]
     others = [chosen for other in ranks[:rank] + ranks[rank + 1 :] for chosen in other if len(chosen)]
-    if recipe.on_error == "reject" or terms.depend_on_draws(pipeline):
+    if recipe.on_error == "reject" or terms.are_estimated(pipeline):
         total = sum(counts) + sum(terms.count(collate(chosen, uncounted)) for chosen in others)
     else:
         total = sum(counts) + round(sum(map(items.terms_in, others)))
 
-    fillers = (spare for item in items.best_fillers(kept) if (spare := collate(item[None], uncounted)).size)
+    spares = (collate(item[None], uncounted) for item in items.best_fillers(kept))
+    fillers = cycle(spare for spare in spares if spare.size)  # there may be more micro-batches than samples
     weighted = []
     for batch, count in zip(batches, counts):
         if batch is not None and batch.size:

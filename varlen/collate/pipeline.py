@@ -215,7 +215,8 @@ class Pipeline:
         self.counters.add_batch(len(kept) if work.pieces is None else work.pieces.count(0), len(kept), counts)
         if self.splitting and not self.concat and work.pieces is not None:
             pieces = list(zip(work.pieces, self.splitting.piece_counts(work)))
-        return Batch(outputs, Contents(kept, work.indices, layouts, self.axes, work.given, pieces, work.draws.record()))
+        draws, parts = work.draws.record(), work.parts and tuple(work.parts)
+        return Batch(outputs, Contents(kept, work.indices, layouts, self.axes, work.given, pieces, draws, parts))
 
     def _count_cropped(self, work: Work, name: str, result: FieldResult) -> int:
         """The samples that lost steps or part of their plane. Each counts with its first piece."""

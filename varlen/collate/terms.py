@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from varlen.kinds.classes import IGNORED_ID
 from varlen.layout.columns import Column
 from varlen.layout.place import Placement
 from varlen.layout.planes import plane_of
+from varlen.layout.tape import Cutter
 from varlen.layout.truncation import Split, Truncation
 from varlen.recipe.registry import POLICIES
 from varlen.recipe.schema import Field, Recipe
@@ -73,13 +75,14 @@ class LossTerms:
         # No token predicts a sample's first, which shifted inputs have left out already.
         return lengths if self._targets.shift else np.maximum(lengths - 1, 0)
 
-    def depend_on_draws(self, pipeline: Pipeline) -> bool:
-        """Whether chance can give a sample other terms than it was measured with."""
+    def are_estimated(self, pipeline: Pipeline) -> bool:
+        """Whether chance, or what measuring does not read, can give a sample other terms than it was measured with."""
         if self._field is None:
             return False
-        group = pipeline.group_of[self._field.name]
-        random_cut = POLICIES[group.leader.field.length.chosen].random
-        return bool(self._is_masked or self._field.traits.spatial_axes or group.varies or random_cut)
+        group, member = pipeline.group_of[self._field.name], pipeline.fields[self._field.name]
+        length = group.leader.field.length
+        is_drawn = self._is_masked or group.varies or member.kind.augment or POLICIES[length.chosen].random
+        return bool(is_drawn or member.kind.spatial_axes or member.in_batch or length.anchor == "energy")
 
     def measure(
         self, pipeline: Pipeline, work: Work, pieces: np.ndarray | None, piece_lengths: np.ndarray | None
@@ -96,7 +99,7 @@ class LossTerms:
             kept = np.repeat(kept, pieces)
             pipeline.splitting.split(work, None)
         rows = work.groups[group.name]
-        found = self._of_rows(group, pipeline.fields[self.field], rows)
+        found = self._of_rows(group, pipeline.fields[self.field], rows, pipeline.concat and pipeline.concat.cutter)
         if rows.owners is not None:
             drawn = np.minimum((group.sampled or np.inf) / np.maximum(rows.columns[0].counts or [], 1), 1)
             found = np.bincount(rows.owners, found, len(work.kept)) * drawn
@@ -104,21 +107,28 @@ class LossTerms:
         terms[kept] = found
         return terms
 
-    def _of_rows(self, group: FieldGroup, member: CompiledField, rows: GroupRows) -> np.ndarray:
+    def _of_rows(self, group: FieldGroup, member: CompiledField, rows: GroupRows, cutter: Cutter | None) -> np.ndarray:
         field, column = member.field, rows.columns[group.members.index(member)]
         truncation = (member.kind.sequence and rows.truncation) or Truncation([1] * len(column.lengths), {}, {})
+        if cutter and member.kind.sequence:  # a document is truncated whole, and has not been shifted yet
+            truncation = replace(truncation, lengths=cutter.places(np.array(truncation.lengths, np.int64)).tolist())
 
         def in_one_row(own: CompiledField, column: Column) -> FieldResult:
             place = Placement.flat(truncation.lengths)
-            return FieldResult(own.kind, own.writer.allocator, column, rows.columns[0], truncation, place)
+            result = FieldResult(own.kind, own.writer.allocator, column, rows.columns[0], truncation, place)
+            if cutter and cutter.lookahead:  # only whole rows are shifted, so each step of a document is an input
+                values = own.kept(column, result.leader, truncation)
+                result.grid = own.writer.as_grid(own.writer.write(values, place, False))
+            else:
+                own.fill(result, None, None)
+            return result
 
         if member.kind.holds_labels and not member.in_batch:
             # The labels are written into one row, and counted as those of a batch are. So are ids that they may repeat.
-            result, ids = in_one_row(member, column), None
             try:
-                member.fill(result, None, None)
+                result, ids = in_one_row(member, column), None
                 if self._tokens and self._tokens.has_preset and member.kind.sequence:
-                    _, ids = group.leader.fill(in_one_row(group.leader, rows.columns[0]), None, None)
+                    ids = in_one_row(group.leader, rows.columns[0]).grid
             except BadSamples:  # which collating will report
                 return np.array(truncation.lengths)
             [flags] = self._has_label(result.grid, result.place, ids)

@@ -74,12 +74,15 @@ class Work:
         kept: each entry's sample, as its position among those given.
         pieces: after the split, each entry's number among its sample's pieces.
         rows: under `packing: concat`, each entry's row. `cropped` then counts the samples that their policy cut.
+        parts: under `packing: concat`, those that were asked for. With `reads_parts`, only their steps were read.
         groups: each field group's rows, by the name of its leader.
         faults: what is wrong with a sample, by its position. Its entries stay until `drop_faulty`.
     """
 
     pieces: list[int] | None = None
     rows: list[int] | None = None
+    parts: Pieces | None = None
+    reads_parts = False
     cropped = 0
 
     def __init__(self, given: int, indices: Sequence[int] | None, draws: Draws) -> None:

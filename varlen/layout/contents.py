@@ -59,6 +59,7 @@ class Contents(NamedTuple):
         given: the length of that list.
         pieces: where a field splits, each entry's number among its sample's pieces, and how many those are.
         draws: what `Draws.record` gave, from which `check_batch` makes the same random choices.
+        parts: under `packing: concat`, the `Pieces` that were asked for, as a plain tuple.
     """
 
     kept: Sequence[int]
@@ -68,6 +69,7 @@ class Contents(NamedTuple):
     given: int
     pieces: list[tuple[int, int]] | None = None
     draws: tuple[int, Sequence[int] | None] | None = None
+    parts: tuple[Any, ...] | None = None
 
 
 def as_plain_data(contents: Contents) -> dict[str, Any]:

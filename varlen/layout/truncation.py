@@ -116,13 +116,14 @@ class Pieces(NamedTuple):
     Attributes:
         samples: the sample's position in the list given to the collator.
         numbers: which of that sample's pieces it is, from 0.
-        rows: a part's row, and `steps` its steps among those that the policy kept, unless only those were read.
+        rows: a part's row. It goes from `starts` to `stops` among the steps that the policy kept.
     """
 
     samples: Sequence[int]
     numbers: list[int]
     rows: list[int] | None = None
-    steps: list[slice] | None = None
+    starts: list[int] | None = None
+    stops: list[int] | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -36,7 +36,7 @@ class TokenFileStore(Store):
         """`located` has the files, starts and stops of the documents' parts."""
         work = Work(len(indices), indices, Draws(self.pipeline.recipe.seed, epoch, indices))
         column = self._member.kind.read_column(self.table.read(*located), {np.ndarray})
-        work.groups[self._member.name] = GroupRows([column])
+        work.groups[self._member.name], work.reads_parts = GroupRows([column]), True
         return work
 
 
@@ -69,18 +69,18 @@ class RowBlock(Block):
         if isinstance(store, TokenFileStore):
             located = store.table.locate(spans.documents, spans.starts, spans.stops)
         else:
-            located = self.lengths(spans.documents), spans.starts, spans.stops
+            located = (self.lengths(spans.documents),)
         documents = spans.documents if self.indices is None else self.indices[spans.documents]
-        columns = np.stack([documents, spans.numbers, spans.rows, *located])
+        columns = np.stack([documents, spans.numbers, spans.rows, spans.starts, spans.stops, *located])
         return [self._request(epoch, *columns[:, start:stop].tolist()) for start, stop in pairwise(bounds)]
 
-    def _request(self, epoch: int, indices: list[int], numbers: list[int], rows: list[int], *where: Any) -> Request:
+    def _request(self, epoch: int, indices: list[int], *columns: Any) -> Request:
+        parts, located = Pieces(range(len(indices)), *columns[:4]), columns[4:]
         if isinstance(self.store, TokenFileStore):
-            return Request(indices, epoch, {}, Pieces(range(len(rows)), numbers, rows), where)
-        (lengths, starts, stops), width = where, self.tape.cutter.width
+            return Request(indices, epoch, {}, parts, located)
+        [lengths], width = located, self.tape.cutter.width
         # The store keeps a document that is in many rows, instead of reading it for each.
         uses = [length // width for length in lengths] if max(lengths, default=0) >= 2 * width else []
-        parts = Pieces(range(len(rows)), numbers, rows, list(map(slice, starts, stops)))
         return Request(indices, epoch, {self.batching.by[0]: lengths}, parts, uses)
 
     def _terms(self, rows: np.ndarray) -> float:
@@ -97,7 +97,7 @@ class RowBlock(Block):
 def learned_share(pipeline: Pipeline, lengths: np.ndarray, terms: np.ndarray | None) -> float:
     """Of the tokens that could be targets, the share that measuring found to be."""
     counter = LossTerms(pipeline.recipe)
-    if terms is None or counter.field is None:
+    if terms is None or counter.field is None or not pipeline.concat:
         return 1
-    possible = counter.from_lengths(lengths).sum(dtype=np.float64)
+    possible = counter.from_lengths(pipeline.concat.cutter.places(lengths)).sum(dtype=np.float64)
     return float(terms.sum(dtype=np.float64, where=lengths > 0) / possible) if possible else 1

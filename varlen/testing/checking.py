@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from varlen.collate.groups import FieldGroup
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import Rejection, VarlenError, brief
 from varlen.kinds.classes import IGNORED_ID
+from varlen.layout.contents import Contents
 from varlen.layout.truncation import Pieces
 from varlen.recipe.loading import Config, load_recipe
 from varlen.testing.comparing import compare_forms, compare_values, expect, fail, holds
@@ -47,7 +48,7 @@ def check_batch(
     Args:
         cfg: the recipe, in any form that `build_collator` takes.
         samples: the list that the collator was given, rejected samples included. For a loader's
-            batch, the sample of each of `batch.indices`.
+            batch, the sample of each of `batch.indices`; under `batching.isolate: false`, the whole data set.
         batch: a `Batch`, or any mapping with its keys.
         tokenizer, processor, root, transforms, train: as the collator got them. A transform must not be random.
         augment: the same. Its draws are replayed from the batch's record, so `batch` must be the collator's `Batch`.
@@ -55,22 +56,11 @@ def check_batch(
     if not isinstance(batch, Mapping):
         raise AssertionError(f"found {brief(batch)}, expected a batch: a mapping of the recipe's outputs")
     pipeline = Pipeline(load_recipe(cfg), tokenizer, root, transforms, train, processor=processor, augment=augment)
-    samples = list(samples)
     outputs = {key: value.detach().cpu() if torch.is_tensor(value) else value for key, value in batch.items()}
     contents = contents_of(batch, "") if isinstance(batch, Batch) and hasattr(batch, "kept") else None
-    if pipeline.concat and contents and contents.indices is not None:
-        raise VarlenError(
-            "under batching.packing: concat, a loader's batch holds parts of documents, which check_batch cannot "
-            "tell from the samples. Check a batch of build_collator(cfg)(samples) instead"
-        )
-    epoch, ids = (contents and contents.draws) or (0, None)
-    pieces, kept = None, contents and list(contents.kept)
-    if contents and contents.indices is not None and len(samples) == len(contents.kept):  # a loader's batch
-        ids, kept = ids and [ids[position] for position in contents.kept], list(range(len(samples)))
-        pieces = contents.pieces and Pieces(kept, [number for number, _ in contents.pieces])
-    if ids is None or len(ids) != len(samples):
-        ids = range(len(samples))
-    trial = Trial(pipeline, samples, ids, epoch, pieces or None)
+    trial, kept = _replay(pipeline, samples, contents)
+    if contents and not (contents.kept or batch.weight):  # type: ignore[attr-defined]
+        return  # a filler stands for no sample, so it may hold anything
     _check_kept(trial, kept)
     check_laws(trial)
     if contents and contents.draws:
@@ -78,6 +68,29 @@ def check_batch(
         compare_values(outputs, trial)
     else:
         _check_without_draws(outputs, trial)
+
+
+def _replay(pipeline: Pipeline, samples: Any, contents: Contents | None) -> tuple[Trial, list[int] | None]:
+    """The call that made a batch with these `contents`, and the samples that the batch says it kept of that call."""
+    epoch, ids = (contents and contents.draws) or (0, None)
+    kept, pieces = None if contents is None else list(contents.kept), None
+    if kept and contents and contents.indices is not None and contents.parts and not pipeline.recipe.batching.isolate:
+        if not (isinstance(samples, Sized) and max(contents.indices) < len(samples)):
+            raise VarlenError(
+                "under batching.isolate: false, batch.indices names only the first document of each row. "
+                "Give check_batch the whole data set in place of the samples"
+            )
+        samples, pieces = [samples[index] for index in contents.indices], Pieces(*contents.parts)  # type: ignore[index]
+    elif len(samples := list(samples)) == len(kept or ()) and contents and contents.indices is not None:
+        # A loader's batch, with a sample for each of its pieces and none that was rejected.
+        ids, kept = ids and [ids[position] for position in contents.kept], list(range(len(samples)))
+        if contents.parts:
+            pieces = Pieces(kept, *([each[position] for position in contents.kept] for each in contents.parts[1:]))
+        elif contents.pieces:
+            pieces = Pieces(kept, [number for number, _ in contents.pieces])
+    if ids is None or len(ids) != len(samples):
+        ids = range(len(samples))
+    return Trial(pipeline, samples, ids, epoch, pieces), kept
 
 
 def _check_kept(trial: Trial, claimed: list[int] | None) -> None:

@@ -108,11 +108,11 @@ def kept_steps_equal_the_input(trial: Trial, group: FieldGroup, number: int) -> 
 
 
 def rows_are_full(trial: Trial) -> None:
-    """Under `packing: concat`, only the last row has padding, unless a sample was dropped after the cut."""
+    """Under `packing: concat`, only the last row has padding, unless a sample may have been dropped after the cut."""
     field = trial.pipeline.recipe.fields[trial.pipeline.recipe.batching.by[0]]
     place = trial.contents.fields[field.name].place
     used = [filled for filled in place.filled if filled]
-    if not trial.faults and any(filled < place.width for filled in used[:-1]):
+    if not (trial.faults or trial.pieces) and any(filled < place.width for filled in used[:-1]):
         fail(field, field.name, f"the rows hold {used} tokens, and all but the last must be full")
 
 
