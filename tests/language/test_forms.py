@@ -99,3 +99,8 @@ def test_tagging_trains_bert_with_the_trainer(tmp_path):
     batch = varlen.build_collator("tagging")(samples)
     loss = model.eval()(batch["tokens"], batch["tokens_mask"], labels=batch["tags"]).loss.item()
     assert trainer.evaluate(samples)["eval_loss"] == pytest.approx(loss)
+
+
+def test_an_answer_that_is_a_number_is_named():
+    with pytest.raises(varlen.SampleError, match=r"the single value 4.*as a string"):
+        varlen.build_collator("instruct")([{"prompt": "2+2?", "completion": 4}])

@@ -324,7 +324,8 @@ def _keep_within(marks: TextMarks, content: range) -> None:
 def _one_axis(ids: object) -> np.ndarray:
     array = as_array(ids)
     if array.ndim != 1:
-        raise SampleError(f"found the shape {array.shape}; expected one axis of ids", "wrong_shape")
+        found = f"the shape {array.shape}" if array.ndim else f"the single value {brief(ids)}"
+        raise SampleError(f"found {found}; expected one axis of ids, or a text as a string", "wrong_shape")
     return array
 
 

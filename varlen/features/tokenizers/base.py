@@ -142,16 +142,8 @@ class Tokenized(dict[str, Encoding]):
     A random tokenizer draws anew for each of several equal texts, unless they must be `alike`.
     """
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        texts: Sequence[str] = (),
-        continued: bool = False,
-        spans: bool = False,
-        alike: bool = False,
-    ) -> None:
-        self._tokenize = functools.partial(tokenizer.tokenize, continued=continued, spans=spans)
-        distinct = list(dict.fromkeys(texts))
+    def __init__(self, tokenizer: Tokenizer, texts: Sequence[str] = (), alike: bool = False, **options: bool) -> None:
+        self._tokenize, distinct = functools.partial(tokenizer.tokenize, **options), list(dict.fromkeys(texts))
         if alike or len(distinct) == len(texts) or not tokenizer.is_random:
             with contextlib.suppress(SampleError):
                 self.update(zip(distinct, encode_all(self._tokenize, distinct)))

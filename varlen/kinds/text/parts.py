@@ -71,8 +71,8 @@ class PartsReader:
             for piece in pieces + others:
                 if piece.text is not None:
                     texts[piece.continued].append(piece.text)
-        spans, alike = kind.tracks_offsets, bool(kind.field.alternatives)  # a sample's rows share their prompt's ids
-        encoded = [Tokenized(tokenizer, texts[each], each, spans, alike) for each in (False, True) if tokenizer]
+        options = {"alike": bool(kind.field.alternatives), "spans": kind.tracks_offsets}  # rows share a prompt's ids
+        encoded = [Tokenized(tokenizer, texts[each], continued=each, **options) for each in (False, True) if tokenizer]
 
         def read(sample: tuple[list[_Piece], list[_Piece], bool]) -> MarkedIds:
             pieces, others, needs_prompt = sample
