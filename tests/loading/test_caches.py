@@ -241,3 +241,14 @@ def test_a_processor_counts_by_its_settings_and_not_by_its_folder(tmp_path):
     assert len(varlen.build_loader(cfg("moved"), clips, lengths=lengths)) == 1
     with pytest.raises(varlen.VarlenError, match="another processor for 'x'"):
         varlen.build_loader(cfg("other", n_fft=512), clips, lengths=lengths)
+
+
+@pytest.mark.parametrize("field", [{"kind": "meta"}, {"kind": "array"}])
+def test_an_edit_to_a_value_that_is_kept_apart_is_noticed(tmp_path, field):
+    cfg = {"fields": {"ids": {"kind": "text"}, "doc": field}, "batching": {"batch_size": 4, "distinct": "doc"}}
+    cfg["batching"]["by"] = "ids"
+    for shared in 1, 4:
+        samples = [{"ids": [1], "doc": np.array([index // shared], float)} for index in range(32)]
+        loader = varlen.build_loader(cfg, samples, cache=tmp_path)
+        assert all(len({index // shared for index in batch.indices}) == batch.size for batch in loader)
+        assert len(list(tmp_path.glob("lengths-*"))) == (1 if shared == 1 else 2)

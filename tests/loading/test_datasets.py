@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 import varlen
 from tests.loading.helpers import FRESH
 from tests.sampling.helpers import Counting, contents, numbered, recipe
-from varlen.io.arrow import RowBatch
+from varlen.io.arrow import ArrowTable, Numbers, RowBatch
 from varlen.io.ragged import Ragged
 
 ROWS = [
@@ -241,3 +241,16 @@ def test_a_subset_may_count_from_the_end():
     dataset = datasets.Dataset.from_list([{"ids": [number] * 2} for number in range(5)])
     [batch] = varlen.build_loader(recipe(batch_size=2), torch.utils.data.Subset(dataset, range(-2, 0)), train=False)
     assert batch["ids"].tolist() == [[3, 3], [4, 4]]
+
+
+@pytest.mark.parametrize("gap", [None, [1, None]])
+def test_a_null_takes_no_other_row_off_the_flat_path(gap):
+    rows = [{"ids": gap if index % 25 == 9 else [index] * (index % 4)} for index in range(100)]
+    whole, cfg = pa.Table.from_pylist(rows), recipe(batch_size=8) | {"on_error": "reject", "warn_drop_rate": None}
+    table = pa.concat_tables([whole.slice(3, 6), whole.slice(9, 26), whole.slice(35)])
+    assert (lengths := varlen.measure(cfg, table)).reasons == varlen.measure(cfg, rows[3:]).reasons
+    assert epoch(table, cfg, lengths=lengths) == epoch(rows[3:], cfg)
+    for start, form in (0, Ragged), (4, list), (7, Ragged), (29, list), (32, Ragged), (56, list):
+        ids = ArrowTable(table).fetch(range(start, start + 3)).column("ids", Numbers.STORED)
+        assert type(ids) is form
+        assert [np.array(each).tolist() for each in ids] == [row["ids"] for row in rows[start + 3 : start + 6]]

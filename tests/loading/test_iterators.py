@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.loading.helpers import Part, Resumable, as_ranks, parquet_stream, trained, who, write_parquet
 from tests.sampling.helpers import WINDOWS, Counting, Stream, contents, flat, recipe, small_set
-from varlen import VarlenError, build_loader
+from varlen import VarlenError, build_loader, measure
 from varlen.loading.failures import WorkerFailure, add_note
 
 SAMPLES = small_set(40)
@@ -235,3 +235,32 @@ def test_an_exception_that_cannot_be_pickled_keeps_its_text():
 
     error = WorkerFailure(LocalError("gone")).exception()
     assert type(error) is RuntimeError and "LocalError: gone" in str(error)
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["an array each", "one array"])
+@pytest.mark.parametrize("batch_size", [2, 4])
+def test_the_parts_of_a_mix_may_refill_what_they_have_returned(shared, batch_size):
+    class Refilling(Counting):
+        def __getitems__(self, indices):
+            return [self._filled(self.samples[index]) for index in indices]
+
+        def _filled(self, number):
+            (ids := vars(self).setdefault("ids", np.zeros(3, int)))[:] = number
+            return {"ids": ids} if number % 20 else None
+
+    whole, shares = Refilling(range(80)), {"a": 0.25, "b": 0.25, "c": 0.25, "d": 0.25}
+    parts = [torch.utils.data.Subset(whole, range(at, at + 20)) for at in range(0, 80, 20)]
+    parts = parts if shared else [Refilling(part.indices) for part in parts]
+    cfg = recipe(batch_size=batch_size, mix={"shares": shares}) | {"warn_drop_rate": None}
+    for epoch in range(6):  # a loader that has once noticed the refilling would hide the fault
+        (loader := build_loader(cfg, dict(zip(shares, parts)))).set_epoch(epoch)
+        assert all(ids == [[index] * 3 for index in indices] for indices, ids in contents(loader))
+
+
+def test_refilling_is_noticed_behind_a_skipped_sample():
+    class Refilling(Counting):
+        def __getitem__(self, index):
+            self.read[:] = [index] * (index + 1)
+            return {"ids": self.read} if index else None
+
+    assert measure(recipe(), Refilling(range(5)))["ids"].tolist() == [0, 2, 3, 4, 5]

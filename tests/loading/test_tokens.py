@@ -20,6 +20,7 @@ import varlen
 from tests.loading.helpers import FRESH, run_ranks
 from tests.released.samples import datasets
 from tests.sampling.helpers import Counting, contents, recipe
+from varlen.io.ragged import Ragged
 from varlen.loading.cache import token_files
 
 TEXTS = [f"text {index} " + "é" * (index % 40) for index in range(300)]
@@ -254,3 +255,21 @@ def test_ranks_share_the_measuring_and_each_others_tokens(tmp_path):
     assert zero["cache again"]["measuring"] == 2 + 300 // 16
     assert zero["alone"] == 300
     assert (zero["own data"], one["own data"]) == (len(TEXTS[1].encode()) + 1, 5)
+
+
+def test_a_cache_that_is_measured_again_removes_the_token_files_that_it_replaces(tmp_path):
+    varlen.measure(CFG, TEXTS, tokenizer=Tallying(), cache=tmp_path)
+    [own] = tmp_path.glob("tokens-*")
+    own.rename(str(own).replace("-1-of-1", "-1-of-8"))  # as several ranks write them
+    (foreign := tmp_path / "tokens-300-0-1-of-1.npy").touch()
+    with pytest.warns(UserWarning, match="measuring again"):
+        varlen.measure(CFG, TEXTS, tokenizer=Tallying(), cache=tmp_path)
+    assert set(tmp_path.glob("tokens-*")) == {own, foreign}
+
+
+@pytest.mark.parametrize("holder", [list, lambda texts: pa.table({"ids": texts})])
+def test_kept_tokens_reach_the_batch_without_an_array_for_each(holder, monkeypatch):
+    loader = varlen.build_loader(CFG, holder(TEXTS), tokenizer=Tallying())
+    monkeypatch.setattr(Ragged, "__getitem__", lambda *_: pytest.fail("an array was built"))
+    monkeypatch.setattr(Ragged, "__iter__", lambda *_: pytest.fail("arrays were built"))
+    assert rows(loader) == rows(loader) == expected(TEXTS)

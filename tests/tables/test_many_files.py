@@ -91,6 +91,16 @@ def test_damage_inside_small_parquet_names_the_file_when_it_is_read(tmp_path):
         build_loader({"fields": {"ids": {"kind": "text"}}, "batching": {"batch_size": 8}, "on_error": "reject"}, data)
 
 
+@pytest.mark.parametrize("most", [0, 1 << 20], ids=["unpacked", "in memory"])
+def test_a_changed_byte_in_parquet_with_checksums_is_noticed(tmp_path, monkeypatch, most):
+    monkeypatch.setattr("varlen.io.tables.arrow.MOST_IN_MEMORY", most)
+    rows = [{"text": f"row {at}"} for at in range(400)]
+    content = parquet(rows, row_group_size=200, compression="none", write_page_checksum=True)
+    assert list(DataFile(save(tmp_path, "whole.parquet", content))) == rows
+    with pytest.raises(VarlenError, match=r"d\.parquet.*not a whole Parquet file.*checksum"):
+        list(DataFile(save(tmp_path, "d.parquet", content.replace(b"row 300", b"row 301"))))
+
+
 def test_a_folder_that_datasets_saved(tmp_path):
     import datasets
 

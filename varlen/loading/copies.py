@@ -61,8 +61,9 @@ def is_refilled(samples: Sequence[object], indices: Sequence[int]) -> bool:
 
     The first sample is compared with the second and the last. A value that is merely shared costs a needless copy.
     """
-    others = [at for at in {1, len(samples) - 1} if 0 < at < len(samples) and indices[at] != indices[0]]
-    return any(_share_memory(samples[0], samples[at]) for at in others)
+    given = [at for at, sample in enumerate(samples) if sample is not None]
+    others = [at for at in {*given[1:2], *given[-1:]} if indices[at] != indices[given[0]]]
+    return any(_share_memory(samples[given[0]], samples[at]) for at in others)
 
 
 def _share_memory(first: Any, second: Any) -> bool:

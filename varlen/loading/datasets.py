@@ -121,26 +121,24 @@ class SampleReader:
 
     def fetch(self, indices: Sequence[int], to_keep: bool = False) -> Sequence[object]:
         """One sample cannot show that the data set refills an array, so if it is fetched `to_keep`, it is copied."""
-        samples = self._fetch(indices, self._refills or (to_keep and len(set(indices)) == 1))
-        if type(samples) is RowBatch or self._refills or self.in_memory or not is_refilled(samples, indices):
-            return samples
-        self._refills = True
-        return self._fetch(indices, copies=True)
-
-    def _fetch(self, indices: Sequence[int], copies: bool) -> Sequence[object]:
         dataset = self.dataset
         if type(dataset) is list:
             return [dataset[index] for index in indices]
         if self._is_subset:
             places = range(self._firsts[-1])  # a Subset may count from the end
-            return self._parts[0]._fetch([places[int(dataset.indices[index])] for index in indices], copies)
+            return self._parts[0].fetch([places[int(dataset.indices[index])] for index in indices], to_keep)
         if table := self._current_table():
             return table.fetch(indices)
-        if self._parts:
-            return gather(
-                self._parts, self._firsts, np.array(indices, int), partial(SampleReader._fetch, copies=copies)
-            )
-        return pandas_rows(dataset, indices) if _is_pandas(dataset) else _fetch_rows(dataset, indices, copies)
+        if self._parts:  # a part's samples must outlast the reading of the next part, which may fill the same array
+            of_part = partial(SampleReader.fetch, to_keep=to_keep or len(indices) > 1)
+            return gather(self._parts, self._firsts, np.array(indices, int), of_part)
+        if self.in_memory:
+            return pandas_rows(dataset, indices) if _is_pandas(dataset) else _fetch_rows(dataset, indices)
+        if not (self._refills or (to_keep and len(set(indices)) == 1)):
+            if not is_refilled(samples := _fetch_rows(dataset, indices), indices):
+                return samples
+            self._refills = True
+        return [own_copy(sample) for index in indices for sample in _fetch_rows(dataset, [index])]
 
     def _current_table(self) -> ArrowTable | None:
         if self._parts and not self._is_subset:
@@ -156,15 +154,15 @@ def _is_pandas(dataset: object) -> bool:
     return is_instance(dataset, "pandas", "DataFrame", "Series")
 
 
-def _fetch_rows(dataset: MapDataset, indices: Sequence[int], copies: bool = False) -> list[object]:
+def _fetch_rows(dataset: MapDataset, indices: Sequence[int]) -> list[object]:
     samples: list[object] = []
-    together = None if copies else getattr(dataset, "__getitems__", None)
+    together = getattr(dataset, "__getitems__", None)
     try:
         if together and indices:
             samples = list(together(list(indices)))
         else:
             for index in indices:
-                samples.append(own_copy(dataset[index]) if copies else dataset[index])
+                samples.append(dataset[index])
     except Exception as error:
         which = f"the samples {brief(list(indices), 400)}" if together else f"sample {indices[len(samples)]}"
         if isinstance(error, StopIteration):  # it would pass for the end of the epoch

@@ -216,16 +216,17 @@ def given_values(pipeline: Pipeline, samples: Sequence[object]) -> Iterator[tupl
 
 
 def of_contents(pipeline: Pipeline, samples: Sequence[object], values: bool, files: bool) -> tuple[str, str]:
-    """Digests of the `values` that can change a length, and of the `files`' sizes and times. Empty without any."""
+    """Digests of the `values` that can change a plan, and of the `files`' sizes and times. Empty without any."""
     if type(samples) is RowBatch:
         samples = samples.table.undecoded().fetch(samples.indices)
-    pickled, stamps = io.BytesIO(), []
+    pickled, stamps, batching = io.BytesIO(), [], pipeline.recipe.batching
+    read_whole = {*pipeline.transforms, *batching.distinct, batching.group_by}
     for field, key, fetch in given_values(pipeline, samples):
         if files and key in field.path_keys:
             stamps += [each for value in fetch() for each in _stamps(value, pipeline.setups[field.name].root)]
-        if values and field.dtype:
+        if values and (field.dtype or field.name in read_whole):
             try:
-                _ValuePickler(pickled, floats=field.name in pipeline.transforms).dump(list(fetch()))
+                _ValuePickler(pickled, floats=field.name in read_whole).dump(list(fetch()))
             except (pickle.PicklingError, TypeError, AttributeError, ValueError):
                 pickled.write(uuid.uuid4().bytes)  # values that cannot be compared count as changed
     return of_bytes([pickled.getbuffer()]) if values else "", of_json(stamps) if stamps else ""

@@ -53,22 +53,38 @@ def as_arrays(lists: pa.Array) -> RowAt:
     return row_at
 
 
-def all_flat(chunks: Sequence[pa.Array], dtype: np.dtype) -> Take | None:
-    """Lists of numbers as a `Ragged`, unless one is null or holds a null. This keeps a copy of the offsets."""
+def all_flat(chunks: Sequence[pa.Array], dtype: np.dtype, otherwise: Take) -> Take:
+    """Lists of numbers as a `Ragged`, unless one of those taken is or holds a null. This copies the offsets."""
     unnested = [_unnest(_without_extension(chunk)) for chunk in chunks]
-    if any(chunk.null_count or items.null_count for chunk, (_, items) in zip(chunks, unnested)):
-        return None
-    ends, buffers = np.cumsum(list(map(len, chunks))), [items.to_numpy().data for _, items in unnested]
+    ends, buffers = np.cumsum(list(map(len, chunks))), [_numbers(items) for _, items in unnested]
     # Each chunk has one more offset than rows, so a row's is at its number plus that of its chunk.
     offsets = np.concatenate([*(own for own, _ in unnested), np.zeros(1, np.int32)])
+    has_null = None
+    if any(chunk.null_count or items.null_count for chunk, (_, items) in zip(chunks, unnested)):
+        has_null = np.concatenate([_has_null(chunk, *own) for chunk, own in zip(chunks, unnested)])
 
-    def take(rows: np.ndarray) -> Ragged:
+    def take(rows: np.ndarray) -> Sequence[object]:
+        if has_null is not None and has_null[rows].any():
+            return otherwise(rows)
         numbers = ends.searchsorted(rows, "right")
         starts, stops = offsets[at := rows + numbers], offsets[1:][at]
         views: Any = map(getitem, map(buffers.__getitem__, numbers.data), map(slice, starts.data, stops.data))
         return Ragged(views, (stops - starts).tolist(), dtype)
 
     return take
+
+
+def _numbers(items: pa.Array) -> memoryview:
+    """A view of the numbers, with any value where one is null."""
+    return items.from_buffers(items.type, len(items), [None, items.buffers()[1]], offset=items.offset).to_numpy().data
+
+
+def _has_null(lists: pa.Array, offsets: np.ndarray, items: pa.Array) -> np.ndarray:
+    """True for each list that is null or holds a null."""
+    found = np.array(lists.is_null())
+    if items.null_count:
+        found[offsets.searchsorted(np.flatnonzero(items.is_null()), "right") - 1] = True
+    return found
 
 
 def number_type(kind: pa.DataType) -> tuple[np.dtype | None, int]:

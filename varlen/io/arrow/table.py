@@ -84,7 +84,7 @@ class ArrowTable:
             return row_by_row(chunks, as_python)
         take = row_by_row(chunks, as_arrays)
         if numbers is Numbers.STORED and depth == 1 and dtype.kind != "b":
-            return all_flat(chunks, dtype) or take
+            return all_flat(chunks, dtype, take)
         widened = {Numbers.WIDE_INTEGERS: "iu", Numbers.WIDENED: "iuf"}.get(numbers, "")
         if dtype.kind not in widened or dtype == np.uint64:
             return take

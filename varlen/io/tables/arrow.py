@@ -165,7 +165,9 @@ def _parquet(file: File) -> Iterator[ParquetFile]:
         _decoding("Parquet"),
         arrow.BufferReader(_contents(file)) if file.is_gzipped else arrow.OSFile(str(file.path)) as opened,
     ):
-        yield _arrow("pyarrow.parquet").ParquetFile(opened, buffer_size=1 << 20, pre_buffer=False)
+        yield _arrow("pyarrow.parquet").ParquetFile(
+            opened, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
 
 
 def _column_chunks(source: ParquetFile) -> list[pyarrow.parquet.ColumnChunkMetaData]:

@@ -57,7 +57,7 @@ def measure_with_cache(measurer: Measurer, ranks: Ranks, cache: str | os.PathLik
         if not path.exists() and any(path.parent.glob(f"lengths-{size}-*.npz")):
             found = next(filter(os.path.exists, map(path.with_name, earlier_names(measurer, key))), path)
 
-    if os.path.exists(found):
+    if is_replaced := os.path.exists(found):
         if isinstance(cached := _read(found, header, measurer), Lengths):
             return cached
         if cached:
@@ -68,6 +68,11 @@ def measure_with_cache(measurer: Measurer, ranks: Ranks, cache: str | os.PathLik
         # A rank on another machine may have written its tokens into a folder of its own.
         names = [file.name for file in token_files if os.path.exists(file.path)]
         _write(path, {**header, "fields": lengths.fields, "token_files": names}, lengths)
+        # Another number of ranks wrote the same tokens under other names.
+        for earlier in path.parent.glob(f"tokens-{stem}-*") if is_replaced and is_folder else ():
+            if earlier.name not in names:
+                with contextlib.suppress(OSError):
+                    earlier.unlink()
     return lengths
 
 
