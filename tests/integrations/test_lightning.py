@@ -72,6 +72,19 @@ def test_another_budget_loses_and_repeats_nothing_and_every_epoch_is_validated(t
     assert len(resumed.evaluated) == (2 if step == 1 else 1)
 
 
+@pytest.mark.parametrize("name", ["step=2", "epoch=0"])
+def test_a_stream_that_is_resumed_at_its_end_accumulates_the_same_batches(tmp_path, name):
+    def run(*checkpoint, **options):
+        data = DataModule(CFG, Stream(SAMPLES), SAMPLES[:1])
+        return fit(EchoModule(), data, *checkpoint, accumulate_grad_batches=2, num_sanity_val_steps=0, **options)
+
+    each_step = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    unbroken = run(callbacks=[each_step, ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)])
+    resumed = run(tmp_path / f"{name}.ckpt")
+    assert resumed.seen == unbroken.seen[3:]
+    assert torch.equal(resumed.table.weight, unbroken.table.weight)
+
+
 GLOBAL = recipe(global_batch={"samples": 4}, batch_size=2)
 
 

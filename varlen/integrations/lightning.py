@@ -154,12 +154,17 @@ class _TrainingBatches:
         loader, trainer = self._loader, self._trainer
         # Up to 0.2.0, a checkpoint held a list of states only for a sharded stream.
         load_own_state(loader, {"processes": [state], **state}, trainer.global_rank)
+        progress, shift = trainer.fit_loop.epoch_loop.batch_progress, 0
+        done = progress.current
         if not loader.is_stream and not trainer.overfit_batches:
             # Lightning decides by its own count of batches when the epoch ends, and the budget may have changed.
             is_same_epoch = loader.epoch == trainer.fit_loop.epoch_progress.current.processed
-            done = trainer.fit_loop.epoch_loop.batch_progress.current
             shift = len(self) - (loader.global_batches().remaining if is_same_epoch else 0) - done.processed
-            vars(done).update({name: count + shift for name, count in vars(done).items()})
+        elif self._is_read_ahead() and progress.is_last_batch and done.completed < done.processed:
+            # Saved with a stream's last batch. Lightning would begin the next epoch without setting back its count,
+            # by which it accumulates gradients.
+            shift = -done.processed
+        vars(done).update({name: count + shift for name, count in vars(done).items()})
 
 
 class _MicroBatches(list[Batch]):
