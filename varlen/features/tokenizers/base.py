@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -142,7 +142,7 @@ class Tokenized(dict[str, Encoding]):
     A random tokenizer draws anew for each of several equal texts, unless they must be `alike`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, texts: Sequence[str] = (), alike: bool = False, **options: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, texts: Sequence[str] = (), alike: bool = False, **options: Any) -> None:
         self._tokenize, distinct = functools.partial(tokenizer.tokenize, **options), list(dict.fromkeys(texts))
         if alike or len(distinct) == len(texts) or not tokenizer.is_random:
             with contextlib.suppress(SampleError):
