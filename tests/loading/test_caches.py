@@ -252,3 +252,35 @@ def test_an_edit_to_a_value_that_is_kept_apart_is_noticed(tmp_path, field):
         loader = varlen.build_loader(cfg, samples, cache=tmp_path)
         assert all(len({index // shared for index in batch.indices}) == batch.size for batch in loader)
         assert len(list(tmp_path.glob("lengths-*"))) == (1 if shared == 1 else 2)
+
+
+@pytest.mark.parametrize("later", [{}, {"pack": 64}, {"pack": 16, "packing": "concat"}])
+def test_lengths_that_left_out_what_a_narrower_row_cannot_hold_are_refused(later):
+    samples, reject = numbered([4, 8, 30]), {"on_error": "reject", "warn_drop_rate": None}
+    narrow, wide = (recipe(batch_size=2, **batching) | reject for batching in ({"pack": 16}, later))
+    lengths = varlen.measure(narrow, samples)
+    assert len(varlen.build_loader(narrow, samples, lengths=lengths)) == 1
+    with pytest.raises(varlen.VarlenError, match=r"wider than batching\.pack: 16"):
+        varlen.build_loader(wide, samples, lengths=lengths)
+    assert len(varlen.build_loader(wide, samples[:2], lengths=varlen.measure(narrow, samples[:2]))) == 1
+
+
+def test_a_wrapper_is_not_believed_for_the_fingerprint_that_it_hands_on(tmp_path):
+    class Wrapper(Counting):
+        def __getattr__(self, name):
+            return getattr(inner, name) if name == "_fingerprint" else super().__getattribute__(name)
+
+    (tmp_path / "d.json").write_text(json.dumps([{"ids": [1]}] * 200))
+    inner = varlen.DataFile(tmp_path / "d.json")
+    for length in 1, 5:
+        samples = Wrapper(numbered([length if index == 7 else 1 for index in range(200)]))
+        assert varlen.measure(recipe(), samples, cache=tmp_path)["ids"][7] == length
+
+
+def test_a_sample_with_too_much_protected_is_read_again(tmp_path):
+    cfg = recipe({"length": {"source": "outlier", "policy": "crop", "max": 3, "protect": "keep"}})
+    cfg["on_error"], samples = "reject", [{"ids": [1] * 6, "keep": [index == 7] * 6} for index in range(200)]
+    assert varlen.measure(cfg, samples, cache=tmp_path).reasons == {"too_many_protected": 1}
+    samples[7] = samples[0]
+    with pytest.warns(UserWarning, match="measuring again"):
+        assert not varlen.measure(cfg, samples, cache=tmp_path).reasons

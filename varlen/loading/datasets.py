@@ -97,8 +97,11 @@ class SampleReader:
 
     @property
     def tells_changes(self) -> bool:
-        """Whether `fingerprint` covers every sample."""
-        return all(part.tells_changes for part in self._parts) if self._parts else bool(self.fingerprint)
+        """Whether `fingerprint` covers every sample. One that a wrapper or a subclass only takes over does not."""
+        if self._parts:
+            return all(part.tells_changes for part in self._parts)
+        dataset = self.dataset
+        return bool(getattr(dataset, "cache_key", "")) or type(dataset) is DataFile or _is_plain_dataset(dataset)
 
     @cached_property
     def in_memory(self) -> bool:
@@ -150,6 +153,11 @@ class SampleReader:
         return self._table
 
 
+def _is_plain_dataset(dataset: object) -> bool:
+    """Whether it is a `datasets.Dataset`, and of no subclass."""
+    return type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None)
+
+
 def _is_pandas(dataset: object) -> bool:
     return is_instance(dataset, "pandas", "DataFrame", "Series")
 
@@ -181,7 +189,7 @@ def _as_table(dataset: Any) -> ArrowTable | None:
     """The table behind a data set, unless code of the user's stands between the two."""
     if type(dataset) is DataFile:
         return dataset._arrow_table()
-    if type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None):
+    if _is_plain_dataset(dataset):
         form = dataset.format
         is_plain = form["type"] in (None, *_ARRAY_FORMATS) and not form["format_kwargs"]
         return _DatasetTable(dataset) if is_plain or form["type"] in _TABLE_FORMATS else None

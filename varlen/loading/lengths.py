@@ -16,6 +16,7 @@ from varlen.loading import digests
 from varlen.loading.cache.token_files import TokenFile
 from varlen.loading.cache.tokens import TokenStore
 from varlen.recipe.registry import POLICIES
+from varlen.recipe.schema import Recipe
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -158,7 +159,17 @@ def signature_of(pipeline: Pipeline, passed: bool = False) -> dict[str, str]:
     transforms = digests.of_transforms(pipeline)
     signature = {"fields": digests.of_fields(pipeline.recipe), **digests.of_encoders(pipeline)}
     signature |= {f"transform for {name!r}": transforms.get(name, "") for name in pipeline.fields}
+    signature["row"] = _rejecting_row(pipeline.recipe)
     return signature | {"tokens": digests.of_tokens(pipeline), "passed": "yes" if passed else ""}
+
+
+def _rejecting_row(recipe: Recipe) -> str:
+    """The width of a packed row if samples can be dropped for being wider, and otherwise empty."""
+    row = recipe.batching.pack
+    if recipe.on_error != "reject" or recipe.batching.concat or not isinstance(row, int):
+        return ""
+    limits = [recipe.fields[name].length.max for name in recipe.batching.by]
+    return str(row) if any(limit is None or limit > row for limit in limits) else ""
 
 
 def as_lengths(
@@ -183,6 +194,11 @@ def as_lengths(
         raise VarlenError(
             "these lengths leave out samples that are too long, which evaluation must not lose. "
             "Call measure with train=False"
+        )
+    if theirs["row"] not in ("", own["row"]) and given.reasons.get("too_long"):
+        raise VarlenError(
+            f"these lengths leave out the samples that are wider than batching.pack: {theirs['row']}, which this "
+            "recipe does not drop for that. Call measure with this recipe"
         )
     compared = ("tokenizer", "processor") if knows_tokenizer or not theirs["passed"] else ()
     for name in own:

@@ -29,7 +29,7 @@ from varlen.loading.ranks import Ranks
 VERSION = 3
 _PROBES = 64  # the most samples, besides rejected ones, that are measured again to see whether a cache fits the data
 # The reasons that follow from a sample's length alone. Any other may be a passing fault, such as a missing file.
-_BY_LENGTH = [REASONS.index(reason) for reason in ("too_long", "too_short", "too_many_protected", "no_targets", "ctc")]
+_BY_LENGTH = [REASONS.index(reason) for reason in ("too_long", "too_short", "no_targets", "ctc")]
 _STALE = {
     "version": f"has a version that this varlen, which reads up to {VERSION}, does not know",
     "key": "was made for another recipe or data set",
