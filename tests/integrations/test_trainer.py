@@ -183,6 +183,29 @@ def test_outputs_that_need_packing_are_evaluated_packed_and_refused_for_predicti
         trainer.predict(SAMPLES)
 
 
+def test_documents_laid_end_to_end_are_evaluated_in_batches_of_the_arguments_size(trainer_of):
+    trainer = trainer_of(recipe({"targets": {}}, pack=4, packing="concat"), args={"per_device_eval_batch_size": 2})
+    trainer.evaluate(numbered([9, 7]))
+    assert list(map(len, trainer.model.evaluated)) == [2, 2]
+
+
+def test_labels_that_the_model_would_shift_again_are_refused(trainer_of, tokenizer):
+    cfg = {"fields": {"input_ids": {"kind": "text", "key": "ids", "targets": {"shift": True}}}}
+    with pytest.raises(varlen.RecipeError, match=r"targets.shift: LlamaForCausalLM .* two steps ahead"):
+        trainer_of(cfg, model=tiny_llama(tokenizer))
+    trainer_of(cfg, model=tiny_llama(tokenizer), compute_loss_func=lambda outputs, labels, **_: outputs.logits.mean())
+
+
+def test_an_absent_score_is_predicted_but_not_learned_as_zero(trainer_of):
+    cfg, samples = recipe(batch_size=2), [{"ids": [1, 2], "labels": 0.5}, {"ids": [3], "labels": None}]
+    cfg["fields"]["labels"] = {"kind": "label", "dtype": "float32", "optional": True}
+    trainer = trainer_of(cfg, samples)
+    assert len(trainer.predict(samples).predictions) == 2
+    for run in (trainer.train, lambda: trainer.evaluate(samples)):
+        with pytest.raises(varlen.VarlenError, match="a sample has no labels"):
+            run()
+
+
 def test_a_data_file_is_evaluated_as_it_is_trained_on(trainer_of, tmp_path):
     np.save(tmp_path / "first.npy", np.arange(3, 6))
     (tmp_path / "rows.csv").write_text("ids,x\n7 8,first.npy\n")

@@ -1,9 +1,12 @@
 """In one process, each framework learns from grouped batches what it would from one big batch."""
 
+import copy
+
 import accelerate
 import lightning
 import pytest
 import torch
+import transformers
 
 import varlen
 from tests.integrations import tasks
@@ -25,6 +28,37 @@ def test_a_global_batch_has_the_gradient_and_the_logged_loss_of_one_padded_batch
     assert expected.abs().max() > 1e-2
     torch.testing.assert_close(gradient, expected, atol=1e-8, rtol=0)
     assert loss == pytest.approx(expected_loss, rel=1e-6)
+
+
+def assert_the_budget_changes_nothing(folder, model, fields, samples):
+    """The step, the logged loss and the evaluation's, with a batch for each sample and with one for all."""
+    found = []
+    for size in (1, len(samples)):
+        cfg = {"fields": fields, "batching": {"global_batch": {"samples": len(samples)}, "batch_size": size}}
+        settings = arguments(folder, max_steps=1, max_grad_norm=0, per_device_eval_batch_size=size)
+        trainer = Trainer(copy.deepcopy(model), settings, train_dataset=samples, recipe=cfg)
+        losses = trainer.evaluate(samples)["eval_loss"], trainer.train().training_loss
+        found.append((losses, tasks.parameters(trainer.model)))
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-5)
+
+
+def test_a_sample_without_a_class_is_no_loss_term(tmp_path):
+    fields = {**tasks.PLAIN, "labels": {"kind": "label", "key": "topic", "optional": True}}
+    samples = [{**row, "topic": row["topic"] if at % 3 else None} for at, row in enumerate(tasks.rows(6))]
+    assert_the_budget_changes_nothing(tmp_path, tasks.model_of("classes"), fields, samples)
+
+
+def test_a_summed_ctc_loss_becomes_the_mean_over_the_samples(tmp_path):
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 0, "num_attention_heads": 1}
+    sizes |= {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embedding_groups": 1}
+    steady = {"hidden_dropout": 0.0, "final_dropout": 0.0, "mask_time_prob": 0.0}
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(vocab_size=5, **sizes, **steady))
+    samples = [{"input_values": torch.randn(20), "labels": [1, 2, 3][:count]} for count in (1, 2, 3)]
+    fields = {
+        "input_values": {"kind": "array", "outputs": {"mask": False, "lengths": False}},
+        "labels": {"kind": "sequence_label", "outputs": "huggingface"},
+    }
+    assert_the_budget_changes_nothing(tmp_path, model, fields, samples)
 
 
 def with_trainer(folder, cfg, samples, accumulation=1, kind=Trainer):

@@ -63,7 +63,7 @@ class RecipeMixin(EvaluationLoop):
             super().__init__(*args, **kwargs)
         self.args.remove_unused_columns = False  # the recipe reads columns that the model does not take
         arguments.for_training(self._recipe, self.args)  # a contradiction is reported now, and not after measuring
-        self._check_model_takes_a_field()
+        self._check_model_fits()
         # Only now is the tokenizer settled: TRL loads one, and sets its special tokens and its chat template.
         own = self._loader_options.get("tokenizer"), self._loader_options.get("processor")
         self._loader_options |= arguments.served_by(self.processing_class, self._recipe, *own)
@@ -124,18 +124,26 @@ class RecipeMixin(EvaluationLoop):
             checkpoint.restore(loader, self.args)
         return loader
 
-    def _check_model_takes_a_field(self) -> None:
+    def _check_model_fits(self) -> None:
+        """A subclass with a loss or a step of its own may read a batch in any way."""
         model, fields = self._bare_model(), self._recipe.fields
+        owners = [base for base in type(self).__mro__ if vars(base).keys() & {"compute_loss", "training_step"}]
+        is_plain = all(base.__module__.startswith(("varlen.", "transformers.", "trl.")) for base in owners)
         taken = inspect.signature(model.forward).parameters.keys() - set(self.label_names)
-        is_plain = all(
-            getattr(type(self), name) is getattr(Trainer, name) for name in ("compute_loss", "training_step")
-        )
         keys = {key for name, field in fields.items() for key in (name, *field.extras)}
         if is_plain and getattr(model, "main_input_name", None) in taken and not taken & keys:
             raise RecipeError(
                 f"fields: {type(model).__name__} takes none of {', '.join(fields)}. Name its input field "
                 f"{model.main_input_name}, with its column as key and outputs: huggingface, and its label field labels"
             )
+        is_causal = isinstance(model, transformers.GenerationMixin) and not self._is_encoder_decoder()
+        if is_causal and is_plain and self.compute_loss_func is None:
+            for name, field in fields.items():
+                if field.output_key("targets") == "labels" and field.option("targets").shift:
+                    raise RecipeError(
+                        f"fields.{name}.targets.shift: {type(model).__name__} shifts the labels itself, and would "
+                        "learn two steps ahead. Remove it, and set outputs: huggingface"
+                    )
 
     def _check_parallelism(self) -> None:
         if self.get_sp_size() > 1:
@@ -154,8 +162,14 @@ class RecipeMixin(EvaluationLoop):
 
     def _prepare_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         inputs = super()._prepare_inputs(inputs)
-        for name in self.label_names:  # an absent label is all -100, and models do not take this flag
-            inputs.pop(f"{name}_present", None)
+        predicts = not self.model.training and getattr(self.callback_handler.eval_dataloader, "needs_all", False)
+        for name in self.label_names:
+            present = inputs.pop(f"{name}_present", None)  # models do not take this flag, and ignore the label -100
+            if present is not None and inputs[name].is_floating_point() and not (predicts or present.all()):
+                raise VarlenError(
+                    f"fields.{name}.optional: a sample has no {name}, and the loss would take 0 for its value. Remove "
+                    "such samples, or give the field another name and use its _present flag in a compute_loss of yours"
+                )
         if "margin_present" in inputs and trl.trl_trainer(self) == "RewardTrainer":
             inputs["margin"] = inputs["margin"].where(inputs.pop("margin_present"), 0)
         # For a loss of its own the Trainer withholds the labels, from which the model would make its decoder's inputs.
@@ -167,6 +181,15 @@ class RecipeMixin(EvaluationLoop):
                 shifted = torch.nn.functional.pad(inputs["labels"], (1, -1), value=model.config.decoder_start_token_id)
                 inputs["decoder_input_ids"] = shifted.masked_fill(shifted == -100, model.config.pad_token_id)
         return inputs
+
+    def compute_loss(self, model: torch.nn.Module, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """As the Trainer's. The weights need a batch's mean, and a CTC model by default gives its samples' sum."""
+        result, bare = super().compute_loss(model, inputs, *args, **kwargs), self._bare_model()
+        is_sum = arguments.is_ctc(bare) and getattr(bare.config, "ctc_loss_reduction", "") == "sum"
+        if not is_sum or "labels" not in inputs:  # the Trainer takes the labels out for a `compute_loss_func`
+            return result
+        samples = len(inputs["labels"])
+        return (result[0] / samples, *result[1:]) if isinstance(result, tuple) else result / samples
 
     def get_eval_dataloader(self, eval_dataset: object = None) -> EvaluationBatches:
         """The batches of `evaluate`. Samples that the recipe rejects are left out, and counted in the metrics."""
@@ -216,7 +239,8 @@ class RecipeMixin(EvaluationLoop):
 
     def _fitted(self, recipe: Recipe) -> Recipe:
         """Asked for each loader, because `train` gives the model the tokenizer's pad id."""
-        return arguments.padded_for(self._bare_model(), recipe)
+        model = self._bare_model()
+        return arguments.padded_for(model, arguments.with_loss_terms_of(model, recipe))
 
     def _bare_model(self) -> transformers.PreTrainedModel:
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)

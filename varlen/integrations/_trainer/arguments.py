@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from varlen.collate.given import given_tokenizers, processors_by_field, tokenizer_difference, tokenizers_by_field
+from varlen.collate.terms import LossTerms
 from varlen.errors import RecipeError
 from varlen.features.tokenizers import open_tokenizer
 from varlen.integrations import _settings as settings
@@ -101,7 +102,8 @@ def for_evaluation(recipe: Recipe, batch_size: int, with_predictions: bool) -> R
         except RecipeError as error:
             if with_predictions:
                 raise RecipeError(f"predictions need a row for each sample, but without packing: {error}") from None
-    return load_recipe(recipe, [*quiet, "batching.mix=null", "batching.static_shapes=null"])
+    rows = [] if recipe.batching.pack == "flat" else [f"batching.batch_size={batch_size}"]
+    return load_recipe(recipe, [*quiet, *rows, "batching.mix=null", "batching.static_shapes=null"])
 
 
 def without_absent_labels(recipe: Recipe, label_names: Sequence[str], dataset: Any) -> Recipe:
@@ -176,6 +178,22 @@ def _conflict(recipe: Recipe, name: str, given: object, trainers: object) -> Rec
                 "processing_class, which is saved with the model. Remove it from loader_options"
             )
     return None
+
+
+def is_ctc(model: PreTrainedModel) -> bool:
+    return type(model).__name__.endswith("ForCTC")
+
+
+def with_loss_terms_of(model: PreTrainedModel, recipe: Recipe) -> Recipe:
+    """The recipe that counts what the model's loss is a mean over, where it would count something else by default."""
+    labels, counted = recipe.fields.get("labels"), LossTerms(recipe).field
+    if labels is None or recipe.batching.loss_terms:
+        return recipe
+    if counted and is_ctc(model):
+        return load_recipe(recipe, ["batching.loss_terms=samples"])
+    if not counted and labels.kind == "label" and labels.optional:  # a sample without a class is left out of the mean
+        return load_recipe(recipe, ["batching.loss_terms=labels"])
+    return recipe
 
 
 def padded_for(model: PreTrainedModel, recipe: Recipe) -> Recipe:

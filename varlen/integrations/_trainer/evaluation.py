@@ -87,7 +87,7 @@ class EvaluationBatches:
     rejected: Counter[str]
 
     def __init__(self, trainer: Trainer, loader: Loader, prompts: Prompts | None, needs_all: bool) -> None:
-        self._trainer, self._loader, self._needs_all = trainer, loader, needs_all
+        self._trainer, self._loader, self.needs_all = trainer, loader, needs_all
         self.dataset, self.prompts = loader.dataset, prompts
         self._results, self._terms = Results(loader.recipe, trainer.label_names), LossTerms(loader.recipe)
         self._extras, self._preprocess = trainer.args.include_for_metrics, trainer.preprocess_logits_for_metrics
@@ -112,7 +112,7 @@ class EvaluationBatches:
 
     def _count_rejected(self) -> None:
         self.rejected = sum(gather_object([Counter(self._loader.stats().reasons)])[:: self._group_size], Counter())
-        if self._needs_all:
+        if self.needs_all:
             refuse_rejected(self.rejected)
 
     def run(
