@@ -113,3 +113,13 @@ def test_nothing_is_planned_where_no_sample_is_left():
     cfg = {"fields": {"ids": {"kind": "text"}}, "batching": {"batch_size": 4, "distinct": "ids"}}
     planner, _ = planner_of(cfg, SAMPLES[:100])
     assert len(planner.plan(0, remaining=np.zeros(100, bool))) == 0
+
+
+def test_values_are_compared_as_the_batch_holds_them():
+    def sizes(dtype, values, **batching):
+        fields = {"x": {"kind": "text"}, "y": {"kind": "label", "dtype": dtype}}
+        collator = build_collator({"fields": fields, "batching": {"batch_size": 2, **batching}})
+        return [batch.size for batch in collator.micro_batches([{"x": [1], "y": value} for value in values])]
+
+    assert sizes("int64", [2**60, 2**60 + 1], group_by="y") == [1, 1]
+    assert sizes("float32", [0.1, np.float32(0.1)], distinct=["y"]) == [1, 1]

@@ -142,6 +142,13 @@ def test_a_target_may_not_cross_packed_samples():
     refuses(collate, samples, batch, "sample 1, key 'labels': found 3")
 
 
+def test_a_filler_passes():
+    collate = one(top={"batching": {"batch_size": 2}})
+    [filler] = collate.micro_batches([[1, 2]], rank=1, world_size=2)
+    assert filler["x"].numel() and not filler.indices
+    check_batch(collate.recipe, [], filler)
+
+
 def test_meta_values_may_be_copies_but_not_others():
     collate = one("meta")
     samples = [{"x": value} for value in (np.arange(3), {"a": [torch.ones(2), np.nan]}, SimpleNamespace(a=1), None)]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from varlen._util.arrays import storage_dtype
 from varlen._util.draws import Draws, RowKeys
 from varlen.collate.gather import read
 from varlen.collate.pipeline import Pipeline
@@ -191,11 +192,14 @@ def _hashes(pipeline: Pipeline, work: Work, fields: Sequence[str]) -> list[set[i
         for at, (value, owner) in enumerate(zip(column.values, rows.owners or range(len(work.kept)))):
             if at not in column.absent and (position := work.kept[owner]) not in work.faults:
                 with suppress(SampleError):  # collating reports a file that cannot be read
-                    # The same numbers give the same bytes, in any container and dtype.
-                    data = read(value).astype("<f8").tobytes() if member.field.dtype else _as_json(value)
+                    data = _as_bytes(value, member.field.dtype)
                     hashes[position].add(int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little"))
     return hashes
 
 
-def _as_json(value: object) -> bytes:
-    return json.dumps(value, default=lambda part: part.tolist() if hasattr(part, "tolist") else str(part)).encode()
+def _as_bytes(value: object, dtype: str | None) -> bytes:
+    """Values that are the same in a batch give the same bytes, whatever container and dtype they came in."""
+    if dtype is None:
+        return json.dumps(value, default=lambda part: part.tolist() if hasattr(part, "tolist") else str(part)).encode()
+    with np.errstate(all="ignore"):  # collating reports a number that does not fit
+        return read(value).astype(storage_dtype(dtype)).astype("<f8" if "float" in dtype else "<i8").tobytes()

@@ -57,10 +57,12 @@ def check_batch(
         raise AssertionError(f"found {brief(batch)}, expected a batch: a mapping of the recipe's outputs")
     pipeline = Pipeline(load_recipe(cfg), tokenizer, root, transforms, train, processor=processor, augment=augment)
     outputs = {key: value.detach().cpu() if torch.is_tensor(value) else value for key, value in batch.items()}
-    contents = contents_of(batch, "") if isinstance(batch, Batch) and hasattr(batch, "kept") else None
+    contents = None
+    if isinstance(batch, Batch) and hasattr(batch, "kept"):
+        if not (batch.size or batch.weight):
+            return  # a filler stands for no sample, so it may hold anything
+        contents = contents_of(batch, "check_batch")
     trial, kept = _replay(pipeline, samples, contents)
-    if contents and not (contents.kept or batch.weight):  # type: ignore[attr-defined]
-        return  # a filler stands for no sample, so it may hold anything
     _check_kept(trial, kept)
     check_laws(trial)
     if contents and contents.draws:
@@ -70,27 +72,29 @@ def check_batch(
         _check_without_draws(outputs, trial)
 
 
-def _replay(pipeline: Pipeline, samples: Any, contents: Contents | None) -> tuple[Trial, list[int] | None]:
-    """The call that made a batch with these `contents`, and the samples that the batch says it kept of that call."""
-    epoch, ids = (contents and contents.draws) or (0, None)
-    kept, pieces = None if contents is None else list(contents.kept), None
-    if kept and contents and contents.indices is not None and contents.parts and not pipeline.recipe.batching.isolate:
-        if not (isinstance(samples, Sized) and max(contents.indices) < len(samples)):
+def _replay(pipeline: Pipeline, given: Any, contents: Contents | None) -> tuple[Trial, list[int] | None]:
+    """The call that made a batch with these `contents`, and which of that call's samples the batch says it kept."""
+    if contents is None:
+        return Trial(pipeline, list(given)), None
+    kept, (epoch, ids) = list(contents.kept), contents.draws or (0, None)
+    if contents.indices is not None and contents.parts and not pipeline.recipe.batching.isolate:
+        if not (isinstance(given, Sized) and max(contents.indices) < len(given)):
             raise VarlenError(
                 "under batching.isolate: false, batch.indices names only the first document of each row. "
                 "Give check_batch the whole data set in place of the samples"
             )
-        samples, pieces = [samples[index] for index in contents.indices], Pieces(*contents.parts)  # type: ignore[index]
-    elif len(samples := list(samples)) == len(kept or ()) and contents and contents.indices is not None:
-        # A loader's batch, with a sample for each of its pieces and none that was rejected.
-        ids, kept = ids and [ids[position] for position in contents.kept], list(range(len(samples)))
-        if contents.parts:
-            pieces = Pieces(kept, *([each[position] for position in contents.kept] for each in contents.parts[1:]))
-        elif contents.pieces:
-            pieces = Pieces(kept, [number for number, _ in contents.pieces])
-    if ids is None or len(ids) != len(samples):
-        ids = range(len(samples))
-    return Trial(pipeline, samples, ids, epoch, pieces), kept
+        documents = list(map(given.__getitem__, contents.indices))  # type: ignore[attr-defined]
+        return Trial(pipeline, documents, ids, epoch, Pieces(*contents.parts)), kept
+    samples = list(given)
+    if contents.indices is None or len(samples) != len(kept):
+        return Trial(pipeline, samples, ids if len(samples) == contents.given else None, epoch), kept
+    # A loader's batch, with a sample for each of its pieces, and none of those that were rejected.
+    places, pieces = list(range(len(kept))), None
+    if contents.parts:
+        pieces = Pieces(places, *([each[position] for position in kept] for each in contents.parts[1:]))
+    elif contents.pieces:
+        pieces = Pieces(places, [number for number, _ in contents.pieces])
+    return Trial(pipeline, samples, ids and [ids[position] for position in kept], epoch, pieces), places
 
 
 def _check_kept(trial: Trial, claimed: list[int] | None) -> None:

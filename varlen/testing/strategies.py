@@ -66,7 +66,7 @@ def samples(
     def sample(draw: DrawFn) -> Any:
         for attempt in range(_ATTEMPTS):
             made = drawer.sample(draw, attempt)
-            faults = Trial(pipeline, [made], [0], 0, None).faults
+            faults = Trial(pipeline, [made]).faults
             pipeline.counters.reset()  # so that it does not warn of the share of rejected samples
             if all(isinstance(fault, allowed) for fault in faults):
                 return made

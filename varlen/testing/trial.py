@@ -26,8 +26,14 @@ class Trial:
     """
 
     def __init__(
-        self, pipeline: Pipeline, samples: Sequence[object], ids: Sequence[int], epoch: int, pieces: Pieces | None
+        self,
+        pipeline: Pipeline,
+        samples: Sequence[object],
+        ids: Sequence[int] | None = None,
+        epoch: int = 0,
+        pieces: Pieces | None = None,
     ) -> None:
+        ids = ids or range(len(samples))
         self.pipeline, self.samples, self.ids, self.epoch, self.pieces = pipeline, samples, ids, epoch, pieces
         self.faults: list[SampleError] = []
         self.work = pipeline.read(samples, ids, epoch)
