@@ -333,3 +333,67 @@ def test_noisy_and_clean_clips_are_cut_at_one_place(tmp_path):
     path = forms.FORMS["noisy_and_clean"](tmp_path)
     recipe = load_recipe(suggest(path).recipe, ["fields.noisy.length.max=4000"])
     assert all(torch.equal(batch["noisy"], batch["clean"]) for batch in build_loader(recipe, DataFile(path)))
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ({"question": "Who?", "context": "It was Ada.", "answer": "She did."}, "context"),
+        ({"prompt": "Who?", "input": "It was Ada.", "completion": "She did."}, "input"),
+        ({"instruction": "Who?", "input": "It was Ada.", "answer": "She did."}, "input"),
+        ({"system_message": "You are Ada.", "question": "Who?", "answer": "I did."}, "system_message"),
+        ({"question": "Who?", "context": "It was Ada.", "chosen": "She did.", "rejected": "He did."}, "context"),
+    ],
+)
+def test_every_part_of_a_prompt_is_read_and_check_misses_it_once(row, column):
+    rows = [row | {"input_type": "plain"}] * 4
+    suggestion = suggest(rows)
+    recipe = suggestion.recipe.to_dict()
+    [parts] = (field["parts"] for field in recipe["fields"].values() if "parts" in field)
+    assert not suggestion.doubts and len(parts) == 3 and not check(recipe, rows, spawn=False).findings
+    parts[:] = [part for part in parts if part["key"] != column]
+    findings = check(recipe, rows[:1], spawn=False).findings
+    assert [(each.level, each.kind, column in each.message) for each in findings] == [("error", "unused_column", True)]
+
+
+def test_earlier_answers_are_learned_except_in_a_preference_pair():
+    def learned(**answers):
+        row = {"query": "Why?", "history": [["Who?", "Ada."]], **answers}
+        labels = show(suggest([row] * 4).recipe, [row]).batch["labels"]
+        return bytes(labels[(labels >= 0) & (labels < 256)].tolist())
+
+    assert b"Ada" in learned(response="For fun.") and b"Ada" not in learned(chosen="For fun.", rejected="No idea.")
+
+
+IDS = [1001, 1002, 1003]
+SEGMENT = {"audio": "long.wav", "text": "a cat"}
+TOOL = {"type": "function", "function": {"name": "weather", "parameters": {}}}
+
+
+@pytest.mark.parametrize(
+    ("row", "field", "expected"),
+    [
+        (SEGMENT | {"segment_start": 1.5, "segment_duration": 1}, "audio", {"offset": "segment_start"}),
+        (SEGMENT | {"start_time": 1.5, "dur": 1, "num_channels": 1}, "audio", {"duration": "dur", "channel": None}),
+        (SEGMENT | {"emotion": "calm"}, "emotion", {"kind": "label"}),
+        ({"image": ["a.nii", "a.nii"], "label": "mask.nii"}, "label", {"follows": "image", "dtype": "int64"}),
+        ({"input": "a.png", "target": "a.png"}, "target", {"follows": "input", "dtype": None}),
+        ({"input_ids": IDS, "target_mask": [0, 1, 1]}, "input_ids",
+         {"targets": {"objective": "causal", "learn": "target_mask"}}),
+        ({"src": IDS, "src_mask": [1, 1, 1], "label": 1}, "src_mask_column", {"kind": None}),
+        ({"tgt_ids": [*IDS, 1001], "src_ids": IDS}, "tgt_ids", {"kind": "sequence_label"}),
+        ({"messages": [forms.user(), forms.assistant()], "available_tools": [TOOL]}, "messages",
+         {"chat": {"tools": "available_tools"}}),
+        ({"query": "Who?", "positive_text": "Ada did.", "negative_text": "No one."}, "negative_text", {"kind": "text"}),
+        ({"sentence_eng_Latn": "A cat.", "sentence_fra_Latn": "Un chat."}, "sentence_fra_Latn",
+         {"kind": "sequence_label"}),
+        ({"text": "A cat sits.", "source": "web"}, "text", {"targets": {"objective": "causal"}}),
+    ],
+)  # fmt: skip
+def test_columns_under_other_usual_names(tmp_path, row, field, expected):
+    forms.clip(tmp_path, "long.wav", 4), forms.picture(tmp_path, "a.png", 0)
+    forms.volume(tmp_path, "a.nii", 4), forms.volume(tmp_path, "mask.nii", 4, 3)
+    other = {"source": "books"} if "source" in row else {}
+    suggestion = suggest([row, row | other] * 2, root=tmp_path)
+    options = suggestion.recipe.to_dict()["fields"].get(field, {})
+    assert ({key: options.get(key) for key in expected}, suggestion.doubts, suggestion.warning) == (expected, (), "")

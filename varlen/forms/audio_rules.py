@@ -16,6 +16,9 @@ from varlen.kinds.audio import Audio
 ROUNDING = 0.1
 """Seconds by which a manifest's times may be off."""
 
+DURATIONS = "duration dur duration_s duration_sec duration_seconds segment_duration"
+"""What manifests call a segment's length."""
+
 _FASTEST_SPEECH = 40  # characters a second; people reach about 25
 _LHOTSE_SOURCE = "recording.sources.0"
 _SAVE_AUDIOS = (
@@ -58,7 +61,7 @@ def unused_offset(cell: Cell) -> Problem | None:
     if not offset or (key is not None and cell.beside(key) is not None) or cell.beside("stop"):
         return None
     total, end = _header(cell)[0], seconds(cell.beside("end", "end_time", "end_sec", "endTime"))
-    duration = seconds(cell.beside("duration", "dur")) or max(end - offset, 0)
+    duration = seconds(cell.beside(*DURATIONS.split())) or max(end - offset, 0)
     if offset >= total or duration >= total - ROUNDING:
         return None  # the file is the segment already, and the offset only says where it was cut from
     remedy = f"Set {cell.setting}, and fields.{cell.field.name}.duration to the column of its length"

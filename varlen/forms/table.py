@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from varlen.forms import roles as r
+from varlen.forms.audio_rules import DURATIONS
 from varlen.forms.cells import Role
 from varlen.io.tables.rows import fold
 
@@ -53,8 +54,9 @@ _BESIDE_AN_ANSWER = {
     "rejected_response rejected_messages": r.OTHER_ANSWER,
 }
 _BESIDE_A_CLIP = {
-    "offset offset_sec start starttime start_time start_sec start_seconds begin begin_time onset": r.OFFSET,
-    "duration": r.DURATION,
+    "offset offset_s offset_sec* start starttime start_time start_s start_sec* begin begin_time onset "
+    "segment_offset segment_start": r.OFFSET,
+    DURATIONS: r.DURATION,
     "channel channel_selector": r.CHANNEL,
     "language lang locale source_lang": r.LANGUAGE,
     "task taskname": r.TASK,
@@ -64,7 +66,7 @@ _NEGATIVES = "negative negatives neg negative_[0-9]* hard_negative hard_negative
 _LANGUAGE_CODES = (
     "ar bg bn ca cs da de el en es et fa fi fr gu he hi hr hu is it ja kk ko lt lv ms nl no pl pt ro ru sk sl sr sv sw "
     "ta te th tr uk ur vi zh english german french spanish chinese russian japanese italian portuguese hindi arabic "
-    "korean translation.* ???_latn ???_cyrl ???_arab ???_han[st] ???_deva"
+    "korean translation.* *???_latn *???_cyrl *???_arab *???_han[st] *???_deva"
 )
 
 # The most particular come first: a question with its choices is a prompt too, and a transcript is a text.
@@ -126,9 +128,9 @@ FORMS = (
         "multiple_choice",
         {
             "choices choices.text options endings candidates ending[0-9] sol[0-9] option[0-9a-e] option_[0-9a-e] "
-            "choice[0-9] choice_[0-9a-e] answer[0-9a-e] op[a-e] [a-e]": r.CHOICES,
+            "alternatives choice[0-9] choice_[0-9a-e] answer[0-9a-e] op[a-e] [a-e]": r.CHOICES,
             "question startphrase ctx goal sent1 ctx_a sentence premise prompt query": r.QUESTION,
-            "label answer answerkey answer_key correct gold cop": r.RIGHT_CHOICE,
+            "label answer answerkey answer_key answer_idx answer_index correct gold cop target": r.RIGHT_CHOICE,
         },
         {"context passage article story paragraph premise": r.BACKGROUND, "sent2 ctx_b": r.CONTINUATION},
         "activity_label subject gold_source video_id fold_ind ind source_id split_type choices.label",
@@ -155,7 +157,7 @@ FORMS = (
     Form(
         "Alpaca (LLaMA-Factory, ms-swift, Dolly)",
         "alpaca",
-        {"instruction": r.PROMPT, "output response": r.ANSWER},
+        {"instruction": r.PROMPT, "output response answer completion": r.ANSWER},
         {"input context": r.CONTEXT, **_BESIDE_AN_ANSWER},
         "text category",
     ),
@@ -174,7 +176,7 @@ FORMS = (
         {"input_ids ids tokens": r.IDS},
         {
             "labels": r.READY_LABELS,
-            "completion_mask assistant_masks loss_mask": r.LOSS_MASK,
+            "completion_mask assistant_masks loss_mask target_mask label_mask train_mask": r.LOSS_MASK,
             "attention_mask": r.ATTENTION_MASK,
         },
         "length special_tokens_mask",

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "max": 1}
-_TRIAL = 20_000  # samples in the epoch from which padding is estimated
 
 
 def quantiles(lengths: np.ndarray) -> dict[str, int]:
@@ -75,11 +74,10 @@ def costs(lengths: np.ndarray, limit: int, batch_size: int) -> list[Cost]:
 
 
 def _padding(lengths: np.ndarray, batch_size: int) -> float:
+    """The expected share of padding in a randomly drawn batch."""
     if not lengths.any():
         return 0.0
-    draw = np.random.default_rng(0)
-    epochs = [draw.permutation(lengths) for _ in range(min(_TRIAL // len(lengths), 100) + 1)]
-    starts = np.arange(0, len(lengths), batch_size)
-    rows = np.diff(starts, append=len(lengths))
-    steps = sum(int(np.maximum.reduceat(epoch, starts) @ rows) for epoch in epochs)
-    return 1 - int(lengths.sum()) * len(epochs) / steps
+    widths, counts = np.unique(lengths, return_counts=True)
+    drawn = np.arange(min(batch_size, len(lengths)))
+    fits = np.prod((counts.cumsum()[:, None] - drawn) / (len(lengths) - drawn), axis=1)  # the chance, for each width
+    return float(1 - lengths.mean() / (widths @ np.diff(fits, prepend=0)))

@@ -34,6 +34,7 @@ _IS_ABOUT = re.compile(
     r"|duration|lengths?|len|size|samples|frames|slices|axis|shape|spacing|dtype|format|language|lang|locale|number"
     r"|meta|metadata|info|votes|channel|offset|count|licen[cs]e|version|fold|width|height)|(unnamed|num_|n_).*"
 ).fullmatch
+_CONTEXTS = "input context ctx passage paragraph article story"  # what belongs to any prompt that it stands beside
 _MOST_COLUMNS = 500  # past it, mappings are not opened: their keys are data, and not names
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{4}").search  # scripts that put no space between words
 _BULKY = ("audio", "picture", "stack", "frames", "floats", "images")
@@ -230,14 +231,18 @@ def recognise(columns: list[Column]) -> tuple[Form | None, Found]:
     for form in FORMS:
         free = [each for each in columns if isinstance(each.key, str) and not is_named(each.key, form.harmless)]
         found: Found = defaultdict(list)
-        # A column with the very name of a role comes first. Only then may a needed role go to a like name.
+        # A column with the very name of a role comes first. Only then may a role go to a like name.
         for names, role in form.columns:
             exact = [each for name in names.split() if name != "*" for each in free if is_named(each.key, name)]
             _fill(found, free, role, exact)
-        for names, role in (each for each in form.needs.items() if not found[each[1]]):
+        for names, role in (each for each in form.columns if not found[each[1]]):
             alike = [each for each in free if each.has_word(names) and not (each.is_about or each.has_word("mask"))]
+            if names in form.may_have:  # a number or a code, as in `num_channels` or `input_type`, is something else
+                alike = [each for each in alike if each.is_prose or each.type not in ("string", "int", "float")]
             _fill(found, free, role, free if "*" in names.split() else alike)
         if all(_is_filled(role, found[role]) for role in form.needs.values()):
+            if found[r.PROMPT] or found[r.CHOSEN]:
+                _fill(found, free, r.CONTEXT, [each for each in free if is_named(each.key, _CONTEXTS)])
             return form, found
     return None, defaultdict(list)
 

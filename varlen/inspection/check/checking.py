@@ -133,11 +133,12 @@ class _Run:
         self._dropped: Counter[str] = Counter()  # those rejected that are no errors
         self._first_dropped: dict[str, SampleError] = {}
         self._guard, self._survey = ColumnGuard(pipeline), Survey(source.root)
+        self._reported: set[str] = set()  # the columns about which the guard has spoken
         for chunk in chunks(pipeline, source):
             self._look(chunk)
             if progress:
                 progress(self.samples, source.size)
-        column_checks.JobCheck(pipeline, self._survey, self.findings).run()
+        column_checks.JobCheck(pipeline, self._survey, self.findings, self._reported).run()
         self._check_drop_rate()
 
     def _look(self, chunk: Chunk) -> None:
@@ -148,6 +149,7 @@ class _Run:
         for cell, level, message in self._guard.problems(samples):
             if cell.role.kind != "mask_mismatch":  # `masks_and_lengths` looks at masks of every name
                 self.findings.add(level, cell.role.kind, cell.field.name, indices[cell.at], message)
+                self._reported.add(cell.column)
         with contextlib.suppress(MissingExtraError):  # the recipe may have no use for the column that needs it
             for index in list(dict.fromkeys(chunk.indices))[: EXAMPLES - self._survey.rows]:
                 self._survey.add(index, chunk.offered[index])

@@ -72,11 +72,19 @@ def _length_fault(length: Any, steps: int) -> str | None:
     return f"says {length}, and the data has {steps} steps. Fix it, or strip any padding from the data"
 
 
-class JobCheck:
-    """Whether the recipe does the job that the data's form is for. It judges by a survey of the first samples."""
+def _is_causal(member: CompiledField) -> bool:
+    return getattr(member.targets, "objective", None) == "causal"
 
-    def __init__(self, pipeline: Pipeline, survey: Survey, findings: Findings) -> None:
+
+class JobCheck:
+    """Whether the recipe does the job that the data's form is for. It judges by a survey of the first samples.
+
+    It says nothing about the columns that the recipe ignores, or that are `reported` already.
+    """
+
+    def __init__(self, pipeline: Pipeline, survey: Survey, findings: Findings, reported: set[str]) -> None:
         self._pipeline, self._findings = pipeline, findings
+        self._settled = [*pipeline.recipe.ignore_columns, *reported]
         self._columns = [each for each in survey.columns.values() if each.types and isinstance(each.key, str)]
         self._members = [member for member in pipeline.fields.values() if member.field.dtype]
         self._read = [each for each in self._columns if self._readers(each) and each.type not in ("record", "records")]
@@ -85,15 +93,20 @@ class JobCheck:
         form, found = recognise(self._columns)
         roles = {each: role for role, own in found.items() for each in (own if role.many else own[:1])}
         needed = [*(form.needs.values() if form else ()), r.NEGATIVE]
+        answers = (found[r.ANSWER] + found[r.CHOSEN])[:1]
+        is_answered = any(_is_causal(each) for own in answers if own.type == "string" for each in self._readers(own))
         for column in self._columns:
-            role = roles.get(column)
+            role, is_lost = roles.get(column), column.characters and not any(map(column.is_in, self._read))
             if self._readers(column):
                 self._check_joined(column, role)
             elif column.type == "stack" and column.has_word(MASK_NAMES):
                 self._check_mask(column)
-            elif role is r.ANSWER_SPAN or (column.characters and not any(map(column.is_in, self._read))):
+            elif is_lost and is_answered and role in (r.SYSTEM, r.PROMPT, r.OPENING, r.CONTEXT):
+                message = "is a part of the prompt, and the answer is learned without it. Add it to the field's parts"
+                self._report("error", "unused_column", column, None, message)
+            elif is_lost or role is r.ANSWER_SPAN:
                 self._check_unread(column, role if role in needed else None)
-        for answer in (found[r.ANSWER] + found[r.CHOSEN])[:1]:
+        for answer in answers:
             self._check_answer(answer, (found[r.PROMPT] + found[r.OPENING])[:1], found[r.REJECTED][:1])
 
     def _readers(self, column: Column) -> list[CompiledField]:
@@ -143,13 +156,13 @@ class JobCheck:
             for rival in (each for each in rivals if member in self._readers(each) and not member.field.alternatives):
                 remedy = f"Write {{each: [{answer.key}, {rival.key}]}}, for a row each"
                 self._report("error", "joined_texts", rival, member, f"is joined to {answer.key!r}. {remedy}")
-            for prompt in prompts if getattr(member.targets, "objective", None) == "causal" else ():
+            for prompt in prompts if _is_causal(member) else ():
                 if self._readers(prompt) and member not in self._readers(prompt) and not prompt.is_in(answer):
                     cause = f"is in another field than {answer.key!r}, which is therefore learned without it"
                     self._report("error", "prompt_apart", prompt, member, f"{cause}. List both as parts of one field")
 
     def _report(self, level: Level, kind: str, column: Column, member: CompiledField | None, message: str) -> None:
         """`message` continues "the column 'prompt' ..."."""
-        if not is_within(column.key, self._pipeline.recipe.ignore_columns):
+        if not is_within(column.key, self._settled):
             message = f"the column {column.key!r} {message}. {unless_meant(column.key)}"
             self._findings.add(level, kind, member.name if member else None, min(column.shapes), message)

@@ -98,8 +98,6 @@ def confirm_roles(draft: Draft, found: Found) -> bool:
             draft.leave_out(other, "the recipe translates between the first two languages")
     for clip in found[r.RECORDING] + found[r.CLIP]:
         _confirm_speech(draft, found, clip)
-    for mask in found.pop(r.ATTENTION_MASK, ()):
-        draft.leave_out(mask, "a batch makes its own mask")
     for ids in found[r.IDS]:
         labels = [each for each in found[r.READY_LABELS] if mostly(_copies(*pair) for pair in each.beside(ids))]
         found[r.READY_LABELS], found[r.LOSS_MASK] = labels, [] if labels else found[r.LOSS_MASK]
@@ -132,9 +130,11 @@ def _confirm_speech(draft: Draft, found: Found, clip: Column) -> None:
     if all(shape.channels == 1 for shape in clip.shapes.values()):
         found[r.CHANNEL] = []
     found[r.TASK] = [each for each in found[r.TASK] if each.distinct <= {"transcribe", "translate"}]
-    texts = found[r.TRANSCRIPT] + [each for each in draft.texts() if each.is_prose and not each.has_word(_DESCRIPTIONS)]
     spoken = [
-        text for text in texts if not is_too_long_to_say((text.examples[at], lasts.get(at)) for at in text.examples)
+        text
+        for text in found[r.TRANSCRIPT] + [each for each in draft.texts() if each.is_prose]
+        if not text.has_word(_DESCRIPTIONS)
+        and not is_too_long_to_say((text.examples[at], lasts.get(at)) for at in text.examples)
     ]
     found[r.TRANSCRIPT] = spoken[:1]
     for other in (each for each in spoken if each is not spoken[0]):
@@ -255,7 +255,8 @@ def _parts(draft: Draft, left: dict[Role, list[Column]], shipped: Options, field
             part |= {"role": shipped.get("role", "user")} | ({"template": "\n{}"} if role is r.CONTEXT else {})
         elif column.type == "string":  # the wording around a prompt is the model's, so none is assumed
             part["template"] = "{}\n"
-        if shipped.get("learn") is False and "targets" in field:
+        is_learned = role is r.HISTORY and r.CHOSEN not in left  # its answers count, except in a preference pair
+        if shipped.get("learn") is False and "targets" in field and not is_learned:
             part["learn"] = False
         if role is r.INSTRUCTION or (role.judge and draft.absent(column) and not has_alternatives):
             part["optional"] = True

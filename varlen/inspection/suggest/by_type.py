@@ -30,12 +30,17 @@ _KINDS = {
 _LISTS = ("strings", "ints", "floats", "frames")
 _SOUNDS = "audio wav waveform speech mfcc mel fbank spectrogram"
 _NOT_TAGS = "lemma head dep misc id"  # what a treebank has for each word beside its tags
+_REMARKS = "category categorie topic genre tag score rating"  # beside another target, these are no labels
 _MOST_MASK_CLASSES = 64
 
 
 def assign_by_type(draft: Draft) -> None:
     for column in (each for each in draft.free if each.key == "role" and "assistant" in each.distinct):
         draft.leave_out(column, "each row seems to be one message. Store each chat as a list of messages", doubt=True)
+    for mask in draft.of_type("ints"):
+        if mask.has_word("attention_mask") or any(mask.word == f"{each.word}_mask" for each in draft.columns):
+            padded = "it says that the data is padded already. Strip the padding" if 0 in mask.distinct else ""
+            draft.leave_out(mask, padded or "a batch makes its own mask", doubt=bool(padded))
     for column in sorted(draft.of_type(*_KINDS, "images"), key=_rank):
         (_add_list if column.type in _LISTS else _add_media)(draft, column)
     scalars = [each for each in draft.of_type("int", "float", "string") if not each.is_about]
@@ -52,7 +57,11 @@ def _rank(column: Column) -> tuple[object, ...]:
     if column.type not in _LISTS:
         return 0, column.has_word(MASK_NAMES)
     is_sound, is_words = column.has_word(_SOUNDS), column.has_word("token word form input_id")
-    return 1, column.is_label, not is_sound, not is_words, column.type == "ints", -len(column.distinct)
+    return 1, _is_target(column), not is_sound, not is_words, column.type == "ints", -len(column.distinct)
+
+
+def _is_target(column: Column) -> bool:
+    return column.is_label or column.has_word("tgt trg")
 
 
 def _leaders(draft: Draft, *types: str) -> list[FieldDraft]:
@@ -65,12 +74,13 @@ def _leaders(draft: Draft, *types: str) -> list[FieldDraft]:
 def _add_media(draft: Draft, column: Column) -> None:
     """Clips of one length are cut together, volumes on one grid are channels, and a mask follows its image."""
     found, kind = _KINDS.get(column.type, _KINDS["stack"])
-    leaders = _leaders(draft, "stack", "picture") if column.type in ("stack", "picture") else []
+    leaders = _leaders(draft, "stack", "picture", "images") if column.type in ("stack", "picture") else []
     beside = next((each for each in _leaders(draft, column.type) if column.runs_beside(each.columns[0])), None)
     if leaders and ((classes := _classes(column)) or column.has_word(MASK_NAMES)):
         leader = beside or leaders[0]
-        options = {"kind": leader.kind, "dtype": "int64", "pad": {"value": -100}}
-        _follow(draft, column, leader, "mask", options | ({"classes": classes} if classes == [0, 255] else {}))
+        ids = {"dtype": "int64", "pad": {"value": -100}, "classes": classes if classes == [0, 255] else None}
+        is_photo = kind == "picture" and not classes and any(each.sizes[1:2] == (3,) for each in column.shapes.values())
+        _follow(draft, column, leader, found if is_photo else "mask", {"kind": leader.kind} | ({} if is_photo else ids))
     elif beside and kind == "audio":
         segment = {key: beside.options.get(key) for key in ("offset", "duration", "channel")}
         _follow(draft, column, beside, found, {"kind": kind, **segment})
@@ -117,7 +127,7 @@ def _add_list(draft: Draft, column: Column) -> None:
         draft.add([column], "label", {"kind": "label"})
     elif draft.complete or (column.parent and not column.varies):
         return
-    elif column.type == "ints" and leaders and (heard or column.is_label):
+    elif column.type == "ints" and leaders and (heard or _is_target(column)):
         field = draft.add([column], "transcript" if heard else "target ids", {"kind": "sequence_label"})
         field.overflow = (heard or leaders)[0].overflow = "reject"
     elif column.is_label or (column.type == "strings" and (column.is_prose or draft.texts())):
@@ -183,10 +193,11 @@ def _add_texts(draft: Draft, labels: list[Column]) -> None:
 def _add_labels(draft: Draft, columns: list[Column]) -> None:
     """The columns that are named like labels. If there is nothing else to learn, any that could be one."""
     chosen = [each for each in columns if each.is_label]
-    if draft.complete:  # beside another target, only a column called label is one
-        chosen = [each for each in chosen if each.word == "label" and "targets" not in draft.fields[0].options]
+    if draft.complete:
+        chosen = [each for each in chosen if not each.has_word(_REMARKS) and "targets" not in draft.fields[0].options]
     elif not chosen and not any(field.is_target for field in draft.fields):
-        chosen = [each for each in columns if not each.parent and (each.type != "string" or len(each.distinct) > 1)]
+        own = [each for each in columns if not each.parent and not each.has_word("source subset")]  # as in a corpus
+        chosen = [each for each in own if each.type != "string" or len(each.distinct) > 1]
     if len(chosen) > 1 and all(each.word != "label" for each in chosen):
         draft.ask("label", chosen)
     for column in chosen:
@@ -222,9 +233,7 @@ def _account_for_the_rest(draft: Draft) -> None:
         twins = [each for each in used if min(column.characters, each.characters) > 10]
         twin = next((each for each in twins if column.is_in(each) or each.is_in(column)), None)
         if column in opened or (column.parent and column.parent not in opened) or column.key == "chat_template_kwargs":
-            draft.take(
-                [column]
-            )  # it is reported with the mapping that holds it, or by its own values; or a chat reads it
+            draft.take([column])  # it is reported with its mapping or by its own values, or a chat reads it
         elif column.type == "unreadable" and not (column.is_about and has_media) and not column.parent:
             cause = column.media.fault or "it names files that no reader opens"
             draft.leave_out(column, cause.replace("root=", "root= (--root)"), doubt=not has_media)

@@ -40,7 +40,8 @@ _CHUNK = 64
 _TRIED = 512  # samples, spread over the data, that go through the finished recipe
 _MANY_REJECTED = 0.2
 _BY_THE_RECIPE = [REASONS.index(each) for each in ("", "none", "no_targets", "ctc")]  # no faults of the data
-_ASKED = (r.PROMPT, r.ANSWER, r.LABEL, r.CHAT, r.SOURCE, r.TARGET, r.RIGHT_CHOICE)  # where a second column is a doubt
+# The roles for which a second column is a doubt.
+_ASKED = (r.PROMPT, r.ANSWER, r.LABEL, r.CHAT, r.SOURCE, r.TARGET, r.RIGHT_CHOICE, r.LOSS_MASK)
 
 
 @dataclass(frozen=True)
