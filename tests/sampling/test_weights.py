@@ -216,3 +216,11 @@ def test_ranks_get_equally_many_micro_batches_though_there_are_fewer_samples():
     collator = build_collator({"fields": {"x": {"kind": "text"}}, "batching": batching})
     sizes = [[batch.size for batch in collator.micro_batches([[1, 2], [3]], rank, 3)] for rank in range(3)]
     assert sizes == [[1, 0, 0], [1, 0, 0], [0, 0, 0]]
+
+
+def test_ranks_agree_on_the_labels_that_a_crop_by_energy_keeps():
+    sound = {"kind": "audio", "length": {"source": "noise", "max": 2, "anchor": "energy"}}
+    fields = {"x": sound, "y": {"kind": "sequence_label", "follows": "x"}}
+    collator = build_collator({"fields": fields, "batching": {"batch_size": 1}})
+    sample = {"x": np.array([[3.0], [3], [0], [0], [0], [0]]), "y": [1, 1, -100, -100, -100, -100]}
+    assert [batch.weight for rank in range(2) for batch in collator.micro_batches([sample] * 2, rank, 2)] == [1, 1]

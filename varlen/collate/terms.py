@@ -99,7 +99,8 @@ class LossTerms:
             kept = np.repeat(kept, pieces)
             pipeline.splitting.split(work, None)
         rows = work.groups[group.name]
-        found = self._of_rows(group, pipeline.fields[self.field], rows, pipeline.concat and pipeline.concat.cutter)
+        cutter = pipeline.concat.cutter if pipeline.concat else None
+        found = self._of_rows(group, pipeline.fields[self.field], rows, cutter)
         if rows.owners is not None:
             drawn = np.minimum((group.sampled or np.inf) / np.maximum(rows.columns[0].counts or [], 1), 1)
             found = np.bincount(rows.owners, found, len(work.kept)) * drawn

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -78,12 +78,12 @@ def _replay(pipeline: Pipeline, given: Any, contents: Contents | None) -> tuple[
         return Trial(pipeline, list(given)), None
     kept, (epoch, ids) = list(contents.kept), contents.draws or (0, None)
     if contents.indices is not None and contents.parts and not pipeline.recipe.batching.isolate:
-        if not (isinstance(given, Sized) and max(contents.indices) < len(given)):
+        if not (hasattr(given, "__len__") and max(contents.indices) < len(given)):
             raise VarlenError(
                 "under batching.isolate: false, batch.indices names only the first document of each row. "
                 "Give check_batch the whole data set in place of the samples"
             )
-        documents = list(map(given.__getitem__, contents.indices))  # type: ignore[attr-defined]
+        documents = [given[index] for index in contents.indices]
         return Trial(pipeline, documents, ids, epoch, Pieces(*contents.parts)), kept
     samples = list(given)
     if contents.indices is None or len(samples) != len(kept):
