@@ -144,6 +144,24 @@ def test_a_version_2_cache_is_used_with_its_tokens_and_not_after_an_edit(tmp_pat
     assert varlen.measure(RECIPE, [TEXTS[0], "x" * 99, *TEXTS[2:]], cache=folder / "one.npz")["ids"][1] == 99
 
 
+@pytest.mark.filterwarnings("error:.*cache")
+def test_a_version_2_cache_of_chats_is_measured_again(tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words("a", "b", "c"), eos_token="c")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.role }} {{ message.content }} c {% endfor %}"
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    (tmp_path / "d.json").write_text(json.dumps([{"messages": turns}] * 50))
+    measured = partial(varlen.measure, "chat", varlen.DataFile(tmp_path / "d.json"), tokenizer=tokenizer)
+    lengths = measured(cache=(path := tmp_path / "c.npz"))["input_ids"].tolist()
+    with np.load(path) as stored:
+        arrays = dict(stored)
+    header = json.loads(arrays["header"].tobytes()) | {"version": 2}
+    arrays["lengths"][0, 7] -= 1  # as where 0.2 passed over a system column
+    np.savez(path, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+    assert measured(cache=path)["input_ids"].tolist() == lengths
+
+
 def head(ids, count=30):
     return ids[:count]
 

@@ -42,7 +42,7 @@ from varlen.kinds.lookup import common_type
 from varlen.recipe.schema import Field, Recipe
 
 # A field's keys that say how a batch is presented, and those that name something to load, of which the contents count.
-_UNREAD = ("outputs", "attention", "out_axis", "pad", "tokenizer", "processor")
+UNREAD = ("outputs", "attention", "out_axis", "pad", "tokenizer", "processor")
 _DEPTH = 8  # how far references are followed from a transform
 _TOKENIZERS: weakref.WeakKeyDictionary[Tokenizer, str] = weakref.WeakKeyDictionary()
 
@@ -87,7 +87,7 @@ def _plain(value: object) -> object:
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
-def of_fields(recipe: Recipe, without: Collection[str] = _UNREAD) -> str:
+def of_fields(recipe: Recipe, without: Collection[str] = UNREAD) -> str:
     """Changes with what the recipe says about how samples are read, cut and rejected."""
     return of_json({name: chosen_keys(field, without) for name, field in recipe.fields.items()})
 

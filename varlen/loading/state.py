@@ -18,8 +18,6 @@ from varlen.loading.position import BufferMark, Delivered, Position, ShardPositi
 VERSION = 3
 REMEDY = "Resume with what it was saved with, or leave the loader's state out and call set_epoch to start an epoch"
 _UNCHANGED = "Pass what state_dict() gave, unchanged"
-# A field's keys that say how a batch is presented, or name a file or model that is loaded.
-_FREE_KEYS = ("outputs", "attention", "out_axis", "pad", "tokenizer", "processor")
 _LONGEST_VALUE = 60
 # The parts of a position, by their names in a state.
 _PARTS = {
@@ -58,7 +56,7 @@ def settings_of(pipeline: Pipeline) -> dict[str, object]:
         selecting += ["pack", "shuffle", "isolate"]
     if "mix" in batching:
         selecting.append("shuffle")
-    fields = {name: chosen_keys(field, _FREE_KEYS) for name, field in recipe.fields.items()}
+    fields = {name: chosen_keys(field, digests.UNREAD) for name, field in recipe.fields.items()}
     for name, tokenizer in pipeline.tokenizers.items():
         fields[name]["tokenizer"] = f"#{digests.of_json(digests.behavior_of(tokenizer))}"
     chosen = {key: batching[key] for key in selecting if key in batching}

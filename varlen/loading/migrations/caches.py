@@ -24,8 +24,11 @@ def earlier_names(measurer: Measurer, key: str) -> list[str]:
 
 
 def upgrade_header(header: dict[str, Any], today: dict[str, Any], measurer: Measurer) -> dict[str, Any] | None:
-    """The header in the terms of `today`, which a fresh cache would have. None if the data may have changed."""
+    """The header in the terms of `today`, which a fresh cache would have. None if it may be out of date."""
     is_known = (measurer.reader.in_memory or measurer.reader.tells_changes) and not today["files"]
+    # Chats are read otherwise since version 2, so its tokens would never be found, and a few lengths may differ.
+    if header["version"] == 2 and any(field.option("chat") for field in measurer.pipeline.recipe.fields.values()):
+        return None
     if not is_known or (header.get("contents") and header["contents"] != _contents_v2(measurer)):
         return None
     key = today["key"] if header["version"] == 1 and header.get("key") == _key_v1(measurer) else header.get("key")
