@@ -115,13 +115,13 @@ def test_sft_takes_any_data_set_that_the_loader_takes(tmp_path, tokenizer, sourc
     assert found == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("form", ["completion", "labels", "completion_mask"])
+@pytest.mark.parametrize("form", ["completion", "labels", "completion_mask", "assistant_masks"])
 def test_a_recipe_on_ids_learns_what_trl_would(tmp_path, tokenizer, form):
     rows, ids = ROWS["completion"], list(range(5, 11))
     if form != "completion":
         rows = [{"input_ids": ids, form: [-100] * 4 + ids[4:] if form == "labels" else [0] * 4 + [1, 1]}]
     cfg = varlen.load_recipe(sft_recipe("text"), ["fields.input_ids.key=input_ids", "fields.input_ids.eos=null"])
-    settings = {"completion_only_loss": True} if form == "completion_mask" else {}
+    settings = {"completion_only_loss": form == "completion_mask"} if "mask" in form else {}
     ours = build(SFTTrainer, tmp_path, tokenizer, rows, settings, recipe=cfg)
     theirs = build(trl.SFTTrainer, tmp_path, tokenizer, rows, settings)
     assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], abs=1e-5)

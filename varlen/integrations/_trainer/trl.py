@@ -105,10 +105,11 @@ def for_sft(recipe: Recipe, settings: Mapping[str, Any], row: Mapping[str, objec
         recipe = load_recipe(recipe, [f"{_FIELD}.outputs={{preset: huggingface, positions: position_ids}}"])
     reads_ids = "input_ids" in field.input_keys
     if reads_ids and targets and targets.source is None:
-        masks = [key for key in ("completion_mask", "assistant_masks") if key in row]
+        waived = {"completion_mask"} if settings.get("completion_only_loss") is False else set()
+        masks = list(({"completion_mask", "assistant_masks"} - waived) & row.keys())
         if trl_tokenizes or "labels" in row:
             recipe = load_recipe(recipe, [f"{_FIELD}.targets.given=labels"])
-        elif len(masks) == 1 and settings.get("completion_only_loss") is not False:
+        elif len(masks) == 1:
             recipe = load_recipe(recipe, [f"{_FIELD}.targets.learn={masks[0]}"])
     if trl_tokenizes and reads_ids:  # TRL follows its own arguments then
         return recipe
