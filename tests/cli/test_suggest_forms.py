@@ -341,6 +341,7 @@ def test_noisy_and_clean_clips_are_cut_at_one_place(tmp_path):
         ({"question": "Who?", "context": "It was Ada.", "answer": "She did."}, "context"),
         ({"prompt": "Who?", "input": "It was Ada.", "completion": "She did."}, "input"),
         ({"instruction": "Who?", "input": "It was Ada.", "answer": "She did."}, "input"),
+        ({"systemPrompt": "You are Ada.", "userPrompt": "Who did?", "response": "I did."}, "systemPrompt"),
         ({"system_message": "You are Ada.", "question": "Who?", "answer": "I did."}, "system_message"),
         ({"question": "Who?", "context": "It was Ada.", "chosen": "She did.", "rejected": "He did."}, "context"),
     ],

@@ -138,6 +138,10 @@ class Column:
         outer = self.parent
         return outer is not None and ((outer.type == "records" and outer.longest > 1) or outer.is_partial)
 
+    def has_name(self, names: str) -> bool:
+        """Whether it has one of these names, also as `systemPrompt` has the name `system_prompt`."""
+        return is_named(self.key, names) or (self.parent is None and is_named(self.word, names))
+
     def has_word(self, names: str) -> bool:
         """Whether one of these names stands in its own, as `query` does in `user_query`."""
         words = f"_{self.word.rpartition('.')[2]}_"
@@ -233,7 +237,7 @@ def recognise(columns: list[Column]) -> tuple[Form | None, Found]:
         found: Found = defaultdict(list)
         # A column with the very name of a role comes first. Only then may a role go to a like name.
         for names, role in form.columns:
-            exact = [each for name in names.split() if name != "*" for each in free if is_named(each.key, name)]
+            exact = [each for name in names.split() if name != "*" for each in free if each.has_name(name)]
             _fill(found, free, role, exact)
         for names, role in (each for each in form.columns if not found[each[1]]):
             alike = [each for each in free if each.has_word(names) and not (each.is_about or each.has_word("mask"))]
@@ -242,7 +246,7 @@ def recognise(columns: list[Column]) -> tuple[Form | None, Found]:
             _fill(found, free, role, free if "*" in names.split() else alike)
         if all(_is_filled(role, found[role]) for role in form.needs.values()):
             if found[r.PROMPT] or found[r.CHOSEN]:
-                _fill(found, free, r.CONTEXT, [each for each in free if is_named(each.key, _CONTEXTS)])
+                _fill(found, free, r.CONTEXT, [each for each in free if each.has_name(_CONTEXTS)])
             return form, found
     return None, defaultdict(list)
 

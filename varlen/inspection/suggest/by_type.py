@@ -80,7 +80,9 @@ def _add_media(draft: Draft, column: Column) -> None:
         leader = beside or leaders[0]
         ids = {"dtype": "int64", "pad": {"value": -100}, "classes": classes if classes == [0, 255] else None}
         is_photo = kind == "picture" and not classes and any(each.sizes[1:2] == (3,) for each in column.shapes.values())
-        _follow(draft, column, leader, found if is_photo else "mask", {"kind": leader.kind} | ({} if is_photo else ids))
+        _follow(
+            draft, column, leader, found if is_photo else "mask", {"kind": leader.kind, **({} if is_photo else ids)}
+        )
     elif beside and kind == "audio":
         segment = {key: beside.options.get(key) for key in ("offset", "duration", "channel")}
         _follow(draft, column, beside, found, {"kind": kind, **segment})

@@ -191,7 +191,8 @@ def _draft(source: Data, model: Model, ignore: Collection[str], progress: Progre
             fill(draft, form.recipe, found)
     for role, (first, *others) in (each for each in candidates.items() if each[1]):
         if role in _ASKED and first not in draft.free:
-            if rivals := [each for each in others if each in draft.free and not each.is_in(first)]:
+            unused = [each for each in others if each in draft.free and not each.is_in(first)]
+            if rivals := [each for each in unused if each.is_prose or not (first.is_prose and each.is_category)]:
                 draft.ask(role.name, [first, *rivals])
             for rival in rivals:
                 draft.leave_out(rival, f"{first.key!r} was taken as the {role.name}")
