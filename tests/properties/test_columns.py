@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import varlen
@@ -88,6 +88,9 @@ def plain(batch):
 
 
 @settings(max_examples=max(settings().max_examples, 300))
+@example(
+    (pa.table({"x": pa.array([[0.5]], pa.list_(pa.float32()))}), "x"), {"kind": "audio", "dtype": "int16"}, False, False
+)
 @given(tables(), FIELDS | st.sampled_from([{"kind": "label"}, {"kind": "meta"}]), st.booleans(), st.booleans())
 def test_columns_equal_rows(drawn, field, tokenizer, transform):
     table, key = drawn

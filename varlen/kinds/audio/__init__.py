@@ -91,7 +91,9 @@ class Audio(Kind):
         """Whether these need no `Clip`: all are frames, or all are float32 waveforms at the field's rate."""
         ranks = set(map(_RANK, arrays))
         if ranks == {1} and not (self.options.input_rate or self.options.file or self.field.axis):
-            return set(map(_DTYPE, arrays)) <= {np.dtype(np.float32), torch.float32}
+            # Measuring judges an array's values and not a clip's, so a waveform that may be at fault stays a clip.
+            takes_any = self.field.dtype in ("float32", "float64") and not self.field.finite
+            return takes_any and set(map(_DTYPE, arrays)) <= {np.dtype(np.float32), torch.float32}
         return ranks == {2} and not self._expects_clips and self._is_frames(arrays[0].shape)
 
     def _is_frames(self, shape: tuple[int, ...]) -> bool:
