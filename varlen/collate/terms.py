@@ -46,7 +46,7 @@ class LossTerms:
 
     def count(self, batch: Batch) -> int:
         """The terms of a collated batch."""
-        field, contents = self._field, contents_of(batch, "size")
+        field, contents = self._field, batch._contents or contents_of(batch, "size")
         if field is None or not contents.kept or not field.dtype:
             return len(contents.kept)
         if not field.traits.sequence:

@@ -26,8 +26,8 @@ class SpecialTokens:
         return slice(int(self.bos is not None and stop > 0 and ids[0] == self.bos), stop)
 
     def around_once(self, ids: list[int]) -> list[int]:
-        has_own = ids and (ids[0] == self.bos or ids[-1] == self.eos)
-        return [*self.head, *(ids[self.content(ids)] if has_own else ids), *self.tail]
+        own = ids[self.content(ids)] if ids and (ids[0] == self.bos or ids[-1] == self.eos) else ids
+        return [*self.head, *own, *self.tail] if self.head or self.tail else own
 
     def around(self, ids: list[int] | np.ndarray, lazily_over: int | None = None) -> list[int] | np.ndarray | Source:
         """The ids with these tokens around them. An array over `lazily_over`, which will be cut, is not copied."""

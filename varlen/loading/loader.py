@@ -22,7 +22,7 @@ from varlen.loading.migrations.recipes import had_no_overlap, without_overlap
 from varlen.loading.migrations.states import position_after
 from varlen.loading.migrations.streams import position_in_stream
 from varlen.loading.plan import Delivery
-from varlen.loading.position import Pass, Position
+from varlen.loading.position import Pass, Place
 from varlen.loading.sampler import BatchSampler
 from varlen.loading.sources.base import Source
 from varlen.loading.sources.dataset import DatasetSource
@@ -171,7 +171,7 @@ class Loader(Workers, PreparedForAccelerate):
         self._pipeline.counters.reset()
         self.repeated = self.dropped = 0
 
-    def _state_at(self, position: Position) -> dict[str, Any]:
+    def _state_at(self, position: Place) -> dict[str, Any]:
         return self._source.state_at(position)
 
     def _skip(self, epoch: int, batches: int, of: int, version: int = 2) -> None:

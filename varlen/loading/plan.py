@@ -14,7 +14,7 @@ import numpy as np
 from varlen.collate.pipeline import Pipeline
 from varlen.loading.block import Block, SampleBlock
 from varlen.loading.migrations.plans import delivered_in
-from varlen.loading.position import Delivered, Position
+from varlen.loading.position import BufferMark, Delivered, Place, Position
 from varlen.loading.ranks import Rank
 
 # Preparing many batches in a row is faster than taking turns with the collator.
@@ -22,12 +22,13 @@ _ITEMS_PREPARED_AT_ONCE = 2048
 
 
 class ReaderStatus(NamedTuple):
-    """Which of a rank's readers of a stream made a delivery, and what else is planned in its buffer."""
+    """Which of a rank's readers of a stream made a delivery, from which buffer, and what else is planned there."""
 
     worker: int = 0
     workers: int = 1
     batches_left: int = 0
     items_left: int = 0
+    buffer: BufferMark | None = None
     fingerprint: str | None = None
 
 
@@ -44,7 +45,7 @@ class Delivery:
     """
 
     batches: list[Any]
-    positions: list[Position | None]
+    positions: list[Place | None]
     terms: Callable[[], float] = float
     skip: int = 0
     rejected: bytes = b""
@@ -53,7 +54,7 @@ class Delivery:
     reader: ReaderStatus = ReaderStatus()  # noqa: RUF009 (it is immutable)
 
     @property
-    def end(self) -> Position:
+    def end(self) -> Place:
         assert self.positions[-1]
         return self.positions[-1]
 
@@ -74,7 +75,7 @@ class BlockPlan:
 
     def __init__(self, block: Block, start: Position, rank: Rank, pipeline: Pipeline) -> None:
         self.block, self._epoch, self._rank, self._train = block, start.epoch, rank, pipeline.train
-        done = start.delivered.resolve() if start.delivered else Delivered()
+        done = start.delivered or Delivered()
         if done.earlier and isinstance(block, SampleBlock):
             done = delivered_in(block, pipeline, start.epoch, done.earlier)
         self.plan, self._tally = block.plan(start.epoch, done.before)
@@ -104,7 +105,7 @@ class BlockPlan:
         """The deliveries of the turns `first`, `first + step` and so on."""
         if not self.numbers and first < self.turns:
             rejected = self._own_rejected(self._done.rejected, len(self.block.rejected))
-            yield self._with_totals(Delivery([], [self.position(self.numbers.stop)], rejected=rejected))
+            yield self._with_totals(Delivery([], [self.place(self.numbers.stop)], rejected=rejected))
         numbers, at_once = iter(self.numbers[first::step]), 1
         while run := {number: self.plan.micro_batches(number, self._rank.rank) for number in islice(numbers, at_once)}:
             batches = [items for own in run.values() for items in own]
@@ -116,11 +117,11 @@ class BlockPlan:
                 at_once = 1 + _ITEMS_PREPARED_AT_ONCE // max(*map(len, batches), 8)
 
     def _delivery(self, number: int, requests: list[Any]) -> Delivery:
-        positions: list[Position | None] = [self.position(number + 1)]
+        positions: list[Place | None] = [self.place(number + 1)]
         delivery = Delivery(requests, positions, partial(self.plan.terms, number))
         for at, request in enumerate(requests):
             if at:
-                positions.insert(-1, self.position(number, at))
+                positions.insert(-1, self.place(number, at))
             if self._train and not request.indices:
                 [filler] = self.block.requests([np.array([self.plan.filler(number)])], self._epoch)
                 requests[at] = filler._replace(is_filler=True)
@@ -134,15 +135,16 @@ class BlockPlan:
         last.repeated, last.dropped = self.plan.repeated + self.block.repeated, self.plan.dropped
         return last
 
-    def position(self, batches: int, micro_batches: int = 0) -> Position:
-        """The position after so many global batches of the plan, and micro-batches of the next."""
+    def place(self, batches: int, micro_batches: int = 0) -> Place:
+        """The place after so many global batches of the plan, and micro-batches of the next."""
         if batches == self.numbers.stop and self.block.last:
             return Position(self._epoch, True, None, self.block.mark)
-        return Position(self._epoch, False, _Reached(self, batches, micro_batches), self.block.mark)
+        return _Reached(self, batches, micro_batches)
 
-    def delivered(self, batches: int, micro_batches: int) -> Delivered:
+    def position(self, batches: int, micro_batches: int) -> Position:
         items, rejected = self._tally(batches, micro_batches), self._counted_before(batches)
-        return Delivered(items, batches, micro_batches, self._done.before, rejected, self.block.same_size)
+        done = Delivered(items, batches, micro_batches, self._done.before, rejected, self.block.same_size)
+        return Position(self._epoch, False, done, self.block.mark)
 
     def _counted_before(self, number: int) -> int:
         """Rejections are spread evenly over the batches, so that the drop rate is right throughout an epoch."""
@@ -156,14 +158,15 @@ class BlockPlan:
 
 @dataclass(slots=True)
 class _Reached:
-    """A point in a plan. It becomes a `Delivered` when a state is saved, or when it leaves a worker."""
+    """A `Place` within an epoch. It becomes a `Position` when a state is saved, or when it leaves a worker."""
 
     plan: BlockPlan
     batches: int
     micro_batches: int
+    ended = False
 
-    def resolve(self) -> Delivered:
-        return self.plan.delivered(self.batches, self.micro_batches)
+    def resolve(self) -> Position:
+        return self.plan.position(self.batches, self.micro_batches)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Delivered, tuple(self.resolve())
+        return Position, tuple(self.resolve())

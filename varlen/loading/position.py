@@ -31,15 +31,6 @@ class Delivered(NamedTuple):
     same_size: bool = False
     earlier: Mapping[str, Any] | None = None
 
-    def resolve(self) -> Delivered:
-        return self
-
-
-class LazilyDelivered(Protocol):
-    """Stands for a `Delivered`, which is worked out only if a state is saved."""
-
-    def resolve(self) -> Delivered: ...
-
 
 class StreamMark(NamedTuple):
     """The place in one stream at which a buffer begins.
@@ -85,7 +76,7 @@ class ShardPosition(NamedTuple):
 
     rank: int
     world_size: int
-    readers: tuple[Position, ...]
+    readers: tuple[Place, ...]
     taken: int = 0
     turn: int = 0
     lap: int = 0
@@ -105,9 +96,21 @@ class Position(NamedTuple):
 
     epoch: int = 0
     ended: bool = False
-    delivered: LazilyDelivered | None = None
+    delivered: Delivered | None = None
     buffer: BufferMark | None = None
     shard: ShardPosition | None = None
+
+    def resolve(self) -> Position:
+        return self
+
+
+class Place(Protocol):
+    """A `Position`, or what stands for one until a state is saved: listing the delivered items takes time."""
+
+    @property
+    def ended(self) -> bool: ...
+
+    def resolve(self) -> Position: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -115,7 +118,7 @@ class Pass:
     """One iterator: where it began, where it is now, and how many batches it has handed over."""
 
     start: Position
-    now: Position
+    now: Place
     batches: int = 0
 
 
@@ -130,7 +133,8 @@ class Progress:
     """
 
     def __init__(self) -> None:
-        self.start = self.now = Position()
+        self.start = Position()
+        self.now: Place = self.start
         self._restored_end: int | None = None
         self._running: list[Pass] = []
 
@@ -148,13 +152,13 @@ class Progress:
                 if self.now is this.now:
                     self.now = self._furthest(this).now
 
-    def advance(self, this: Pass, position: Position) -> None:
+    def advance(self, this: Pass, position: Place) -> None:
         """Note that a pass has handed over the batch before `position`."""
         this.now, self._restored_end = position, None
         this.batches += 1
         if position.ended:
             self.now, self._running = position, []
-            self.start = Position(position.epoch + 1)
+            self.start = Position(this.start.epoch + 1)
         else:
             if this not in self._running:
                 self._running.append(this)
@@ -163,7 +167,7 @@ class Progress:
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number("epoch", epoch)
         if epoch == self._restored_end:
-            self.start = self.now
+            self.start = self.now.resolve()
         elif epoch != self.start.epoch:
             self.restore(Position(epoch))
 

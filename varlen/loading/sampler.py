@@ -104,11 +104,11 @@ class BatchSampler(Sampler[list[int]]):
                 # Indices cannot say that a batch is a filler, so the item that stands in for an empty one is a repeat.
                 fillers = int((plan.batches.sizes == 0).sum()) if source.pipeline.train else 0
                 self.repeated, self.dropped = plan.repeated + fillers, plan.dropped
-                for number in rest.numbers:
-                    self._progress.advance(this, rest.position(number + 1))
-                    [items] = plan.micro_batches(number, spec.rank.rank)
-                    if fillers and not len(items):
-                        items = np.array([plan.filler(number)])
+                rank, world_size = spec.rank
+                own = plan.batches.take(slice(rest.numbers.start * world_size + rank, None, world_size))
+                for number, start, stop in zip(rest.numbers, own.starts.data, own.stops.data):
+                    self._progress.advance(this, rest.place(number + 1))
+                    items = np.array([plan.filler(number)]) if fillers and start == stop else own.items[start:stop]
                     yield (items if selected is None else selected[items]).tolist()
 
     @property

@@ -134,7 +134,7 @@ def _written(record: Any) -> dict[str, object]:
         name: value for name, value in record._asdict().items() if value != record._field_defaults.get(name, ...)
     }
     for name in written.keys() & _PARTS:
-        part = written[name].resolve() if name == "delivered" else written[name]
+        part = tuple(each.resolve() for each in written[name]) if name == "readers" else written[name]
         written[name] = list(map(_written, part)) if type(part) is tuple else _written(part)
     return written
 

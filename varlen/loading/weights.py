@@ -57,23 +57,20 @@ class Weigher:
         self._sharing_a_block = 1 if sharded else world_size
 
     def weigh(self, delivery: Delivery) -> None:
-        batches = delivery.batches
-        for batch in batches:
-            batch.weight = self._count(batch)
         mean = self._agree(delivery) if self._is_global else None
         if mean is None:
             mean = delivery.terms() / self._sharing_a_block
-        for batch in batches:
-            batch.weight = batch.weight / mean if mean else 0.0
+        for batch in delivery.batches:
+            batch.weight = self._count(batch) / mean if mean else 0.0
 
     def _agree(self, delivery: Delivery) -> float | None:
         """The terms that a rank has on average, if all can be reached. The ranks get equally many micro-batches."""
         batches, positions, exchange = delivery.batches, delivery.positions, self._exchange
-        own = sum(batch.weight for batch in batches)
+        own = sum(map(self._count, batches))
         del batches[: delivery.skip], positions[: delivery.skip]
         if exchange is None:
             return own if self._world_size == 1 else None
-        exchange.tell(int(own), len(batches))
+        exchange.tell(own, len(batches))
         # While some rank has not come, this may be one rank's look at the first batch, which must not hang.
         if exchange.is_early and not (self._sharded or exchange.channel.everyone_came):
             return None

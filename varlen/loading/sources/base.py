@@ -14,7 +14,7 @@ from varlen.loading.channel import Channel
 from varlen.loading.digests import chosen_keys
 from varlen.loading.migrations.states import upgrade_state
 from varlen.loading.plan import Delivery
-from varlen.loading.position import Position, Progress
+from varlen.loading.position import Place, Position, Progress
 from varlen.loading.ranks import Rank, Ranks
 from varlen.loading.state import VERSION, Identity, read_state, settings_of, version_of, write_state
 from varlen.loading.workers import Job, Run
@@ -33,7 +33,7 @@ class PassSpec(NamedTuple):
         start = self.start
         if start.shard:
             return f"{start.epoch}/{start.shard.taken}"
-        done = start.delivered and start.delivered.resolve()
+        done = start.delivered
         return f"{start.epoch}/{digests.of_json([start.buffer and start.buffer.start, done]) if done else 0}"
 
 
@@ -72,8 +72,8 @@ class Source(ABC):
         """What all ranks must have in common."""
         return digests.of_json([self.identity, chosen_keys(self.pipeline.recipe.batching)])
 
-    def state_at(self, position: Position) -> dict[str, Any]:
-        return write_state(position, self.identity)
+    def state_at(self, position: Place) -> dict[str, Any]:
+        return write_state(position.resolve(), self.identity)
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         if version_of(state) < VERSION:

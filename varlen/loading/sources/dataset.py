@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
-from varlen.batch import Batch
 from varlen.collate.items import items_of
 from varlen.collate.pipeline import Pipeline
 from varlen.loading import digests
@@ -95,7 +95,9 @@ def _collated(rest: BlockPlan, run: Run) -> Iterator[Delivery]:
 
     for first in (batches := run(requests())):
         delivery = awaited.popleft()
-        delivery.batches = [first, *islice(batches, len(delivery.batches) - 1)]
+        delivery.batches[0] = first
+        if others := len(delivery.batches) - 1:
+            delivery.batches[1:] = islice(batches, others)
         yield delivery
     yield from awaited  # one without a batch
 
@@ -103,10 +105,7 @@ def _collated(rest: BlockPlan, run: Run) -> Iterator[Delivery]:
 class _Collating(Job):
     def __init__(self, dataset: object, store: Any) -> None:
         super().__init__(dataset)
-        self._store = store
-
-    def run(self, task: Request) -> Batch:
-        return task.collate(self._store)
+        self.run = methodcaller("collate", store)  # type: ignore[method-assign]
 
 
 class SampleSource(DatasetSource):
@@ -142,7 +141,7 @@ class SampleSource(DatasetSource):
         if (mix := self._mix) is None:
             return block(items=self._items, planner=self._planner(world_size))
         # A state says how its epoch was drawn, since the budget that decided that may have changed.
-        done = start.delivered.resolve() if start.delivered else None
+        done = start.delivered
         same_size = done.same_size if done and not done.earlier else mix.same_size
         selected, copies = mix.mixer(same_size).select(start.epoch)
         items = self._items.take(selected)

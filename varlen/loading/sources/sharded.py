@@ -17,7 +17,7 @@ from varlen.loading import digests
 from varlen.loading.channel import Channel, Exchange, RankError
 from varlen.loading.lengths import count_reasons
 from varlen.loading.plan import Delivery, ReaderStatus
-from varlen.loading.position import Position, ShardPosition
+from varlen.loading.position import Place, Position, ShardPosition
 from varlen.loading.ranks import Ranks, has_group
 from varlen.loading.sources import hugging_face
 from varlen.loading.sources.base import PassSpec
@@ -130,7 +130,11 @@ class _EpochEnd:
                 yield delivery
                 delivery, is_alone = self._part.nothing(), False
         last = delivery or self._part.nothing()
-        last.positions[-1], last.repeated, last.dropped = last.end._replace(ended=True), self._repeated, self._dropped
+        last.positions[-1], last.repeated, last.dropped = (
+            last.end.resolve()._replace(ended=True),
+            self._repeated,
+            self._dropped,
+        )
         yield last
 
     def _tell(self) -> None:
@@ -284,5 +288,5 @@ def _is_uneven_written(pipeline: Pipeline) -> bool:
     return "uneven" in (pipeline.recipe.to_dict().get("batching") or {})
 
 
-def _with_reader(shard: ShardPosition, worker: int, position: Position) -> ShardPosition:
+def _with_reader(shard: ShardPosition, worker: int, position: Place) -> ShardPosition:
     return shard._replace(readers=(*shard.readers[:worker], position, *shard.readers[worker + 1 :]))

@@ -86,7 +86,7 @@ class StreamJob(Job):
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         reader, start = Reader(*spec.rank, worker, workers, self._sharded), spec.start
         if shard := start.shard:
-            start = shard.readers[worker] if shard.lap == lap else Position(start.epoch)
+            start = shard.readers[worker].resolve() if shard.lap == lap else Position(start.epoch)
         if start.ended:
             return
         try:
@@ -116,7 +116,9 @@ def _collated(plans: Iterator[BlockPlan], reader: Reader) -> Iterator[Delivery]:
         items_left, block = sum(sizes), rest.block
         for delivery in rest.deliveries(first, step):
             items_left -= sizes.popleft() if sizes else 0
-            delivery.reader = ReaderStatus(reader.worker, reader.workers, len(sizes), items_left, block.fingerprint)
+            delivery.reader = ReaderStatus(
+                reader.worker, reader.workers, len(sizes), items_left, block.mark, block.fingerprint
+            )
             delivery.terms = partial(float, delivery.terms())  # the plan stays in the worker
             delivery.batches = [request.collate(block.store) for request in delivery.batches]
             block.fingerprint = None
@@ -168,7 +170,7 @@ class ReplicatedStream(StreamSource):
         with closing(run(repeat(ReaderTask(spec)))) as deliveries:
             before: BufferMark | None = None
             for delivery in deliveries:
-                mark = delivery.end.buffer if delivery else None
+                mark = delivery.reader.buffer if delivery else None
                 if mark is None or (before and not _follows(before, mark)):
                     raise VarlenError(
                         "the stream gave two workers different samples, so some would be lost and others repeated. "
