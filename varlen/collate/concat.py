@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Sequence
-from functools import partial
-from itertools import accumulate, pairwise
-from operator import sub
+from itertools import accumulate, compress, count, pairwise
+from operator import ne, sub
 from typing import Any
 
 import numpy as np
@@ -63,7 +61,7 @@ class Concatenator:
         parts, numbers = work.groups[self.group.name], work.rows
         truncation, leader = parts.truncation, parts.columns[0]
         assert truncation and numbers is not None and work.pieces is not None
-        firsts = list(map(partial(bisect_left, numbers), dict.fromkeys(numbers)))
+        firsts = list(compress(count(), map(ne, numbers, [None, *numbers])))  # the first part of each row
         ends = list(accumulate(truncation.lengths, initial=0))
         bounds = [*map(ends.__getitem__, firsts), ends[-1]]
         lengths = list(map(sub, bounds[1:], bounds))

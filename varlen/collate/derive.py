@@ -24,7 +24,7 @@ from varlen.layout.planes import Box
 from varlen.layout.truncation import Truncation
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class FieldResult:
     """One field of one batch, as far as it is written. Its extras, its layout and its statistics are made from this.
 

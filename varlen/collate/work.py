@@ -79,17 +79,15 @@ class Work:
         faults: what is wrong with a sample, by its position. Its entries stay until `drop_faulty`.
     """
 
-    pieces: list[int] | None = None
-    rows: list[int] | None = None
-    parts: Pieces | None = None
-    reads_parts = False
-    cropped = 0
-
     def __init__(self, given: int, indices: Sequence[int] | None, draws: Draws) -> None:
         self.given, self.indices, self.draws = given, indices, draws
         self.kept: Sequence[int] = range(given)
         self.groups: dict[str, GroupRows] = {}
         self.faults: Faults = {}
+        self.pieces: list[int] | None = None
+        self.rows: list[int] | None = None
+        self.parts: Pieces | None = None
+        self.reads_parts, self.cropped = False, 0
 
     def add_faults(self, field: str | None, faults: Faults, owners: Sequence[int] | None = None) -> None:
         """Note faults, which are by entry, or with `owners` by row.

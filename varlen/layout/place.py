@@ -36,7 +36,7 @@ def _ramp(bits: int) -> memoryview:
     return np.arange(1 << bits, dtype=np.uint16 if bits <= 16 else np.int64).data
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class Placement:
     """Where each sample lies in a grid of `rows` × `width` steps.
 

@@ -98,21 +98,16 @@ class TokenTable(ArrowTable):
         origins -= self._firsts[files]
         return files, origins + starts, origins + stops
 
-    def _buffers(self, files: list[int], starts: list[int], stops: list[int]) -> Iterable[memoryview | bytes]:
+    def read(self, files: list[int], starts: list[int], stops: list[int]) -> Ragged:
+        """What `locate` found."""
         maps = self._maps
         maps.check(set(files))
         buffers: Iterable[Any] = map(getitem, map(maps.__getitem__, files), map(slice, starts, stops))
         if self._is_mixed:
-            return (np.asarray(buffer).astype(self.dtype).data for buffer in buffers)
-        return map(bytes, buffers) if len(maps.files) > _MOST_MAPS else buffers  # a view would keep its file open
-
-    def read(self, files: list[int], starts: list[int], stops: list[int]) -> Ragged:
-        """What `locate` found."""
-        return Ragged(self._buffers(files, starts, stops), list(map(sub, stops, starts)), self.dtype)
-
-    def flat(self, files: list[int], starts: list[int], stops: list[int]) -> np.ndarray:
-        """The same tokens, end to end."""
-        return np.frombuffer(b"".join(self._buffers(files, starts, stops)), self.dtype)
+            buffers = (np.asarray(buffer).astype(self.dtype).data for buffer in buffers)
+        elif len(maps.files) > _MOST_MAPS:  # a view would keep its file open
+            buffers = map(bytes, buffers)
+        return Ragged(buffers, list(map(sub, stops, starts)), self.dtype)
 
     def documents(self, rows: np.ndarray) -> Sequence[np.ndarray]:
         return self.read(*(each.tolist() for each in self.locate(rows, 0, self.lengths(rows))))
