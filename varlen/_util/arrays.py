@@ -11,7 +11,7 @@ import torch
 from varlen.errors import SampleError, brief
 
 _WITHOUT_MASKS = frozenset({list, tuple, np.ndarray, torch.Tensor})
-_is_safe = cache(np.can_cast)
+casts_safely = cache(np.can_cast)
 _MOST_AXES = 8  # also ends the search in a list that holds itself
 
 
@@ -98,7 +98,7 @@ def _from_tensor(tensor: torch.Tensor) -> np.ndarray:
 
 def copy_exactly(target: np.ndarray, values: np.ndarray) -> None:
     """Copy `values` into `target`. A float dtype rounds; any other change of a value is an error."""
-    if _is_safe(values.dtype, target.dtype):
+    if casts_safely(values.dtype, target.dtype):
         target[...] = values
         return
     overflows: list[object] = []

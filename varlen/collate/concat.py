@@ -33,15 +33,16 @@ class Concatenator:
 
     def cut(self, work: Work, parts: Pieces | None) -> None:
         """By default the samples are laid end to end in their order."""
+        are_whole = work.parts is None  # or else only the parts were read
         work.parts = parts = parts or self._all_parts(work)
-        if not work.reads_parts or work.faults:
+        if are_whole or work.faults:
             parts = work.select_pieces(parts)
         work.pieces, work.rows = parts.numbers, parts.rows
         truncation, shift = work.groups[self.group.name].truncation, self.cutter.shift
         assert truncation
         if truncation.cuts:
             work.cropped = sum(not parts.numbers[at] for at in truncation.cuts)
-        if not work.reads_parts:
+        if are_whole:
             slices = list(map(slice, parts.starts or (), parts.stops or ()))
             truncation.lengths = [steps.stop - steps.start for steps in slices]
             truncation.cuts = {at: within(truncation.cuts.get(at), steps) for at, steps in enumerate(slices)}

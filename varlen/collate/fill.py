@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from varlen._util.arrays import cast_exactly, copy_exactly, storage_dtype
+from varlen._util.arrays import cast_exactly, casts_safely, copy_exactly, storage_dtype
 from varlen.collate import bulk
 from varlen.collate.gather import Gathered, map_or_raise, read, source_or_array
 from varlen.collate.memory import Allocator, starts_as_zeros
@@ -89,7 +89,7 @@ class ArrayWriter:
 
     def takes_all(self, dtype: np.dtype) -> bool:
         """Whether no sequence of single numbers of this dtype can be at fault."""
-        return self._takes_flat and not self._checks and np.can_cast(dtype, self._dtype)
+        return self._takes_flat and not self._checks and casts_safely(dtype, self._dtype)
 
     def _in_bulk(self, values: Sequence[Any], place: Placement, form: type | None) -> np.ndarray | None:
         if type(values) is Ragged and self._takes_flat:

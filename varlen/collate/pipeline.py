@@ -113,7 +113,7 @@ class Pipeline:
         if work.faults:
             self._drop_faulty(work, report)
         if self.concat:
-            self.concat.cut(work, pieces)
+            self.concat.cut(work, pieces := pieces or work.parts)
         elif self.splitting:
             self.splitting.split(work, pieces)
         # Fill is the last check of plain containers, and a sample that fails there leaves every field.

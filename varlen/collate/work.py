@@ -74,7 +74,7 @@ class Work:
         kept: each entry's sample, as its position among those given.
         pieces: after the split, each entry's number among its sample's pieces.
         rows: under `packing: concat`, each entry's row. `cropped` then counts the samples that their policy cut.
-        parts: under `packing: concat`, those that were asked for. With `reads_parts`, only their steps were read.
+        parts: under `packing: concat`, those that were asked for. A store that reads only their steps sets it.
         groups: each field group's rows, by the name of its leader.
         faults: what is wrong with a sample, by its position. Its entries stay until `drop_faulty`.
     """
@@ -87,7 +87,7 @@ class Work:
         self.pieces: list[int] | None = None
         self.rows: list[int] | None = None
         self.parts: Pieces | None = None
-        self.reads_parts, self.cropped = False, 0
+        self.cropped = 0
 
     def add_faults(self, field: str | None, faults: Faults, owners: Sequence[int] | None = None) -> None:
         """Note faults, which are by entry, or with `owners` by row.

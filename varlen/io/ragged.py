@@ -35,7 +35,7 @@ class Ragged(Sequence[np.ndarray]):
 
     Args:
         buffers: each array's bytes. It is iterated once, when the first value is needed.
-        rows: the arrays as the rows of one, if they are that already.
+        rows: instead of those, the arrays as the rows of one.
     """
 
     def __init__(
@@ -45,12 +45,12 @@ class Ragged(Sequence[np.ndarray]):
 
     @classmethod
     def of_rows(cls, rows: np.ndarray) -> Ragged:
-        return cls(map(memoryview, rows), [rows.shape[1]] * len(rows), rows.dtype, rows)
+        return cls((), [rows.shape[1]] * len(rows), rows.dtype, rows)
 
     @property
     def _buffers(self) -> list[Buffer]:
         if not isinstance(self._source, list):
-            self._source = list(self._source)
+            self._source = list(self._source if self._rows is None else map(memoryview, self._rows))
         return self._source
 
     @property

@@ -44,7 +44,7 @@ class Request(NamedTuple):
     epoch: int
     measured: dict[str, list[int]]
     pieces: Pieces | None = None
-    details: Sequence[Any] = ()
+    details: Any = ()
     draw_keys: list[int] | None = None
     is_filler: bool = False
 

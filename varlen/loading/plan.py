@@ -18,7 +18,7 @@ from varlen.loading.position import BufferMark, Delivered, Place, Position
 from varlen.loading.ranks import Rank
 
 # Preparing many batches in a row is faster than taking turns with the collator.
-_ITEMS_PREPARED_AT_ONCE = 2048
+_SAMPLES_PREPARED_AT_ONCE, _ROWS_PREPARED_AT_ONCE = 1024, 8192
 
 
 class ReaderStatus(NamedTuple):
@@ -85,7 +85,8 @@ class BlockPlan:
         self._done, self.numbers = done, range(done.batches, len(self.plan))
         self.turns = len(self.numbers) or int(block.last)
         # Cutting a global batch of samples into micro-batches costs too much to do it early.
-        self._prepares_ahead = bool(pipeline.concat) or not pipeline.recipe.batching.global_batch
+        samples_ahead = 0 if pipeline.recipe.batching.global_batch else _SAMPLES_PREPARED_AT_ONCE
+        self._items_ahead = _ROWS_PREPARED_AT_ONCE if pipeline.concat else samples_ahead
 
     def _leads_to(self, done: Delivered) -> bool:
         batches, micro_batches = done.batches, done.micro_batches
@@ -113,8 +114,7 @@ class BlockPlan:
             ready = deque(self._delivery(number, list(islice(requests, len(own)))) for number, own in run.items())
             while ready:  # a delivery that stayed here would keep its batches in memory
                 yield ready.popleft()
-            if self._prepares_ahead:
-                at_once = 1 + _ITEMS_PREPARED_AT_ONCE // max(*map(len, batches), 8)
+            at_once = 1 + self._items_ahead // max(sum(map(len, batches)) // len(run), 8)
 
     def _delivery(self, number: int, requests: list[Any]) -> Delivery:
         positions: list[Place | None] = [self.place(number + 1)]

@@ -32,11 +32,11 @@ class TokenFileStore(Store):
     def __reduce__(self) -> tuple[object, ...]:
         return TokenFileStore, (self.pipeline, self.table)
 
-    def read(self, indices: Sequence[int], epoch: int, located: Sequence[Any] = ()) -> Work:
-        """`located` has the files, starts and stops of the documents' parts."""
-        work = Work(len(indices), indices, Draws(self.pipeline.recipe.seed, epoch, indices))
-        column = self._member.kind.read_column(self.table.read(*located), {np.ndarray})
-        work.groups[self._member.name], work.reads_parts = GroupRows([column]), True
+    def read(self, indices: Sequence[int], epoch: int, parts: Any = ()) -> Work:
+        """Read just the documents' `parts`: an array with the lists of their `Pieces`, and what `locate` found."""
+        work, lists = Work(len(indices), indices, Draws(self.pipeline.recipe.seed, epoch, indices)), parts.tolist()
+        column = self._member.kind.read_column(self.table.read(*lists[4:]), {np.ndarray})
+        work.groups[self._member.name], work.parts = GroupRows([column]), Pieces(work.kept, *lists[:4])
         return work
 
 
@@ -72,16 +72,15 @@ class RowBlock(Block):
             located = (self.lengths(spans.documents),)
         documents = spans.documents if self.indices is None else self.indices[spans.documents]
         columns = np.stack([documents, spans.numbers, spans.rows, spans.starts, spans.stops, *located])
-        return [self._request(epoch, *columns[:, start:stop].tolist()) for start, stop in pairwise(bounds)]
+        return [self._request(epoch, columns[:, start:stop]) for start, stop in pairwise(bounds)]
 
-    def _request(self, epoch: int, indices: list[int], *columns: Any) -> Request:
-        parts, located = Pieces(range(len(indices)), *columns[:4]), columns[4:]
+    def _request(self, epoch: int, columns: np.ndarray) -> Request:
         if isinstance(self.store, TokenFileStore):
-            return Request(indices, epoch, {}, parts, located)
-        [lengths], width = located, self.tape.cutter.width
+            return Request(columns[0].tolist(), epoch, {}, None, columns[1:])
+        (indices, *parts, lengths), width = columns.tolist(), self.tape.cutter.width
         # The store keeps a document that is in many rows, instead of reading it for each.
         uses = [length // width for length in lengths] if max(lengths, default=0) >= 2 * width else []
-        return Request(indices, epoch, {self.batching.by[0]: lengths}, parts, uses)
+        return Request(indices, epoch, {self.batching.by[0]: lengths}, Pieces(range(len(indices)), *parts), uses)
 
     def _terms(self, rows: np.ndarray) -> float:
         """The measured loss terms of these consecutive rows."""
