@@ -50,7 +50,7 @@ class Ragged(Sequence[np.ndarray]):
     @property
     def _buffers(self) -> list[Buffer]:
         if not isinstance(self._source, list):
-            self._source = list(self._source if self._rows is None else map(memoryview, self._rows))
+            self._source = list(self._source if self._rows is None else (row.data for row in self._rows))
         return self._source
 
     @property

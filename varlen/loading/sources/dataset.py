@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
+from varlen.batch import Batch
 from varlen.collate.items import items_of
 from varlen.collate.pipeline import Pipeline
 from varlen.loading import digests
@@ -105,7 +105,10 @@ def _collated(rest: BlockPlan, run: Run) -> Iterator[Delivery]:
 class _Collating(Job):
     def __init__(self, dataset: object, store: Any) -> None:
         super().__init__(dataset)
-        self.run = methodcaller("collate", store)  # type: ignore[method-assign]
+        self._store = store
+
+    def run(self, task: Request) -> Batch:
+        return task.collate(self._store)
 
 
 class SampleSource(DatasetSource):
