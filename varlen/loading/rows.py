@@ -82,14 +82,15 @@ class RowBlock(Block):
         uses = [length // width for length in lengths] if max(lengths, default=0) >= 2 * width else []
         return Request(indices, epoch, {self.batching.by[0]: lengths}, Pieces(range(len(indices)), *parts), uses)
 
-    def _terms(self, rows: np.ndarray) -> float:
-        """The measured loss terms of these consecutive rows."""
+    def _terms(self, rows: range) -> float:
+        """The measured loss terms of these rows."""
         tape, counter = self.tape, LossTerms(self.store.pipeline.recipe)
         if tape.cutter.isolate and not (tape.cutter.shift and counter.field):
-            spans = tape.spans(rows)
+            spans = tape.spans(np.arange(rows.start, rows.stop))
             sizes = spans.stops - spans.starts - tape.cutter.shift
         else:
-            sizes = np.where(rows == len(tape) - 1, tape.cutter.width - tape.padding, tape.cutter.width)
+            sizes = np.full(len(rows), tape.cutter.width)
+            sizes[-1:] -= tape.padding if rows.stop == len(tape) else 0
         return self.learned * float(counter.from_lengths(sizes).sum())
 
 

@@ -195,7 +195,7 @@ class RowPlan:
         train: bool,
         due: range,
         is_last: bool,
-        terms_in: Callable[[np.ndarray], float],
+        terms_in: Callable[[range], float],
     ) -> None:
         self._size, self._most = rows_per_step(batching, world_size, train), _most_rows(batching)
         self._world_size, self._terms_in = world_size, terms_in
@@ -233,12 +233,12 @@ class RowPlan:
         return self.items(number).start
 
     def terms(self, number: int) -> float:
-        return self._terms_in(np.array(self.items(number))) if self._global else self._mean_terms
+        return self._terms_in(self.items(number)) if self._global else self._mean_terms
 
     @cached_property
     def _mean_terms(self) -> float:
         sampled = min(self._total, _SAMPLED)
-        return self._terms_in(np.arange(sampled)) * self._total / sampled / -(-self._total // self._size)
+        return self._terms_in(range(sampled)) * self._total / sampled / -(-self._total // self._size)
 
     def digest(self) -> str:
         """The rows follow from the recipe and the lengths alone, which the ranks compare besides."""

@@ -59,7 +59,7 @@ def all_flat(chunks: Sequence[pa.Array], dtype: np.dtype, otherwise: Take) -> Ta
     ends, buffers = np.cumsum(list(map(len, chunks))), [_numbers(items) for _, items in unnested]
     # Each chunk has one more offset than rows, so a row's is at its number plus that of its chunk.
     offsets = np.concatenate([*(own for own, _ in unnested), np.zeros(1, np.int32)])
-    has_null = None
+    next_offsets, has_null = offsets[1:], None
     if any(chunk.null_count or items.null_count for chunk, (_, items) in zip(chunks, unnested)):
         has_null = np.concatenate([_has_null(chunk, *own) for chunk, own in zip(chunks, unnested)])
 
@@ -67,7 +67,7 @@ def all_flat(chunks: Sequence[pa.Array], dtype: np.dtype, otherwise: Take) -> Ta
         if has_null is not None and has_null[rows].any():
             return otherwise(rows)
         numbers = ends.searchsorted(rows, "right")
-        starts, stops = offsets[at := rows + numbers], offsets[1:][at]
+        starts, stops = offsets[at := rows + numbers], next_offsets[at]
         views: Any = map(getitem, map(buffers.__getitem__, numbers.data), map(slice, starts.data, stops.data))
         return Ragged(views, (stops - starts).tolist(), dtype)
 
