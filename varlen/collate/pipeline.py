@@ -38,6 +38,7 @@ class Pipeline:
         splitting: the group whose policy is `split`, if there is one.
         concat: what cuts documents into rows, under `batching.packing: concat`.
         setups: what each field was given beside the recipe.
+        stream_buffer: the samples in a stream's buffer by default, which the heaviest kind decides.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Pipeline:
         self.group_of = {member.name: group for group in self.groups for member in group.members}
         members = {member.name: member for group in self.groups for member in group.members}
         self.fields = {name: members[name] for name in recipe.fields}
+        self.stream_buffer = min(each.kind.stream_buffer for each in members.values())
         self.splitting = next((group for group in self.groups if group.leader.field.length.splits), None)
         self.concat = next((Concatenator(group, recipe.batching) for group in self.groups if group.concat), None)
         self.tokenizers = {name: each.tokenizer for name, each in self.fields.items() if each.tokenizer}

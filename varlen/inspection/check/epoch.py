@@ -43,7 +43,7 @@ class Epoch:
         self._lengths = {member.name: array("I") for member in pipeline.fields.values() if member.leads}
         self._indices = array("I")
         self._buffer: dict[int, object] = {}
-        self._room = min(member.kind.stream_buffer for member in pipeline.fields.values()) if source.size is None else 0
+        self._room = pipeline.stream_buffer if source.size is None else 0
         self._longest: list[tuple[float, int, object]] = []  # the steps, the index and, of a stream, the sample
         self._columns: set[str] = set()
         self._padding: dict[str, float] = {}

@@ -18,7 +18,7 @@ from varlen.loading.sources.stream import StreamSource
 def position_in_stream(source: StreamSource, optimizer_steps: int, accumulation: int) -> Position:
     """The stream is read again, in the buffers of then, which did not grow with the budget."""
     pipeline, job, reader = source.pipeline, source.job, Reader(*source.ranks.current(), 0, 1, False)
-    size, epoch = job.buffer_size or min(each.kind.stream_buffer for each in pipeline.fields.values()), 0
+    size, epoch = job.buffer_size or pipeline.stream_buffer, 0
     while True:
         batches = 0  # of this epoch, before the buffer
         with closing(buffer_plans(job.streams, reader, size, Position(epoch))) as plans:

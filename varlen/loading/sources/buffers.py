@@ -63,7 +63,7 @@ class _Buffering:
             batching = batching.share(reader.rank, reader.world_size)
         elif not pipeline.train and (batching.batch_size or batching.max_tokens):
             batching = replace(batching, global_batch=None)
-        size = buffer_size or min(each.kind.stream_buffer for each in pipeline.fields.values())
+        size = buffer_size or pipeline.stream_buffer
         self._batching, self._sizer = batching, BufferSizer(queue, batching, size, not buffer_size, self._world_size)
         self._offset = start.buffer.offset if start.buffer else 0  # see `BufferMark`
         splits_itself = reader.sharded and any(feed.stream.splits_itself for feed in queue.feeds)
