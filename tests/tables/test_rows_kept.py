@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -251,3 +252,30 @@ def test_rows_along_a_path_keep_their_escapes_and_their_encoding_is_checked(tmp_
     assert list(DataFile(save(tmp_path, "d.json", r'{"data": [{"a": "\ud83d"}]}'))) == [{"a": "\ud83d"}]
     with pytest.raises(VarlenError, match="line 2: unknown encoding"):
         DataFile(save(tmp_path, "d.json", '{"data":\n[{"a": "é"}]}'.encode("cp1252")))
+
+
+@pytest.mark.parametrize(
+    ("title", "rows"),
+    [
+        ("Reviews, spring 2024", "word,kind\ncat,noun\nrun,verb\nred,adjective\n"),
+        ("Exported:,today", "word,kind\ncat,noun\nrun,verb\nred,adjective\n"),
+        ("Reviews", "word;kind\ncat;noun\nrun;verb\nred;adjective\n"),
+        ("Stars (1-5)", "x\n3\n2\n1\n"),
+    ],
+)
+def test_a_row_that_may_be_the_header_or_a_title_is_an_error_that_columns_settles(tmp_path, title, rows):
+    path, names = save(tmp_path, "d.csv", f"{title}\n{rows}"), re.split("[,;]", rows.split()[0])
+    with pytest.raises(VarlenError, match=r"line 1: .* may be the header, or a title .*columns="):
+        DataFile(path)
+    assert list(DataFile(path, columns=names)) == list(DataFile(save(tmp_path, "clean.csv", rows)))
+    assert len(DataFile(path, columns=names)) == 3
+
+
+def test_many_numbers_below_a_word_tell_a_title_from_the_header(tmp_path):
+    data = DataFile(save(tmp_path, "d.csv", "My ratings\nstars\n" + "3\n" * 10))
+    assert list(data) == [{"stars": 3}] * 10
+
+
+def test_rows_above_one_that_spells_the_given_columns_are_kept(tmp_path):
+    data = DataFile(save(tmp_path, "d.csv", "cat,noun\nword,kind\nrun,verb\n"), columns=["word", "kind"])
+    assert [row["word"] for row in data] == ["cat", "word", "run"]

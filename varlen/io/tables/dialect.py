@@ -21,6 +21,7 @@ _LINE_OVERHEAD = 100  # bytes that it costs to hold a line
 _MAY_LACK_QUOTING = "\t|"  # many programs that separate by these write a text's quotes as they are
 _LOOK = 60  # records that are enough to tell the layout
 _ABOVE = 10  # the most rows that may stand above a header that is found by its names
+_MANY = 10  # so many values below a word make it a name, and not a slip in the first row
 # A list, a file's name, a code such as AB-001, or the mark of a missing number.
 _VALUE = re.compile(r"\[.*\]|\{.*\}|.*[^\s.]\.(?:[a-z]{2,4}|mp3|m4a)|\S*[0-9]{3}\S*|#?n/a", re.IGNORECASE | re.DOTALL)
 _SENTENCE = re.compile(r"(\S+\s+){3}\S|\s.*[.!?]$|[,;]\s|[。，！？]")
@@ -103,13 +104,22 @@ def find_layout(file: File, delimiters: str, options: ReadOptions) -> tuple[Dial
         if rows and len(columns) > 1 and not regularity(dialect)[0]:
             width = max(map(_width, readings.values()))
             raise DataError(f"columns= (--columns) has {len(columns)} names, and the rows have {width} cells")
-        header = rows[0] if rows and list(map(fold, rows[0].cells)) == list(map(fold, columns)) else None
+        names = list(map(fold, columns))
+        header = next((row for row in rows[:_ABOVE] if list(map(fold, row.cells)) == names), None)
+        if header and header not in (rows[0], _below_titles(rows, dialect, frozenset(names))[0]):
+            header = None  # data stands above it
     elif not (rows and usual):
         raise DataError("the file has no header. Start it with a row of column names")
     else:
-        first, table = usual[0], _below_titles(rows, options.keys)
-        if len(first.cells) == 1 and first.cells[0].isidentifier() and not _is_title(first, table, options.keys):
-            dialect, table = dialects[0], usual  # one name over texts, which may hold any delimiter
+        named = (at for at, row in enumerate(rows[:_ABOVE]) if options.keys <= set(map(fold, row.cells)))
+        at = next(named, None) if options.keys else None
+        first, table = usual[0], _below_titles(rows, dialect, options.keys) if at is None else rows[at:]
+        if (
+            len(first.cells) == 1
+            and first.cells[0].isidentifier()
+            and _names_texts(first, table, dialect, options.keys)
+        ):
+            dialect, table = dialects[0], usual
         elif _is_data(table, options.keys):
             raise _no_header(table[0])
         header = table[0]
@@ -125,8 +135,7 @@ def _first_rows(file: File, dialect: Dialect) -> list[TableRow]:
     with contextlib.suppress(DataError):  # if this dialect is chosen, reading the rows reports it
         for (_, line, text), cells in islice(dialect._replace(spaced=dialect.delimiter != "\t").records(file), _LOOK):
             rows.append(TableRow(line, text, [cell.strip(BLANK) for cell in cells or [text]], line > next_line))
-            is_gap = text.startswith(("# ", _FENCE)) or not any(rows[-1].cells)
-            next_line = 0 if is_gap else line + len(text.splitlines())
+            next_line = 0 if text.startswith(("# ", _FENCE)) else line + len(text.splitlines())
     return rows
 
 
@@ -162,16 +171,14 @@ def _is_quoted(file: File, dialect: Dialect, width: int) -> bool:
     )
 
 
-def _below_titles(rows: list[TableRow], keys: frozenset[str]) -> list[TableRow]:
-    """The rows from the header on: the row with the recipe's keys, or else the first that is wide and no title."""
-    if named := [at for at, row in enumerate(rows[:_ABOVE]) if keys and keys <= set(map(fold, row.cells))]:
-        return rows[named[0] :]
+def _below_titles(rows: list[TableRow], dialect: Dialect, keys: frozenset[str]) -> list[TableRow]:
+    """The rows from the header on: the first that is wide and no title."""
     # A spreadsheet pads a title to the table's width, and may add a column that is empty or holds a few remarks.
     width = _width(rows)
     filled = collections.Counter(at for row in rows if len(row.cells) == width for at in range(width) if row.cells[at])
     last = max((at for at, count in filled.items() if at == 1 or 2 * count > filled.most_common(1)[0][1]), default=0)
     wide = [row for row in rows if len(row.cells) > max(filled, default=0) and any(row.cells[last:])] or rows
-    while wide[1:] and _may_be_title(wide[0], wide[1], last) and _is_title(wide[0], wide[1:], keys):
+    while wide[1:] and _is_title(wide[0], wide[1:], last, dialect, keys):
         del wide[0]
     return wide
 
@@ -186,20 +193,49 @@ def _no_header(row: TableRow) -> DataError:
     )
 
 
-def _may_be_title(row: TableRow, below: TableRow, last: int) -> bool:
-    """Whether a row as wide as the table is a comment, export details, a sentence, or has the gaps of merged cells."""
-    is_note = row.cells[0].startswith(("# ", _FENCE)) or row.cells[0].endswith(":")
-    is_detail = below.is_set_off and any(map(_is_value, filter(None, row.cells[1:])))  # such as a date
-    return is_note or is_detail or not all(row.cells[1:last]) or (", " if last else " ") in row.text
-
-
-def _is_title(row: TableRow, below: Sequence[TableRow], keys: frozenset[str]) -> bool:
-    """Whether the header is the first row `below`: it has a key, is words above numbers or files, or is set off."""
-    if row.has_key(keys) or row.line == below[0].line:
+def _is_title(row: TableRow, below: Sequence[TableRow], last: int, dialect: Dialect, keys: frozenset[str]) -> bool:
+    """Whether a row as wide as the table stands above the header. Where that cannot be told, it is an error."""
+    opening, delimiter = row.cells[0], dialect.delimiter
+    is_sentence = row.is_spaced(delimiter) and not any(each.is_spaced(delimiter) for each in below)
+    is_detail = opening.endswith(":") and not all(cell.endswith(":") for cell in row.cells)
+    is_note = opening.startswith(("# ", _FENCE)) or (len(row.cells) > 1 and (is_sentence or is_detail))
+    is_dated = below[0].is_set_off and any(map(_is_value, filter(None, row.cells[1:])))
+    has_merged_cells = not all(row.cells[1:last]) if last else " " in row.text
+    if row.has_key(keys) or not (is_note or is_dated or has_merged_cells):
         return False
-    is_regular = len({len(each.cells) for each in below}) == 1
-    is_apart = below[0].is_set_off and not _is_data(below, keys)
-    return below[0].has_key(keys) or (is_regular and _names_values(below)) or is_apart
+    if _opens_table(below, keys, 1 if is_note or last else _MANY):
+        return True
+    if (is_note and not _is_data(below, keys)) or _opens_table(below, keys):
+        raise _title_or_header(row, below[0])
+    return False
+
+
+def _names_texts(word: TableRow, table: Sequence[TableRow], dialect: Dialect, keys: frozenset[str]) -> bool:
+    """Whether a lone word names one column of texts, which may hold any delimiter, and is not the `table`'s title."""
+    if word.has_key(keys) or word.line == table[0].line:
+        return True
+    if _opens_table(table, keys):
+        return False
+    is_regular = table[0].line == word.line + 1 and len({len(row.cells) for row in table}) == 1 < len(table)
+    if is_regular and not any(row.is_spaced(dialect.delimiter) for row in table):
+        raise _title_or_header(word, table[0])
+    return True
+
+
+def _title_or_header(row: TableRow, below: TableRow) -> DataError:
+    return DataError(
+        f"{brief(row.text.strip())} may be the header, or a title above the header {brief(below.cells)}. Remove a "
+        "title, or give the header's names with columns= (--columns)",
+        row.line,
+    )
+
+
+def _opens_table(rows: Sequence[TableRow], keys: frozenset[str], least: int = 1) -> bool:
+    """Whether the first row has a key, is set off, or is names above at `least` so many numbers or files."""
+    names = list(filter(None, rows[0].cells))
+    is_regular = len(rows) > least and len({len(row.cells) for row in rows}) == 1
+    is_above_values = is_regular and _names_values(rows) and not any(map(_is_value, names))
+    return rows[0].has_key(keys) or is_above_values or (rows[0].is_set_off and not _is_data(rows, keys))
 
 
 def _columns(rows: Sequence[TableRow]) -> list[tuple[str, list[str]]]:
