@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -137,3 +138,12 @@ def test_alternatives_pack_into_one_flat_row():
         [([1], [2], [3]), ([4], [5], [6, 7])]
     )
     assert (batch["x"].tolist(), batch["cu_seq_lens_q"].tolist()) == ([[1, 2, 4, 5, 1, 3, 4, 6, 7]], [0, 2, 4, 6, 9])
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+def test_a_prompt_that_all_answers_repeat_as_ids_comes_once(form):
+    parts = [{"key": "prompt", "learn": False}, {"key": {"each": ["chosen", "rejected"]}}]
+    collate = many(x={"kind": "text", "parts": parts, "targets": {"objective": "causal"}})
+    repeated = collate([{"prompt": form([1, 2]), "chosen": form([1, 2, 3]), "rejected": form([1, 2, 4, 5])}])
+    assert (lists(repeated), repeated["labels"][0, :3].tolist()) == ([[1, 2, 3], [1, 2, 4, 5]], [-100, -100, 3])
+    assert lists(collate([{"prompt": form([1]), "chosen": form([1, 3]), "rejected": form([4])}])) == [[1, 1, 3], [1, 4]]

@@ -37,6 +37,14 @@ class _Piece:
         return np.where((spans[:, 1:] <= 0) | (spans[:, :1] >= size), 0, spans.clip(0, size))
 
 
+def _starts_with(answer: Any, prompt: Any) -> bool:
+    """For two strings, or two lists of ids."""
+    if isinstance(answer, str) or isinstance(prompt, str):
+        return isinstance(answer, str) and isinstance(prompt, str) and answer.startswith(prompt)
+    is_ids = all(isinstance(each, list) or getattr(each, "ndim", 0) == 1 for each in (answer, prompt))
+    return is_ids and list(answer[: len(prompt)]) == list(prompt)
+
+
 class PartsReader:
     """Tokenizes each part by itself. It joins them with a loss mask, or a pair by the tokenizer's separator.
 
@@ -103,8 +111,8 @@ class PartsReader:
             if part.is_each and len(answers) > 1 and not any(each is None for each in answers):
                 if prompt is None:
                     others = [self._piece(part, each, pieces) for each in answers]
-                elif {*map(type, answers), type(prompt)} == {str} and all(each.startswith(prompt) for each in answers):
-                    value = value[len(prompt) :] or value
+                elif all(_starts_with(each, prompt) for each in answers) and len(value) > len(prompt):
+                    value = value[len(prompt) :]
             pieces.append(self._piece(part, value, pieces))
             prompt = prompt if part.key is None else value
         return pieces, others, given[0] is None
