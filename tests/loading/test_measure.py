@@ -197,3 +197,12 @@ def test_a_chunk_is_bounded_in_tokens(holder, monkeypatch):
     cfg = recipe({"tokenizer": "bytes", "length": {"source": "noise", "max": 4}}, batch_size=1)
     next(iter(build_loader(cfg, holder(["x" * 1000] * 100))))
     assert sizes[0] <= 8 and max(sizes[1:]) == 5 and sizes.count(5) > 15  # the first is read before any is known
+
+
+def test_lengths_that_dropped_faulty_samples_do_not_serve_a_recipe_that_raises():
+    strict = {"fields": {"ids": {"kind": "text"}}, "batching": {"batch_size": 2}}
+    lenient = {**strict, "on_error": "reject"}
+    faulty, sound = [{"ids": [1]}, {"other": [2]}], [{"ids": [1]}, None]
+    with pytest.raises(VarlenError, match=r"on_error: reject \(\{'missing_key': 1\}\).*Call measure"):
+        build_loader(strict, faulty, lengths=measure(lenient, faulty))
+    assert [batch.indices for batch in build_loader(strict, sound, lengths=measure(lenient, sound))] == [[0]]

@@ -159,7 +159,7 @@ def signature_of(pipeline: Pipeline, passed: bool = False) -> dict[str, str]:
     transforms = digests.of_transforms(pipeline)
     signature = {"fields": digests.of_fields(pipeline.recipe), **digests.of_encoders(pipeline)}
     signature |= {f"transform for {name!r}": transforms.get(name, "") for name in pipeline.fields}
-    signature["row"] = _rejecting_row(pipeline.recipe)
+    signature |= {"row": _rejecting_row(pipeline.recipe), "on_error": pipeline.recipe.on_error}
     return signature | {"tokens": digests.of_tokens(pipeline), "passed": "yes" if passed else ""}
 
 
@@ -199,6 +199,11 @@ def as_lengths(
         raise VarlenError(
             f"these lengths leave out the samples that are wider than batching.pack: {theirs['row']}, which this "
             "recipe does not drop for that. Call measure with this recipe"
+        )
+    if (theirs["on_error"], own["on_error"]) == ("reject", "raise") and given.reasons.keys() - {"none", "too_short"}:
+        raise VarlenError(
+            f"these lengths leave out samples that were dropped under on_error: reject ({given.reasons}), which this "
+            "recipe may take for errors. Call measure with this recipe"
         )
     compared = ("tokenizer", "processor") if knows_tokenizer or not theirs["passed"] else ()
     for name in own:
