@@ -1,5 +1,6 @@
 """Every kind of data set gives the batches that a list of its rows gives."""
 
+import contextlib
 import io
 
 import datasets
@@ -254,3 +255,24 @@ def test_a_null_takes_no_other_row_off_the_flat_path(gap):
         ids = ArrowTable(table).fetch(range(start, start + 3)).column("ids", Numbers.STORED)
         assert type(ids) is form
         assert [np.array(each).tolist() for each in ids] == [row["ids"] for row in rows[start + 3 : start + 6]]
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_a_table_that_is_read_ahead_gives_the_batches_and_the_errors_of_its_rows(world_size):
+    rows = [{"ids": list(range(1, 2 + at % 9)), "choices": [[at]] * (1 + at % 3), "y": at} for at in range(100)]
+    fields = {"ids": {"kind": "text", "eos": 99, "length": {"source": "noise", "policy": "window", "max": 5}}}
+    fields |= {"choices": {"kind": "text", "key": {"each": "choices"}}, "y": {"kind": "label", "dtype": "uint8"}}
+    cfg = {"fields": fields, "batching": {"batch_size": 3, "batch_unit": "samples", "by": "ids"}}
+
+    def until_the_error(data, train):
+        batches, loader = [], varlen.build_loader(cfg, data, rank=world_size - 1, world_size=world_size, train=train)
+        with contextlib.suppress(varlen.SampleError):
+            batches.extend((batch.indices, {key: each.tolist() for key, each in batch.items()}) for batch in loader)
+        return batches, loader.state_dict(), loader.stats()
+
+    for train in True, False:
+        whole = until_the_error(rows, train)
+        assert until_the_error(pa.Table.from_pylist(rows), train) == whole
+        faulty = [{**row, "y": 300} if at == whole[0][5][0][0] else row for at, row in enumerate(rows)]
+        assert until_the_error(pa.Table.from_pylist(faulty), train) == until_the_error(faulty, train)
+        assert len(until_the_error(faulty, train)[0]) == 5

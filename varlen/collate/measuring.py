@@ -81,7 +81,8 @@ def measure_work(pipeline: Pipeline, work: Work) -> Measured:
             raw, alternatives = [max(own, default=0) for own in rows.by_sample(raw)], group.alternative_lengths(rows)
             measured.rows[name] = by_sample(list(map(len, alternatives)))
             measured.longest[name] = by_sample([max(own, default=0) for own in alternatives])
-        measured.lengths[name], measured.raw[name] = by_sample(group.sample_lengths(rows)), by_sample(raw, None)
+        measured.lengths[name] = by_sample(lengths := group.sample_lengths(rows))
+        measured.raw[name] = measured.lengths[name] if lengths is raw and not work.faults else by_sample(raw, None)
     if (splitting := pipeline.splitting) and splitting.truncator:
         pieces = by_sample(splitting.piece_counts(work), rejected=1)
         piece_lengths, starts = np.repeat(measured.lengths[splitting.name], pieces), np.cumsum(pieces) - pieces

@@ -124,6 +124,8 @@ class Work:
 
     def by_position(self, amounts: ArrayLike, dtype: DTypeLike = np.int64) -> np.ndarray:
         """Before the split: an amount for each entry, as one for each given sample. Those that are gone get 0."""
+        if len(self.kept) == self.given and type(amounts) is list:
+            return np.fromiter(amounts, dtype, self.given)
         array = np.zeros(self.given, dtype)
         array[self.kept if len(self.kept) < self.given else ...] = amounts
         return array

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise, repeat
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 Buffer = bytes | memoryview
+_Item = TypeVar("_Item")
 
 
 class _Padding(dict[int, bytes]):
@@ -30,18 +31,31 @@ def _padding(dtype: np.dtype, pad: float) -> _Padding | None:
     return _Padding(one.tobytes()) if one.item() == pad else None
 
 
+def picked(items: Sequence[_Item], places: Sequence[int]) -> list[_Item]:
+    if type(places) is range and places.step == 1 and type(items) is list:
+        return items[places.start : places.stop]
+    return list(map(items.__getitem__, places))
+
+
 class Ragged(Sequence[np.ndarray]):
     """One-dimensional arrays of one dtype. Measuring takes `lengths` and fill takes `flat`, so none is ever built.
 
     Args:
         buffers: each array's bytes. It is iterated once, when the first value is needed.
         rows: instead of those, the arrays as the rows of one.
+        spans: `[3, arrays]`, if the arrays lie within the `buffers`: the number of each one's, its start and its stop.
     """
 
     def __init__(
-        self, buffers: Iterable[Buffer], lengths: list[int], dtype: np.dtype, rows: np.ndarray | None = None
+        self,
+        buffers: Iterable[Buffer],
+        lengths: list[int],
+        dtype: np.dtype,
+        rows: np.ndarray | None = None,
+        spans: np.ndarray | None = None,
     ) -> None:
-        self._source, self.lengths, self.dtype, self._rows = buffers, lengths, dtype, rows
+        self._source: Any = buffers
+        self.lengths, self.dtype, self._rows, self._spans = lengths, dtype, rows, spans
 
     @classmethod
     def of_rows(cls, rows: np.ndarray) -> Ragged:
@@ -49,8 +63,12 @@ class Ragged(Sequence[np.ndarray]):
 
     @property
     def _buffers(self) -> list[Buffer]:
-        if not isinstance(self._source, list):
-            self._source = list(self._source if self._rows is None else (row.data for row in self._rows))
+        source = self._source
+        if self._spans is not None:
+            self._source = [source[number][start:stop] for number, start, stop in zip(*self._spans.tolist())]
+            self._spans = None
+        elif not isinstance(source, list):
+            self._source = list(source if self._rows is None else (row.data for row in self._rows))
         return self._source
 
     @property
@@ -68,7 +86,9 @@ class Ragged(Sequence[np.ndarray]):
 
     def take(self, rows: Sequence[int], lengths: list[int]) -> Ragged:
         """These arrays, which have these lengths."""
-        return Ragged(list(map(self._buffers.__getitem__, rows)), lengths, self.dtype)
+        if self._spans is not None and type(rows) is range and rows.step == 1:
+            return Ragged(self._source, lengths, self.dtype, None, self._spans[:, rows.start : rows.stop])
+        return Ragged(picked(self._buffers, rows), lengths, self.dtype)
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from varlen._util.internals import tensor_length
 from varlen.errors import SampleError
-from varlen.io.ragged import Ragged
+from varlen.io.ragged import Ragged, picked
 from varlen.layout.marks import UNMARKED, Marks, TextMarks, of_text
 
 CONTAINERS = frozenset({np.ndarray, Tensor, list})
@@ -82,14 +82,15 @@ class Column:
 
     def select(self, places: Sequence[int], counts: list[int] | None = None) -> Column:
         """The values at `places`, which may repeat."""
-        values, lengths = self.values, list(map(self.lengths.__getitem__, places))
+        values, lengths = self.values, picked(self.lengths, places)
         return Column(
-            values.take(places, lengths) if type(values) is Ragged else list(map(values.__getitem__, places)),
+            values.take(places, lengths) if type(values) is Ragged else picked(values, places),
             lengths,
-            self.marks and list(map(self.marks.__getitem__, places)),
+            self.marks and picked(self.marks, places),
             selected(self.faults, places),
             self.absent and frozenset(new for new, at in enumerate(places) if at in self.absent),
             counts,
+            self.form,
         )
 
 

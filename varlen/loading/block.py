@@ -11,6 +11,7 @@ import numpy as np
 
 from varlen._util.draws import Draws
 from varlen.batch import Batch, as_filler
+from varlen.collate.work import GroupRows, Work
 from varlen.layout.truncation import Pieces
 from varlen.loading import bitmaps
 from varlen.loading.position import BufferMark
@@ -48,10 +49,15 @@ class Request(NamedTuple):
     draw_keys: list[int] | None = None
     is_filler: bool = False
 
-    def collate(self, store: Store) -> Batch:
+    def collate(self, store: Store, groups: dict[str, GroupRows] | None = None) -> Batch:
+        """`groups` are its samples, if they have been read."""
         indices, epoch, measured, pieces, details, draw_keys, is_filler = self
-        pipeline, work = store.pipeline, store.read(indices, epoch, details)
-        recipe = pipeline.recipe
+        pipeline, recipe = store.pipeline, store.pipeline.recipe
+        if groups:
+            work = Work(len(indices), indices, Draws(recipe.seed, epoch, indices))
+            work.groups = groups
+        else:
+            work = store.read(indices, epoch, details)
         if draw_keys:
             work.draws = Draws(recipe.seed, epoch, draw_keys)
         # An empty batch needs no warning if it only keeps a rank in step, or if the loader puts a filler in its place.

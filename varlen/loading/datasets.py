@@ -110,10 +110,15 @@ class SampleReader:
             return self._parts[0].in_memory
         return type(self.dataset) in (list, tuple) or is_table(self.dataset) or _is_pandas(self.dataset)
 
+    @property
+    def is_table(self) -> bool:
+        """Whether its samples are the rows of an Arrow table, which never changes."""
+        return self._parts[0].is_table if self._is_subset else self._current_table() is not None
+
     def open_columns(self, pipeline: Pipeline) -> None:
         """Open those of a table that the recipe reads, so that workers that are forked later need not."""
-        if isinstance(no_rows := self.fetch([]), RowBatch):
-            pipeline.read(no_rows, [], 0)
+        if self.is_table:
+            pipeline.read(self.fetch([]), [], 0)
 
     def check_unchanged(self) -> None:
         """Raise an error if a `DataFile` that is read by column has been written since it was opened."""

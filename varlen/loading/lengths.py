@@ -132,7 +132,8 @@ def from_plain_data(fields: Any, arrays: Any, signature: Any, groups: Any, token
     return Lengths(fields, arrays, signature, groups and Groups(*groups), store)
 
 
-def count_reasons(codes: np.ndarray) -> dict[str, int]:
+def count_reasons(given: np.ndarray | bytes) -> dict[str, int]:
+    codes = np.frombuffer(given, np.uint8) if isinstance(given, bytes) else given
     counts = np.bincount(codes[codes > 0]).tolist()
     return {reason: count for reason, count in zip(REASONS, counts) if count}
 

@@ -7,7 +7,6 @@ from contextlib import closing
 from functools import partial
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, SequentialSampler
 
@@ -100,7 +99,7 @@ class Loader(Workers, PreparedForAccelerate):
                 with closing(source.deliveries(spec, run, channel)) as deliveries:
                     for delivery in deliveries:
                         if delivery.rejected:
-                            pipeline.counters.add_rejected(count_reasons(np.frombuffer(delivery.rejected, np.uint8)))
+                            pipeline.counters.add_rejected(count_reasons(delivery.rejected))
                         if delivery.repeated or delivery.dropped:
                             self.repeated += delivery.repeated
                             self.dropped += delivery.dropped

@@ -18,7 +18,7 @@ from varlen.loading.position import BufferMark, Delivered, Place, Position
 from varlen.loading.ranks import Rank
 
 # Preparing many batches in a row is faster than taking turns with the collator.
-_SAMPLES_PREPARED_AT_ONCE, _ROWS_PREPARED_AT_ONCE = 1024, 8192
+_SAMPLES_PREPARED_AT_ONCE, _ROWS_PREPARED_AT_ONCE = 256, 8192
 
 
 class ReaderStatus(NamedTuple):

@@ -118,6 +118,8 @@ class Store:
         self._buffer: ReadSamples | None = None
         self._places: dict[int, int] = {}  # in the buffer, by index
         self._epoch: int | None = None
+        is_whole = not (pipeline.splitting or pipeline.concat or pipeline.transforms or tokens)
+        self._is_light = is_whole and all(is_kept(each) and each.leader.field.dtype for each in pipeline.groups)
         if tokens:
             _ = tokens.index  # opens the files here, so that forked workers share them
         if reader:
@@ -125,6 +127,11 @@ class Store:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Store, (self.pipeline, self._reader, self._tokens, self._guard)
+
+    @property
+    def can_read_ahead(self) -> bool:
+        """Whether reading samples before their batch is due changes nothing, and takes little memory."""
+        return self._is_light and bool(self._reader and self._reader.is_table)
 
     def keep(self, indices: Sequence[int], buffer: ReadSamples) -> None:
         self._buffer, self._places = buffer, dict(zip(indices, range(len(indices))))

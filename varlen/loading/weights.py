@@ -57,16 +57,16 @@ class Weigher:
         self._sharing_a_block = 1 if sharded else world_size
 
     def weigh(self, delivery: Delivery) -> None:
-        mean = self._agree(delivery) if self._is_global else None
+        batches, counts = delivery.batches.copy(), list(map(self._count, delivery.batches))
+        mean = self._agree(delivery, sum(counts)) if self._is_global else None
         if mean is None:
             mean = delivery.terms() / self._sharing_a_block
-        for batch in delivery.batches:
-            batch.weight = self._count(batch) / mean if mean else 0.0
+        for batch, terms in zip(batches, counts):
+            batch.weight = terms / mean if mean else 0.0
 
-    def _agree(self, delivery: Delivery) -> float | None:
+    def _agree(self, delivery: Delivery, own: int) -> float | None:
         """The terms that a rank has on average, if all can be reached. The ranks get equally many micro-batches."""
         batches, positions, exchange = delivery.batches, delivery.positions, self._exchange
-        own = sum(map(self._count, batches))
         del batches[: delivery.skip], positions[: delivery.skip]
         if exchange is None:
             return own if self._world_size == 1 else None

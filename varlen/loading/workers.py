@@ -59,6 +59,10 @@ class Job:
     def run(self, task: Any) -> Any:
         raise NotImplementedError
 
+    def run_all(self, tasks: Iterator[Any]) -> Iterator[Any]:
+        """In the loader's own process, where a job can see the tasks to come."""
+        return map(self.run, tasks)
+
     def start_worker(self, init: Callable[[int], None], worker: int) -> None:
         init(worker)
 
@@ -86,7 +90,7 @@ class Workers(DataLoader[Any]):
     def _run(self, tasks: Iterable[object], seed: int = 0) -> Generator[Any, None, None]:
         """Each task's result. `seed` starts the workers' own generators. Passes that overlap share no workers."""
         if not (self.num_workers or self.pin_memory):
-            yield from map(self._job.run, tasks)  # torch's iterator would cost as much as collating a small batch
+            yield from self._job.run_all(iter(tasks))  # torch's iterator would cost as much as collating a small batch
             return
         (idle, sampler), self._idle = self._idle or (None, _Tasks()), None
         sampler.tasks = tasks

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from operator import getitem
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -68,8 +67,7 @@ def all_flat(chunks: Sequence[pa.Array], dtype: np.dtype, otherwise: Take) -> Ta
             return otherwise(rows)
         numbers = ends.searchsorted(rows, "right")
         starts, stops = offsets[at := rows + numbers], next_offsets[at]
-        views: Any = map(getitem, map(buffers.__getitem__, numbers.data), map(slice, starts.data, stops.data))
-        return Ragged(views, (stops - starts).tolist(), dtype)
+        return Ragged(buffers, (stops - starts).tolist(), dtype, spans=np.array([numbers, starts, stops]))
 
     return take
 

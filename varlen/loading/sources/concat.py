@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -24,7 +25,9 @@ from varlen.loading.state import Identity, settings_of
 from varlen.loading.store import Store
 from varlen.recipe.batching import Mix
 from varlen.sampling.mixing import shares_of
-from varlen.sampling.rows import LengthsOf, Tape, document_order, mixed_tape, places_in
+from varlen.sampling.rows import LengthsOf, RowPlan, Tape, document_order, mixed_tape, places_in
+
+_CHUNK = 1 << 16  # documents
 
 
 def token_table(pipeline: Pipeline, dataset: object) -> TokenTable | None:
@@ -61,16 +64,29 @@ class ConcatSource(DatasetSource):
         if pipeline.train and batching.mix:
             self._corpora = self._find_corpora(dataset)
             self._quotas = self._rows_of_corpora(batching.mix)
+            self._rows = sum(self._quotas)
+        else:
+            places = (self._cutter.places(lengths).sum(dtype=np.int64) for lengths in self._all_lengths())
+            self._rows = self._cutter.count_rows(int(sum(places)))
         self._tapes: dict[int, Tape] = {}  # that of the last epoch that was asked for
         super().__init__(pipeline, ranks, dataset, store)
-        if not self.count() and (rows := len(self._tapes[0])):
+        if self._rows and not self.count():
             raise RecipeError(
-                f"batching.drop_last would drop all {rows} rows, because they are too few for one optimizer step on "
-                f"{ranks.current().world_size} ranks. Remove drop_last, or make the batches smaller"
+                f"batching.drop_last would drop all {self._rows} rows, because they are too few for one optimizer step "
+                f"on {ranks.current().world_size} ranks. Remove drop_last, or make the batches smaller"
             )
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_tapes": {}}
+
+    def count(self) -> int:
+        """Every epoch has as many rows, so no tape is laid for this."""
+        batching, world_size = self.pipeline.recipe.batching, self.ranks.current().world_size
+        return len(RowPlan(batching, world_size, self.pipeline.train, range(self._rows), True, len))
+
+    def _all_lengths(self) -> Iterator[np.ndarray]:
+        for at in range(0, self._size, _CHUNK):
+            yield self._lengths_of(np.arange(at, min(at + _CHUNK, self._size)))
 
     def _find_corpora(self, dataset: MapDataset) -> dict[str, np.ndarray]:
         """The documents of each data set, or with each value of `mix.by`."""
@@ -115,8 +131,7 @@ class ConcatSource(DatasetSource):
 
     @cached_property
     def identity(self) -> Identity:
-        chunks = (np.arange(at, min(at + 2**16, self._size)) for at in range(0, self._size, 2**16))
-        digest = digests.of_arrays(map(self._lengths_of, chunks))
+        digest = digests.of_arrays(self._all_lengths())
         if self._corpora:
             digest = digests.of_json([digest, list(self._corpora), digests.of_arrays(self._corpora.values())])
         return Identity(settings_of(self.pipeline), self.kind, self._size, digest)

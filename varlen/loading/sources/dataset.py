@@ -30,6 +30,8 @@ from varlen.loading.workers import Job, Run
 from varlen.sampling.epochs import EpochPlanner
 from varlen.sampling.mixing import MixedEpochs
 
+_READ_AT_ONCE = 16  # batches
+
 
 class DatasetSource(Source):
     """A worker is sent one micro-batch's `Request` at a time. A sampler has no `store`, and reads nothing."""
@@ -109,6 +111,21 @@ class _Collating(Job):
 
     def run(self, task: Request) -> Batch:
         return task.collate(self._store)
+
+    def run_all(self, tasks: Iterator[Request]) -> Iterator[Batch]:
+        """A table's rows are read for several batches at once, since a call to NumPy costs more than a row does."""
+        store = self._store
+        for first in tasks:
+            if not (first.indices and store.can_read_ahead):
+                yield first.collate(store)
+                continue
+            requests, indices = [first, *islice(tasks, _READ_AT_ONCE - 1)], list[int]()
+            for request in requests:
+                indices += request.indices
+            groups, stop = store.read(indices, first.epoch).groups, 0
+            for request in requests:
+                own = range(stop, stop := stop + len(request.indices))
+                yield request.collate(store, {name: rows.select(own) for name, rows in groups.items()} if own else None)
 
 
 class SampleSource(DatasetSource):

@@ -8,8 +8,6 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import repeat
 
-import numpy as np
-
 from varlen.batch import as_filler
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
@@ -59,7 +57,7 @@ class ShardedStream(StreamSource):
             cause = "Store the data in at least as many shards as there are ranks, or leave out sharded=True"
             if part.items_left:
                 cause = f"drop_last drops its {part.items_left} samples. Remove drop_last, or use smaller batches"
-            elif reasons := count_reasons(np.frombuffer(part.nothing().rejected, np.uint8)):
+            elif reasons := count_reasons(part.nothing().rejected):
                 cause = f"The recipe rejects all its samples: {reasons}. Raise length.max or fix the data"
             raise channel.fail(
                 f"the sharded stream gives rank {channel.rank} of {channel.world_size} no batch. {cause}"

@@ -114,9 +114,15 @@ class Bands:
     def _fewest_bands(self) -> float | None:
         """The smallest count of bands that is acceptable in every phase; None if there is none."""
 
+        verdicts: dict[bytes, bool] = {}  # by their bounds: counts that are close give the same cuts
+
+        def is_acceptable(cuts: BandCuts) -> bool:
+            if (key := cuts.bounds.tobytes() + cuts.rows.tobytes()) not in verdicts:
+                verdicts[key] = self._within_padding(cuts) and self._nearly_full(cuts)
+            return verdicts[key]
+
         def enough(count: float) -> bool:
-            trials = (self._cut(count, phase, self._budget) for phase in PHASES)
-            return all(self._within_padding(cuts) and self._nearly_full(cuts) for cuts in trials)
+            return all(is_acceptable(self._cut(count, phase, self._budget)) for phase in PHASES)
 
         low, high = 0.0, 0.0
         while not enough(high):

@@ -49,7 +49,8 @@ class WidthRuns:
         Costs a sort of the runs, however many items they hold. Of very many runs, neighbours
         count as wide as their first, which errs a little on the safe side.
         """
-        cuts = np.union1d(self._coarse, bounds)
+        cuts = np.sort(np.concatenate([self._coarse, bounds]))
+        cuts = cuts[np.append(True, cuts[1:] != cuts[:-1])]  # several times as fast as `np.union1d`
         stretch = np.searchsorted(bounds, cuts[:-1], side="right") - 1
         run = np.searchsorted(self.edges, cuts[:-1], side="right") - 1
         sizes = np.diff(bounds)
@@ -60,8 +61,7 @@ class WidthRuns:
             falling = np.lexsort((-widths, stretch))
             counts = np.diff(cuts)[falling]
             narrower = bounds[stretch + 1] - np.cumsum(counts)
-            at_most = np.exp(_log_ways(narrower + counts, drawn) - all_ways)
-            below = np.exp(_log_ways(narrower, drawn) - all_ways)
+            at_most, below = np.exp(_log_ways(np.array([narrower + counts, narrower]), drawn) - all_ways)
             expected += np.bincount(stretch, (at_most - below) * widths[falling])
         return expected
 
