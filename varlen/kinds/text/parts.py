@@ -41,8 +41,10 @@ def _starts_with(answer: Any, prompt: Any) -> bool:
     """For two strings, or two lists of ids."""
     if isinstance(answer, str) or isinstance(prompt, str):
         return isinstance(answer, str) and isinstance(prompt, str) and answer.startswith(prompt)
-    is_ids = all(isinstance(each, list) or getattr(each, "ndim", 0) == 1 for each in (answer, prompt))
-    return is_ids and list(answer[: len(prompt)]) == list(prompt)
+    if not all(isinstance(each, list) or getattr(each, "ndim", 0) == 1 for each in (answer, prompt)):
+        return False
+    start, ids = (each if isinstance(each, list) else each.tolist() for each in (answer[: len(prompt)], prompt))
+    return start == ids
 
 
 class PartsReader:
