@@ -90,7 +90,6 @@ class Column:
             selected(self.faults, places),
             self.absent and frozenset(new for new, at in enumerate(places) if at in self.absent),
             counts,
-            self.form,
         )
 
 

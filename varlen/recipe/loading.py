@@ -18,7 +18,7 @@ from varlen.recipe.references import resolve
 from varlen.recipe.registry import load_built_ins
 from varlen.recipe.rules import Rules
 from varlen.recipe.schema import VERSION, Recipe
-from varlen.recipe.shipped import shipped_text
+from varlen.recipe.shipped import shipped_data
 
 Config = str | os.PathLike[str] | Mapping[Any, Any] | Recipe
 
@@ -47,7 +47,7 @@ def load_recipe(cfg: Config, overrides: Iterable[str] = ()) -> Recipe:
         )
     path = Path(os.path.expanduser(cfg))
     if not os.path.exists(path) or os.path.isdir(path):
-        return load_resolved(resolve(yaml_text.read_text(shipped_text(str(cfg)), str(cfg)), overrides))
+        return load_resolved(resolve(shipped_data(str(cfg)), overrides))
     data = resolve(yaml_text.read_file(path), overrides)
     _locate_tokenizers(data, path.parent)
     return load_resolved(data)

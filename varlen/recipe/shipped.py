@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,6 +22,7 @@ def shipped_names() -> list[str]:
     return sorted(path.stem for path in _folder().glob("*.yaml"))
 
 
+@cache
 def shipped_text(name: str) -> str:
     """The recipe's YAML. The user wrote none of its tokenizers and processors, so it lists them as defaults."""
     names = shipped_names()
@@ -37,3 +39,9 @@ def shipped_text(name: str) -> str:
     if defaults := list(dict.fromkeys(each for each in named if isinstance(each, str) and "${" not in each)):
         text += f"default_names: {json.dumps(defaults)}  # a tokenizer= or processor= that you pass replaces these\n"
     return text
+
+
+@cache
+def shipped_data(name: str) -> object:
+    """What `shipped_text` says. All callers get the same object, and must not change it."""
+    return read_text(shipped_text(name), name)

@@ -41,7 +41,7 @@ def expect(field: Field, key: str, found: Tensor, expected: Tensor, place: str, 
     """Fail unless one sample's part of an output is `expected`, which `law` explains."""
     if found.shape != expected.shape:
         fail(field, key, f"found the shape {tuple(found.shape)}, expected {tuple(expected.shape)}. {law}", place)
-    if (wrong := differences(field, key, found, expected)).any():
+    if not found.equal(expected) and (wrong := differences(field, key, found, expected)).any():
         fail(field, key, f"{_first_difference(found, expected, wrong)}. {law}", place)
 
 
@@ -96,7 +96,7 @@ def compare_values(batch: Mapping[str, Any], trial: Trial) -> None:
         elif not isinstance(expected, Tensor):
             if found != expected:
                 fail(field, key, f"found {found}, expected {expected}")
-        elif (wrong := differences(field, key, found, expected)).any():
+        elif not found.equal(expected) and (wrong := differences(field, key, found, expected)).any():
             hint = f". A follower takes the steps of {field.follows!r}" if field.follows else ""
             place = _place(trial, field, key, wrong.nonzero()[0].tolist())
             fail(field, key, _first_difference(found, expected, wrong) + hint, place)
