@@ -9,7 +9,7 @@ demo: .venv/.all
 # The tests start many processes, which should not each compile varlen again.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q varlen
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-long: .venv/.dev
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest tests/properties --timeout 0

@@ -1,6 +1,8 @@
 import gc
+import multiprocessing
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,8 +21,35 @@ settings.register_profile("mutants", settings.get_profile("quick"), phases=[Phas
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+def pytest_collection_modifyitems(items):
+    """Folders whose tests fork go first, while the process is small. Those with only quick tests fill the end."""
+    first, last = (
+        ["loading", "pretraining", "core", "project", "integrations"],
+        ["sampling", "forms", "tables", "recipe"],
+    )
+    rank = {name: at - len(first) for at, name in enumerate(first)} | {name: 1 + at for at, name in enumerate(last)}
+    items.sort(key=lambda item: rank.get(item.path.parent.name, 0))
+
+
 def pytest_collection_finish():
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _cheap_garbage_collection():
+    """A collection need not go through what earlier modules imported and cached. Each training run asks for one."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def fresh_check_worker(monkeypatch):
+    """`check`'s worker gets the same pickles as a spawned one, and need not import torch again."""
+    from tests.loading.helpers import FRESH
+
+    stand_in = SimpleNamespace(get_context=lambda _: FRESH, current_process=multiprocessing.current_process)
+    monkeypatch.setattr("varlen.inspection.check.worker.multiprocessing", stand_in)
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import varlen
+from varlen.features.processors import load_pretrained
 
 
 def one(kind="text", /, *, top=None, options=None, **field):
@@ -42,3 +43,8 @@ def import_monai():
         return pytest.importorskip("monai")
     except AttributeError as error:
         pytest.skip(f"MONAI cannot be imported beside torch {torch.__version__}: {error}")
+
+
+def pretrained(name, auto_class="AutoTokenizer", **options):
+    """What transformers loads by this name, shared with recipes that name it. A test must not change it."""
+    return load_pretrained(auto_class, name, "a test", "", **options)

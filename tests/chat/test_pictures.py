@@ -19,6 +19,7 @@ import varlen
 from tests.chat.models import SAMPLES, build_families, picture, recipe, sample
 from tests.chat.templates import assistant, parts, user
 from tests.helpers import lists
+from tests.loading.helpers import FRESH
 from varlen.testing import check_batch
 
 
@@ -170,8 +171,10 @@ def train_on_rank(rank, store):
 
 def test_two_ranks_train_the_vision_tower_when_only_one_has_a_picture(tmp_path):
     """The loss and the gradient are those of the same samples in one process, which adds no blank picture."""
-    # Spawned, since autograd refuses to run in a fork of a process whose earlier tests started its threads.
-    torch.multiprocessing.spawn(train_on_rank, (tmp_path / "store",), 2)
+    # Not forked from here: autograd refuses to run in a fork of a process whose earlier tests started its threads.
+    torch.multiprocessing.start_processes(
+        train_on_rank, (tmp_path / "store",), 2, start_method=FRESH.get_start_method()
+    )
 
 
 @pytest.mark.parametrize("layout", ["padded", "flat", "rows", "global batches"])

@@ -8,6 +8,8 @@ import pytest
 from tests.cli import forms
 from varlen import DataFile, build_loader, check
 
+pytestmark = pytest.mark.usefixtures("fresh_check_worker")
+
 PICTURE = {"kind": "picture"}
 MASK = {"kind": "picture", "follows": "image", "dtype": "int64"}
 TEXT = {"kind": "text", "tokenizer": "bytes"}

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tests.cli import forms
+from tests.helpers import pretrained
 from varlen import DataFile, VarlenError, build_loader, check, load_recipe, show, suggest
 
 CAUSAL, ENCODER, SEQ2SEQ = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-uncased", "google-t5/t5-small"
@@ -190,7 +191,7 @@ def test_a_speech_models_name_gives_its_own_features(tmp_path, model, key):
     path = opened("nemo", tmp_path)
     batch = next(iter(build_loader(suggest(path, tokenizer=model).recipe, DataFile(path))))
     assert {key, "labels"} <= set(batch) <= {key, "labels", "attention_mask"}
-    tokenizer, labels = transformers.AutoTokenizer.from_pretrained(model), batch["labels"][0]
+    tokenizer, labels = pretrained(model), batch["labels"][0]
     said = tokenizer.decode(labels[labels >= 0], skip_special_tokens=True, group_tokens=False)
     assert said.lower() == DataFile(path)[batch.indices[0]]["text"]
 

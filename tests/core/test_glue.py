@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import varlen
-from tests.helpers import crop, lists, many, one
+from tests.helpers import crop, lists, many, one, pretrained
 
 PARTS = [{"key": "q", "learn": False}, {"key": "a"}]
 LEARNED = {"kind": "array", "follows": "ids", "follow_only": "learned"}
@@ -115,7 +115,6 @@ def test_a_star_goes_through_lists_and_records_of_lists():
 @pytest.mark.parametrize("form", ["list", "jsonl", "parquet", "datasets"])
 def test_retrieval_with_sampled_negatives_equals_the_tokenizers_batches(form, tmp_path):
     import datasets
-    from transformers import AutoTokenizer
 
     def passages(word, count):
         return [{"title": f"{word} {at}", "text": f"about {word} " * (at + 1)} for at in range(count)]
@@ -134,7 +133,7 @@ def test_retrieval_with_sampled_negatives_equals_the_tokenizers_batches(form, tm
     fields = {"query": {"kind": "text"}, "positive": field("positive_passages", 1)}
     fields |= {"negatives": field("negative_passages", 2)}
     fields |= {"drawn": {"kind": "meta", "key": {"each": "negative_passages"}, "follows": "negatives"}}
-    tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    tokenizer = pretrained("google-bert/bert-base-uncased")
     loader = varlen.build_loader({"fields": fields, "batching": {"max_tokens": 400}}, data, tokenizer=tokenizer)
     seen = set()
     for batch in (batch for _ in range(12) for batch in loader):

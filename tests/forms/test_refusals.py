@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 import soundfile
 from torch.utils.data import IterableDataset
-from transformers import AutoTokenizer
 
+from tests.helpers import pretrained
 from varlen import DataFile, RecipeError, build_loader, check, load_recipe, measure
 from varlen.forms import FORMS
 from varlen.recipe.shipped import shipped_names
@@ -196,7 +196,7 @@ def test_a_language_that_whisper_would_misname_is_refused_with_a_remedy(folder, 
         build_loader("whisper", rows, root=folder)
     fixed = load_recipe("whisper", ["fields.labels.tokenizer.options.language={key: locale}"])
     labels = next(iter(build_loader(fixed, rows, root=folder)))["labels"][0]
-    assert token in AutoTokenizer.from_pretrained("openai/whisper-tiny").decode(labels)
+    assert token in pretrained("openai/whisper-tiny").decode(labels)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import tokenizers
 import transformers
@@ -25,11 +23,3 @@ def byte_tokenizer(reverse=False):
 @pytest.fixture
 def tokenizer():
     return byte_tokenizer()
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _cheap_garbage_collection():
-    """Each training run collects garbage, which would go through all objects of the imported libraries."""
-    gc.freeze()
-    yield
-    gc.unfreeze()

@@ -1,4 +1,4 @@
-"""Run under torchrun by test_frameworks.py: all that needs two processes, in one job."""
+"""Run on two ranks by test_frameworks.py: all that needs two processes, in one job."""
 
 import gc
 import json

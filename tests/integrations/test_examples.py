@@ -11,7 +11,7 @@ import transformers
 
 import varlen
 from tests.chat.templates import source
-from tests.helpers import import_monai
+from tests.helpers import import_monai, pretrained
 from tests.integrations.helpers import tiny_llama
 from tests.sampling.helpers import ROOT
 
@@ -40,7 +40,7 @@ def chat_model(tmp_path, tokenizer):
 @pytest.fixture
 def encoder(tmp_path):
     name = varlen.load_recipe("question_answering").to_dict()["fields"]["input_ids"]["tokenizer"]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = pretrained(name)
     tokenizer.save_pretrained(tmp_path / "encoder")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     torch.manual_seed(0)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.integrations import job, tasks
-from tests.loading.helpers import cut, write_parquet, write_tars
-from tests.sampling.helpers import flat, numbered, small_set, torchrun
+from tests.loading.helpers import cut, run_ranks, write_parquet, write_tars
+from tests.sampling.helpers import flat, numbered, small_set
 
 pytestmark = [pytest.mark.xdist_group("frameworks"), pytest.mark.filterwarnings("ignore:::lightning")]
 frameworks = pytest.mark.parametrize(
@@ -34,8 +34,7 @@ def ranks(folder):
     shards = cut(small_set(40), [12, 8, 11, 9])
     write_parquet(folder / "parquet", shards)
     write_tars(folder / "tar", shards)
-    run = torchrun("tests.integrations.job", folder)
-    assert run.returncode == 0, run.stderr[-6000:]
+    assert run_ranks("tests.integrations.job", folder) == [0, 0]
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 

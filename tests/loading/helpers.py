@@ -22,9 +22,9 @@ from tests.sampling.helpers import Stream
 from varlen.loading import channel
 from varlen.loading.ranks import Ranks
 
-# Its processes are sent pickles as spawned ones are, but torch is imported once for all of them.
+# Its processes are sent pickles as spawned ones are, but the large libraries are imported once for all of them.
 FRESH = multiprocessing.get_context("forkserver")
-FRESH.set_forkserver_preload(["torch", "torch._dynamo", "datasets", "omegaconf"])
+FRESH.set_forkserver_preload(["torch", "torch._dynamo", "datasets", "omegaconf", "transformers.trainer"])
 
 
 def run_ranks(module, *arguments, processes=2):
@@ -54,6 +54,8 @@ def _rank(module, arguments, rank, world_size, port):
     os.environ.update(
         TORCHELASTIC_USE_AGENT_STORE="True", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo"
     )
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world_size), GROUP_RANK="0", TORCHELASTIC_RUN_ID="0")
+    os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
     sys.argv = [module, *map(str, arguments)]
     runpy.run_module(module, run_name="__main__")

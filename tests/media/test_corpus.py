@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from tests.loading.helpers import FRESH
 from varlen import TokenWindows, VarlenError, split_tail
 
 
@@ -75,7 +76,7 @@ def test_a_map_that_its_file_does_not_match_is_copied(mapped, tmp_path):
 
 def test_a_spawned_worker_reads_the_same_windows(mapped):
     windows = TokenWindows(split_tail(mapped)[1], 4, stride=40_000)
-    loader = DataLoader(windows, batch_size=None, num_workers=1, multiprocessing_context="spawn")
+    loader = DataLoader(windows, batch_size=None, num_workers=1, multiprocessing_context=FRESH)
     assert items(loader) == items(windows)
 
 

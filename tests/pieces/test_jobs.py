@@ -4,8 +4,6 @@ import collections
 import math
 import re
 import string
-import subprocess
-import sys
 
 import datasets
 import pytest
@@ -14,14 +12,15 @@ import transformers
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 import varlen
-from tests.helpers import lists, rows
+from tests.helpers import lists, pretrained, rows
+from tests.loading.helpers import run_ranks
 from tests.pieces import jobs
 
 SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 
 
 def tokenizer_of(name):
-    return transformers.AutoTokenizer.from_pretrained(varlen.load_recipe(name).fields["input_ids"].tokenizer)
+    return pretrained(varlen.load_recipe(name).fields["input_ids"].tokenizer)
 
 
 @pytest.mark.parametrize("source", ["list", "shards"])
@@ -162,10 +161,7 @@ def test_a_trained_model_answers_through_merger_as_with_the_usual_code(data):
 
 
 def test_two_ranks_give_one_prediction_for_each_word_and_text_in_order(data, tmp_path):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run(
-        [*command, "--nproc-per-node=2", "-m", "tests.pieces.ranks_job", data, tmp_path], check=True, timeout=240
-    )
+    assert run_ranks("tests.pieces.ranks_job", data, tmp_path) == [0, 0]
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     for name in jobs.LONG_TEXTS:
         samples, tokenizer, merged = jobs.long_texts(data, name), tokenizer_of(name), first[name]["merged"]
@@ -218,7 +214,7 @@ def test_the_prompt_of_a_pair_that_is_cut_is_the_same_in_both_rows(data, cut_fir
 
 def test_retrieval_gives_a_row_for_each_negative_within_the_budget(data):
     samples = jobs.questions_with_passages(data)[::4]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(varlen.load_recipe("retrieval").fields["query"].tokenizer)
+    tokenizer = pretrained(varlen.load_recipe("retrieval").fields["query"].tokenizer)
     seen = []
     for batch in varlen.build_loader("retrieval", samples):
         negatives = [samples[at]["negatives"] for at in batch.indices]

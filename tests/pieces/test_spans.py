@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-import transformers
 
 import varlen
-from tests.helpers import assert_names, lists, many, one
+from tests.helpers import assert_names, lists, many, one, pretrained
 
 TEXT = "Ada met Bob Ross in Zürich"
 BIO = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
@@ -23,7 +22,7 @@ def tagger(classes=BIO, **text):
 
 @pytest.mark.parametrize("name", [BERT, "FacebookAI/roberta-base", "google-t5/t5-small"])
 def test_offsets_are_the_tokenizers_own(name):
-    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(name), [TEXT, "用户 🙂 ok", ""]
+    tokenizer, texts = pretrained(name), [TEXT, "用户 🙂 ok", ""]
     for field, samples, arguments in (({}, texts, [texts]), ({"pair": [0, 1]}, [("Who?", TEXT)], [["Who?"], [TEXT]])):
         batch = one(**field, outputs={"offsets": "offsets"}, options={"tokenizer": tokenizer})(samples)
         expected = tokenizer(*arguments, return_offsets_mapping=True, padding=True, return_tensors="pt")

@@ -33,6 +33,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relativ
 
 
 @each_page
+@pytest.mark.usefixtures("fresh_check_worker")
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     """Blocks run in order, in one module.
 

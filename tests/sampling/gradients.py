@@ -1,4 +1,4 @@
-"""Six jobs whose global batches must train exactly as one big padded batch does. `torchrun -m` runs them under DDP."""
+"""Six jobs whose global batches must train exactly as one big padded batch does, here or as a rank under DDP."""
 
 import copy
 import json

@@ -5,16 +5,16 @@ import json
 import pytest
 import torch
 
+from tests.loading.helpers import run_ranks
 from tests.sampling.gradients import JOBS, PACKED, PADDED, SAMPLES, Model, gradient_error, gradient_of, loader_of, train
-from tests.sampling.helpers import numbered, recipe, torchrun
+from tests.sampling.helpers import numbered, recipe
 from varlen import build_collator, build_loader
 
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
-    job = torchrun("tests.sampling.gradients", folder)
-    assert job.returncode == 0, job.stderr[-4000:]
+    assert run_ranks("tests.sampling.gradients", folder) == [0, 0]
     return json.loads((folder / "results.json").read_text()), torch.load(folder / "weights.pt")
 
 

@@ -9,6 +9,7 @@ import pyarrow.parquet
 import pytest
 from torch.utils.data import ConcatDataset, DataLoader
 
+from tests.loading.helpers import FRESH
 from tests.tables.files import ROWS, formats, jsonl, parquet, save, table
 from varlen import build_loader
 from varlen.errors import VarlenError
@@ -119,7 +120,7 @@ def test_a_key_finds_a_header_in_another_case_or_with_spaces(tmp_path):
     assert (both["TEXT"], "text" in both) == ("b", False)
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", FRESH], ids=["forked", "fresh"])
 def test_workers_read_side_by_side(tmp_path, start):
     rows = [{"text": "x" * (i % 50 + 1), "label": i} for i in range(300)]
     files = [DataFile(save(tmp_path, f"d.{suffix}", data)) for suffix, data in formats(rows).items()]

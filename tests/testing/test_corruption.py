@@ -1,12 +1,14 @@
 """check_batch can fail: spoil any output of a good batch in any way, and it says which."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.properties.recipes import FAMILIES, cases
-from varlen.testing import check_batch
+from varlen.testing import check_batch, checking
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -67,9 +69,10 @@ def test_every_corruption_of_every_output_is_named(family, data):
     assume(all(batch[name].numel() for name, field in fields.items() if field.kind not in ("meta", "label")))
 
     def check(wrong):
-        check_batch(collate.recipe, samples, wrong, **case.options)
+        with mock.patch.object(checking, "check_laws"):  # they look at the samples alone, and have held
+            check_batch(collate.recipe, samples, wrong, **case.options)
 
-    check(batch)
+    check_batch(collate.recipe, samples, batch, **case.options)
     for key, value in batch.items():
         with pytest.raises(AssertionError, match=f"key '{key}': the batch lacks it"):
             check({other: batch[other] for other in batch if other != key})
