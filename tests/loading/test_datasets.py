@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 
 import datasets
 import numpy as np
@@ -276,3 +277,22 @@ def test_a_table_that_is_read_ahead_gives_the_batches_and_the_errors_of_its_rows
         faulty = [{**row, "y": 300} if at == whole[0][5][0][0] else row for at, row in enumerate(rows)]
         assert until_the_error(pa.Table.from_pylist(faulty), train) == until_the_error(faulty, train)
         assert len(until_the_error(faulty, train)[0]) == 5
+
+
+@pytest.mark.parametrize("name", ["ids.arrow", "ids.npy"])
+def test_a_mapped_file_that_is_cut_short_is_an_error_of_the_very_next_batch(tmp_path, name):
+    ids = np.tile(np.arange(1, 2049, dtype=np.int32), 64)
+    if name == "ids.npy":
+        np.save(tmp_path / name, ids)
+    else:
+        table = pa.table({"input_ids": ids.reshape(64, -1).tolist()})
+        with pa.ipc.new_file(tmp_path / name, table.schema) as writer:
+            writer.write_table(table)
+    data = varlen.DataFile(tmp_path / name, separator=2048 if name == "ids.npy" else None)
+    batches = iter(
+        varlen.build_loader({"fields": {"input_ids": {"kind": "text"}}, "batching": {"batch_size": 2}}, data)
+    )
+    next(batches)
+    os.truncate(tmp_path / name, 64)
+    with pytest.raises(varlen.VarlenError, match="has changed"):
+        next(batches)

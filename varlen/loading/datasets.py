@@ -111,13 +111,13 @@ class SampleReader:
         return type(self.dataset) in (list, tuple) or is_table(self.dataset) or _is_pandas(self.dataset)
 
     @property
-    def is_table(self) -> bool:
-        """Whether its samples are the rows of an Arrow table, which never changes."""
-        return self._parts[0].is_table if self._is_subset else self._current_table() is not None
+    def table(self) -> ArrowTable | None:
+        """The table whose rows its samples are, if there is one."""
+        return self._parts[0].table if self._is_subset else self._current_table()
 
     def open_columns(self, pipeline: Pipeline) -> None:
         """Open those of a table that the recipe reads, so that workers that are forked later need not."""
-        if self.is_table:
+        if self.table:
             pipeline.read(self.fetch([]), [], 0)
 
     def check_unchanged(self) -> None:

@@ -34,9 +34,9 @@ class TokenFileStore(Store):
 
     def read(self, indices: Sequence[int], epoch: int, parts: Any = ()) -> Work:
         """Read just the documents' `parts`: an array with the lists of their `Pieces`, and what `locate` found."""
-        work, lists = Work(len(indices), indices, Draws(self.pipeline.recipe.seed, epoch, indices)), parts.tolist()
-        column = self._member.kind.read_column(self.table.read(*lists[4:]), {np.ndarray})
-        work.groups[self._member.name], work.parts = GroupRows([column]), Pieces(work.kept, *lists[:4])
+        work = Work(len(indices), indices, Draws(self.pipeline.recipe.seed, epoch, indices))
+        column = self._member.kind.read_column(self.table.read(parts[4:]), {np.ndarray})
+        work.groups[self._member.name], work.parts = GroupRows([column]), Pieces(work.kept, *parts[:4].tolist())
         return work
 
 
@@ -69,7 +69,7 @@ class RowBlock(Block):
         if isinstance(store, TokenFileStore):
             located = store.table.locate(spans.documents, spans.starts, spans.stops)
         else:
-            located = (self.lengths(spans.documents),)
+            located = self.lengths(spans.documents)[None]
         documents = spans.documents if self.indices is None else self.indices[spans.documents]
         columns = np.stack([documents, spans.numbers, spans.rows, spans.starts, spans.stops, *located])
         return [self._request(epoch, columns[:, start:stop]) for start, stop in pairwise(bounds)]

@@ -131,7 +131,8 @@ class Store:
     @property
     def can_read_ahead(self) -> bool:
         """Whether reading samples before their batch is due changes nothing, and takes little memory."""
-        return self._is_light and bool(self._reader and self._reader.is_table)
+        table = self._reader.table if self._reader and self._is_light else None
+        return table is not None and not table.can_change
 
     def keep(self, indices: Sequence[int], buffer: ReadSamples) -> None:
         self._buffer, self._places = buffer, dict(zip(indices, range(len(indices))))

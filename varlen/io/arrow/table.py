@@ -31,6 +31,7 @@ class ArrowTable:
     """A table whose rows are dicts of Python values. A data set that gives them in another form has a subclass."""
 
     _order: np.ndarray | None = None  # the table's row for each index, where the data set is shuffled or filtered
+    can_change = False  # its values lie in a user's file, which is checked as they are fetched
 
     def __init__(self, table: pa.Table | pa.RecordBatch, order: np.ndarray | None = None) -> None:
         self.table, self._order, self.size = table, order, len(table)
@@ -102,6 +103,7 @@ class JoinedTables(ArrowTable):
     def __init__(self, parts: Sequence[ArrowTable], firsts: np.ndarray) -> None:
         self._parts, self._firsts, self.size = parts, firsts, int(firsts[-1])
         self.names = list(dict.fromkeys(name for part in parts for name in part.names))
+        self.can_change = any(part.can_change for part in parts)
 
     def undecoded(self) -> ArrowTable:
         return JoinedTables([part.undecoded() for part in self._parts], self._firsts)

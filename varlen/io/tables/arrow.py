@@ -111,11 +111,11 @@ class FileTable(ArrowTable):
     def __init__(self, files: Sequence[ArrowRows]) -> None:
         self._files, self._ends = files, np.cumsum(list(map(len, files)))
         self.size, self.names = int(self._ends[-1]), files[0].schema.names
-        self._folded, self._any_in_place = Row(zip(self.names, self.names)), any(file.in_place for file in files)
+        self._folded, self.can_change = Row(zip(self.names, self.names)), any(file.in_place for file in files)
 
     def fetch(self, indices: Sequence[int]) -> RowBatch:
         batch = super().fetch(indices)
-        for number in set(self._ends.searchsorted(batch.rows, "right").tolist()) if self._any_in_place else ():
+        for number in set(self._ends.searchsorted(batch.rows, "right").tolist()) if self.can_change else ():
             self._files[number].file.check()  # a map of a file that was cut short would crash the process
         return batch
 

@@ -6,8 +6,7 @@ import mmap
 import os
 import time
 from collections.abc import Iterable, Sequence
-from operator import getitem, sub
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -67,6 +66,8 @@ class TokenTable(ArrowTable):
         bounds: document `i` is the tokens from `bounds[i]` to `bounds[i + 1]`, counted through all the files.
     """
 
+    can_change = True
+
     def __init__(self, files: Sequence[TokenFile], bounds: np.ndarray) -> None:
         self.files, self.bounds = files, bounds
         self._firsts = np.cumsum([0, *(file.size for file in files)])  # of each file's tokens
@@ -91,26 +92,25 @@ class TokenTable(ArrowTable):
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         return self.bounds[1:][rows] - self.bounds[rows]
 
-    def locate(self, rows: np.ndarray, starts: np.ndarray | int, stops: np.ndarray) -> tuple[np.ndarray, ...]:
+    def locate(self, rows: np.ndarray, starts: np.ndarray | int, stops: np.ndarray) -> np.ndarray:
         """For the tokens from each start to its stop in these documents: their file, and their start and stop there."""
         origins = self.bounds[rows]
         files = self._firsts[1:-1].searchsorted(origins, "right")
         origins -= self._firsts[files]
-        return files, origins + starts, origins + stops
+        return np.array([files, origins + starts, origins + stops])
 
-    def read(self, files: list[int], starts: list[int], stops: list[int]) -> Ragged:
+    def read(self, spans: np.ndarray) -> Ragged:
         """What `locate` found."""
-        maps = self._maps
-        maps.check(set(files))
-        buffers: Iterable[Any] = map(getitem, map(maps.__getitem__, files), map(slice, starts, stops))
-        if self._is_mixed:
-            buffers = (np.asarray(buffer).astype(self.dtype).data for buffer in buffers)
-        elif len(maps.files) > _MOST_MAPS:  # a view would keep its file open
-            buffers = map(bytes, buffers)
-        return Ragged(buffers, list(map(sub, stops, starts)), self.dtype)
+        maps, lengths = self._maps, (spans[2] - spans[1]).tolist()
+        maps.check(set(spans[0].tolist()))
+        if not self._is_mixed and len(maps.files) <= _MOST_MAPS:
+            return Ragged(maps, lengths, self.dtype, spans=spans)  # type: ignore[arg-type]
+        # Copies, since a view would keep its file open.
+        parts = (np.array(maps[file][start:stop], self.dtype).data for file, start, stop in spans.T.tolist())
+        return Ragged(parts, lengths, self.dtype)
 
     def documents(self, rows: np.ndarray) -> Sequence[np.ndarray]:
-        return self.read(*(each.tolist() for each in self.locate(rows, 0, self.lengths(rows))))
+        return self.read(self.locate(rows, 0, self.lengths(rows)))
 
     def _find(self, key: str, numbers: Numbers) -> Take | None:
         if key != COLUMN:
