@@ -56,12 +56,12 @@ def check(name, work, options):
     folder, recipes = work / name, [path.stem for path in (work / "clone/recipes").glob("*.yaml")]
     if name in ("lowest", "newest"):
         resolution = "lowest-direct" if name == "lowest" else "highest"
-        given = options.oldest if name == "lowest" else options.newest
+        given = sys.executable if name == "lowest" else options.newest  # the trainers need a later Python than varlen
         python = environment(folder, given, "--resolution", resolution, "--editable", f"{work / 'clone'}[dev]")
         run(python, "-m", "pytest", "-q", "-n", "2", "--dist", "loadfile", cwd=work / "clone")
         return
     source = {"wheel": f"{wheel}[all]", "git": f"varlen[all] @ git+{ROOT.as_uri()}", "core": wheel}[name]
-    python = environment(folder, sys.executable, source)
+    python = environment(folder, sys.executable if name == "git" else options.oldest, source)
     run(python, "-c", LOAD_ALL, *recipes, cwd=folder)
     run(*([python, "-c", CORE_ALONE] if name == "core" else [folder / "bin/varlen", "demo"]), cwd=folder)
 
@@ -69,7 +69,7 @@ def check(name, work, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checks", nargs="*", default=["wheel", "git", "core", "lowest", "newest"])
-    parser.add_argument("--oldest", default="3.10", help="the Python for the lowest versions")
+    parser.add_argument("--oldest", default="3.10", help="the Python for the wheel and the core")
     parser.add_argument("--newest", default="3", help="the Python for the highest versions")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

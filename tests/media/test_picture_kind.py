@@ -17,6 +17,12 @@ SIZES = [(40, 64), (97, 33), (20, 20), (300, 210), (9, 400)]
 BUCKETS = {"buckets": [[32, 32], [24, 40], [40, 24]]}
 
 
+@pytest.fixture(autouse=True)
+def _torchvision_scales_bytes_as_bytes(monkeypatch):
+    """Older releases go through floats, and round otherwise, unless the processor's best instructions are AVX2."""
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+
+
 def photo(height, width):
     return Image.fromarray(np.random.default_rng(height).integers(0, 256, (height, width, 3), np.uint8))
 

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import varlen
 from tests.helpers import one
+from tests.integrations.conftest import byte_tokenizer
 
 EXTRAS = "librosa torchaudio soundfile soxr scipy nibabel pydicom tifffile PIL transformers tokenizers tiktoken"
 EXTRAS += " datasets jinja2 hypothesis rich matplotlib pyarrow accelerate lightning"
@@ -57,3 +59,15 @@ print(*{{name.partition(".")[0] for name in set(sys.modules) - before}}, file=sy
     command = [sys.executable, "-c", program, *arguments.replace("d.csv", str(tmp_path / "d.csv")).split()]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stderr.split()
     assert set(loaded) & {"torch", *EXTRAS.split()} <= set(needed.split())
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_package_that_a_tokenizer_lacks_drops_no_sample(monkeypatch, chat):
+    def lacking(*arguments, **options):
+        raise ImportError("jinja2 is too old")
+
+    tokenizer = byte_tokenizer() if chat else SimpleNamespace(encode=lambda text: [1])
+    monkeypatch.setattr(tokenizer, "apply_chat_template" if chat else "encode", lacking)
+    with pytest.raises(ImportError, match="missing or too old: jinja2"):
+        collate = one(chat=chat, top={"on_error": "reject"}, options={"tokenizer": tokenizer})
+        collate([{"x": [{"role": "user", "content": "Hi"}] if chat else "Hi"}])

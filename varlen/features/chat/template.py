@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from itertools import groupby, product
 
+from varlen._util.extras import raise_if_import_failed
 from varlen._util.memo import memoized
 from varlen.errors import SampleError, brief
 from varlen.features.chat.messages import (
@@ -64,6 +65,7 @@ class ChatTemplate:
         try:
             return self._apply(messages, tools=tools or None, add_generation_prompt=generate)
         except Exception as error:  # a template is a program, and raises what it likes
+            raise_if_import_failed(error, "A chat template")
             raise SampleError(f"the chat template raised an error on these messages: {error}") from error
 
     def probe(self, *messages: Message, generate: bool = False, adapt: bool = True) -> str:

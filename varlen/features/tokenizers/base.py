@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from varlen._util.extras import raise_if_import_failed
 from varlen._util.memo import memoized
 from varlen.errors import SampleError, brief
 
@@ -132,6 +133,7 @@ def encode_all(encode: Callable[[list[str]], list[_T]], texts: Sequence[str]) ->
     except SampleError:
         raise
     except Exception as error:  # `tokenizers` raises TypeError for a lone surrogate, and a bare Exception
+        raise_if_import_failed(error, "The tokenizer")
         cause = f"the tokenizer cannot encode {brief(texts[0])} ({error})"
         raise SampleError(f"{cause}. Clean the text", "wrong_type") from None
 

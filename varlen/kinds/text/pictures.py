@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from varlen._util.extras import require
+from varlen._util.extras import raise_if_import_failed, require
 from varlen._util.internals import predicted_picture_tokens
 from varlen._util.memo import memoized
 from varlen.errors import RecipeError, SampleError, VarlenError
@@ -126,6 +126,7 @@ class Pictures:
         try:
             return self._processor(text=texts, images=images, add_special_tokens=False, return_tensors="pt", **options)
         except Exception as error:  # processors raise many kinds
+            raise_if_import_failed(error, "The processor")
             sizes = [image.size[::-1] for own in images for image in own]
             raise SampleError(f"the processor refuses pictures of the sizes {sizes} ({error}); resize them") from error
 
