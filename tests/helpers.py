@@ -6,6 +6,8 @@ import torch
 import varlen
 from varlen.features.processors import load_pretrained
 
+FSDP_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # not in torch 2.6
+
 
 def one(kind="text", /, *, top=None, options=None, **field):
     """A collator of one field, `x`. `top` holds the recipe's other keys, and `options` go to build_collator."""

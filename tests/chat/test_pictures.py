@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 import varlen
 from tests.chat.models import SAMPLES, build_families, picture, recipe, sample
 from tests.chat.templates import assistant, parts, user
-from tests.helpers import lists
+from tests.helpers import FSDP_RUNS_ON_CPU, lists
 from tests.loading.helpers import FRESH
 from varlen.testing import check_batch
 
@@ -160,12 +160,13 @@ def train_on_rank(rank, store):
         torch.testing.assert_close(loss.item(), losses[rank], atol=1e-5, rtol=0)
         found = [each.grad for each in parallel.parameters() if each.requires_grad]
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
-    # FSDP gathers a module's weights from all ranks when it runs, so the vision tower must run on each.
-    for module in (model.model.visual, model):
-        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
-    model.zero_grad()
-    model(**batch).loss.backward()
-    torch.testing.assert_close([each.grad.full_tensor() for each in model.parameters()], expected, atol=1e-5, rtol=1e-3)
+    if FSDP_RUNS_ON_CPU:  # it gathers a module's weights from all ranks, so the vision tower must run on each
+        for module in (model.model.visual, model):
+            fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+        model.zero_grad()
+        model(**batch).loss.backward()
+        found = [each.grad.full_tensor() for each in model.parameters()]
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
     dist.destroy_process_group()
 
 

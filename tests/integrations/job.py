@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from tests.helpers import FSDP_RUNS_ON_CPU
 from tests.integrations import tasks
 from tests.integrations.conftest import byte_tokenizer
 from tests.integrations.helpers import (
@@ -197,7 +198,8 @@ if __name__ == "__main__":
     results["predictions"] = predictions(root / "predictions")
     results["evaluation"] = [evaluation(root / "evaluation", count) for count in (9, 13)]
     results["preferences"] = preferences(root / "preferences")
-    results["packs sharded"] = [packs_sharded(model) for model in (tiny_llama(range(64)), leaking_model())]
+    if FSDP_RUNS_ON_CPU:
+        results["packs sharded"] = [packs_sharded(model) for model in (tiny_llama(range(64)), leaking_model())]
     results |= global_batches(root / "global")
     (root / f"{os.environ['RANK']}.json").write_text(json.dumps({"steps": STEPS, **results}))
     torch.distributed.barrier()

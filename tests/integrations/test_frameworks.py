@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from tests.helpers import FSDP_RUNS_ON_CPU
 from tests.integrations import job, tasks
 from tests.loading.helpers import cut, run_ranks, write_parquet, write_tars
 from tests.sampling.helpers import flat, numbered, small_set
@@ -85,6 +86,7 @@ def test_one_process_with_another_budget_takes_the_same_steps_also_when_it_takes
         assert own_change.tolist() == pytest.approx(change, abs=1e-8)
 
 
+@pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="needs FSDP on a CPU")
 def test_packing_is_tried_under_fsdp(ranks):
     assert [rank["packs sharded"] for rank in ranks] == [[True, False]] * 2
 

@@ -24,13 +24,13 @@ def causal(batching, static=True):
 def compilations(loader):
     graphs = []
 
-    def every_key(batch):
+    def every_key(**batch):
         return sum(value.float().mean() if isinstance(value, torch.Tensor) else value for value in batch.values())
 
     torch.compiler.reset()
     compiled = torch.compile(every_key, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
     for batch in loader:
-        compiled(batch)
+        compiled(**batch)
     return len(graphs)
 
 
@@ -132,6 +132,7 @@ def test_pictures(field, batching):
     assert (len(one.unpad("image")), int((one["label"] != -100).sum())) == (1, 1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its compiler traces no subclass of dict")
 def test_a_compiled_model_can_take_the_batch_itself():
     def forward(batch):
         return batch.to("cpu")["ids"].sum() + sum(value.sum() for _, value in batch.items()) + dict(**batch)["ids"]
