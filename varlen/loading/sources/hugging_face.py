@@ -96,7 +96,7 @@ def _rank_part(stream: IterableDataset, reader: Reader, deal: list[int] | None) 
     """The rank's shards, how many ranks read those, and this one's turn at their rows."""
     rank, world_size, count = reader.rank, reader.world_size, stream.num_shards
     is_awkward = count % world_size or count < reader.parts
-    if is_awkward and (count < world_size or count <= _FEW_FILES) and hasattr(stream, "reshard"):
+    if is_awkward and (count < world_size or count <= _FEW_FILES):
         stream = stream.reshard()  # Parquet files are cut into their row groups
     if world_size == 1:
         return stream, 1, 0
