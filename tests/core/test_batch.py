@@ -64,6 +64,19 @@ def test_astuple(batch):
         batch.unpad("id")
 
 
+@pytest.mark.parametrize(
+    ("field", "sample", "extras", "defaults"),
+    [
+        ({"kind": "text", "targets": {}}, [1, 2], ["positions", "learned"], ["x_mask", "x_lengths", "labels"]),
+        ({"kind": "image"}, np.ones((2, 3, 3)), ["positions", "pixel_mask"], ["x_mask", "x_lengths"]),
+        ({"kind": "sequence_label", "decoder_start": 1}, [3], ["segments", "decoder_inputs"], ["x_mask", "x_lengths"]),
+    ],
+)
+def test_extras_come_after_the_default_ones_in_the_recipes_order(field, sample, extras, defaults):
+    for named in extras, extras[::-1]:
+        assert list(many(x={**field, "outputs": dict(zip(named, named))})([sample])) == ["x", *defaults, *named]
+
+
 def test_a_rebuilt_batch_says_what_it_lost(batch):
     rebuilt = type(batch)(dict(batch))
     assert rebuilt.to("cpu").astuple("id") == (["a", "b", "c"],)

@@ -71,10 +71,9 @@ def _extras(field: Field, pack: int | str | None, rules: Rules) -> list[tuple[st
         if key and extra in _NEEDS:
             rules.need(extra in own or (pack and extra in _PACKED), f"outputs.{extra}", f"it needs {_NEEDS[extra]}")
     if not field.has_preset:
-        defaults: dict[str, str | None] = (
-            {} if field.follows else {"mask": f"{field.name}_mask", "lengths": f"{field.name}_lengths"}
-        )
-        defaults |= own
+        usual = {} if field.follows else {"mask": f"{field.name}_mask", "lengths": f"{field.name}_lengths"}
+        # `Batch.astuple` gives them in this order: those that are on by default, and then as the recipe names them.
+        defaults = {extra: key for extra, key in (usual | own).items() if key}
         return [(key, extra) for extra, key in (defaults | named).items() if key]
     preset = field.options.huggingface_outputs(field, pack, rules).items()
     kept = [(key, extra) for key, extra in preset if named.get(_PUBLIC_NAMES.get(extra, extra), True)]
