@@ -24,7 +24,7 @@ from varlen.loading.ranks import Ranks
 
 # Its processes are sent pickles as spawned ones are, but the large libraries are imported once for all of them.
 FRESH = multiprocessing.get_context("forkserver")
-FRESH.set_forkserver_preload(["torch", "torch._dynamo", "datasets", "omegaconf", "transformers.trainer"])
+FRESH.set_forkserver_preload(["torch", "torch._dynamo", "datasets", "transformers.trainer", "pytest", "varlen.loading"])
 
 
 def run_ranks(module, *arguments, processes=2):

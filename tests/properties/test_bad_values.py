@@ -59,6 +59,12 @@ def planted(data, case):
     return samples, at
 
 
+def hides_its_masking(field):
+    """Without the targets, a batch's keys do not tell which tokens were masked, and `check_batch` says so."""
+    targets = field.option("targets")
+    return targets and targets.objective == "masked" and not field.output_key("targets")
+
+
 @examples(150, 2000)
 @given(st.data())
 def test_a_bad_value_is_blamed_on_its_sample_and_the_batch_is_that_of_the_others(data):
@@ -71,7 +77,8 @@ def test_a_bad_value_is_blamed_on_its_sample_and_the_batch_is_that_of_the_others
 
     lenient, _ = case.build(on_error="reject")
     batch = collated(case, lenient, samples)
-    varlen.testing.check_batch(lenient.recipe, samples, dict(batch), **case.options)
+    if not hides_its_masking(lenient.recipe.fields["x"]):
+        varlen.testing.check_batch(lenient.recipe, samples, dict(batch), **case.options)
     assert at not in batch.kept
     assert lenient.stats().rejected == len(samples) - batch.size
     assert lenient.stats().reasons[caught.value.reason] >= 1

@@ -69,7 +69,7 @@ def test_every_corruption_of_every_output_is_named(family, data):
     assume(all(batch[name].numel() for name, field in fields.items() if field.kind not in ("meta", "label")))
 
     def check(wrong):
-        with mock.patch.object(checking, "check_laws"):  # they look at the samples alone, and have held
+        with mock.patch.object(checking, "check_laws", id):  # they look at the samples alone, and have held
             check_batch(collate.recipe, samples, wrong, **case.options)
 
     check_batch(collate.recipe, samples, batch, **case.options)
