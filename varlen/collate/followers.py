@@ -68,8 +68,8 @@ class ByStep:
         marks = leader.marks_at(at)
         if column.lengths[at] == (units := marks.units(leader.lengths[at])):
             return None
-        found = f"{self._field.follows!r}, which it follows, has {units} {'steps' if marks.word is None else 'words'}"
-        return f"{found}. {self._remedy or 'Give one value for each'}"
+        found = f"{units} steps" if marks.word is None else f"{units} words or ids"
+        return f"{self._field.follows!r}, which it follows, has {found}. {self._remedy or 'Give one value for each'}"
 
     def _places(self, column: Column, leader: Column, truncation: Truncation, at: int) -> np.ndarray | None:
         """For each kept step, the place of its value, or -1. None if they are the steps themselves."""

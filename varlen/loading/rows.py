@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -66,17 +66,16 @@ class RowBlock(Block):
         """All the rows are looked up together, since a call to NumPy is slow."""
         spans, store = self.tape.spans(np.concatenate(batches)), self.store
         bounds = spans.rows.searchsorted(list(accumulate(map(len, batches), initial=0))).tolist()
-        if isinstance(store, TokenFileStore):
-            located = store.table.locate(spans.documents, spans.starts, spans.stops)
-        else:
-            located = self.lengths(spans.documents)[None]
+        by_batch = map(slice, bounds, bounds[1:])
         documents = spans.documents if self.indices is None else self.indices[spans.documents]
-        columns = np.stack([documents, spans.numbers, spans.rows, spans.starts, spans.stops, *located])
-        return [self._request(epoch, columns[:, start:stop]) for start, stop in pairwise(bounds)]
+        parts = [documents, spans.numbers, spans.rows, spans.starts, spans.stops]
+        if isinstance(store, TokenFileStore):
+            columns = np.stack([*parts, *store.table.locate(spans.documents, spans.starts, spans.stops)])
+            return [Request(columns[0, own].tolist(), epoch, {}, None, columns[1:, own]) for own in by_batch]
+        columns = np.stack([*parts, self.lengths(spans.documents)])
+        return [self._request(epoch, columns[:, own]) for own in by_batch]
 
     def _request(self, epoch: int, columns: np.ndarray) -> Request:
-        if isinstance(self.store, TokenFileStore):
-            return Request(columns[0].tolist(), epoch, {}, None, columns[1:])
         (indices, *parts, lengths), width = columns.tolist(), self.tape.cutter.width
         # The store keeps a document that is in many rows, instead of reading it for each.
         uses = [length // width for length in lengths] if max(lengths, default=0) >= 2 * width else []
