@@ -34,8 +34,14 @@ class Case(NamedTuple):
     options: dict | None = None
     runs: tuple = ((2, 4),)
     since: str = "0.1.0"
+    fields: dict | None = None  # in place of one plain text field
 
 
+# Loading fills in keys of these fields that it once left alone.
+PROMPTS = {"ids": {"kind": "text", "generate": True, "length": {"source": "noise", "max": 20, "anchor": "head"}}}
+SAME_WAVE = {"kind": "audio", "key": "ids", "follows": "ids"}
+REPEATED = {"ids": {"kind": "audio", "pad": {"mode": "repeat"}}, "clean": SAME_WAVE}
+RESAMPLED = {"ids": {"kind": "audio", "sample_rate": 8000}, "clean": SAME_WAVE}
 BUFFER, SHARDED = {"buffer_size": 64}, {"buffer_size": 32, "sharded": True}
 CASES = {
     "rows": Case("list", {"batch_size": 8}, REJECTS),
@@ -52,6 +58,9 @@ CASES = {
     "own state": Case("resumable", {"pack": 64, "batch_size": 2}, REJECTS, BUFFER, ((2, 7),)),
     "datasets": Case("parquet", {"batch_size": 8}, WINDOWS, BUFFER, ((2, 6),)),
     "one length": Case("parquet", {"batch_size": 8}, {"source": "noise", "max": 1}, BUFFER, ((2, 6),)),
+    "prompts": Case("list", {"max_tokens": 200}, fields=PROMPTS),
+    "waveform follower": Case("waveforms", {"max_tokens": 200}, fields=RESAMPLED),
+    "repeating follower": Case("waveforms", {"max_tokens": 200}, since="0.2.0", fields=REPEATED),
     "split": Case("list", {"batch_size": 8}, SPLIT, since="0.2.0"),
     "causal pieces": Case("causal", {"batch_size": 8}, SPLIT, since="0.2.0"),
     "by length": Case("list", {"max_tokens": 200, "evaluate": "by_length"}, None, {"train": False}, since="0.2.0"),
@@ -98,6 +107,8 @@ def data_of(kind, folder):
         for shard, path in enumerate(paths):
             pq.write_table(pa.Table.from_pylist(samples[shard::4]), path)
         return ParquetDatasetReader(paths, cache_dir=str(folder), streaming=True).read()
+    if kind == "waveforms":
+        return [{"ids": np.float32(sample["ids"])} for sample in samples]
     if kind == "mix":
         return {"small": samples[:30], "large": samples[30:]}
     return {"stream": Plain, "resumable": Resumable}.get(kind, list)(samples)
@@ -107,7 +118,7 @@ def run(case, folder, world_size, state, batches=None):
     """The first id of each sample or piece that the ranks get, and the state after them."""
     field = {"kind": "text", **({"length": case.length} if case.length else {})}
     field |= {"targets": {}} if case.data == "causal" else {}
-    recipe = {"seed": 5, "fields": {"ids": field}, "batching": case.batching, "warn_drop_rate": 1}
+    recipe = {"seed": 5, "fields": case.fields or {"ids": field}, "batching": case.batching, "warn_drop_rate": 1}
     seen = []
     for rank in range(world_size):
         loader = varlen.build_loader(
@@ -128,7 +139,10 @@ def record(case, folder):
     return {"state": state, "before": sorted(before), "after": run(case, folder, world_size, state)[0]}
 
 
-LENGTHS_RECIPE = {"fields": {"ids": {"kind": "text", "length": REJECTS}}, "batching": {"batch_size": 8}}
+LENGTHS_RECIPES = {
+    name: {"fields": fields, "batching": {"batch_size": 8}}
+    for name, fields in {"lengths": {"ids": {"kind": "text", "length": REJECTS}}, "prompt_lengths": PROMPTS}.items()
+}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
@@ -141,5 +155,6 @@ if __name__ == "__main__":
             if case.since <= release
         ]
     (FOLDERS[release] / "states.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    lengths = varlen.measure(LENGTHS_RECIPE, data_of("list", None))
-    (FOLDERS[release] / "lengths.pickle").write_bytes(pickle.dumps(lengths, 4))
+    for name, recipe in LENGTHS_RECIPES.items():
+        lengths = varlen.measure(recipe, data_of("list", None))
+        (FOLDERS[release] / f"{name}.pickle").write_bytes(pickle.dumps(lengths, 4))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import varlen
-from tests.released.states import CASES, FOLDERS, LENGTHS_RECIPE, data_of, run
+from tests.released.states import CASES, FOLDERS, LENGTHS_RECIPES, data_of, run
 
 RECORDS = {release: json.loads((folder / "states.json").read_text()) for release, folder in FOLDERS.items()}
 # These epochs leave samples out by design, and today's leave out others.
@@ -69,9 +69,10 @@ def test_a_count_of_released_batches_of_split_texts_is_one_in_their_pieces():
     assert [batch["ids"].tolist() for batch in loader] == [[[4, 5, 6, 7]]]
 
 
-@pytest.mark.parametrize("release", ["0.2.0"])
-def test_released_lengths_open(release):
+@pytest.mark.parametrize("release", RECORDS)
+@pytest.mark.parametrize("name", LENGTHS_RECIPES)
+def test_released_lengths_open(release, name):
     pytest.importorskip("numpy._core", reason="this NumPy cannot unpickle the arrays of NumPy 2")
-    samples, lengths = data_of("list", None), pickle.loads((FOLDERS[release] / "lengths.pickle").read_bytes())
-    loaders = [varlen.build_loader(LENGTHS_RECIPE, samples, lengths=each) for each in (lengths, None)]
+    samples, lengths = data_of("list", None), pickle.loads((FOLDERS[release] / f"{name}.pickle").read_bytes())
+    loaders = [varlen.build_loader(LENGTHS_RECIPES[name], samples, lengths=each) for each in (lengths, None)]
     assert [batch.indices for batch in loaders[0]] == [batch.indices for batch in loaders[1]]

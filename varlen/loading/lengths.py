@@ -15,6 +15,7 @@ from varlen.errors import REASONS, VarlenError, brief, nearest
 from varlen.loading import digests
 from varlen.loading.cache.token_files import TokenFile
 from varlen.loading.cache.tokens import TokenStore
+from varlen.loading.migrations.recipes import earlier_digests
 from varlen.recipe.registry import POLICIES
 from varlen.recipe.schema import Recipe
 
@@ -189,7 +190,7 @@ def as_lengths(
         return lengths_of(measure_lengths(pipeline, by[0], _checked(given)))
     own = signature_of(pipeline)
     theirs = {**own, **(given._signature or {})}  # earlier releases noted less
-    if theirs["fields"] not in (own["fields"], digests.of_fields(recipe, ("pad", "outputs"))):  # as in 0.1
+    if theirs["fields"] != own["fields"] and theirs["fields"] not in earlier_digests(recipe):
         raise VarlenError("these lengths were measured with other fields. Call measure with this recipe")
     if not pipeline.train and given.reasons.get("too_long") and _rejects_only_in_training(pipeline):
         raise VarlenError(

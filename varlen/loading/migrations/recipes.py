@@ -1,12 +1,14 @@
-"""How shipped recipes have changed since 0.2: their budgets, and keys that change nothing for the data of then."""
+"""How recipes have changed since 0.2: the shipped ones' budgets and new keys, and the keys that loading fills in."""
 
 from __future__ import annotations
 
 import json
 import re
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from varlen.loading import digests
 from varlen.loading.state import VERSION, version_of
 from varlen.recipe.loading import load_recipe
 from varlen.recipe.schema import Recipe
@@ -54,6 +56,31 @@ def former_budgets(recipe: Recipe, of_any: bool = False) -> list[dict[str, Any]]
 def without_gained_keys(fields: dict[str, Any]) -> dict[str, Any]:
     text = re.sub("|".join(_GAINED), "", json.dumps(fields, sort_keys=True, default=str))
     return json.loads(text.replace('"case": "vocabulary"', '"case": "upper"'))  # wav2vec2_ctc
+
+
+def as_loaded_then(recipe: Recipe) -> Recipe:
+    """Without what 0.2 did not fill in: how a prompt is cut, and a follower's `pad.mode` and its waveform's clip."""
+    for name, field in recipe.fields.items():
+        written = recipe.to_dict()["fields"][name]
+        if field.option("generate"):
+            field = replace(field, length=_as_written(field.length, written.get("length"), "policy anchor cut_first"))
+        if leader := recipe.fields.get(field.follows or ""):
+            field = replace(field, pad=_as_written(field.pad, written.get("pad"), "mode"))
+            if field.kind == "audio" and not (field.option("features") or leader.option("features")):
+                clip_keys = "file offset duration sample_rate input_rate"
+                field = replace(field, options=_as_written(field.options, written, clip_keys))
+        recipe = recipe._with_field(field)
+    return recipe
+
+
+def earlier_digests(recipe: Recipe) -> tuple[str, str]:
+    """What 0.2 and 0.1 noted of these fields in the lengths that they measured."""
+    return digests.of_fields(then := as_loaded_then(recipe)), digests.of_fields(then, ("pad", "outputs"))
+
+
+def _as_written(section: Any, written: dict[str, Any] | None, keys: str) -> Any:
+    given = {key: value for key, value in (written or {}).items() if value is not None}
+    return replace(section, **{key: given.get(key, getattr(type(section), key)) for key in keys.split()})
 
 
 def without_overlap(recipe: Recipe) -> Recipe | None:

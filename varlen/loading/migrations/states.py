@@ -13,7 +13,7 @@ from typing import Any
 from varlen.collate.pipeline import Pipeline
 from varlen.errors import VarlenError
 from varlen.loading.digests import behavior_of, chosen_keys, of_json
-from varlen.loading.migrations.recipes import former_budgets, without_gained_keys
+from varlen.loading.migrations.recipes import as_loaded_then, former_budgets, without_gained_keys
 from varlen.loading.position import Delivered, Position, whole_number
 from varlen.loading.state import REMEDY, VERSION, Identity, damaged
 
@@ -77,7 +77,7 @@ def _recipe_digests(
     pipeline: Pipeline, readings: Sequence[Callable[[dict[str, Any]], object]], budget: Mapping[str, Any]
 ) -> Iterator[str]:
     """What 0.2 and 0.1 wrote into a state for this recipe, under each reading of its fields."""
-    recipe, train = pipeline.recipe, pipeline.train
+    recipe, train = as_loaded_then(pipeline.recipe), pipeline.train
     batching = chosen_keys(replace(recipe.batching, **budget), ("loss_terms", "distinct"))
     unread = ("outputs", "attention", "out_axis", "pad", "tokenizer", "processor")
     tokenizers = {name: behavior_of(tokenizer) for name, tokenizer in pipeline.tokenizers.items()}
