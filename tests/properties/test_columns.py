@@ -79,6 +79,12 @@ def is_ragged(value):
     return isinstance(value, list) and len({len(step) for step in value if isinstance(step, list)}) > 1
 
 
+def may_cut_a_null(value, most):
+    if isinstance(value, dict):
+        return any(may_cut_a_null(each, most) for each in value.values())
+    return isinstance(value, list) and len(value) >= most and "None" in repr(value)
+
+
 def plain(batch):
     outputs = {
         key: (value.dtype, value.shape, value.tolist()) if hasattr(value, "dtype") else value
@@ -95,8 +101,9 @@ def plain(batch):
 def test_columns_equal_rows(drawn, field, tokenizer, transform):
     table, key = drawn
     rows = table.to_pylist()
-    # A step of another size need not be noticed if it is cut away, and only one of the two ways looks at it.
-    assume("max" not in field.get("length", {}) or not any(map(is_ragged, rows)))
+    # A null or a step of another size need not be noticed if it is cut away, and only one of the two ways looks at it.
+    if most := field.get("length", {}).get("max"):
+        assume(not any(is_ragged(row) or may_cut_a_null(row, most) for row in rows))
     if tokenizer and field["kind"] in ("text", "sequence_label"):
         field = field | {"tokenizer": "bytes", "eos": True}
     cfg = {"on_error": "reject", "fields": {"x": field | {"key": key}}, "batching": {"batch_size": 3}}

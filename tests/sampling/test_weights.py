@@ -90,6 +90,11 @@ CASES = {
         {"loss_terms": "ids"},
         lambda batch: int(batch["mask"].sum()),
     ),
+    "a loss mask without a BOS": (
+        {"ids": {**TEXT, "bos": 1, "outputs": {"learned": "mask"}}},
+        {"loss_terms": "ids"},
+        lambda batch: int(batch["mask"].sum()),
+    ),
     "a label": (
         {"ids": TEXT, "label": {"kind": "label", "optional": True}},
         {"loss_terms": "label"},
@@ -116,6 +121,13 @@ def test_measured_and_counted_terms_are_those_of_the_loss(name, given):
     assert LossTerms(collator.recipe).count(whole) == items.terms_in(np.flatnonzero(items.reasons == 0)) == count(whole)
     for batch in flat(collator.micro_batches(SAMPLES, rank, 3) for rank in range(3)):
         assert batch.weight == (pytest.approx(3 * count(batch) / count(whole), abs=1e-12) if batch.size else 0)
+
+
+def test_a_counted_label_may_be_absent_from_all_the_samples_that_are_measured_together():
+    fields, batching, _ = CASES["a label"]
+    samples = [{"ids": [1], "label": None}] * 1000 + [{"ids": [1], "label": 1}] * 3
+    [batch] = build_loader({"fields": fields, "batching": {"batch_size": 1003, **batching}}, samples)
+    assert (batch.weight, int((batch["label"] == 1).sum())) == (1, 3)
 
 
 @pytest.mark.parametrize("name", DRAWN)

@@ -113,7 +113,8 @@ class CompiledField:
             plane = self._plane(result, first)
             column, result.boxes = cropped(column, plane.boxes), plane.boxes
         values = self.kept(column, result.leader, result.truncation)
-        whole = all(column.lengths) or column.lengths == result.leader.lengths  # no follower lacks its steps
+        # A follower or a label that is absent has a place, and no value for it.
+        whole = all(column.lengths) or (kind.sequence and column.lengths == result.leader.lengths)
         if isinstance(rate := self.following, ByRate):  # from here on, it counts in its own steps
             result.truncation, result.place = rate.truncation(result.truncation), rate.placement(result.place)
             result.leader = result.column

@@ -10,7 +10,7 @@ import numpy as np
 
 from varlen._util.arrays import as_array
 from varlen.batch import Batch, contents_of
-from varlen.collate.derive import FieldResult
+from varlen.collate.derive import FieldResult, learned
 from varlen.collate.field import CompiledField
 from varlen.collate.gather import BadSamples
 from varlen.collate.groups import FieldGroup
@@ -114,9 +114,13 @@ class LossTerms:
         if cutter and member.kind.sequence:  # a document is truncated whole, and has not been shifted yet
             truncation = replace(truncation, lengths=cutter.places(np.array(truncation.lengths, np.int64)).tolist())
 
+        place = Placement.flat(truncation.lengths)
+
+        def placed(own: CompiledField, column: Column) -> FieldResult:
+            return FieldResult(own.kind, own.writer.allocator, column, rows.columns[0], truncation, place)
+
         def in_one_row(own: CompiledField, column: Column) -> FieldResult:
-            place = Placement.flat(truncation.lengths)
-            result = FieldResult(own.kind, own.writer.allocator, column, rows.columns[0], truncation, place)
+            result = placed(own, column)
             if cutter and cutter.lookahead:  # only whole rows are shifted, so each step of a document is an input
                 values = own.kept(column, result.leader, truncation)
                 result.grid = own.writer.as_grid(own.writer.write(values, place, False))
@@ -132,15 +136,16 @@ class LossTerms:
                     ids = in_one_row(group.leader, rows.columns[0]).grid
             except BadSamples:  # which collating will report
                 return np.array(truncation.lengths)
-            [flags] = self._has_label(result.grid, result.place, ids)
-            return np.diff(np.searchsorted(np.flatnonzero(flags), result.place.offsets()))
+            return _count_by_value(self._has_label(result.grid, result.place, ids), result.place)
+        if field.output_key("learned") and not self._targets:
+            return _count_by_value(learned(placed(member, column)), place)
         if member.kind.spatial_axes:  # measuring reads no pixel, and so counts them all
             sizes = np.array(list(map(plane_of, column.values)), np.int64).reshape(-1, 2)
             return np.minimum(sizes, member.kind.planes.fixed or sizes).prod(axis=1) * truncation.lengths
-        if not (truncation.learned and (self._targets or field.output_key("learned"))):
+        if not (truncation.learned and self._targets):
             return self.from_lengths(np.array(truncation.lengths) * float(field.ratio))
-        first = int(bool(self._targets) and not self._is_masked)
-        counts = np.array([np.count_nonzero(learned[first:]) for learned in truncation.learned])
+        first = 0 if self._is_masked else 1
+        counts = np.array([np.count_nonzero(flags[first:]) for flags in truncation.learned])
         return self.from_lengths(counts) if self._is_masked else counts
 
     def _has_label(
@@ -159,6 +164,11 @@ class LossTerms:
         if place and ids is not None and ids.shape == labels.shape and (labels == ids)[flags].all():
             place.set_firsts(flags, False)
         return flags
+
+
+def _count_by_value(flags: np.ndarray, place: Placement) -> np.ndarray:
+    """The true steps of each value in a flat row."""
+    return np.diff(np.searchsorted(np.flatnonzero(flags), place.offsets()))
 
 
 def _counted_field(recipe: Recipe) -> Field | None:
