@@ -208,7 +208,7 @@ def streamed(folder, shuffled=False):
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_hugging_face_stream_over_workers_ranks_and_a_resume(files, shuffled, monkeypatch):
     monkeypatch.setattr(Tokens, "samples_per_read", 10)  # so that buffers begin inside Arrow tables
-    loaders = on_ranks(CFG, streamed(files, shuffled), 2, num_workers=2)
+    loaders = on_ranks(CFG, streamed(files, shuffled), 2, num_workers=2, multiprocessing_context="fork")
     assert sorted(who(epoch_of(loaders))) == list(range(101))
     expected = contents(epoch_of(loaders))
     for loader in loaders:

@@ -26,7 +26,7 @@ def film(path, pictures, sound, seconds=2, delay=0.0, rate=RATE):
         audio = file.add_stream(sound, rate=rate, layout="stereo")
         if pictures:
             stream = file.add_stream(pictures, rate=5)
-            stream.height, stream.width, stream.pix_fmt = 16, 16, "yuv420p"
+            stream.codec_context.height, stream.codec_context.width, stream.codec_context.pix_fmt = 16, 16, "yuv420p"
             for number in range(5 * seconds):
                 frame = av.VideoFrame.from_ndarray(np.full((16, 16, 3), number, np.uint8), "rgb24")
                 frame.pts, frame.time_base = number, Fraction(1, 5)

@@ -37,6 +37,12 @@ def clips(tmp_path_factory):
     return {name: video(folder / name, **options) for name, options in CLIPS.items()}
 
 
+def test_a_tag_that_is_not_utf_8_is_no_damage(tmp_path):
+    path = video(tmp_path / "a.mp4", 5, prepare=lambda stream: stream.metadata.update(handler_name="Kamera"))
+    assert b"Kamera" in (content := path.read_bytes())
+    assert np.array_equal(collated("image", content.replace(b"Kamera", b"Kam\xe9ra")), plain_decode(path)[0])
+
+
 @pytest.mark.parametrize("name", CLIPS)
 def test_any_frames_equal_those_of_a_plain_decode(clips, name):
     frames, times = plain_decode(clips[name])

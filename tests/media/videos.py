@@ -16,7 +16,7 @@ def video(path, count=60, codec="libx264", times=None, size=(48, 64), options=B_
     )
     with av.open(str(path), "w", options=container) as file:
         stream = file.add_stream(codec, rate=RATE, options=options)
-        stream.height, stream.width, stream.pix_fmt = *size, "yuv420p"
+        stream.codec_context.height, stream.codec_context.width, stream.codec_context.pix_fmt = *size, "yuv420p"
         if prepare:
             prepare(stream)
         for number, time in enumerate(range(count) if times is None else times):

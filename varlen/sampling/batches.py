@@ -51,7 +51,7 @@ class Batches:
     @classmethod
     def cut(cls, items: np.ndarray, starts: np.ndarray, row_starts: np.ndarray | None = None) -> Batches:
         """Batches that follow each other without a gap, to the end of `items`."""
-        return cls(items, starts, np.append(starts, len(items))[1:], row_starts)
+        return cls(items, starts, np.append(starts, np.int64(len(items)))[1:], row_starts)
 
     @classmethod
     def join(cls, parts: Sequence[Batches]) -> Batches:

@@ -55,7 +55,8 @@ def _video(maker: Maker, fps: float, frames: int, plane: tuple[int, ...]) -> byt
     av, content = require("av", "video", "Making videos"), io.BytesIO()
     with av.open(content, "w", "matroska") as file:
         stream = file.add_stream("ffv1", rate=Fraction(fps).limit_denominator(1001))
-        stream.height, stream.width, stream.pix_fmt = *plane, "bgr0"
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *plane, "bgr0"
         for pixels in maker.numbers.integers(256, size=(frames, *plane, 3), dtype=np.uint8):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         file.mux(stream.encode())

@@ -29,7 +29,7 @@ class Soundtrack(Recording):
         self._file = content if isinstance(content, Path) else MemoryFile(content)
         self.name = content if isinstance(content, Path) else str(self._file)
         with self._opened() as (container, stream):
-            self.rate, self.channels = stream.rate, stream.channels
+            self.rate, self.channels = stream.codec_context.rate, stream.codec_context.channels
             first = next((each for each in container.streams.video if each.start_time is not None), stream)
             self._zero = float((first.start_time or 0) * first.time_base)
             if stream.duration and container.format.name != "avi":

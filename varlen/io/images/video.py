@@ -121,7 +121,9 @@ def open_container(file: File, for_frames: bool = False) -> Iterator[Any]:
         source.seek(0)
         # FFmpeg decodes a little on opening, to learn what an MP4's header states of its frames anyway.
         options = {"codec_whitelist": "none"} if for_frames and form == "mov" else {}
-        with av.open(source, "r", form, options=options, metadata_errors="ignore") as container:
+        # Tags that are not UTF-8 stop a PyAV before 19, which is all that Python before 3.12 can have.
+        tags = {"metadata_errors": "ignore"} if hasattr(av.container.Container, "metadata_errors") else {}
+        with av.open(source, "r", form, options=options, **tags) as container:
             yield container
 
 
@@ -135,7 +137,7 @@ def _opened(file: File) -> Iterator[tuple[Any, Any]]:
         if stream.codec_context is None:
             raise unsupported(file, "has a codec that PyAV cannot decode. Convert it to H.264")
         stream.codec_context.options = {}
-        stream.thread_count = 1  # a loader's workers are the parallelism
+        stream.codec_context.thread_count = 1  # a loader's workers are the parallelism
         yield container, stream
 
 
@@ -167,7 +169,8 @@ def _timeline_on_disk(path: Path, size: int, changed: int) -> _Timeline:
 def _timeline(file: File) -> _Timeline:
     """From the index or the packets' headers. Only the first frame is decoded, since only frames tell the rotation."""
     with _opened(file) as (container, stream):
-        check_volume(file, (3, stream.height, stream.width), _UINT8)
+        codec = stream.codec_context
+        check_volume(file, (3, codec.height, codec.width), _UINT8)
         index, is_avi, tick = stream.index_entries, container.format.name == "avi", float(stream.time_base)
         packets = container.demux(stream)
         first = next((packet for packet in packets if packet.is_keyframe), None)
@@ -185,7 +188,7 @@ def _timeline(file: File) -> _Timeline:
         rows = [_facts(first), *(_facts(packet) for packet in packets if packet.size)]
         times, durations, is_key, hidden, sizes = np.array(rows).T
         # AVI has no times for reordered frames, and DivX leaves tiny packets in it that hold no frame.
-        counted = is_avi and (stream.codec_context.has_b_frames or (stream.name == "mpeg4" and sizes.min() < 20))
+        counted = is_avi and (codec.has_b_frames or (codec.name == "mpeg4" and sizes.min() < 20))
         shown = (hidden == 0) & (times >= times[0])
     if counted or len(np.unique(times)) < len(times):
         with _opened(file) as (container, stream):

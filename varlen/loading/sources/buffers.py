@@ -99,7 +99,7 @@ class _Buffering:
             planner=planner,
             key=self._key,
             lengths={name: own for name, own in samples.lengths.items() if not is_kept(self._pipeline.group_of[name])},
-            first_pieces=np.cumsum(np.append(0, samples.pieces)) if self._pipeline.splitting else None,
+            first_pieces=np.cumsum(np.append(np.int64(0), samples.pieces)) if self._pipeline.splitting else None,
             count=count,
         )
         return block, len(samples.indices)

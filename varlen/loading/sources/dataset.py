@@ -156,7 +156,7 @@ class SampleSource(DatasetSource):
             rejected=measured.reasons[measured.reasons > 0].tobytes(),
             key=[self.pipeline.recipe.seed],
             lengths=measured.lengths,
-            first_pieces=None if measured.pieces is None else np.cumsum(np.append(0, measured.pieces)),
+            first_pieces=None if measured.pieces is None else np.cumsum(np.append(np.int64(0), measured.pieces)),
         )
         if (mix := self._mix) is None:
             return block(items=self._items, planner=self._planner(world_size))
