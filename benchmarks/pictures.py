@@ -69,7 +69,8 @@ def one_minute_video(height, width, rate=30):
     path, pixels = str(scratch() / "video.mp4"), scene(height, width, 0)
     with av.open(path, "w") as file:
         stream = file.add_stream("libx264", rate=rate, options={"preset": "veryfast"})
-        stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = height, width, "yuv420p"
         for number in range(60 * rate):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(pixels, number, 1), "rgb24")))
         file.mux(stream.encode())
