@@ -114,16 +114,15 @@ class LossTerms:
         if cutter and member.kind.sequence:  # a document is truncated whole, and has not been shifted yet
             truncation = replace(truncation, lengths=cutter.places(np.array(truncation.lengths, np.int64)).tolist())
 
-        place = Placement.flat(truncation.lengths)
-
         def placed(own: CompiledField, column: Column) -> FieldResult:
+            place = Placement.flat(truncation.lengths)
             return FieldResult(own.kind, own.writer.allocator, column, rows.columns[0], truncation, place)
 
         def in_one_row(own: CompiledField, column: Column) -> FieldResult:
             result = placed(own, column)
             if cutter and cutter.lookahead:  # only whole rows are shifted, so each step of a document is an input
                 values = own.kept(column, result.leader, truncation)
-                result.grid = own.writer.as_grid(own.writer.write(values, place, False))
+                result.grid = own.writer.as_grid(own.writer.write(values, result.place, False))
             else:
                 own.fill(result, None, None)
             return result
@@ -138,7 +137,8 @@ class LossTerms:
                 return np.array(truncation.lengths)
             return _count_by_value(self._has_label(result.grid, result.place, ids), result.place)
         if field.output_key("learned") and not self._targets:
-            return _count_by_value(learned(placed(member, column)), place)
+            result = placed(member, column)
+            return _count_by_value(learned(result), result.place)
         if member.kind.spatial_axes:  # measuring reads no pixel, and so counts them all
             sizes = np.array(list(map(plane_of, column.values)), np.int64).reshape(-1, 2)
             return np.minimum(sizes, member.kind.planes.fixed or sizes).prod(axis=1) * truncation.lengths

@@ -60,8 +60,9 @@ def without_gained_keys(fields: dict[str, Any]) -> dict[str, Any]:
 
 def as_loaded_then(recipe: Recipe) -> Recipe:
     """Without what 0.2 did not fill in: how a prompt is cut, and a follower's `pad.mode` and its waveform's clip."""
+    written_fields = recipe.to_dict()["fields"]
     for name, field in recipe.fields.items():
-        written = recipe.to_dict()["fields"][name]
+        written = written_fields[name]
         if field.option("generate"):
             field = replace(field, length=_as_written(field.length, written.get("length"), "policy anchor cut_first"))
         if leader := recipe.fields.get(field.follows or ""):
